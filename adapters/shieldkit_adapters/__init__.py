@@ -1,0 +1,1 @@
+"""Adapters that put the shield inside other frameworks."""

@@ -1,0 +1,1 @@
+"""Built-in constraints, projectors and risk scorers."""

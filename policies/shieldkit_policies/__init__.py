@@ -1,0 +1,1 @@
+"""Controllers and learners that run under a shield."""

@@ -1,0 +1,1 @@
+"""A runtime safety shield between any policy and any Gymnasium environment."""
