@@ -22,6 +22,7 @@ from shieldkit_plugins.qp.machine import (
     inlined,
     kernel,
     largest,
+    short,
 )
 from shieldkit_plugins.qp.problem import (
     INFEASIBLE,
@@ -44,7 +45,7 @@ MOST_PASSES = 48
 def _start(problem: Problem, work: Workspace) -> int:
     """Activate the bounds that the target breaks, where that needs no solving; return how many."""
     m, n = problem.m, problem.n
-    for i in range(m + n):
+    for i in range(short(m + n)):
         work.open[i] = 1.0
     count = 0
     if problem.has_metric:
@@ -71,7 +72,7 @@ def _start(problem: Problem, work: Workspace) -> int:
 def _scan(problem: Problem, work: Workspace) -> None:
     """Score every constraint at the current point."""
     m, n = problem.m, problem.n
-    for i in range(m):
+    for i in range(short(m)):
         excess = dot(advance(problem.G, i * n), work.point, n) - problem.h[i]
         if problem.equal[i] and problem.h[i] < math.inf:
             excess = abs(excess)
@@ -85,7 +86,7 @@ def _scan(problem: Problem, work: Workspace) -> None:
 def _worst(problem: Problem, work: Workspace) -> int:
     """Return the open constraint with the highest positive score, or -1."""
     worst, highest = -1, 0.0
-    for i in range(problem.m + problem.n):
+    for i in range(short(problem.m + problem.n)):
         score = work.score[i] * work.open[i]
         worst = i if score > highest else worst
         highest = score if score > highest else highest
@@ -98,7 +99,7 @@ def _load(problem: Problem, work: Workspace, count: int, sign: float) -> None:
     n, index = problem.n, work.index[count]
     row, entering = normal(problem, work, index), advance(work.basis, count * n)
     factor = sign * binade(work.weight[index])
-    for j in range(n):
+    for j in range(short(n)):
         entering[j] = factor * row[j]
     if problem.has_metric:
         whiten(work.cholesky, entering, n)
@@ -117,7 +118,7 @@ def _implied(problem: Problem, work: Workspace, count: int, spread: float) -> bo
     Their own residuals are subtracted from its violation, so the point's error cancels.
     """
     gap = noise = 0.0
-    for k in range(count + 1):
+    for k in range(short(count + 1)):
         value, size = dot_and_size(normal(problem, work, work.index[k]), work.point, problem.n)
         share = work.share[k] if k < count else -1.0
         residual = work.factor[k] * (value - work.level[k])
@@ -130,7 +131,7 @@ def _implied(problem: Problem, work: Workspace, count: int, spread: float) -> bo
 def _blocking(problem: Problem, work: Workspace, count: int, floor: float) -> tuple[int, float]:
     """Return the slot whose multiplier reaches zero first (or -1), and the step that does it."""
     slot, length = -1, math.inf
-    for k in range(count):
+    for k in range(short(count)):
         index, share = work.index[k], work.share[k]
         droppable = index >= problem.m or not problem.equal[index]
         ratio = work.dual[k] / share
@@ -149,7 +150,7 @@ def _regain_digits(problem: Problem, work: Workspace, count: int, reach: float) 
     n = problem.n
     if count == n:
         # A vertex does not depend on the target, and from here the vertex 0 comes out as 0.
-        for j in range(n):
+        for j in range(short(n)):
             work.point[j] = 0.0
     for _ in range(MOST_PASSES):
         settle(problem, work, count)
@@ -202,7 +203,7 @@ def descend(problem: Problem, work: Workspace) -> tuple[int, int]:
             excess = max(work.factor[count] * (value - level), 0.0)
             square = orthogonalise(work, n, count)
             spread = 1.0
-            for k in range(count):
+            for k in range(short(count)):
                 spread += abs(work.share[k])
             floor = DEPENDENT * spread
             dependent = not square > floor * floor

@@ -25,6 +25,7 @@ from shieldkit_plugins.qp.machine import (
     is_null,
     largest,
     release,
+    short,
 )
 from shieldkit_plugins.qp.problem import (
     BAD_CONSTRAINT,
@@ -54,7 +55,7 @@ FAR = 2.0**100
 def _weigh_rows(G: Pointer, weight: Pointer, m: int, n: int) -> bool:
     """Write 1 / |row|_1 for each row; return whether all are finite."""
     finite = True
-    for i in range(m):
+    for i in range(short(m)):
         length = 2.0**-1000
         for j in range(n):
             length += abs(G[i * n + j])
@@ -67,7 +68,7 @@ def _weigh_rows(G: Pointer, weight: Pointer, m: int, n: int) -> bool:
 def _take_bounds(low: Pointer, high: Pointer, work: Workspace, m: int, n: int, top: float) -> int:
     """Copy the bounds, cut to +-`top`; return the status that they alone decide, or SOLVED."""
     numbers = ordered = True
-    for j in range(n):
+    for j in range(short(n)):
         numbers &= not (math.isnan(low[j]) or math.isnan(high[j]))
         work.low[j], work.high[j] = max(low[j], -top), min(high[j], top)
         ordered &= work.low[j] <= work.high[j]
@@ -80,7 +81,7 @@ def _take_target(problem: Problem, work: Workspace, target: Pointer) -> int:
     """Copy the target and look at h; return the status that they alone decide, or SOLVED."""
     n = problem.n
     finite = numbers = possible = True
-    for j in range(n):
+    for j in range(short(n)):
         work.point[j] = target[j]
         finite &= abs(target[j]) < math.inf
     for i in range(problem.m):
@@ -103,7 +104,7 @@ def _project_one(
 ) -> int:
     """Turn the target in `work.point` into the action in `work.rounded`; return the status."""
     status, count = descend(problem, work)
-    for k in range(count):
+    for k in range(short(count)):
         index, dual = work.index[k], work.dual[k]
         signed = index < problem.m and problem.equal[index]
         multipliers[index] = (dual if signed else max(dual, 0.0)) * work.factor[k]
@@ -165,7 +166,7 @@ def _entry_point(rounds: bool, sources: str) -> Any:
         bounds_status = _take_bounds(address(low), address(high), work, m, n, top)
         rows_finite = metric_valid = True
         failures = 0
-        for b in range(batch):
+        for b in range(short(batch)):
             rows = advance(address(G), b * m * n if len(G) > 1 else 0)
             levels = advance(address(h), b * m if len(h) > 1 else 0)
             problem = Problem(

@@ -20,6 +20,7 @@ from shieldkit_plugins.qp.machine import (
     fused,
     inlined,
     kernel,
+    short,
 )
 from shieldkit_plugins.qp.problem import Problem, Workspace
 
@@ -42,7 +43,7 @@ def _order_free(row: Pointer, point: Pointer, n: int, size: float) -> bool:
     """
     terms, exact, aligned = 0, True, True
     place = binade(size) * EPSILON
-    for j in range(n):
+    for j in range(short(n)):
         if row[j] != 0.0 and point[j] != 0.0:
             term = row[j] * point[j]
             terms += 1
@@ -71,7 +72,7 @@ def first_doubtful(problem: Problem, work: Workspace) -> int:
     """
     n = problem.n
     distance = size = 0.0
-    for j in range(n):
+    for j in range(short(n)):
         distance = max(distance, abs(work.rounded[j] - work.scanned[j]))
         size = max(size, abs(work.rounded[j]))
     # A weight is at most 2^1000, so the last term covers UNDERFLOW's part in a score.

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 
-from shieldkit_plugins.qp.machine import EPSILON, Pointer, advance, dot, inlined, kernel
+from shieldkit_plugins.qp.machine import EPSILON, Pointer, advance, dot, inlined, kernel, short
 from shieldkit_plugins.qp.problem import Problem, Workspace, normal
 
 # A metric that was computed in float32 is symmetric only to about this.
@@ -20,7 +20,7 @@ ASYMMETRY = 1e-5
 @kernel
 def factor_metric(metric: Pointer, lower: Pointer, n: int) -> bool:
     """Write the Cholesky factor of `metric` [n, n] to `lower`; return whether it has one."""
-    for i in range(n):
+    for i in range(short(n)):
         for j in range(i + 1):
             below, above = metric[i * n + j], metric[j * n + i]
             scale = math.sqrt(metric[i * n + i]) * math.sqrt(metric[j * n + j])
@@ -39,7 +39,7 @@ def factor_metric(metric: Pointer, lower: Pointer, n: int) -> bool:
 @kernel
 def whiten(lower: Pointer, vector: Pointer, n: int) -> None:
     """Replace a normal g by L^-1 g."""
-    for i in range(n):
+    for i in range(short(n)):
         vector[i] = (vector[i] - dot(advance(lower, i * n), vector, i)) / lower[i * n + i]
 
 
@@ -63,7 +63,7 @@ def orthogonalise(work: Workspace, n: int, count: int) -> float:
     remainder = advance(work.basis, count * n)
     along = advance(work.triangle, count * n)
     square = dot(remainder, remainder, n)
-    for k in range(count):
+    for k in range(short(count)):
         along[k] = 0.0
     for _ in range(3):
         before = square
@@ -103,7 +103,7 @@ def remove(work: Workspace, n: int, count: int, slot: int) -> None:
         cosine, sine = work.square[k + 1] / square, overlap * work.square[k] / square
         work.square[k + 1] = cosine * work.square[k]
         work.square[k] = square
-        for j in range(n):
+        for j in range(short(n)):
             x, y = first[j], second[j]
             first[j], second[j] = y + overlap * x, cosine * x - sine * y
         for j in range(k):
@@ -123,7 +123,7 @@ def remove(work: Workspace, n: int, count: int, slot: int) -> None:
 def settle(problem: Problem, work: Workspace, count: int) -> None:
     """Move the point by the shortest step that puts it on the level of every active constraint."""
     n = problem.n
-    for k in range(count):
+    for k in range(short(count)):
         value = dot(normal(problem, work, work.index[k]), work.point, n)
         gap = work.factor[k] * (work.level[k] - value)
         work.shift[k] = gap - dot(advance(work.triangle, k * n), work.shift, k)

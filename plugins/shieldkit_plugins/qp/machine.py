@@ -107,6 +107,22 @@ def fused(_: Any, x: Any, y: Any, z: Any) -> Any:
     return types.float64(types.float64, types.float64, types.float64), emit
 
 
+@_operation
+def short(_: Any, count: Any) -> Any:
+    """Return `count`, and keep LLVM from unrolling or vectorising the calling function's loops.
+
+    Written as `range(short(n))`. Those transformations are repeated at every level of calls, so
+    they multiply the compile time, and on loops of a few elements they also lose speed.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.function.attributes.add("optsize")
+        builder.function.attributes.add("noimplicitfloat")
+        return args[0]
+
+    return types.intp(types.intp), emit
+
+
 allocate = types.ExternalFunction("malloc", types.CPointer(types.float64)(types.intp))
 release = types.ExternalFunction("free", types.void(types.CPointer(types.float64)))
 
@@ -115,7 +131,7 @@ release = types.ExternalFunction("free", types.void(types.CPointer(types.float64
 def dot(x: Pointer, y: Pointer, n: int) -> float:
     """Return the inner product of two runs of `n` numbers."""
     total = 0.0
-    for j in range(n):
+    for j in range(short(n)):
         total += x[j] * y[j]
     return total
 
@@ -124,7 +140,7 @@ def dot(x: Pointer, y: Pointer, n: int) -> float:
 def dot_and_size(x: Pointer, y: Pointer, n: int) -> tuple[float, float]:
     """Return the inner product, and the sum of its terms' sizes, which bounds its error."""
     total = size = 0.0
-    for j in range(n):
+    for j in range(short(n)):
         term = x[j] * y[j]
         total += term
         size += abs(term)
@@ -135,7 +151,7 @@ def dot_and_size(x: Pointer, y: Pointer, n: int) -> tuple[float, float]:
 def largest(x: Pointer, n: int) -> float:
     """Return the largest magnitude among `n` numbers, ignoring NaN."""
     result = 0.0
-    for j in range(n):
+    for j in range(short(n)):
         size = abs(x[j])
         result = size if size > result else result
     return result

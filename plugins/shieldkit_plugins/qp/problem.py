@@ -10,7 +10,7 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from shieldkit_plugins.qp.machine import Pointer, advance, inlined, reinterpret
+from shieldkit_plugins.qp.machine import Pointer, advance, inlined, reinterpret, short
 
 SOLVED: Final = 0
 INFEASIBLE: Final = 1
@@ -89,7 +89,7 @@ def carve(memory: Pointer, m: int, n: int) -> Workspace:
     by_constraint = advance(memory, 14 * slots)
     unit = advance(by_constraint, 5 * constraints)
     matrices = advance(unit, 2 * slots)
-    for j in range(2 * n):
+    for j in range(short(2 * n)):
         unit[j] = 1.0 if j == n else 0.0
     return Workspace(
         point=memory,

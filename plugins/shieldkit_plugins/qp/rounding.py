@@ -27,6 +27,7 @@ from shieldkit_plugins.qp.machine import (
     inlined,
     kernel,
     largest,
+    short,
 )
 from shieldkit_plugins.qp.problem import INFEASIBLE, SOLVED, Problem, Workspace
 
@@ -51,7 +52,7 @@ def _nearest(problem: Problem, j: int, value: float, single: bool) -> float:
 
 @inlined
 def _cast(problem: Problem, work: Workspace, single: bool) -> None:
-    for j in range(problem.n):
+    for j in range(short(problem.n)):
         work.rounded[j] = _nearest(problem, j, work.point[j], single)
 
 
@@ -59,7 +60,7 @@ def _cast(problem: Problem, work: Workspace, single: bool) -> None:
 def _margin(row: Pointer, point: Pointer, n: int, single: bool) -> float:
     """Return the slack that leaves a row certain after `point` is cast."""
     size = loss = 0.0
-    for j in range(n):
+    for j in range(short(n)):
         size += abs(row[j] * point[j])
         loss += abs(row[j]) * _spacing(point[j], single)
     return 0.5 * loss + 2.0 * doubt(size, n)
@@ -78,7 +79,7 @@ def _repair(problem: Problem, work: Workspace, single: bool) -> bool:
         row, mended = advance(problem.G, failing * n), False
         value, size = dot_and_size(row, point, n)
         excess = value - problem.h[failing]
-        for trial in range(3 * n):
+        for trial in range(short(3 * n)):
             j, kind = trial % n, trial // n
             kept = point[j]
             # Onto the row, then clear of doubt, then clear of the cast as well.
@@ -105,7 +106,7 @@ def _search(problem: Problem, work: Workspace, single: bool) -> bool:
     tighter = Problem(
         m, n, problem.G, work.tightened, problem.equal, problem.low, problem.high, False
     )
-    for i in range(m):
+    for i in range(short(m)):
         work.pinned[i] = 1.0 if problem.equal[i] else 0.0
     widenings, thin = 0, False
     while widenings <= WIDENINGS:
@@ -156,7 +157,7 @@ def make_representable(problem: Problem, work: Workspace, count: int, single: bo
     m, n = problem.m, problem.n
     _cast(problem, work, single)
     certain = True
-    for k in range(count):
+    for k in range(short(count)):
         i = work.index[k]
         if i < m and not problem.equal[i]:
             row = advance(problem.G, i * n)
