@@ -12,7 +12,8 @@ from __future__ import annotations
 
 import math
 
-from shieldkit_plugins.qp.factors import orthogonalise, remove, settle, unwhiten, whiten
+from shieldkit_plugins.qp.factors import move, orthogonalise, remove, settle, whiten
+from shieldkit_plugins.qp.lanes import LANES, if_greater, load, minus, plus, repeat, store, times
 from shieldkit_plugins.qp.machine import (
     EPSILON,
     advance,
@@ -31,6 +32,7 @@ from shieldkit_plugins.qp.problem import (
     Problem,
     Workspace,
     normal,
+    padded,
 )
 
 # A violation below this share of its terms is rounding error.
@@ -45,9 +47,9 @@ MOST_PASSES = 48
 def _start(problem: Problem, work: Workspace) -> int:
     """Activate the bounds that the target breaks, where that needs no solving; return how many."""
     m, n = problem.m, problem.n
-    for i in range(short(m + n)):
-        work.open[i] = 1.0
-    count = 0
+    for i in range(0, short(m + n), LANES):
+        store(work.open, i, repeat(1.0))
+    count, width = 0, padded(n)
     if problem.has_metric:
         return count
     for j in range(n):
@@ -55,9 +57,10 @@ def _start(problem: Problem, work: Workspace) -> int:
         clipped = min(max(value, problem.low[j]), problem.high[j])
         if clipped != value:
             sign = math.copysign(1.0, value - clipped)
-            for k in range(n):
-                work.basis[count * n + k] = sign if k == j else 0.0
-                work.triangle[count * n + k] = 0.0
+            for k in range(0, width, LANES):
+                store(work.basis, count * width + k, repeat(0.0))
+                store(work.triangle, count * n + k, repeat(0.0))
+            work.basis[count * width + j] = sign
             work.index[count] = m + j
             work.factor[count] = sign
             work.level[count] = work.point[j] = clipped
@@ -69,36 +72,47 @@ def _start(problem: Problem, work: Workspace) -> int:
 
 
 @inlined
-def _scan(problem: Problem, work: Workspace) -> None:
-    """Score every constraint at the current point."""
-    m, n = problem.m, problem.n
-    for i in range(short(m)):
-        excess = dot(advance(problem.G, i * n), work.point, n) - problem.h[i]
-        if problem.equal[i] and problem.h[i] < math.inf:
-            excess = abs(excess)
-        work.score[i] = excess * work.weight[i]
+def _worst(problem: Problem, work: Workspace, moved: bool) -> int:
+    """Return the most violated open constraint, or -1. Rows are scored anew if the point moved."""
+    m, n, rows = problem.m, problem.n, padded(problem.m)
+    highests = starts = repeat(0.0)
+    for i in range(0, short(rows), LANES):
+        if moved:
+            values = repeat(0.0)
+            for j in range(n):
+                column = load(work.columns, j * rows + i)
+                values = plus(values, times(column, repeat(work.point[j])))
+            scores = times(minus(values, load(work.limit, i)), load(work.weight, i))
+            mirrored = times(scores, load(work.mirror, i))
+            scores = if_greater(mirrored, scores, mirrored, scores)
+            store(work.score, i, scores)
+        else:
+            scores = load(work.score, i)
+        scores = times(scores, load(work.open, i))
+        starts = if_greater(scores, highests, repeat(i), starts)
+        highests = if_greater(scores, highests, scores, highests)
+    store(work.step, 0, highests)
+    store(work.shift, 0, starts)
+    worst, highest = -1, 0.0
     for j in range(n):
         value = work.scanned[j] = work.point[j]
-        work.score[m + j] = max(value - problem.high[j], problem.low[j] - value)
-
-
-@inlined
-def _worst(problem: Problem, work: Workspace) -> int:
-    """Return the open constraint with the highest positive score, or -1."""
-    worst, highest = -1, 0.0
-    for i in range(short(problem.m + problem.n)):
-        score = work.score[i] * work.open[i]
-        worst = i if score > highest else worst
+        score = max(value - problem.high[j], problem.low[j] - value) * work.open[m + j]
+        worst = m + j if score > highest else worst
+        highest = score if score > highest else highest
+    for lane in range(LANES):
+        score, row = work.step[lane], int(work.shift[lane]) + lane
+        worst = row if score > highest else worst
         highest = score if score > highest else highest
     return worst
 
 
 @inlined
-def _load(problem: Problem, work: Workspace, count: int, sign: float) -> None:
+def _load(problem: Problem, work: Workspace, count: int, sign: float, weight: float) -> None:
     """Put the entering normal in the basis, whitened and scaled to about unit length."""
     n, index = problem.n, work.index[count]
-    row, entering = normal(problem, work, index), advance(work.basis, count * n)
-    factor = sign * binade(work.weight[index])
+    row, entering = normal(problem, work, index), advance(work.basis, count * padded(n))
+    factor = sign * binade(weight)
+    store(entering, padded(n) - LANES, repeat(0.0))
     for j in range(short(n)):
         entering[j] = factor * row[j]
     if problem.has_metric:
@@ -165,8 +179,9 @@ def _regain_digits(problem: Problem, work: Workspace, count: int, reach: float) 
 def descend(problem: Problem, work: Workspace) -> tuple[int, int]:
     """Replace `work.point` by its projection; return the status and the slots in use.
 
-    `work.weight`, and `work.cholesky` if there is a metric, must be ready. After INFEASIBLE the
-    slots' multipliers are the proof: they combine the constraints into 0 <= a negative number.
+    The right-hand sides are `work.limit`. That, `weight`, `mirror`, `columns` and any `cholesky`
+    must be ready. After INFEASIBLE the slots' multipliers are the proof: they combine the
+    constraints into 0 <= a negative number.
     """
     m, n = problem.m, problem.n
     count = _start(problem, work)
@@ -174,22 +189,21 @@ def descend(problem: Problem, work: Workspace) -> tuple[int, int]:
     patience = 4 * (m + n) + 16
     moved, excused, rounds = True, False, 0
     while rounds < 16 * patience:
-        if moved:
-            _scan(problem, work)
-            moved = False
-        index = _worst(problem, work)
+        index = _worst(problem, work, moved)
+        moved = False
         if index < 0:
             return SOLVED, count
         work.open[index] = 0.0
         row = normal(problem, work, index)
         value, size = dot_and_size(row, work.point, n)
         if index < m:
-            level = problem.h[index]
+            level, weight = work.limit[index], work.weight[index]
         else:
             level = min(max(value, problem.low[index - m]), problem.high[index - m])
+            weight = 1.0
         if rounds > patience:
             # Only rounding error at a degenerate vertex lasts this long, so demand less.
-            size = (size + reach / work.weight[index]) * 2.0 ** (rounds / patience)
+            size = (size + reach / weight) * 2.0 ** (rounds / patience)
         if not size < math.inf:
             break
         if abs(value - level) <= NOISE * size:
@@ -199,7 +213,7 @@ def descend(problem: Problem, work: Workspace) -> tuple[int, int]:
         sign = math.copysign(1.0, value - level)
 
         while True:
-            _load(problem, work, count, sign)
+            _load(problem, work, count, sign, weight)
             excess = max(work.factor[count] * (value - level), 0.0)
             square = orthogonalise(work, n, count)
             spread = 1.0
@@ -208,7 +222,7 @@ def descend(problem: Problem, work: Workspace) -> tuple[int, int]:
             floor = DEPENDENT * spread
             dependent = not square > floor * floor
             if dependent and work.dual[count] == 0.0:
-                doubtful = abs(value - level) * work.weight[index] <= 1e-9 * spread * reach
+                doubtful = abs(value - level) * weight <= 1e-9 * spread * reach
                 if (doubtful or problem.has_metric) and _implied(problem, work, count, spread):
                     excused = True
                     break
@@ -225,14 +239,7 @@ def descend(problem: Problem, work: Workspace) -> tuple[int, int]:
                 work.dual[k] -= length * work.share[k]
             work.dual[count] += length
             if not dependent:
-                direction = advance(work.basis, count * n)
-                if problem.has_metric:
-                    for j in range(n):
-                        work.step[j] = direction[j]
-                    direction = work.step
-                    unwhiten(work.cholesky, direction, n)
-                for j in range(n):
-                    work.point[j] -= length * direction[j]
+                move(problem, work, advance(work.basis, count * padded(n)), -length)
             moved = True
             if slot < 0:
                 work.square[count] = square

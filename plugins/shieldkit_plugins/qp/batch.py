@@ -38,6 +38,7 @@ from shieldkit_plugins.qp.problem import (
     Problem,
     Workspace,
     carve,
+    padded,
     workspace_size,
 )
 from shieldkit_plugins.qp.rounding import make_representable
@@ -52,41 +53,43 @@ FAR = 2.0**100
 
 
 @inlined
-def _weigh_rows(G: Pointer, weight: Pointer, m: int, n: int) -> bool:
-    """Write 1 / |row|_1 for each row; return whether all are finite."""
-    finite = True
+def _take_rows(G: Pointer, work: Workspace, m: int, n: int) -> bool:
+    """Transpose and weigh the rows; return whether all are finite."""
+    finite, rows = True, padded(m)
     for i in range(short(m)):
-        length = 2.0**-1000
+        length = 0.0
         for j in range(n):
-            length += abs(G[i * n + j])
+            value = work.columns[j * rows + i] = G[i * n + j]
+            length += abs(value)
         finite &= length < math.inf
-        weight[i] = 1.0 / length
+        work.weight[i] = 1.0 / max(length, 2.0**-1000) if length > 0.0 else 1.0
     return finite
 
 
 @inlined
-def _take_bounds(low: Pointer, high: Pointer, work: Workspace, m: int, n: int, top: float) -> int:
+def _take_bounds(low: Pointer, high: Pointer, work: Workspace, n: int, top: float) -> int:
     """Copy the bounds, cut to +-`top`; return the status that they alone decide, or SOLVED."""
     numbers = ordered = True
     for j in range(short(n)):
         numbers &= not (math.isnan(low[j]) or math.isnan(high[j]))
         work.low[j], work.high[j] = max(low[j], -top), min(high[j], top)
         ordered &= work.low[j] <= work.high[j]
-        work.weight[m + j] = 1.0
     return BAD_CONSTRAINT if not numbers else SOLVED if ordered else INFEASIBLE
 
 
 @inlined
 def _take_target(problem: Problem, work: Workspace, target: Pointer) -> int:
-    """Copy the target and look at h; return the status that they alone decide, or SOLVED."""
+    """Copy the target and h; return the status that they alone decide, or SOLVED."""
     n = problem.n
     finite = numbers = possible = True
     for j in range(short(n)):
         work.point[j] = target[j]
         finite &= abs(target[j]) < math.inf
     for i in range(problem.m):
-        numbers &= not math.isnan(problem.h[i])
-        possible &= problem.h[i] > -math.inf
+        level = work.limit[i] = problem.h[i]
+        work.mirror[i] = -1.0 if problem.equal[i] and level < math.inf else 1.0
+        numbers &= not math.isnan(level)
+        possible &= level > -math.inf
     if not (finite and numbers and possible):
         return BAD_TARGET if not finite else INFEASIBLE if numbers else BAD_CONSTRAINT
     size = largest(target, n)
@@ -110,7 +113,9 @@ def _project_one(
         multipliers[index] = (dual if signed else max(dual, 0.0)) * work.factor[k]
     if status != SOLVED:
         return status
-    settle(problem, work, count)
+    if not single:
+        # This removes the last few ulps of error, which a cast to float32 would hide.
+        settle(problem, work, count)
     finite = True
     for j in range(problem.n):
         finite &= abs(work.point[j]) < math.inf
@@ -163,7 +168,7 @@ def _entry_point(rounds: bool, sources: str) -> Any:
         work = carve(memory, m, n)
         single = rounds and actions.itemsize == 4
         top = FLOAT32_MAX if single else 1.7976931348623157e308
-        bounds_status = _take_bounds(address(low), address(high), work, m, n, top)
+        bounds_status = _take_bounds(address(low), address(high), work, n, top)
         rows_finite = metric_valid = True
         failures = 0
         for b in range(short(batch)):
@@ -173,7 +178,7 @@ def _entry_point(rounds: bool, sources: str) -> Any:
                 m, n, rows, levels, address(equal), work.low, work.high, len(metric) > 0
             )
             if b < len(G):
-                rows_finite = _weigh_rows(rows, work.weight, m, n)
+                rows_finite = _take_rows(rows, work, m, n)
             if b < len(metric):
                 metric_valid = factor_metric(advance(address(metric), b * n * n), work.cholesky, n)
             duals = advance(address(multipliers), b * (m + n))

@@ -10,8 +10,9 @@ from __future__ import annotations
 
 import math
 
+from shieldkit_plugins.qp.lanes import LANES, load, minus, plus, repeat, store, times, total
 from shieldkit_plugins.qp.machine import EPSILON, Pointer, advance, dot, inlined, kernel, short
-from shieldkit_plugins.qp.problem import Problem, Workspace, normal
+from shieldkit_plugins.qp.problem import Problem, Workspace, normal, padded
 
 # A metric that was computed in float32 is symmetric only to about this.
 ASYMMETRY = 1e-5
@@ -54,39 +55,48 @@ def unwhiten(lower: Pointer, vector: Pointer, n: int) -> None:
 
 
 @inlined
+def _padded_dot(x: Pointer, y: Pointer, width: int) -> float:
+    sums = repeat(0.0)
+    for j in range(0, short(width), LANES):
+        sums = plus(sums, times(load(x, j), load(y, j)))
+    return float(total(sums))
+
+
+@inlined
 def orthogonalise(work: Workspace, n: int, count: int) -> float:
     """Split the normal in row `count` of the basis into active normals and a remainder.
 
     The remainder stays in that row, and its squared length is returned. The coefficients go to
     `triangle` for the basis, and to `share` for the active normals themselves.
     """
-    remainder = advance(work.basis, count * n)
+    width = padded(n)
+    remainder = advance(work.basis, count * width)
     along = advance(work.triangle, count * n)
-    square = dot(remainder, remainder, n)
-    for k in range(short(count)):
-        along[k] = 0.0
-    for _ in range(3):
+    square = _padded_dot(remainder, remainder, width)
+    for attempt in range(short(3)):
         before = square
         for k in range(count):
-            work.shift[k] = dot(advance(work.basis, k * n), remainder, n) / work.square[k]
-            along[k] += work.shift[k]
-        square = 0.0
+            shift = _padded_dot(advance(work.basis, k * width), remainder, width) / work.square[k]
+            work.shift[k] = shift
+            work.share[k] = along[k] = shift if attempt == 0 else along[k] + shift
         if count == n:
+            square = 0.0
             break
-        for j in range(n):
-            value = remainder[j]
+        squares = repeat(0.0)
+        for j in range(0, width, LANES):
+            rest = load(remainder, j)
             for k in range(count):
-                value -= work.shift[k] * work.basis[k * n + j]
-            remainder[j] = value
-            square += value * value
+                rest = minus(rest, times(repeat(work.shift[k]), load(work.basis, k * width + j)))
+            store(remainder, j, rest)
+            squares = plus(squares, times(rest, rest))
+        square = total(squares)
         # Cancellation leaves the remainder askew, and another pass straightens it.
         if 16.0 * square >= before:
             break
-    for k in range(count - 1, -1, -1):
-        value = along[k]
-        for later in range(k + 1, count):
-            value -= work.share[later] * work.triangle[later * n + k]
-        work.share[k] = value
+    for k in range(count - 1, 0, -1):
+        share = work.share[k]
+        for earlier in range(k):
+            work.share[earlier] -= share * work.triangle[k * n + earlier]
     return square
 
 
@@ -96,16 +106,18 @@ def remove(work: Workspace, n: int, count: int, slot: int) -> None:
 
     Rotations without square roots carry its basis row to the end, where it is dropped.
     """
+    width = padded(n)
     for k in range(slot, count - 1):
-        first, second = advance(work.basis, k * n), advance(work.basis, (k + 1) * n)
+        first, second = advance(work.basis, k * width), advance(work.basis, (k + 1) * width)
         overlap = work.triangle[(k + 1) * n + k]
         square = work.square[k + 1] + overlap * overlap * work.square[k]
         cosine, sine = work.square[k + 1] / square, overlap * work.square[k] / square
         work.square[k + 1] = cosine * work.square[k]
         work.square[k] = square
-        for j in range(short(n)):
-            x, y = first[j], second[j]
-            first[j], second[j] = y + overlap * x, cosine * x - sine * y
+        for j in range(0, short(width), LANES):
+            x, y = load(first, j), load(second, j)
+            store(first, j, plus(y, times(repeat(overlap), x)))
+            store(second, j, minus(times(repeat(cosine), x), times(repeat(sine), y)))
         for j in range(k):
             work.triangle[k * n + j] = work.triangle[(k + 1) * n + j]
         for later in range(k + 2, count):
@@ -119,6 +131,21 @@ def remove(work: Workspace, n: int, count: int, slot: int) -> None:
         work.dual[k] = work.dual[k + 1]
 
 
+@inlined
+def move(problem: Problem, work: Workspace, direction: Pointer, length: float) -> None:
+    """Add `length` times a direction in y to the point."""
+    n = problem.n
+    if problem.has_metric:
+        for j in range(short(n)):
+            work.step[j] = direction[j]
+        direction = work.step
+        unwhiten(work.cholesky, direction, n)
+    for j in range(n):
+        value = work.point[j] + length * direction[j]
+        # What is left of a coordinate that cancels is rounding error, and 0 is as near the truth.
+        work.point[j] = 0.0 if abs(value) < 2.0 * EPSILON * abs(work.point[j]) else value
+
+
 @kernel
 def settle(problem: Problem, work: Workspace, count: int) -> None:
     """Move the point by the shortest step that puts it on the level of every active constraint."""
@@ -129,15 +156,13 @@ def settle(problem: Problem, work: Workspace, count: int) -> None:
         work.shift[k] = gap - dot(advance(work.triangle, k * n), work.shift, k)
     for k in range(count):
         work.shift[k] /= work.square[k]
-    for j in range(n):
-        value = 0.0
+    width = padded(n)
+    for j in range(0, width, LANES):
+        step = repeat(0.0)
         for k in range(count):
-            value += work.shift[k] * work.basis[k * n + j]
-        work.step[j] = value
-    if problem.has_metric:
-        unwhiten(work.cholesky, work.step, n)
-    for j in range(n):
-        work.point[j] += work.step[j]
+            step = plus(step, times(repeat(work.shift[k]), load(work.basis, k * width + j)))
+        store(work.step, j, step)
+    move(problem, work, work.step, 1.0)
     for k in range(count):
         if work.index[k] >= problem.m:
             work.point[work.index[k] - problem.m] = work.level[k]

@@ -36,11 +36,12 @@ def inlined(function: Function) -> Function:
     return cast(Function, numba.njit(**options)(function))
 
 
-def _operation(definition: Callable[..., Any]) -> Callable[..., Any]:
+def operation(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """Define a function by its signature and the instructions that it emits."""
     return cast("Callable[..., Any]", intrinsic(definition))
 
 
-@_operation
+@operation
 def address(_: Any, array: Any) -> Any:
     """Return a pointer to the first element of a C-contiguous array."""
     if array.layout != "C":
@@ -54,7 +55,7 @@ def address(_: Any, array: Any) -> Any:
     return types.CPointer(element)(array), emit
 
 
-@_operation
+@operation
 def advance(_: Any, pointer: Any, count: Any) -> Any:
     """Return the pointer `count` elements further on."""
 
@@ -64,7 +65,7 @@ def advance(_: Any, pointer: Any, count: Any) -> Any:
     return pointer(pointer, types.intp), emit
 
 
-@_operation
+@operation
 def reinterpret(_: Any, pointer: Any, dtype: Any) -> Any:
     """Return the same address as a pointer to `dtype`."""
     result = types.CPointer(dtype.instance_type)
@@ -75,7 +76,7 @@ def reinterpret(_: Any, pointer: Any, dtype: Any) -> Any:
     return result(pointer, dtype), emit
 
 
-@_operation
+@operation
 def is_null(_: Any, pointer: Any) -> Any:
     """Return whether `allocate` failed."""
 
@@ -85,7 +86,7 @@ def is_null(_: Any, pointer: Any) -> Any:
     return types.boolean(pointer), emit
 
 
-@_operation
+@operation
 def binade(_: Any, value: Any) -> Any:
     """Return the largest power of two that is at most |value|, or 0 below the normal range."""
 
@@ -97,7 +98,7 @@ def binade(_: Any, value: Any) -> Any:
     return types.float64(types.float64), emit
 
 
-@_operation
+@operation
 def fused(_: Any, x: Any, y: Any, z: Any) -> Any:
     """Return x * y + z with a single rounding."""
 
@@ -107,7 +108,7 @@ def fused(_: Any, x: Any, y: Any, z: Any) -> Any:
     return types.float64(types.float64, types.float64, types.float64), emit
 
 
-@_operation
+@operation
 def short(_: Any, count: Any) -> Any:
     """Return `count`, and keep LLVM from unrolling or vectorising the calling function's loops.
 

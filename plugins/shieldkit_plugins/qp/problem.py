@@ -10,6 +10,7 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
+from shieldkit_plugins.qp.lanes import LANES
 from shieldkit_plugins.qp.machine import Pointer, advance, inlined, reinterpret, short
 
 SOLVED: Final = 0
@@ -64,34 +65,43 @@ class Workspace(NamedTuple):
     share: Pointer  # its coefficient in the normal being added
     shift: Pointer
     # By constraint.
-    weight: Pointer  # 1 / |row|_1
-    score: Pointer  # the violation times the weight
     open: Pointer  # 1 if it may be added, 0 if it is active or is violated only by rounding
-    tightened: Pointer  # h less the rounding margins
+    # By row of G, padded to whole lanes.
+    weight: Pointer  # 1 / |row|_1
+    limit: Pointer  # h, less any margin for rounding
+    mirror: Pointer  # -1 for an equality, which is violated on either side, and otherwise 1
+    score: Pointer  # the violation times the weight
     pinned: Pointer  # 1 if the set has no room for its margin
-    # Matrices with n columns.
+    # Matrices.
     unit: Pointer  # 2n numbers with a single 1, whose windows are the bounds' normals
-    cholesky: Pointer
-    basis: Pointer
-    triangle: Pointer
+    cholesky: Pointer  # [n, n]
+    triangle: Pointer  # [n + 1, n]
+    basis: Pointer  # [n + 1, padded(n)]
+    columns: Pointer  # G transposed, [n, padded(m)]
+
+
+@inlined
+def padded(count: int) -> int:
+    """Return `count` rounded up to whole lanes."""
+    return (count + LANES - 1) & -LANES
 
 
 @inlined
 def workspace_size(m: int, n: int) -> int:
     """Return the number of 8-byte words that `carve` divides."""
-    return (16 + 3 * n) * (n + 1) + 5 * (m + n)
+    return (17 + 3 * (n + 1)) * padded(n + 1) + (6 + n) * padded(m)
 
 
 @inlined
 def carve(memory: Pointer, m: int, n: int) -> Workspace:
     """Divide `memory` into a workspace."""
-    slots, constraints, matrix = n + 1, m + n, n * (n + 1)
-    by_constraint = advance(memory, 14 * slots)
-    unit = advance(by_constraint, 5 * constraints)
-    matrices = advance(unit, 2 * slots)
+    slots, rows = padded(n + 1), padded(m)
+    by_row = advance(memory, 15 * slots + rows)
+    unit = advance(by_row, 5 * rows)
+    matrices, matrix = advance(unit, 2 * slots), (n + 1) * slots
     for j in range(short(2 * n)):
         unit[j] = 1.0 if j == n else 0.0
-    return Workspace(
+    work = Workspace(
         point=memory,
         scanned=advance(memory, slots),
         rounded=advance(memory, 2 * slots),
@@ -106,16 +116,24 @@ def carve(memory: Pointer, m: int, n: int) -> Workspace:
         square=advance(memory, 11 * slots),
         share=advance(memory, 12 * slots),
         shift=advance(memory, 13 * slots),
-        weight=by_constraint,
-        score=advance(by_constraint, constraints),
-        open=advance(by_constraint, 2 * constraints),
-        tightened=advance(by_constraint, 3 * constraints),
-        pinned=advance(by_constraint, 4 * constraints),
+        open=advance(memory, 14 * slots),
+        weight=by_row,
+        limit=advance(by_row, rows),
+        mirror=advance(by_row, 2 * rows),
+        score=advance(by_row, 3 * rows),
+        pinned=advance(by_row, 4 * rows),
         unit=unit,
         cholesky=matrices,
-        basis=advance(matrices, matrix),
-        triangle=advance(matrices, 2 * matrix),
+        triangle=advance(matrices, matrix),
+        basis=advance(matrices, 2 * matrix),
+        columns=advance(matrices, 3 * matrix),
     )
+    # The padding is the row 0 <= 0, which is never violated.
+    for i in range(m, rows):
+        work.weight[i] = work.limit[i] = work.mirror[i] = 0.0
+        for j in range(n):
+            work.columns[j * rows + i] = 0.0
+    return work
 
 
 @inlined

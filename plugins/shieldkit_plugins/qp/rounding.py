@@ -103,9 +103,8 @@ def _repair(problem: Problem, work: Workspace, single: bool) -> bool:
 def _search(problem: Problem, work: Workspace, single: bool) -> bool:
     """Project `work.origin` onto ever tighter rows until a representable point satisfies them."""
     m, n = problem.m, problem.n
-    tighter = Problem(
-        m, n, problem.G, work.tightened, problem.equal, problem.low, problem.high, False
-    )
+    # The step is a few ulps long, so the metric has nothing to add.
+    plain = Problem(m, n, problem.G, problem.h, problem.equal, problem.low, problem.high, False)
     for i in range(short(m)):
         work.pinned[i] = 1.0 if problem.equal[i] else 0.0
     widenings, thin = 0, False
@@ -115,10 +114,10 @@ def _search(problem: Problem, work: Workspace, single: bool) -> bool:
         for i in range(m):
             margin = _margin(advance(problem.G, i * n), work.origin, n, single)
             margin = (margin + extent / work.weight[i]) * (1 << 2 * widenings)
-            work.tightened[i] = problem.h[i] - (0.0 if work.pinned[i] else margin)
+            work.limit[i] = problem.h[i] - (0.0 if work.pinned[i] else margin)
         for j in range(n):
             work.point[j] = work.origin[j]
-        status, count = descend(tighter, work)
+        status, count = descend(plain, work)
         if status == INFEASIBLE:
             progress = False
             for k in range(count):
@@ -130,14 +129,14 @@ def _search(problem: Problem, work: Workspace, single: bool) -> bool:
                 continue
         if status != SOLVED:
             return False
-        settle(tighter, work, count)
+        settle(plain, work, count)
         _cast(problem, work, single)
         if first_doubtful(problem, work) < 0:
             return True
         if thin:
             if _repair(problem, work, single):
                 return True
-            grid = _spacing(largest(work.point, n), single) * (1 << widenings)
+            grid = _spacing(largest(work.point, n), single) * (1 << 2 * widenings)
             if grid > 0.0:
                 for j in range(n):
                     snapped = np.rint(work.point[j] / grid) * grid
@@ -155,6 +154,9 @@ def make_representable(problem: Problem, work: Workspace, count: int, single: bo
     `count` slots are active, and `single` selects float32. The solver's state is used up.
     """
     m, n = problem.m, problem.n
+    for k in range(count):
+        if work.index[k] >= m:
+            work.point[work.index[k] - m] = work.level[k]
     _cast(problem, work, single)
     certain = True
     for k in range(short(count)):
