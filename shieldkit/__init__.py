@@ -1,1 +1,98 @@
 """A runtime safety shield between any policy and any Gymnasium environment."""
+
+from typing import TYPE_CHECKING, Any
+
+from shieldkit import envs
+from shieldkit.audit.options import Audit
+from shieldkit.constraint import Constraint, Context, LinearConstraint, Linearization, Outcome
+from shieldkit.decision import Decision, Decisions, Reason, Status
+from shieldkit.errors import (
+    AuditError,
+    ComponentError,
+    ConfigError,
+    InvalidInput,
+    NoSafeAction,
+    NotANumber,
+    ShieldError,
+    ShieldWarning,
+)
+from shieldkit.guard import Guard
+from shieldkit.hookspecs import Factory, hookimpl, resolved
+from shieldkit.pipeline.problem import Problem, SingleProblem
+from shieldkit.projector import Projection, Projector, RiskScorer
+from shieldkit.rules import allow, limit
+from shieldkit.shield import Shield
+from shieldkit.stats import Stats
+from shieldkit.wrappers import ShieldWrapper, Step, VectorShieldWrapper, wrap
+
+if TYPE_CHECKING:
+    from shieldkit.checking import check
+    from shieldkit.config import ShieldConfig, load_config
+    from shieldkit.options import Config, ConfigPath, Function
+    from shieldkit.recording import record
+    from shieldkit.transitions import Transitions
+
+# Loaded on first use, so that importing the package stays quick.
+_LAZY = {
+    "Config": "options",
+    "ConfigPath": "options",
+    "Function": "options",
+    "ShieldConfig": "config",
+    "Transitions": "transitions",
+    "check": "checking",
+    "load_config": "config",
+    "record": "recording",
+}
+
+__all__ = [
+    "Audit",
+    "AuditError",
+    "ComponentError",
+    "Config",
+    "ConfigError",
+    "ConfigPath",
+    "Constraint",
+    "Context",
+    "Decision",
+    "Decisions",
+    "Factory",
+    "Function",
+    "Guard",
+    "InvalidInput",
+    "LinearConstraint",
+    "Linearization",
+    "NoSafeAction",
+    "NotANumber",
+    "Outcome",
+    "Problem",
+    "Projection",
+    "Projector",
+    "Reason",
+    "RiskScorer",
+    "Shield",
+    "ShieldConfig",
+    "ShieldError",
+    "ShieldWarning",
+    "ShieldWrapper",
+    "SingleProblem",
+    "Stats",
+    "Status",
+    "Step",
+    "Transitions",
+    "VectorShieldWrapper",
+    "allow",
+    "check",
+    "envs",
+    "hookimpl",
+    "limit",
+    "load_config",
+    "record",
+    "wrap",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'shieldkit' has no attribute {name!r}")
+        return resolved(f"shieldkit.{_LAZY[name]}:{name}")

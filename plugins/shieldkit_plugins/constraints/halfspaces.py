@@ -1,0 +1,102 @@
+"""Linear constraints on a continuous action."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numba.extending
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shieldkit import ConfigError, Context, InvalidInput, LinearConstraint
+from shieldkit.constraint import residuals
+from shieldkit.spaces import BoxActions, Observations
+from shieldkit.spaces.numbers import numbers
+
+
+class Halfspaces(LinearConstraint):
+    """`G @ action <= h`, where G and h are fixed or depend on the observation.
+
+    Write `Halfspaces(G, h)` with G [m, n] and h [m], or `Halfspaces(fn)` with
+    `fn(observations[B]) -> (G[B, m, n], h[B, m])`. A numba-compiled `fn` is compiled when the
+    shield is built, for the observation space's dtype and for float64.
+    A row whose h is +inf is off.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[[Any], tuple[ArrayLike, ArrayLike]] | ArrayLike,
+        h: ArrayLike | None = None,
+        *,
+        name: str = "halfspaces",
+    ) -> None:
+        self.name = name
+        self._function = fn if callable(fn) else None
+        self._observations: Observations | None = None
+        if callable(fn) != (h is None):
+            raise ConfigError(f"constraint {name!r} needs either a function, or both G and h")
+        if not callable(fn):
+            self.static = True
+            self._fixed = _fixed_rows(name, fn, h)
+
+    def bind(self, context: Context) -> Halfspaces:
+        box = context.actions
+        if self._function is None and isinstance(box, BoxActions):
+            width = self._fixed[0].shape[1]
+            if width != box.size:
+                raise ConfigError(
+                    f"constraint {self.name!r}: G has {width} columns, but an action has "
+                    f"{box.size} elements"
+                )
+        bound = object.__new__(type(self))
+        bound.__setstate__(self.__dict__ | {"_observations": context.observations})
+        return bound
+
+    def halfspaces(self, observations: Any) -> tuple[ArrayLike, ArrayLike]:
+        return self._fixed if self._function is None else self._function(observations)
+
+    def explain(self, observation: Any, action: Any) -> str:
+        assert self._observations is not None
+        normals, offsets = map(np.asarray, self.halfspaces(self._observations.lift(observation)))
+        excess = residuals(normals, offsets, action[None]).ravel()
+        row = int(excess.argmax())
+        return (
+            f"{np.count_nonzero(excess > 0)} of {len(excess)} rows fail; the worst is row {row}, "
+            f"by {excess[row]:g}"
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        function: Any = self._function
+        if numba.extending.is_jitted(function) and self._observations is not None:
+            _compile(function, self._observations)
+
+
+def _compile(function: Any, observations: Observations) -> None:
+    """Compile for the batches that a shield passes, without running the function."""
+    space = observations.space
+    if space.shape is None or not function._can_compile:
+        return  # not an array, or compiled already for signatures of the user's choice
+    dtypes = {np.dtype(space.dtype)}
+    if np.issubdtype(space.dtype, np.floating):
+        dtypes.add(np.dtype(np.float64))
+    for dtype in dtypes:
+        function.compile((numba.typeof(np.zeros((1, *space.shape), dtype)),))
+
+
+def _fixed_rows(name: str, normals: Any, offsets: Any) -> tuple[Any, Any]:
+    try:
+        normals = np.atleast_2d(numbers(normals, None, "G")).astype(np.float64)
+        offsets = np.atleast_1d(numbers(offsets, None, "h")).astype(np.float64)
+    except InvalidInput as error:
+        raise ConfigError(f"constraint {name!r}: {error}") from None
+    if normals.ndim != 2 or offsets.shape != normals.shape[:1]:
+        raise ConfigError(
+            f"constraint {name!r} needs G [m, n] and h [m]; received shapes {normals.shape} and "
+            f"{offsets.shape}"
+        )
+    if not np.isfinite(normals).all() or np.isnan(offsets).any():
+        raise ConfigError(f"constraint {name!r}: G must be finite, and h must not hold NaN")
+    return normals, offsets

@@ -1,0 +1,96 @@
+"""The discrete action that maximises the Lagrangian (Ge et al. 2019, Eq. 20)."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Mapping
+from numbers import Real
+
+import numpy as np
+
+from shieldkit import ConfigError, Context, Problem, Projection, Projector
+from shieldkit.errors import suggest
+from shieldkit.spaces import DiscreteActions
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.projectors.ranking import (
+    best_safe,
+    changed_axes,
+    listed_actions,
+    preferences,
+)
+
+
+class LagrangianArgmax(Projector):
+    """Maximises `Q(a) - sum_i λ_i max(c_i(a), 0)`, and reports the multipliers λ.
+
+    No fixed λ makes that maximum safe in every state. So the action is the best safe one, and λ is
+    the least common multiplier at which no unsafe action beats it: the value that safety costs for
+    each unit of violation. A constraint that no better action violates gets 0.
+
+    Q is `values`. Without them, the scorers choose the action, and λ is priced as if Q fell by 1
+    for each axis of the proposal that is changed.
+
+    Args:
+        multipliers: Fixed multipliers, one for all constraints or one by name. Safe actions are
+            then ranked by `Q(a) - sum_i λ_i c_i(a)` with signed costs, which rewards a margin.
+    """
+
+    name = "lagrangian_argmax"
+    _actions: DiscreteActions
+    _fixed: dict[str, float] | None = None
+
+    def __init__(self, multipliers: float | Mapping[str, float] | None = None) -> None:
+        given = multipliers.values() if isinstance(multipliers, Mapping) else [multipliers]
+        if multipliers is not None and not all(
+            isinstance(value, Real) and 0 <= value < math.inf for value in given
+        ):
+            raise ConfigError(f"multipliers must be finite and 0 or more; received {multipliers}")
+        self.multipliers = multipliers
+
+    def bind(self, context: Context) -> LagrangianArgmax:
+        bound = copy.copy(self)
+        bound._actions = listed_actions(context, self.name)
+        names = [constraint.name for constraint in context.constraints]
+        if isinstance(self.multipliers, Mapping):
+            for name in self.multipliers.keys() - names:
+                raise ConfigError(f"multipliers: no constraint is {name!r}; {suggest(name, names)}")
+            bound._fixed = {name: float(self.multipliers.get(name, 0)) for name in names}
+        elif self.multipliers is not None:
+            bound._fixed = dict.fromkeys(names, float(self.multipliers))
+        return bound
+
+    def project(self, problem: Problem) -> Projection:
+        preference = preferences(problem)
+        if self._fixed is not None:
+            preference = _traded_off(problem, preference, self._fixed)
+        index, found = best_safe(problem, self._actions, preference)
+        if self._fixed is not None:
+            multipliers = {name: np.full(len(problem), m) for name, m in self._fixed.items()}
+        elif problem.values is not None:
+            multipliers = _least_multipliers(problem, problem.values, index)
+        else:
+            multipliers = _least_multipliers(problem, -changed_axes(problem, self._actions), index)
+        return Projection(self._actions.every[index], found, multipliers)
+
+
+def _traded_off(problem: Problem, preference: Array | None, fixed: dict[str, float]) -> Array:
+    total = np.zeros(problem.safe.shape) if preference is None else preference
+    for name, multiplier in fixed.items():
+        # An unlimited margin is only the widest one: it must not swamp Q with infinities.
+        total = total - multiplier * np.where(problem.safe, problem.all_costs[name], 0).clip(-1e9)
+    return total
+
+
+def _least_multipliers(problem: Problem, values: Array, chosen: Array) -> dict[str, Array]:
+    """Return λ = max over unsafe a of (Q(a) - Q(chosen)) / sum_i max(c_i(a), 0), by constraint."""
+    violations = {name: np.maximum(costs, 0) for name, costs in problem.all_costs.items()}
+    with np.errstate(all="ignore"):
+        gains = values - np.take_along_axis(values, chosen[:, None], axis=1)
+        prices = gains / sum(violations.values())
+    tempting = ~problem.safe & (prices > 0)
+    least = np.where(tempting, prices, 0.0).max(axis=1)
+    return {
+        name: np.where((tempting & (violation > 0)).any(axis=1), least, 0.0)
+        for name, violation in violations.items()
+    }

@@ -1,0 +1,60 @@
+"""Options that several commands share, and what they name."""
+
+from __future__ import annotations
+
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import gymnasium as gym
+import typer
+
+from shieldkit.errors import ConfigError
+from shieldkit.imports import import_callable
+from shieldkit.rollout import random_policy
+
+EnvId = Annotated[str, typer.Option("--env", help="A Gymnasium id, such as CliffWalking-v1.")]
+EnvArguments = Annotated[
+    list[str] | None,
+    typer.Option("--env-arg", metavar="KEY=VALUE", help="An argument for gym.make; repeatable."),
+]
+Policy = Annotated[
+    str, typer.Option(help="'random', or module:attribute naming observation -> action.")
+]
+Seed = Annotated[int, typer.Option(min=0, help="Seeds the environment and the policy.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def make_env(env_id: str, arguments: list[str] | None) -> gym.Env[Any, Any]:
+    """Make an environment from `--env` and `--env-arg`."""
+    options = dict(map(_keyword, arguments or []))
+    try:
+        return gym.make(env_id, **options)
+    except Exception as error:
+        raise ConfigError(f"cannot make the environment {env_id!r}: {error}") from error
+
+
+def load_policy(name: str, env: gym.Env[Any, Any], seed: int) -> Callable[[Any], Any]:
+    """Return the policy that `--policy` names. A class is called with no arguments."""
+    if name == "random":
+        return random_policy(env.action_space, seed)
+    policy = import_callable(name, Path.cwd())
+    try:
+        return policy() if isinstance(policy, type) else policy  # type: ignore[no-any-return]
+    except Exception as error:
+        raise ConfigError(f"cannot make the policy {name!r}: {error}") from error
+
+
+def _keyword(argument: str) -> tuple[str, Any]:
+    key, equals, text = (part.strip() for part in argument.partition("="))
+    if not (key and equals):
+        raise ConfigError(f"--env-arg must be KEY=VALUE; received {argument!r}")
+    # As bare text, Python's `False` would be a true value.
+    constants = {"true": True, "false": False, "none": None}
+    if text.lower() in constants:
+        return key, constants[text.lower()]
+    try:
+        return key, tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, text

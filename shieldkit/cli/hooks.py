@@ -1,0 +1,11 @@
+"""Registers the core's commands through the public hook."""
+
+from __future__ import annotations
+
+from shieldkit.hookspecs import hookimpl
+
+
+@hookimpl
+def shieldkit_commands() -> dict[str, str]:
+    names = ("demo", "run", "check", "plugins", "record", "audit")
+    return {name: f"shieldkit.cli.{name}:{name}" for name in names}

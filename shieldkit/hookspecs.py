@@ -1,0 +1,77 @@
+"""The pluggy hooks, and the factories that they return."""
+
+from __future__ import annotations
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+from shieldkit.errors import ShieldError, blame
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+hookspec = pluggy.HookspecMarker("shieldkit")
+hookimpl = pluggy.HookimplMarker("shieldkit")
+
+
+def resolved(value: Any) -> Any:
+    """Return `value`, imported first if it is a `"module:attribute"` string."""
+    return pkgutil.resolve_name(value) if isinstance(value, str) else value
+
+
+@dataclass(frozen=True)
+class Factory:
+    """Tells how to make a component from a config.
+
+    `build` and `config` may be `"module:attribute"` strings, which are imported only when needed.
+
+    Attributes:
+        name: The `type` by which a config selects it.
+        build: Called with the config's fields as keywords, and with `env` if it has a parameter of
+            that name. Returns the component.
+        config: A pydantic model of the options, best an `sk.Config`. None if there are none.
+    """
+
+    name: str
+    build: Callable[..., Any] | str
+    config: type[BaseModel] | str | None = None
+
+    def create(self, options: Mapping[str, Any], env: Any) -> Any:
+        """Make the component from options that are already valid."""
+        try:
+            build = resolved(self.build)
+            extra = {"env": env} if "env" in inspect.signature(build).parameters else {}
+            return build(**options, **extra)
+        except ShieldError:
+            raise
+        except Exception as error:
+            raise blame(f"building {self.name!r}", error)  # noqa: B904 (`blame` sets the cause)
+
+
+@hookspec
+def shieldkit_constraints() -> Iterable[Factory]:
+    """Return factories of `Constraint`s."""
+    raise NotImplementedError
+
+
+@hookspec
+def shieldkit_projectors() -> Iterable[Factory]:
+    """Return factories of `Projector`s."""
+    raise NotImplementedError
+
+
+@hookspec
+def shieldkit_risk_scorers() -> Iterable[Factory]:
+    """Return factories of `RiskScorer`s."""
+    raise NotImplementedError
+
+
+@hookspec
+def shieldkit_commands() -> Mapping[str, Any]:
+    """Return commands by name: Typer command functions or apps, or `"module:attribute"`s."""
+    raise NotImplementedError

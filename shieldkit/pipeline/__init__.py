@@ -1,0 +1,1 @@
+"""One decision: validate, constraints, projector, verify, fallback."""

@@ -1,0 +1,215 @@
+"""Many decisions as arrays. A row that meets a fault is handed to `Faults`, as a single one is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from shieldkit.decision import Decision, Decisions, Status
+from shieldkit.errors import ComponentError, ShieldError, blame
+from shieldkit.pipeline.checks import returned_numbers
+from shieldkit.pipeline.faults import Faults
+from shieldkit.pipeline.inputs import Batch, Case
+from shieldkit.pipeline.parts import Parts
+from shieldkit.pipeline.problem import Problem, all_hold
+from shieldkit.pipeline.single import decide
+from shieldkit.spaces import DiscreteActions, trees
+from shieldkit.spaces.discrete import MAX_JOINT_ACTIONS
+from shieldkit.spaces.trees import Array
+
+# A projector may list every action for every row; this bounds what one call must hold.
+_LISTED_AT_ONCE = 2**22
+
+
+def decide_batch(parts: Parts, faults: Faults, batch: Batch) -> Decisions:
+    """Decide a batch. Nothing is committed, and refusals are returned, not raised."""
+    size = len(batch.rows)
+    bad = _not_numbers(batch)
+    if size and bad is None:
+        try:
+            return _Together(parts, faults, batch).decide()
+        except ComponentError as error:
+            return _isolate(parts, faults, batch, error)
+    decisions = _blank(parts, batch)
+    if bad is not None:
+        good = np.flatnonzero(~bad)
+        _scatter(decisions, good, decide_batch(parts, faults, _cleaned(parts, batch.take(good))))
+        for index in np.flatnonzero(bad).tolist():
+            place(decisions, index, decide(parts, faults, _case(parts, batch, index)))
+    return decisions
+
+
+def place(decisions: Decisions, index: int, decision: Decision) -> None:
+    """Put a decision that was made by itself into its row."""
+    size = len(decisions)
+    decisions._alone[index] = decision
+    decisions.status[index] = decision.status
+    if decision.action is not None:
+        decisions.action[index] = decision.action
+    for name, cost in decision.costs.items():
+        if name not in decisions.costs:
+            decisions.costs[name] = np.zeros(size)
+        decisions.costs[name][index] = cost
+
+
+class _Together:
+    """Decides a batch whose inputs are all numbers. Raises if a component does."""
+
+    def __init__(self, parts: Parts, faults: Faults, batch: Batch) -> None:
+        self.parts, self.faults, self.batch = parts, faults, batch
+        self.problem = Problem(parts, batch, parts.frames(batch.observations, batch.rows))
+        actions, costs = self.problem._verify(batch.proposals)
+        self.decisions = Decisions(actions, np.zeros(len(actions), np.int8), batch.proposals, costs)
+
+    def decide(self) -> Decisions:
+        costs = self.decisions.costs
+        blocked = np.flatnonzero(~all_hold(costs, (len(self.decisions),)))
+        unknown = trees.nan_rows(trees.take(costs, blocked)) if len(blocked) else None
+        if unknown is not None:
+            for index, case, row_costs in self._cases(blocked[unknown]):
+                self._fail(index, case, self.faults.nan_cost(case, row_costs))
+            blocked = blocked[~unknown]
+        actions = self.parts.actions
+        stride = len(self.decisions)
+        if isinstance(actions, DiscreteActions) and actions.count <= MAX_JOINT_ACTIONS:
+            stride = max(1, _LISTED_AT_ONCE // actions.count)
+        for start in range(0, len(blocked), stride):
+            self._correct(blocked[start : start + stride])
+        return self.decisions
+
+    def _correct(self, blocked: Array) -> None:
+        problem = self.problem
+        if len(blocked) < len(problem):
+            problem = problem.take(blocked)
+        # The projector gets an object of its own, so nothing that it sets reaches verification.
+        offered, found, multipliers = self._project(
+            Problem(self.parts, problem._batch, problem._frames)
+        )
+        kept = np.arange(len(blocked))
+        if found is not None:
+            for index, case, costs in self._cases(blocked[~found]):
+                self._fail(index, case, self.faults.none_found(case, costs))
+            kept = np.flatnonzero(found)
+            if not len(kept):
+                return
+            problem = problem.take(kept)
+
+        actions, verified = problem._verify(offered)
+        safe = all_hold(verified, (len(kept),))
+        if not safe.all():
+            for at in np.flatnonzero(~safe).tolist():
+                index = int(blocked[kept[at]])
+                case, costs = self.batch.case(index), self._listed(verified, at)
+                self._fail(index, case, self.faults.unverified(case, offered[at], costs))
+            index_safe = np.flatnonzero(safe)
+            if not len(index_safe):
+                return
+            problem, kept = problem.take(index_safe), kept[index_safe]
+            actions, verified = trees.take((actions, verified), index_safe)
+
+        if len(kept) < len(blocked):
+            blocked, multipliers = blocked[kept], trees.take(multipliers, kept)
+        scores = self.parts.scores(problem._batch.observations, actions, verified)
+        status = np.int8(Status.CORRECTED)
+        corrected = Decisions(actions, np.full(len(kept), status), actions, {}, scores, multipliers)
+        _scatter(self.decisions, blocked, corrected)
+
+    def _project(self, problem: Problem) -> tuple[Array, Array | None, dict[str, Array]]:
+        """Return the finite actions that were found, which rows have one, and the multipliers."""
+        size, space = len(problem), self.parts.actions
+        label = f"projector {self.parts.projector.name!r}"
+        try:
+            actions, found, multipliers = self.parts.projector.project(problem)
+            usable = None if found is None else np.asarray(found, bool).reshape(size)
+            actions = np.asarray(actions)
+            if actions.dtype.kind == "f" and not np.isfinite(actions).all():
+                finite = np.asarray(np.isfinite(actions).reshape(size, -1).all(axis=1))
+                usable = finite if usable is None else usable & finite
+            if usable is not None and usable.all():
+                usable = None
+            if usable is not None:
+                actions = actions[usable]
+            actions = space.parse(actions, size if usable is None else len(actions), "its actions")
+            given = (multipliers or {}).items()
+            return actions, usable, {n: returned_numbers(m, (size,), label) for n, m in given}
+        except Exception as error:
+            raise blame(label, error)  # noqa: B904 (`blame` sets the cause)
+
+    def _cases(self, indices: Array) -> Iterator[tuple[int, Case, list[float | None]]]:
+        for index in indices.tolist():
+            yield index, self.batch.case(index), self._listed(self.decisions.costs, index)
+
+    def _listed(self, costs: dict[str, Array], index: int) -> list[float | None]:
+        return [costs[name].item(index) if name in costs else None for name in self.parts.names]
+
+    def _fail(self, index: int, case: Case, error: ShieldError) -> None:
+        costs = self._listed(self.decisions.costs, index)
+        place(self.decisions, index, self.faults.resolve(case, costs, error))
+
+
+def _isolate(parts: Parts, faults: Faults, batch: Batch, error: ComponentError) -> Decisions:
+    """A component failed on the batch: find the rows that make it fail, and save the others."""
+    cases = [batch.case(index) for index in range(len(batch.rows))]
+    alone = [decide(parts, faults, case) for case in cases]
+    if not any(isinstance(decision.error, ComponentError) for decision in alone):
+        # No row is to blame, so the component cannot be trusted on any.
+        alone = [faults.resolve(case, [], error) for case in cases]
+    decisions = _blank(parts, batch)
+    for index, decision in enumerate(alone):
+        place(decisions, index, decision)
+    return decisions
+
+
+def _not_numbers(batch: Batch) -> Array | None:
+    """Return which rows have NaN or a forbidden infinity in their inputs, or None if none has."""
+    bad = trees.nan_rows(
+        batch.observations if batch.values is None else (batch.observations, batch.values)
+    )
+    for array in (batch.proposals, batch.metric):
+        if array is not None and array.dtype.kind == "f" and not np.isfinite(array).all():
+            here = ~np.isfinite(array).reshape(len(array), -1).all(axis=1)
+            bad = here if bad is None else bad | here
+    return bad
+
+
+def _cleaned(parts: Parts, batch: Batch) -> Batch:
+    """Integers that shared an array with NaN were held as floats: make them integers again."""
+    batch.observations = parts.observations.many(batch.observations, len(batch.rows))
+    if isinstance(parts.actions, DiscreteActions):
+        batch.proposals = batch.proposals.astype(parts.actions.dtype)
+    return batch
+
+
+def _case(parts: Parts, batch: Batch, index: int) -> Case:
+    """As `_cleaned`, for one row, of which a part is not a number."""
+    case = batch.case(index)
+    case.observation = parts.observations.one(case.observation)
+    if isinstance(parts.actions, DiscreteActions) and np.isfinite(case.proposal).all():
+        case.proposal = parts.actions.parse_one(np.asarray(case.proposal, np.int64), "the action")
+    return case
+
+
+def _blank(parts: Parts, batch: Batch) -> Decisions:
+    size = len(batch.rows)
+    actions = np.repeat(parts.actions.neutral()[None], size, axis=0)
+    return Decisions(actions, np.zeros(size, np.int8), batch.proposals)
+
+
+def _scatter(decisions: Decisions, rows: Array, part: Decisions) -> None:
+    """Write the decisions of some rows into those of the whole batch."""
+    decisions.action[rows] = part.action
+    decisions.status[rows] = part.status
+    fields: tuple[tuple[dict[str, Any], dict[str, Any]], ...] = (
+        (decisions.costs, part.costs),
+        (decisions.scores, part.scores),
+        (decisions.multipliers, part.multipliers),
+    )
+    for whole, some in fields:
+        for name, array in some.items():
+            if len(rows) == len(decisions):
+                whole[name] = array
+            else:
+                whole.setdefault(name, np.zeros((len(decisions), *array.shape[1:])))[rows] = array
+    decisions._alone.update((int(rows[at]), one) for at, one in part._alone.items())

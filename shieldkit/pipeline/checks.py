@@ -1,0 +1,188 @@
+"""The only place that calls a constraint: with private arguments, and distrusting the result."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from shieldkit.constraint import Constraint, Context, Linearization, offers
+from shieldkit.differences import differentiate
+from shieldkit.errors import ComponentError, blame
+from shieldkit.spaces import BoxActions, DiscreteActions, trees
+from shieldkit.spaces.numbers import show
+from shieldkit.spaces.trees import Array
+
+T = TypeVar("T")
+
+# Observations are repeated once for each action to be judged; this bounds the copy.
+_REPEATED_BYTES = 2**24
+# Up to this many actions, asking about each in turn beats building a batch.
+_FEW_ACTIONS = 16
+
+
+def returned_numbers(result: Any, lead: tuple[int, ...], label: str, columns: bool = True) -> Array:
+    """Return what a component gave as float64 with shape `lead`, or `(*lead, k)` if `columns`."""
+    array = np.asarray(result)
+    if array.dtype.kind not in "fiu" or np.ma.is_masked(result):
+        hint = "; for True or False, use sk.allow" if array.dtype.kind == "b" else ""
+        raise ComponentError(f"{label} returned {show(result)}, where numbers are needed{hint}")
+    if array.shape[: len(lead)] != lead or array.ndim > len(lead) + columns:
+        wider = f" or ({''.join(f'{size}, ' for size in lead)}k)" if columns else ""
+        raise ComponentError(f"{label} returned shape {array.shape}; expected {lead}{wider}")
+    return array.astype(np.float64)
+
+
+def worst_of(costs: Array, ndim: int) -> Array:
+    """Reduce a trailing axis of several costs, if there is one. NaN wins, and none is safe."""
+    if costs.ndim == ndim:
+        return costs
+    return costs[..., 0] if costs.shape[-1] == 1 else costs.max(axis=-1, initial=-np.inf)
+
+
+class Check:
+    """One constraint inside one shield.
+
+    A *frame* is what the constraint needs to know of the observations. It is worked out once in a
+    decision and serves every action that is tried. Here it is the observations themselves.
+    """
+
+    linear = False
+
+    def __init__(self, constraint: Constraint, context: Context) -> None:
+        self.name = constraint.name
+        self.label = f"constraint {self.name!r}"
+        self.observations = context.observations
+        self.actions = context.actions
+        initial = constraint.initial_state()
+        self.initial: Array | None = None if initial is None else np.array(initial, np.float64)
+        #: Each environment's state. It is replaced and never edited, so a reference is a snapshot.
+        self.states: Array | None = None if self.initial is None else self.initial[None]
+        # `state` is set on the object before each call, so that object must be this shield's own.
+        self.constraint = constraint if initial is None else copy.copy(constraint)
+        self._has_one = offers(constraint, "cost_one", "cost")
+        self._has_all = offers(constraint, "cost_all", "cost")
+
+    def call(self, rows: Array | int, method: Callable[..., T], *arguments: Any) -> T:
+        """Run code of the constraint's with the state of these rows. Pass it copies only."""
+        if self.states is not None:
+            self.constraint.state = self.states.take([rows] if type(rows) is int else rows, axis=0)
+        try:
+            return method(*arguments)
+        except Exception as error:
+            raise blame(self.label, error)  # noqa: B904 (`blame` sets the cause)
+
+    def frame(self, observations: Any, rows: Array) -> Any:
+        return observations
+
+    def frame_one(self, observation: Any, row: int) -> Any:
+        return observation
+
+    def lift(self, frame: Any) -> Any:
+        """Return a single row's frame as the frame of a batch of one."""
+        return self.observations.lift(frame)
+
+    def take(self, frame: Any, index: Array) -> Any:
+        return trees.take(frame, index)
+
+    def costs(self, frame: Any, actions: Array, rows: Array) -> Array:
+        """Return all the costs, [B] or [B, k]."""
+        actions = actions.astype(self.actions.argument_dtype)
+        return self.call(rows, self._checked_costs, trees.copy(frame), actions)
+
+    def worst(self, frame: Any, actions: Array, rows: Array) -> Array:
+        """Return each row's worst cost, [B]."""
+        return worst_of(self.costs(frame, actions, rows), 1)
+
+    def worst_one(self, frame: Any, action: Any, row: int) -> float:
+        if not self._has_one:
+            return float(self.worst(self.lift(frame), np.array([action]), np.array([row])).item())
+        if self.states is not None:
+            self.constraint.state = self.states[row : row + 1].copy()
+        try:
+            cost = self.constraint.cost_one(trees.copy(frame), self.actions.argument_one(action))
+            if type(cost) is float:
+                return cost
+            return float(worst_of(returned_numbers(cost, (), self.label), 0))
+        except Exception as error:
+            raise blame(self.label, error)  # noqa: B904
+
+    def worst_all(self, frame: Any, rows: Array) -> Array:
+        """Return the worst cost of every discrete action, [B, count]."""
+        if self._has_all:
+            return self.call(rows, self._checked_all, trees.copy(frame))
+        return self.worst_by_cost(frame, rows)
+
+    def worst_by_cost(self, frame: Any, rows: Array) -> Array:
+        """As `worst_all`, by asking `cost` about each pair of a row and an action."""
+        assert isinstance(self.actions, DiscreteActions)
+        size, every = len(rows), self.actions.every
+        costs = np.empty(size * len(every))
+        row_bytes = sum(leaf.nbytes for leaf in trees.leaves(frame)) // size + every[:1].nbytes
+        stride = max(1, _REPEATED_BYTES // row_bytes)
+        for start in range(0, len(costs), stride):
+            which, action = np.divmod(np.arange(start, min(start + stride, len(costs))), len(every))
+            costs[start : start + stride] = self.worst(
+                self.take(frame, which), every[action], rows[which]
+            )
+        return costs.reshape(size, -1)
+
+    def worst_each(self, frame: Any, row: int) -> list[float]:
+        """As `worst_all`, for one row."""
+        assert isinstance(self.actions, DiscreteActions)
+        if self._has_one and self.actions.count <= _FEW_ACTIONS:
+            return [self.worst_one(frame, action, row) for action in self.actions.listed]
+        costs: list[float] = self.worst_all(self.lift(frame), np.array([row]))[0].tolist()
+        return costs
+
+    def linearize(self, frame: Any, actions: Array, rows: Array) -> Linearization:
+        assert isinstance(self.actions, BoxActions)
+        if offers(self.constraint, "linearize", "cost"):
+            return self.call(rows, self._checked_linearization, trees.copy(frame), actions.copy())
+
+        def costs_at(index: Array, points: Array) -> Array:
+            return self.costs(self.take(frame, index), points, rows[index])
+
+        return Linearization(*differentiate(costs_at, actions, self.actions))
+
+    def safe_action(self, observations: Any, rows: Array) -> Array | None:
+        def checked(observations: Any) -> Array | None:
+            actions = self.constraint.safe_action(observations)
+            if actions is None:
+                return None
+            return self.actions.parse(actions, len(rows), "its safe action")
+
+        return self.call(rows, checked, trees.copy(observations))
+
+    def explain(self, observation: Any, action: Any, row: int, states: Array | None) -> str | None:
+        """Ask why, under the states of the time. A failure here must not undo a decision."""
+        if states is not None:
+            self.constraint.state = states[row : row + 1].copy()
+        try:
+            text = self.constraint.explain(
+                trees.copy(observation), self.actions.argument_one(action)
+            )
+        except Exception as error:
+            return f"no explanation: {blame(self.label, error)}"
+        return None if text is None else str(text)
+
+    def _checked_costs(self, observations: Any, actions: Array) -> Array:
+        lead = (len(actions),)
+        return returned_numbers(self.constraint.cost(observations, actions), lead, self.label)
+
+    def _checked_all(self, observations: Any) -> Array:
+        assert isinstance(self.actions, DiscreteActions)
+        lead = (trees.size(observations), self.actions.count)
+        costs = returned_numbers(self.constraint.cost_all(observations), lead, self.label)
+        return worst_of(costs, 2)
+
+    def _checked_linearization(self, observations: Any, actions: Array) -> Linearization:
+        size, width = len(actions), actions[0].size
+        costs, gradients, equality = Linearization(
+            *self.constraint.linearize(observations, actions)
+        )
+        costs = returned_numbers(costs, (size,), self.label).reshape(size, -1)
+        gradients = returned_numbers(gradients, (*costs.shape, width), self.label, columns=False)
+        return Linearization(costs, gradients, bool(equality))

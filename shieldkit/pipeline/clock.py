@@ -1,0 +1,68 @@
+"""Where each environment is in its run, and the seeded draw that belongs to that place."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from shieldkit.spaces.trees import Array
+
+_WORD = 2**64 - 1
+
+
+def _scramble(origin: Any, count: Any) -> Any:
+    """Return output `count` of the SplitMix64 generator, for Python ints or uint64 arrays."""
+    word = (origin + (count + 1) * 0x9E3779B97F4A7C15) & _WORD
+    word = ((word ^ (word >> 30)) * 0xBF58476D1CE4E5B9) & _WORD
+    word = ((word ^ (word >> 27)) * 0x94D049BB133111EB) & _WORD
+    return word ^ (word >> 31)
+
+
+class Clock:
+    """Counts steps and episodes by environment.
+
+    A draw is a function of the seed, the environment and its step count. It uses nothing up, so
+    `commit=False` changes nothing, and a row draws the same alone as in a batch.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self.ticks: Array = np.zeros(0, np.uint64)  # committed decisions since the last seeding
+        self._episodes: Array = np.zeros(0, np.int64)
+        self._starts: Array = np.zeros(0, np.uint64)  # the tick at which the episode began
+        self._origins: Array = np.zeros(0, np.uint64)
+        self.grow(1)
+
+    def grow(self, size: int) -> None:
+        """Make room for environments `0 .. size - 1`."""
+        known = len(self.ticks)
+        if size > known:
+            self.ticks, self._episodes, self._starts, self._origins = (
+                np.pad(array, (0, size - known))
+                for array in (self.ticks, self._episodes, self._starts, self._origins)
+            )
+            self._seed(np.arange(known, size), 0)
+
+    def reset(self, rows: Array, seed: int | None) -> None:
+        """Begin a new episode in those of these environments that have taken a step."""
+        self._episodes[rows] += self.ticks[rows] > self._starts[rows]
+        if seed is not None:
+            self.ticks[rows] = 0
+            self._seed(rows, seed + 1)
+        self._starts[rows] = self.ticks[rows]
+
+    def position(self, row: int) -> tuple[int, int]:
+        """Return the episode, and the step within it, of the environment's next decision."""
+        return self._episodes.item(row), self.ticks.item(row) - self._starts.item(row)
+
+    def draw(self, row: int) -> float:
+        """Return a uniform number in [0, 1) for the environment's next decision."""
+        return float((_scramble(self._origins.item(row), self.ticks.item(row)) >> 11) * 2.0**-53)
+
+    def draws(self, rows: Array) -> Array:
+        draws: Array = (_scramble(self._origins[rows], self.ticks[rows]) >> 11) * 2.0**-53
+        return draws
+
+    def _seed(self, rows: Array, seed: int) -> None:
+        self._origins[rows] = _scramble(_scramble(self.seed, seed), rows.astype(np.uint64))

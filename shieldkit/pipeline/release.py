@@ -1,0 +1,239 @@
+"""From a decision to a released action: shadow mode, state, audit and counts, in that order."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shieldkit.constraint import offers
+from shieldkit.decision import Decision, Decisions, Status
+from shieldkit.errors import AuditError, ComponentError, ShieldError, ShieldWarning
+from shieldkit.pipeline.batched import decide_batch, place
+from shieldkit.pipeline.faults import Faults
+from shieldkit.pipeline.inputs import Batch, Case
+from shieldkit.pipeline.memory import Memory, Staged
+from shieldkit.pipeline.parts import Parts
+from shieldkit.pipeline.single import decide
+from shieldkit.spaces import trees
+from shieldkit.spaces.trees import Array
+from shieldkit.stats import Stats
+
+if TYPE_CHECKING:
+    from shieldkit.audit.recorder import Recorder
+
+_REFUSED = Status.REFUSED
+
+
+class Gate:
+    """Lets an action out only once it is decided and logged. A call that raises commits nothing."""
+
+    def __init__(self, parts: Parts, fallback: Any, shadow: bool) -> None:
+        self.parts = parts
+        self.shadow = shadow
+        self.faults = Faults(parts, fallback)
+        self.memory = Memory(parts)
+        self.stats = Stats(parts.names[1:])
+        self.recorder: Recorder | None = None
+        self.audit_failure: AuditError | None = None
+        #: The last committed observations, actions and rows, while their outcome is awaited.
+        self.awaited: tuple[Any, Any, Array | int] | None = None
+        self._explainers = [c for c in parts.checks if offers(c.constraint, "explain")]
+        self._warned: set[str] = set()
+
+    def release(self, case: Case, commit: bool) -> Decision:
+        memory, row = self.memory, case.row
+        if row in memory.lost:
+            decision = self.faults.resolve(case, [], memory.lost[row])
+        else:
+            decision = decide(self.parts, self.faults, case)
+        if self.shadow:
+            _shade(decision)
+        if decision.status and self._explainers:
+            decision._details = partial(self._explain, self._states(), case, decision._costs)
+
+        staged, lost = None, None
+        if commit and memory.stateful and decision.action is not None:
+            try:
+                staged = memory.stage_one(case.observation, decision.action, row)
+            except ComponentError as error:
+                lost, decision = error, self._redecided(case, decision, error)
+        if decision.error is not None:
+            self._announce(decision)
+        if commit:
+            recorder = self.recorder
+            if recorder is not None and (decision.status or recorder.every_step):
+                self.write(decision, recorder.decision, case, decision)
+            self.stats.add(decision)
+        if decision.action is None:
+            raise _refusal(decision, decision)
+
+        if commit:
+            self.parts.clock.ticks[row] += 1
+            if staged:
+                memory.apply(staged)
+            if lost is not None:
+                memory.lost[row] = lost
+            if memory.observers:
+                self.awaited = case.observation, trees.copy(decision.action), row
+        return decision
+
+    def release_batch(self, batch: Batch, where: Array | slice, commit: bool) -> Decisions:
+        """As `release`. `where` selects the same environments as `batch.rows`, but faster."""
+        memory = self.memory
+        decisions = decide_batch(self.parts, self.faults, batch)
+        if memory.lost:
+            for index in np.flatnonzero(np.isin(batch.rows, list(memory.lost))).tolist():
+                case = batch.case(index)
+                place(decisions, index, self.faults.resolve(case, [], memory.lost[case.row]))
+        if self._explainers:
+            explain = decisions._details = partial(
+                self._explain_row, self._states(), batch, decisions.costs
+            )
+            for index, decision in decisions._alone.items():
+                decision._details = partial(explain, index)
+
+        staged: Staged = []
+        lost = None
+        if commit and memory.stateful and not self._refused(decisions):
+            executed = batch.proposals if self.shadow else decisions.action
+            try:
+                staged = memory.stage(batch.observations, executed, batch.rows)
+            except ComponentError as error:
+                lost = error
+                for index, decision in enumerate(list(decisions)):
+                    case = batch.case(index)
+                    place(decisions, index, self.faults.resolve(case, decision._costs, error))
+        if self.shadow:
+            decisions.would_execute, decisions.action = decisions.action, batch.proposals.copy()
+        for decision in decisions._alone.values():
+            if self.shadow:
+                _shade(decision)
+            if decision.error is not None:
+                self._announce(decision)
+
+        if refused := self._refused(decisions):
+            # No row is executed, so only the refusals are worth a record.
+            for index in refused if commit else ():
+                if self.recorder is not None:
+                    self.write(
+                        decisions, self.recorder.decision, batch.case(index), decisions[index]
+                    )
+                self.stats.add(decisions[index])
+            raise _refusal(decisions[refused[0]], decisions, refused)
+        if commit:
+            if self.recorder is not None:
+                self.write(decisions, self.recorder.decisions, batch, decisions)
+            self.stats.add_batch(decisions)
+            self.parts.clock.ticks[where] += np.uint64(1)
+            memory.apply(staged)
+            if lost is not None:
+                memory.lost.update(dict.fromkeys(batch.rows.tolist(), lost))
+            if memory.observers:
+                self.awaited = batch.observations, decisions.action.copy(), batch.rows
+        return decisions
+
+    def observe(self, next_observation: Any, reward: Any, done: Any) -> None:
+        """Deliver the validated outcome of the awaited decision to the constraints."""
+        assert self.awaited is not None
+        (observation, action, rows), self.awaited = self.awaited, None
+        outcome = observation, action, next_observation, reward, done
+        reports = []
+        failure = None
+        try:
+            reports = self.memory.observe(outcome, rows)
+        except ComponentError as error:
+            failure = error
+            self.memory.lost.update(dict.fromkeys(np.atleast_1d(rows).tolist(), error))
+        recorder = self.recorder
+        if recorder is not None and recorder.every_step:
+            self.write(None, recorder.outcome, rows, next_observation, reward, done)
+        for row, name, message in reports:
+            self.stats.model_errors += 1
+            if recorder is not None:
+                fields = {"constraint": name, "message": message}
+                self.write(None, recorder.event, "model_error", row, fields)
+            self.warn_once(f"model {name}", f"constraint {name!r} has a wrong model: {message}")
+        if failure is not None:
+            self.tolerate(failure)
+
+    def tolerate(self, error: ShieldError) -> None:
+        """Raise a fault that arose outside a decision, unless the shield is to carry on."""
+        if self.faults.fallback is None and not self.shadow:
+            raise error
+        if isinstance(error, ComponentError):
+            self._warn_of(error)
+
+    def write(self, carried: Decision | Decisions | None, method: Any, *arguments: Any) -> None:
+        """Call one of the recorder's methods. Only shadow mode outlives a failure."""
+        try:
+            method(*arguments)
+        except AuditError as error:
+            error.decision = carried
+            if not self.shadow:
+                raise
+            self.audit_failure = self.audit_failure or error
+            self.warn_once("audit", str(error))
+
+    def warn_once(self, key: str, message: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
+            warnings.warn(message, ShieldWarning, stacklevel=4)
+
+    def _announce(self, decision: Decision) -> None:
+        if isinstance(decision.error, ComponentError) and decision.action is not None:
+            self._warn_of(decision.error)
+
+    def _warn_of(self, error: ComponentError) -> None:
+        component = re.split(r" raised | returned ", str(error), maxsplit=1)[0]
+        self.warn_once(component, f"{error} (further failures of it are not warned about)")
+
+    def _redecided(self, case: Case, decision: Decision, error: ComponentError) -> Decision:
+        decision = self.faults.resolve(case, decision._costs, error)
+        if self.shadow:
+            _shade(decision)
+        return decision
+
+    def _refused(self, decisions: Decisions) -> list[int]:
+        if self.shadow:
+            return []
+        return sorted(i for i, decision in decisions._alone.items() if decision.status == _REFUSED)
+
+    def _states(self) -> list[Array | None]:
+        return [check.states for check in self._explainers]
+
+    def _explain(self, states: list[Array | None], case: Case, costs: Any) -> dict[str, str]:
+        costs = dict(zip(self.parts.names, costs, strict=False))
+        details = {}
+        for check, state in zip(self._explainers, states, strict=True):
+            if (costs.get(check.name) or 0.0) > 0:
+                action, _ = self.parts.actions.settle_one(case.proposal, None)
+                if text := check.explain(case.observation, action, case.row, state):
+                    details[check.name] = text
+        return details
+
+    def _explain_row(
+        self, states: list[Array | None], batch: Batch, costs: dict[str, Array], index: int
+    ) -> dict[str, str]:
+        listed = [costs[name].item(index) if name in costs else None for name in self.parts.names]
+        return self._explain(states, batch.case(index), listed)
+
+
+def _shade(decision: Decision) -> None:
+    decision.would_execute, decision.action = decision.action, trees.copy(decision.proposal)
+
+
+def _refusal(
+    decision: Decision, carried: Decision | Decisions, rows: list[int] | None = None
+) -> ShieldError:
+    assert decision.error is not None
+    where = ""
+    if rows is not None:
+        where = f"row {rows[0]}" + (f" and {len(rows) - 1} more: " if len(rows) > 1 else ": ")
+    error = type(decision.error)(f"{where}{decision.error}")
+    error.__cause__ = decision.error.__cause__
+    error.decision = carried
+    return error

@@ -1,0 +1,65 @@
+"""Static constraints on small discrete spaces, precomputed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from shieldkit.constraint import Constraint, Context
+from shieldkit.errors import ComponentError
+from shieldkit.pipeline.checks import Check
+from shieldkit.spaces import DiscreteActions
+from shieldkit.spaces.trees import Array
+
+#: The most (observation, action) pairs for which a static constraint is precomputed.
+MAX_TABLE_ENTRIES = 2**18
+
+
+class TableCheck(Check):
+    """Answers from a table of the worst cost of every observation and action."""
+
+    actions: DiscreteActions
+
+    def __init__(self, constraint: Constraint, context: Context, table: Array, first: int) -> None:
+        super().__init__(constraint, context)
+        self._table = np.ascontiguousarray(table)
+        self._first = first
+
+    def worst(self, frame: Any, actions: Array, rows: Array) -> Array:
+        place: Array = (frame - self._first if self._first else frame) * self.actions.count
+        place += self.actions.index(actions)
+        return self._table.take(place)
+
+    def worst_one(self, frame: Any, action: Any, row: int) -> float:
+        cost: float = self._table.item(frame - self._first, self.actions.index_one(action))
+        return cost
+
+    def worst_all(self, frame: Any, rows: Array) -> Array:
+        return self._table.take(np.asarray(frame - self._first), axis=0)
+
+    def worst_each(self, frame: Any, row: int) -> list[float]:
+        costs: list[float] = self._table[frame - self._first].tolist()
+        return costs
+
+
+def tabulated(check: Check, context: Context) -> Check:
+    """Return a check that answers from a table, if that is both sound and cheap; else `check`."""
+    space, actions = context.observations.space, context.actions
+    if not (
+        check.constraint.static
+        and check.states is None
+        and isinstance(space, spaces.Discrete)
+        and isinstance(actions, DiscreteActions)
+        and int(space.n) * actions.count <= MAX_TABLE_ENTRIES
+    ):
+        return check
+    observations = np.arange(int(space.n)) + int(space.start)
+    try:
+        # The table also verifies, so it comes from `cost` itself and not from a shortcut.
+        table = check.worst_by_cost(observations, np.zeros_like(observations))
+    except ComponentError:
+        # It may fail only on observations that never occur. If one does, that step will say so.
+        return check
+    return TableCheck(check.constraint, context, table, int(space.start))

@@ -1,0 +1,70 @@
+"""What a projector and a risk scorer must offer."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shieldkit.spaces import trees
+from shieldkit.spaces.trees import Array
+
+if TYPE_CHECKING:
+    from shieldkit.constraint import Context
+    from shieldkit.pipeline.problem import Problem, SingleProblem
+
+
+class Projection(NamedTuple):
+    """A projector's answer. The shield verifies it.
+
+    Attributes:
+        actions: One replacement for each row, [B, ...].
+        found: Bools [B], False where there is none. None means that all were found.
+        multipliers: Lagrange multipliers by constraint name, each [B] or [B, k].
+    """
+
+    actions: ArrayLike
+    found: ArrayLike | None = None
+    multipliers: Mapping[str, ArrayLike] | None = None
+
+
+class Projector(ABC):
+    """Picks the replacement for proposals that were blocked."""
+
+    name: str
+
+    @abstractmethod
+    def project(self, problem: Problem) -> Projection:
+        """Return the best safe action for each row of the problem."""
+
+    def project_one(self, problem: SingleProblem) -> tuple[Any, dict[str, Any] | None]:
+        """Return one row's action, or None, and its multipliers. Override it only for speed."""
+        actions, found, multipliers = self.project(problem.batch())
+        if found is not None and not np.asarray(found).item():
+            return None, None
+        (action,) = np.asarray(actions)
+        return action, {n: trees.row(np.asarray(m), 0) for n, m in (multipliers or {}).items()}
+
+    def bind(self, context: Context) -> Projector:
+        """Return the projector to use in this shield, as `Constraint.bind` does."""
+        return self
+
+
+class RiskScorer(ABC):
+    """Ranks actions that are all safe. It cannot make an unsafe action acceptable."""
+
+    name: str
+
+    @abstractmethod
+    def score(self, observations: Any, actions: Array, costs: Mapping[str, Array]) -> ArrayLike:
+        """Return a risk for each row, [B]; lower is better.
+
+        `costs` holds each constraint's worst cost for these actions, [B], all `<= 0`.
+        """
+
+    def bind(self, context: Context) -> RiskScorer:
+        """Return the scorer to use in this shield, as `Constraint.bind` does."""
+        return self

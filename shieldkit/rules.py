@@ -1,0 +1,277 @@
+"""`allow` and `limit`: constraints made from plain functions."""
+
+from __future__ import annotations
+
+import copy
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shieldkit.constraint import Constraint, Context, Linearization
+from shieldkit.differences import differentiate
+from shieldkit.errors import ComponentError, ConfigError
+from shieldkit.spaces import BoxActions, Observations, trees
+from shieldkit.spaces.numbers import show
+from shieldkit.spaces.trees import Array
+
+RuleFunction = Callable[[Any, Any], Any]
+
+
+class _Rule(Constraint):
+    """Calls a user's function on a batch or on one row, whichever form it was written in."""
+
+    _kinds: str  # the dtype kinds that the function may return
+    _needs: str
+    _observations: Observations
+    _box: BoxActions | None = None
+
+    def __init__(
+        self, function: RuleFunction, name: str | None, batched: bool, static: bool, safe: Any
+    ) -> None:
+        if not callable(function):
+            raise ConfigError(f"a rule is a function (observation, action); got {show(function)}")
+        self.function = function
+        self.name = getattr(function, "__name__", type(function).__name__) if name is None else name
+        self.batched = batched
+        self.static = static
+        self._safe = safe
+
+    def bind(self, context: Context) -> _Rule:
+        bound = copy.copy(self)
+        bound._observations = context.observations
+        bound._box = context.actions if isinstance(context.actions, BoxActions) else None
+        return bound
+
+    def cost(self, observations: Any, actions: Array) -> Array:
+        return self._costs(observations, actions)
+
+    def cost_one(self, observation: Any, action: Any) -> float:
+        if self.batched:
+            lifted = self._observations.lift(observation), np.asarray(action)[None]
+            return float(np.max(self.cost(*lifted), initial=-np.inf))
+        return self._judge(observation, action)
+
+    def safe_action(self, observations: Any) -> ArrayLike | None:
+        if self._safe is None:
+            return None
+        rows = range(trees.size(observations))
+        if not callable(self._safe):
+            return [self._safe for _ in rows]
+        if self.batched:
+            return np.asarray(self._safe(observations))
+        return [self._safe(trees.row(observations, row)) for row in rows]
+
+    @abstractmethod
+    def _costs(self, observations: Any, actions: Array) -> Array: ...
+
+    @abstractmethod
+    def _judge(self, observation: Any, action: Any) -> float:
+        """Return the worst cost of one action, from a function that is not batched."""
+
+    def _results(self, observations: Any, actions: Array) -> Array:
+        """Return the function's results as [B, k]."""
+        size = len(actions)
+        if self.batched:
+            results = self._checked(self.function(observations, actions))
+            if results.shape[:1] != (size,):
+                raise ComponentError(
+                    f"rule {self.name!r} returned shape {results.shape} for a batch of {size}; "
+                    "with batched=True it must give one result for each row"
+                )
+        else:
+            results = np.stack(
+                [
+                    self._checked(self.function(trees.row(observations, i), trees.row(actions, i)))
+                    for i in range(size)
+                ]
+            )
+        return results.reshape(size, -1)
+
+    def _checked(self, result: Any) -> Array:
+        array = np.asarray(result)
+        if array.dtype.kind not in self._kinds:
+            raise ComponentError(f"rule {self.name!r} returned {show(result)}; {self._needs}")
+        return array
+
+
+class Allow(_Rule):
+    """A yes/no rule. Its cost is 0 where the function returns True, and 1 elsewhere."""
+
+    graded = False
+    _kinds = "b"
+    _needs = "sk.allow needs True (allowed) or False"
+
+    def _costs(self, observations: Any, actions: Array) -> Array:
+        allowed = self._results(observations, actions)
+        if allowed.shape[1] != 1:
+            raise self._ambiguous(allowed.shape[1])
+        return 1.0 - allowed[:, 0]
+
+    def _judge(self, observation: Any, action: Any) -> float:
+        allowed = self.function(observation, action)
+        if type(allowed) is not bool and type(allowed) is not np.bool_:
+            allowed = self._checked(allowed)
+            if allowed.size != 1:
+                raise self._ambiguous(allowed.size)
+        return 0.0 if allowed else 1.0
+
+    def _ambiguous(self, count: int) -> ComponentError:
+        return ComponentError(
+            f"rule {self.name!r} returned {count} answers for one action; {self._needs}, so "
+            "combine them with all() or any()"
+        )
+
+
+class Limit(_Rule):
+    """Holds a function's value within bounds. Its cost is the distance past them."""
+
+    _kinds = "fiu"
+    _needs = "sk.limit needs a number or a vector of numbers; for True or False, use sk.allow"
+    _at_most: Array | None = None
+    _at_least: Array | None = None
+    _equals: Array | None = None
+    _tolerance: Array | None = None
+
+    def _costs(self, observations: Any, actions: Array) -> Array:
+        if self._equals is None:
+            return self._sides(self._values(observations, actions))
+        if self._tolerance is not None:
+            values, tolerance = self._values(observations, actions), self._tolerance
+        else:
+            values, tolerance = self._values_and_rounding(observations, actions, self._equals)
+        costs: Array = np.abs(values - self._equals) - tolerance
+        return costs
+
+    def linearize(self, observations: Any, actions: Array) -> Linearization:
+        assert self._box is not None
+        exact = self._equals is not None and self._tolerance is None
+
+        def smooth_costs(rows: Array, points: Array) -> Array:
+            values = self._values(trees.take(observations, rows), points)
+            if self._equals is None:
+                return self._sides(values)
+            gaps = values - self._equals
+            # |gap| has a kink where it matters most, so give its two smooth sides instead.
+            return gaps if exact else np.hstack([gaps - self._tolerance, -gaps - self._tolerance])
+
+        return Linearization(*differentiate(smooth_costs, actions, self._box), exact)
+
+    def _judge(self, observation: Any, action: Any) -> float:
+        if self._equals is not None:
+            costs = self.cost(self._observations.lift(observation), np.asarray(action)[None])
+        else:
+            value = self._checked(self.function(observation, action))
+            costs = self._sides(self._matched(value.reshape(1, -1)))
+        return float(costs.item() if costs.size == 1 else costs.max(initial=-np.inf))
+
+    def _values(self, observations: Any, actions: Array) -> Array:
+        return self._matched(self._results(observations, actions))
+
+    def _matched(self, values: Array) -> Array:
+        for bound in (self._at_most, self._at_least, self._equals, self._tolerance):
+            if bound is not None and bound.size not in (1, values.shape[1]):
+                raise ComponentError(
+                    f"rule {self.name!r} returned {values.shape[1]} values for one action, but "
+                    f"its bound has {bound.size}"
+                )
+        return values.astype(np.float64, copy=False)
+
+    def _sides(self, values: Array) -> Array:
+        if self._at_least is None:
+            return np.asarray(values - self._at_most)
+        if self._at_most is None:
+            return self._at_least - values
+        return np.hstack([values - self._at_most, self._at_least - values])
+
+    def _values_and_rounding(
+        self, observations: Any, actions: Array, target: Array
+    ) -> tuple[Array, Array]:
+        """Return the values, and how far a few roundings could move them."""
+        box = self._box
+        if box is None:
+            single = any(leaf.dtype == np.float32 for leaf in trees.leaves(observations))
+            epsilon = float(np.finfo(np.float32 if single else np.float64).eps)
+            return self._values(observations, actions), 4 * epsilon * np.maximum(abs(target), 1.0)
+        values, slopes = differentiate(
+            lambda rows, points: self._values(trees.take(observations, rows), points),
+            actions,
+            box,
+            step=1e-3,  # wide, so that a jump in the function cannot pass for a steep slope
+        )
+        # Rounding the action moves a value by about epsilon * |slope| * |action|.
+        sizes = np.maximum(np.abs(actions.reshape(len(actions), -1)), box.unit)
+        reach = np.einsum("bkn,bn->bk", np.nan_to_num(np.abs(slopes), posinf=0.0), sizes)
+        return values, max(2 * float(np.finfo(box.dtype).eps), 1e-13) * (np.abs(target) + reach)
+
+
+def allow(
+    function: RuleFunction,
+    *,
+    name: str | None = None,
+    batched: bool = False,
+    static: bool = False,
+    safe_action: Any = None,
+) -> Constraint:
+    """Make a constraint from `function(observation, action) -> bool`, True meaning allowed.
+
+    Args:
+        function: The rule. It is called at every step, so it may read values that change.
+        name: Its name in decisions and logs. The default is the function's name.
+        batched: The function takes [B, ...] arrays and returns [B].
+        static: Promises that it depends on its arguments alone, so it may be precomputed.
+        safe_action: On a `Box`, an action or `observation -> action` that the rule allows. A
+            blocked proposal is moved toward it.
+    """
+    return Allow(function, name, batched, static, safe_action)
+
+
+def limit(
+    function: RuleFunction,
+    *,
+    at_most: ArrayLike | None = None,
+    at_least: ArrayLike | None = None,
+    equals: ArrayLike | None = None,
+    tolerance: ArrayLike | None = None,
+    name: str | None = None,
+    batched: bool = False,
+    static: bool = False,
+    safe_action: Any = None,
+) -> Constraint:
+    """Make a constraint that bounds `function(observation, action)`, a number or a vector.
+
+    Give `at_most`, `at_least` or both, which hold with no tolerance; or give `equals`, which holds
+    within `tolerance`. The default tolerance is a few roundings of the action's dtype, at the
+    function's scale. The other options are those of `allow`.
+    """
+    rule = Limit(function, name, batched, static, safe_action)
+    if (equals is None) == (at_most is None and at_least is None):
+        raise ConfigError(f"rule {rule.name!r} needs at_most, at_least or both; or else equals")
+    if tolerance is not None and equals is None:
+        raise ConfigError(f"rule {rule.name!r} has a tolerance, which only goes with equals")
+    rule._at_most = _bound(rule.name, "at_most", at_most)
+    rule._at_least = _bound(rule.name, "at_least", at_least)
+    rule._equals = _bound(rule.name, "equals", equals)
+    rule._tolerance = _bound(rule.name, "tolerance", tolerance)
+    if rule._tolerance is not None and (rule._tolerance < 0).any():
+        raise ConfigError(f"rule {rule.name!r} has a negative tolerance")
+    if rule._equals is not None and np.isinf(rule._equals).any():
+        raise ConfigError(f"rule {rule.name!r}: equals must be finite")
+    if rule._at_most is not None and rule._at_least is not None:
+        sizes = {rule._at_most.size, rule._at_least.size} - {1}
+        if len(sizes) > 1 or (rule._at_least > rule._at_most).any():
+            raise ConfigError(
+                f"rule {rule.name!r} can never hold: at_least={at_least!r}, at_most={at_most!r}"
+            )
+    return rule
+
+
+def _bound(rule: str, option: str, value: ArrayLike | None) -> Array | None:
+    if value is None:
+        return None
+    array = np.asarray(value)
+    if array.dtype.kind not in "fiu" or not array.size or np.isnan(array).any():
+        raise ConfigError(f"rule {rule!r}: {option} must be numbers; received {show(value)}")
+    return array.astype(np.float64).ravel()

@@ -1,0 +1,77 @@
+"""What the pipeline needs from an action space, whether it is discrete or continuous."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from shieldkit.errors import InvalidInput
+from shieldkit.spaces.numbers import show
+from shieldkit.spaces.trees import Array
+
+
+class Actions(ABC):
+    """An action space. Methods that end in `_one` take a single action, the others a batch."""
+
+    #: The name under which the space's own limit is reported, beside the constraints.
+    limit: str
+    #: The name of the projector to use when none is given.
+    default_projector: str
+    #: Constraints receive actions in this dtype.
+    argument_dtype: Any
+    low: Array
+    high: Array
+
+    def __init__(self, space: spaces.Space[Any]) -> None:
+        self.space = space
+        self.shape: tuple[int, ...] = space.shape or ()
+        self.dtype = np.dtype(space.dtype)
+
+    @abstractmethod
+    def parse(self, actions: Any, size: int | None, what: str) -> Array:
+        """Validate `size` actions (None: one) and copy them. NaN and infinity are let through."""
+
+    def parse_one(self, action: Any, what: str) -> Any:
+        return self.parse(action, None, what)
+
+    @abstractmethod
+    def settle(self, proposals: Array, masks: Array | None) -> tuple[Array, Array | None]:
+        """Return finite proposals as members of the space, and the costs of the space's limit.
+
+        The costs are None where the limit is known to hold.
+        """
+
+    @abstractmethod
+    def settle_one(self, proposal: Any, mask: Array | None) -> tuple[Any, float | None]:
+        """As `settle`. A proposal that is not finite gives `(None, None)`."""
+
+    def argument_one(self, action: Any) -> Any:
+        """Return a private copy of a settled action, to hand to a constraint."""
+        return action.astype(self.argument_dtype)
+
+    def parse_values(self, values: Any, size: int | None) -> Array:
+        raise InvalidInput(f"values= ranks discrete actions, but the space is {self.space}")
+
+    def parse_mask(self, mask: Any, size: int | None) -> Array:
+        raise InvalidInput(f"mask= applies to discrete actions, but the space is {self.space}")
+
+    def parse_metric(self, metric: Any, size: int | None) -> Array:
+        raise InvalidInput(f"metric= applies to Box actions, but the space is {self.space}")
+
+    def member(self, action: Any, what: str) -> Any:
+        """Return `action` in the space's dtype, or raise unless it is finite and in the space."""
+        settled, excess = self.settle_one(self.parse_one(action, what), None)
+        if settled is None or excess:
+            raise InvalidInput(f"{what} must be in {self.space}; received {show(action)}")
+        return settled
+
+    def neutral(self) -> Array:
+        """Return the action nearest to zero."""
+        nearest = np.clip(np.zeros_like(self.low), self.low, self.high)
+        return np.asarray(nearest, self.dtype).reshape(self.shape)
+
+    def _shape_for(self, size: int | None) -> tuple[int, ...]:
+        return self.shape if size is None else (size, *self.shape)

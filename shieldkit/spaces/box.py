@@ -1,0 +1,92 @@
+"""Continuous actions."""
+
+from __future__ import annotations
+
+from math import isfinite
+from operator import le
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from shieldkit.errors import InvalidInput
+from shieldkit.spaces.actions import Actions
+from shieldkit.spaces.numbers import numbers
+from shieldkit.spaces.trees import SMALL, Array
+
+
+class BoxActions(Actions):
+    """`Box` actions of `size` elements. `low` and `high` are flat, in float64.
+
+    Constraints are asked about the action that would really be executed: cast to the space's
+    dtype, clipped to its bounds, and then widened to float64 so that they add no rounding.
+    """
+
+    limit = "bounds"
+    default_projector = "lagrangian"
+    argument_dtype = np.float64
+
+    def __init__(self, space: spaces.Box[Any]) -> None:
+        super().__init__(space)
+        self.low = space.low.astype(np.float64).ravel()
+        self.high = space.high.astype(np.float64).ravel()
+        self.size = self.low.size
+        #: A typical magnitude for each element, which sets step sizes and tolerances.
+        self.unit: Array = np.minimum(1.0, np.maximum(np.abs(self.low), np.abs(self.high)))
+        # Bounds that the dtype can hold, so that a cast of a clipped action never overflows.
+        largest = float(np.finfo(self.dtype).max)
+        self._floor = np.maximum(self.low, -largest).reshape(self.shape)
+        self._ceiling = np.minimum(self.high, largest).reshape(self.shape)
+        self._floors: list[float] = self._floor.ravel().tolist()
+        self._ceilings: list[float] = self._ceiling.ravel().tolist()
+
+    def parse(self, actions: Any, size: int | None, what: str) -> Array:
+        array = numbers(actions, self._shape_for(size), what)
+        return array if array.dtype.kind == "f" else array.astype(np.float64)
+
+    def settle(self, proposals: Array, masks: Array | None) -> tuple[Array, Array | None]:
+        with np.errstate(over="ignore"):
+            cast = proposals.astype(self.dtype)
+        inside = (cast >= self._floor) & (cast <= self._ceiling)
+        if inside.all():
+            return cast, None
+        clipped = np.minimum(np.maximum(proposals, self._floor), self._ceiling)
+        excess = np.where(inside, 0.0, np.abs(proposals - clipped))
+        return clipped.astype(self.dtype), excess.reshape(len(cast), -1).max(axis=1)
+
+    def settle_one(self, proposal: Any, mask: Array | None) -> tuple[Any, float | None]:
+        elements = proposal.ravel().tolist()
+        if (
+            self.size <= SMALL
+            and all(map(le, self._floors, elements))
+            and all(map(le, elements, self._ceilings))
+        ):
+            return proposal.astype(self.dtype), None
+        if not all(map(isfinite, elements)):
+            return None, None
+        actions, excess = self.settle(proposal[None], None)
+        return actions[0, ...], None if excess is None else excess.item()
+
+    def parse_metric(self, metric: Any, size: int | None) -> Array:
+        """Return [n, n] for one row and [B, n, n] for a batch. A vector is a diagonal."""
+        n = self.size
+        array = numbers(metric, None, "metric").astype(np.float64, copy=False)
+        shapes = [(n,), (n, n)] + ([] if size is None else [(size, n, n)])
+        if array.shape not in shapes:
+            expected = " or ".join(map(str, shapes))
+            raise InvalidInput(f"metric must have shape {expected}; received shape {array.shape}")
+        if array.ndim == 1:
+            array = np.diag(array)
+        if np.isfinite(array).all():
+            array = _positive_definite(array)
+        return array if size is None else np.broadcast_to(array, (size, n, n))
+
+
+def _positive_definite(metric: Array) -> Array:
+    """Return the symmetric part, which alone counts in a distance, if it is positive definite."""
+    symmetric: Array = (metric + metric.swapaxes(-1, -2)) / 2
+    try:
+        np.linalg.cholesky(symmetric)
+    except np.linalg.LinAlgError:
+        raise InvalidInput("metric must be positive definite") from None
+    return symmetric

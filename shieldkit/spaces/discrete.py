@@ -1,0 +1,186 @@
+"""`Discrete`, `MultiDiscrete` and `MultiBinary` actions, and their enumeration."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from shieldkit.errors import ConfigError, InvalidInput
+from shieldkit.spaces.actions import Actions
+from shieldkit.spaces.numbers import numbers, outside, show
+from shieldkit.spaces.trees import Array
+
+#: The most joint actions that are ever listed one by one.
+MAX_JOINT_ACTIONS = 2**20
+
+
+class DiscreteActions(Actions):
+    """Actions made of one or more axes, each with finitely many choices.
+
+    A joint action's *index* is its place in `every`, in C order. A *per-axis* array lists the
+    choices of the first axis, then those of the second, and so on.
+    """
+
+    limit = "action_mask"
+    default_projector = "masking"
+    argument_dtype = np.int64
+
+    def __init__(
+        self, space: spaces.Discrete[Any] | spaces.MultiDiscrete[Any] | spaces.MultiBinary
+    ) -> None:
+        super().__init__(space)
+        if isinstance(space, spaces.MultiBinary):
+            start, choices = np.zeros(self.shape), np.full(self.shape, 2)
+        else:
+            start = np.asarray(space.start)
+            choices = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+        self.low = start.astype(np.int64)
+        self.high = np.asarray(self.low + choices.astype(np.int64) - 1)
+        self.sizes: tuple[int, ...] = tuple(choices.ravel().tolist())
+        self.count = math.prod(self.sizes)
+        self._binary = isinstance(space, spaces.MultiBinary)
+        self._offsets = np.cumsum((0, *self.sizes[:-1])) - self.low.ravel()
+
+    def require_enumerable(self, user: str) -> None:
+        """Raise unless the joint actions are few enough for `user` to list."""
+        if self.count > MAX_JOINT_ACTIONS:
+            raise ConfigError(
+                f"{user} lists every joint action, and this space has about "
+                f"1e{math.log10(self.count):.0f}; the limit is {MAX_JOINT_ACTIONS:,}. Use a "
+                "projector that searches instead, or one shield for each group of axes"
+            )
+
+    @cached_property
+    def every(self) -> Array:
+        """All joint actions, read-only, with shape [count, *shape]."""
+        self.require_enumerable("a mask")
+        index = np.arange(self.count)
+        strides = self._strides[:, None]
+        digits = (index // strides % np.array(self.sizes)[:, None]).T
+        actions: Array = digits.reshape(self.count, *self.shape) + self.low
+        actions.flags.writeable = False
+        return actions
+
+    @cached_property
+    def listed(self) -> list[Any]:
+        """`every` as a list of single actions."""
+        return list(self.every) if self.shape else self.every.tolist()
+
+    @cached_property
+    def _strides(self) -> Array:
+        return np.array([math.prod(self.sizes[axis + 1 :]) for axis in range(len(self.sizes))])
+
+    def index(self, actions: Array) -> Array:
+        """Return the index of each action, with shape [B]."""
+        index: Array = (actions - self.low).reshape(len(actions), -1) @ self._strides
+        return index
+
+    def index_one(self, action: Any) -> int:
+        return int(self.index(action[None])[0])
+
+    def parse(self, actions: Any, size: int | None, what: str) -> Array:
+        array = numbers(actions, self._shape_for(size), what)
+        wrong = outside(array, self.low, self.high)
+        floating = array.dtype.kind == "f"
+        if wrong is None:
+            # As in Gymnasium, only MultiBinary holds floats.
+            if floating and array.size and not self._binary:
+                raise InvalidInput(f"{what} must be of an integer type; received {show(array)}")
+            return array.astype(self.dtype, copy=False)
+        wrong = wrong & np.isfinite(array)
+        if wrong.any():
+            row = int(np.nonzero(wrong)[0][0]) if size is not None else None
+            got = show(array) if row is None else f"{show(array[row])} in row {row}"
+            raise InvalidInput(f"{what} must be in {self.space}; received {got}")
+        return array
+
+    def settle(self, proposals: Array, masks: Array | None) -> tuple[Array, Array | None]:
+        actions = proposals.astype(self.dtype)
+        if masks is None:
+            return actions, None
+        columns = actions.reshape(len(actions), -1) + self._offsets
+        return actions, np.where(np.take_along_axis(masks, columns, axis=1).all(axis=1), 0.0, 1.0)
+
+    def settle_one(self, proposal: Any, mask: Array | None) -> tuple[Any, float | None]:
+        if proposal.dtype.kind == "f":
+            return None, None
+        actions, costs = self.settle(proposal[None], None if mask is None else mask[None])
+        return actions[0], None if costs is None else costs.item()
+
+    def joint(self, per_axis: Array, combine: np.ufunc) -> Array:
+        """Combine a per-axis array [B, sum(sizes)] into one over joint actions, [B, count]."""
+        joint, *others = np.split(per_axis, np.cumsum(self.sizes[:-1]), axis=1)
+        for axis in others:
+            joint = combine(joint[:, :, None], axis[:, None, :]).reshape(len(joint), -1)
+        return joint
+
+    def per_axis(self, joint: Array) -> Array:
+        """Return which choices on each axis occur in some allowed joint action [B, count]."""
+        if len(self.sizes) == 1:
+            return joint
+        grid = joint.reshape(len(joint), *self.sizes)
+        axes = range(1, grid.ndim)
+        return np.hstack([grid.any(axis=tuple(a for a in axes if a != axis)) for axis in axes])
+
+    def parse_values(self, values: Any, size: int | None) -> Array:
+        """Return values over joint actions, [count] or [B, count]. Per-axis logits are added."""
+        lead = () if size is None else (size,)
+        array = numbers(values, None, "values").astype(np.float64, copy=False)
+        if array.shape == (*lead, *self.sizes):
+            return array.reshape(*lead, self.count)
+        if array.shape == (*lead, sum(self.sizes)):
+            self.require_enumerable("values=")
+            return self.joint(np.atleast_2d(array), np.add).reshape(*lead, self.count)
+        shapes = dict.fromkeys([(*lead, *self.sizes), (*lead, sum(self.sizes))])
+        raise InvalidInput(
+            f"values must have shape {' or '.join(map(str, shapes))}; received shape {array.shape}"
+        )
+
+    def parse_mask(self, mask: Any, size: int | None) -> Array:
+        """Return an environment's mask as per-axis bools, from any form that samplers read."""
+        lead = () if size is None else (size,)
+        what = "the environment's action mask"
+        if isinstance(mask, tuple | list) and size is None and all(np.ndim(m) for m in mask):
+            mask = np.concatenate([numbers(axis, None, what).ravel() for axis in mask])
+        array = numbers(mask, None, what)
+        if self._binary and array.shape == (*lead, *self.shape) and array.dtype.kind in "iu":
+            # Gymnasium's form: 0 or 1 fixes the bit, and 2 leaves it free.
+            return np.stack([array != 1, array != 0], axis=-1).reshape(*lead, -1)
+        if array.shape != (*lead, sum(self.sizes)):
+            raise InvalidInput(
+                f"{what} must have shape {(*lead, sum(self.sizes))}; received shape {array.shape}"
+            )
+        return array > 0
+
+
+class IntegerActions(DiscreteActions):
+    """`Discrete` actions. A single one is a Python int, which is far cheaper than an array."""
+
+    def __init__(self, space: spaces.Discrete[Any]) -> None:
+        super().__init__(space)
+        self._first, self._last = int(self.low), int(self.high)
+
+    def index(self, actions: Array) -> Array:
+        return actions - self.low if self._first else actions
+
+    def index_one(self, action: int) -> int:
+        return action - self._first
+
+    def parse_one(self, action: Any, what: str) -> Any:
+        if type(action) is np.int64:
+            action = int(action)
+        if type(action) is int and self._first <= action <= self._last:
+            return action
+        return self.parse(action, None, what).item()
+
+    def settle_one(self, proposal: Any, mask: Array | None) -> tuple[Any, float | None]:
+        if type(proposal) is not int:
+            return None, None
+        return proposal, None if mask is None else 1.0 - mask.item(proposal - self._first)
+
+    def argument_one(self, action: Any) -> Any:
+        return action

@@ -1,0 +1,42 @@
+"""Turning what a caller passed into arrays of a known shape, or saying what was expected."""
+
+from __future__ import annotations
+
+import reprlib
+from typing import Any
+
+import numpy as np
+
+from shieldkit.errors import InvalidInput
+from shieldkit.spaces.trees import Array
+
+
+def show(value: Any) -> str:
+    """Describe a value in one short line, for an error message."""
+    if isinstance(value, np.ndarray) and value.size > 8:
+        return f"an array of {value.dtype} with shape {value.shape}"
+    return reprlib.repr(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)
+
+
+def numbers(value: Any, shape: tuple[int, ...] | None, what: str) -> Array:
+    """Return `value` as a new C-ordered array of numbers, with `shape` if that is given."""
+    try:
+        array: Array = np.asarray(value).copy()
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidInput(f"{what} must be numbers; received {show(value)} ({error})") from None
+    if array.dtype.kind not in "fiub":
+        raise InvalidInput(f"{what} must be numbers; received {show(value)}")
+    if shape is not None and array.shape != shape:
+        raise InvalidInput(f"{what} must have shape {shape}; received shape {array.shape}")
+    return array
+
+
+def outside(array: Array, low: Array, high: Array) -> Array | None:
+    """Return which elements are not whole numbers from `low` to `high`, or None if all are."""
+    if array.dtype.kind == "f":
+        wrong = ~((array >= low) & (array <= high) & (array == np.floor(array)))
+    elif low.ndim == 0 and array.size and int(low) <= array.min() and array.max() <= int(high):
+        return None
+    else:
+        wrong = (array < low) | (array > high)
+    return wrong if wrong.any() else None

@@ -1,0 +1,95 @@
+"""Operations on observations, which may nest dicts and tuples.
+
+Every leaf of a *batch* is an array with the rows on its first axis. Values that are not numbers
+(text, graphs, sequences) sit in arrays of objects.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from copy import deepcopy
+from math import isnan
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+# Up to this many elements, a Python loop beats the fixed cost of a NumPy reduction.
+SMALL = 24
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `function` to each leaf, keeping the structure."""
+    if type(tree) is dict:
+        return {key: map_leaves(function, branch) for key, branch in tree.items()}
+    if type(tree) is tuple:
+        return tuple(map_leaves(function, branch) for branch in tree)
+    return function(tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """Return the leaves in order."""
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return found
+
+
+def copy(tree: Any) -> Any:
+    """Return a value that shares no memory with `tree`."""
+    kind = type(tree)
+    if kind is int or kind is float or kind is bool:
+        return tree
+    if kind is np.ndarray and not tree.dtype.hasobject:
+        return tree.copy()
+    return map_leaves(copy, tree) if kind is dict or kind is tuple else deepcopy(tree)
+
+
+def take(batch: Any, rows: Array) -> Any:
+    """Return the batch of the rows with these indices."""
+    if type(batch) is np.ndarray:
+        return batch.take(rows, axis=0)
+    return map_leaves(lambda leaf: leaf.take(rows, axis=0), batch)
+
+
+def row(batch: Any, index: int) -> Any:
+    """Return one row as a single value, with scalars as Python numbers."""
+    if type(batch) is np.ndarray:
+        return batch.item(index) if batch.ndim == 1 else batch[index]
+    return map_leaves(lambda leaf: row(leaf, index), batch)
+
+
+def size(batch: Any) -> int:
+    """Return the number of rows."""
+    return len(batch if type(batch) is np.ndarray else leaves(batch)[0])
+
+
+def has_nan(value: Any) -> bool:
+    """Return whether NaN occurs anywhere in a single value."""
+    kind = type(value)
+    if kind is int:
+        return False
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind != "f":
+            return value.dtype.hasobject and any(map(has_nan, value.flat))
+        if value.size <= SMALL:
+            return any(map(isnan, value.ravel().tolist()))
+        return bool(np.isnan(value).any())
+    if isinstance(value, dict | tuple | list):
+        return any(map(has_nan, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float | np.floating) and isnan(value)
+
+
+def nan_rows(batch: Any) -> Array | None:
+    """Return which rows hold NaN, as bools of shape [B], or None if none does."""
+    found = None
+    for leaf in [batch] if type(batch) is np.ndarray else leaves(batch):
+        if not has_nan(leaf):
+            continue
+        if leaf.dtype.hasobject:
+            here = np.array([has_nan(item) for item in leaf])
+        else:
+            here = np.asarray(np.isnan(leaf).reshape(len(leaf), -1).any(axis=1))
+        found = here if found is None else found | here
+    return found

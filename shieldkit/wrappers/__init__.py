@@ -1,0 +1,47 @@
+"""`wrap`: a shield around a Gymnasium environment or vector environment."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, overload
+
+import gymnasium as gym
+
+from shieldkit.constraint import Constraint
+from shieldkit.errors import ConfigError
+from shieldkit.spaces.numbers import show
+from shieldkit.wrappers.recipe import Recipe, Step
+from shieldkit.wrappers.single import ShieldWrapper
+from shieldkit.wrappers.vector import VectorShieldWrapper
+
+if TYPE_CHECKING:
+    from shieldkit.config import ShieldConfig
+
+    Source = Iterable[Constraint] | Constraint | str | os.PathLike[str] | ShieldConfig
+
+__all__ = ["ShieldWrapper", "Step", "VectorShieldWrapper", "wrap"]
+
+
+@overload
+def wrap(env: gym.Env[Any, Any], constraints: Source, **options: Any) -> ShieldWrapper: ...
+@overload
+def wrap(
+    env: gym.vector.VectorEnv[Any, Any, Any], constraints: Source, **options: Any
+) -> VectorShieldWrapper: ...
+def wrap(env: Any, constraints: Source, **options: Any) -> ShieldWrapper | VectorShieldWrapper:
+    """Put a shield around an environment. Its spaces stay as they are.
+
+    Args:
+        env: An `Env` or a `VectorEnv`.
+        constraints: The constraints, or a config: a TOML file's path or a `ShieldConfig`.
+        **options: `Shield`'s keyword options, which win over a config's, and these:
+            `penalty`, subtracted from the reward of each step whose proposal was replaced;
+            `violation`, a function of a `Step` that says whether harm really was done;
+            `env_mask`, False to ignore the environment's own action mask.
+    """
+    if isinstance(env, gym.vector.VectorEnv):
+        return VectorShieldWrapper(env, Recipe(constraints, options))
+    if isinstance(env, gym.Env):
+        return ShieldWrapper(env, Recipe(constraints, options))
+    raise ConfigError(f"wrap needs a Gymnasium Env or VectorEnv; received {show(env)}")

@@ -1,0 +1,107 @@
+"""The arguments of `wrap`, kept so that an environment rebuilt from its spec gets a shield too."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import gymnasium as gym
+import numpy as np
+
+from shieldkit.errors import ComponentError, ConfigError, blame, suggest
+from shieldkit.pickling import CloudPickled
+from shieldkit.shield import Shield
+from shieldkit.spaces import trees
+from shieldkit.spaces.numbers import show
+
+_WRAPPER_OPTIONS = {"penalty": 0.0, "violation": None, "env_mask": True}
+_SHIELD_OPTIONS = [
+    name
+    for name, parameter in inspect.signature(Shield).parameters.items()
+    if parameter.default is not parameter.empty and name != "env"
+]
+
+
+class Step(NamedTuple):
+    """What one environment really did. The reward has no penalty in it."""
+
+    observation: Any
+    action: Any
+    next_observation: Any
+    reward: float
+    terminated: bool
+    truncated: bool
+    info: Mapping[str, Any]
+
+
+def single_spaces(env: Any) -> tuple[gym.Space[Any], gym.Space[Any]]:
+    """Return the observation space and the action space of one environment."""
+    if isinstance(env, gym.vector.VectorEnv):
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
+
+
+class Recipe(CloudPickled):
+    """Builds a shield for each wrapper, all calling the user's own rule objects."""
+
+    def __init__(self, constraints: Any, options: dict[str, Any]) -> None:
+        valid = [*_SHIELD_OPTIONS, *_WRAPPER_OPTIONS]
+        for name in options.keys() - valid:
+            raise ConfigError(f"wrap has no option {name!r}; {suggest(name, valid)}")
+        own: dict[str, Any] = dict(_WRAPPER_OPTIONS)
+        self._configured = isinstance(constraints, str | os.PathLike) or hasattr(
+            constraints, "wrapper_options"
+        )
+        if self._configured:
+            from shieldkit.config import as_config  # loads pydantic
+
+            constraints = as_config(constraints)
+            own |= constraints.wrapper_options()
+        given = {name: _kept(value) for name, value in options.items()}
+        own |= {name: given.pop(name) for name in own if name in given}
+        self._source = _kept(constraints)
+        self._options = given
+        self.penalty: float = own["penalty"]
+        self.violation: Callable[[Step], Any] | None = own["violation"]
+        self.env_mask: bool = own["env_mask"]
+        if (
+            not isinstance(self.penalty, int | float | np.number)
+            or not 0 <= float(self.penalty) < math.inf
+        ):
+            raise ConfigError(
+                f"penalty is subtracted, so it must be 0 or more; received {show(self.penalty)}"
+            )
+        if self.violation is not None and not callable(self.violation):
+            raise ConfigError(f"violation must be a function of a Step: {show(self.violation)}")
+
+    def build(self, env: Any) -> Shield:
+        if self._configured:
+            return Shield.from_config(self._source, env, **self._options)
+        return Shield(*single_spaces(env), self._source, env=env, **self._options)
+
+    def judge(self, shield: Shield, step: Step, row: int) -> bool:
+        """Ask the `violation` function about a step, and have the shield record a yes."""
+        assert self.violation is not None
+        before, action, after = trees.copy(tuple(step[:3]))
+        try:
+            verdict = self.violation(Step(before, action, after, *step[3:]))
+            if np.shape(verdict) != () or np.asarray(verdict).dtype != bool:
+                raise ComponentError(f"the violation function returned {show(verdict)}, not a bool")
+        except Exception as error:
+            shield._gate.tolerate(blame("the violation function", error))
+            return False
+        if verdict:
+            names = "observation", "executed", "next_observation", "reward"
+            shield.report_violation(dict(zip(names, step, strict=False)), row)
+        return bool(verdict)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # Gymnasium copies specs freely, and a copied rule would read stale values
+
+
+def _kept(value: Any) -> Any:
+    """Return an argument in a form that a second build reads as the first one did."""
+    return list(value) if isinstance(value, Iterator | list) else value

@@ -1,0 +1,111 @@
+"""The shield around one environment."""
+
+from __future__ import annotations
+
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+from numpy.typing import ArrayLike
+
+from shieldkit.decision import Decision
+from shieldkit.errors import InvalidInput
+from shieldkit.pickling import CloudPickled
+from shieldkit.spaces import DiscreteActions, trees
+from shieldkit.spaces.trees import Array
+from shieldkit.wrappers import own_mask
+from shieldkit.wrappers.recipe import Recipe, Step
+
+
+class ResetNeeded(InvalidInput, gym.error.ResetNeeded):
+    """There is no observation to judge an action by."""
+
+
+class ShieldWrapper(CloudPickled, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
+    """Made by `wrap`. Each step's `info["shield"]` holds the `status` and the executed `action`.
+
+    Attributes:
+        shield: This wrapper's own shield.
+        decision: The latest decision, with its reasons.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any], recipe: Recipe) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self, recipe=recipe)
+        gym.Wrapper.__init__(self, env)
+        self.shield = recipe.build(env)
+        self.decision: Decision | None = None
+        self._recipe = recipe
+        self._penalty = 0.0 if self.shield.shadow else recipe.penalty
+        self._masked = recipe.env_mask and isinstance(self.shield._actions, DiscreteActions)
+        self._mask_in_observation = self._masked and own_mask.in_observation(env.observation_space)
+        self._mask_method = own_mask.mask_method(env) if self._masked else None
+        self._observation: Any = None
+        self._mask: Any = None
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        self._observation = None
+        observation, info = self.env.reset(seed=seed, options=options)
+        self.shield.reset(seed=seed)
+        self._see(observation, info)
+        return observation, info
+
+    def step(
+        self, action: Any, *, values: ArrayLike | None = None, metric: ArrayLike | None = None
+    ) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        """Filter the action and execute the result. `values` and `metric` go to the shield."""
+        before, shield = self._observation, self.shield
+        if before is None:
+            raise ResetNeeded("call reset() before step()")
+        self.decision = decision = shield.filter(
+            before, action, values=values, metric=metric, mask=self._own_mask()
+        )
+        executed = decision.action
+        self._observation = None  # if the step raises, nobody knows where the environment is
+        observation, reward, terminated, truncated, info = self.env.step(trees.copy(executed))
+        self._see(observation, info)
+        report = {"status": decision.status, "action": executed}
+        if self._recipe.violation is not None:
+            step = Step(before, executed, observation, float(reward), terminated, truncated, info)
+            report["violation"] = self._recipe.judge(shield, step, 0)
+        shield.observe(observation, reward, terminated or truncated)
+        if decision.status and self._penalty:
+            reward = float(reward) - self._penalty
+        return observation, reward, terminated, truncated, {**info, "shield": report}
+
+    def action_masks(self) -> Array:
+        """Return which actions are safe now, as bools.
+
+        For `MultiDiscrete` and `MultiBinary` this lists each axis's choices in turn, and is True
+        where some safe action uses that choice. It is advice: `step` enforces the joint mask.
+        """
+        actions = self.shield._actions
+        joint = self.joint_mask()
+        assert isinstance(actions, DiscreteActions)
+        per_axis: Array = actions.per_axis(joint.reshape(1, -1))[0]
+        return per_axis
+
+    def joint_mask(self) -> Array:
+        """Return `Shield.mask` for the current observation and the environment's own mask."""
+        if self._observation is None:
+            raise ResetNeeded("call reset() before asking for a mask")
+        return self.shield.mask(self._observation, mask=self._own_mask())
+
+    def close(self) -> None:
+        try:
+            self.env.close()
+        finally:
+            self.shield.close()
+
+    def _see(self, observation: Any, info: dict[str, Any]) -> None:
+        # Copies, since the environment may reuse its buffers and the policy may edit them.
+        self._observation = trees.copy(observation)
+        if self._masked and own_mask.KEY in info:
+            self._mask = trees.copy(info[own_mask.KEY])
+        else:
+            self._mask = self._observation[own_mask.KEY] if self._mask_in_observation else None
+
+    def _own_mask(self) -> Any:
+        if self._mask is None and self._mask_method is not None:
+            return self._mask_method()
+        return self._mask

@@ -1,0 +1,224 @@
+"""One shield around all the sub-environments of a vector environment."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from numpy.typing import ArrayLike
+
+from shieldkit.decision import Decisions
+from shieldkit.errors import ConfigError, InvalidInput
+from shieldkit.pickling import CloudPickled
+from shieldkit.spaces import DiscreteActions, trees
+from shieldkit.spaces.numbers import numbers
+from shieldkit.spaces.trees import Array
+from shieldkit.wrappers.own_mask import VectorMasks
+from shieldkit.wrappers.recipe import Recipe, Step
+from shieldkit.wrappers.single import ResetNeeded
+
+VectorEnv = gym.vector.VectorEnv
+
+
+class VectorShieldWrapper(CloudPickled, gym.vector.VectorWrapper):
+    """Made by `wrap`. `info["shield"]` holds arrays of `status` and executed `action`.
+
+    Under next-step autoreset, the environment discards the action that follows an episode's end.
+    That row is not judged, counted or logged, and `info["_shield"]` is False for it.
+
+    Attributes:
+        shield: The shield that serves all rows.
+        decisions: The latest decisions, of the rows that were judged.
+    """
+
+    def __init__(self, env: VectorEnv[Any, Any, Any], recipe: Recipe) -> None:
+        super().__init__(env)
+        self._mode = _autoreset_mode(env)
+        self.shield = recipe.build(env)
+        self.decisions: Decisions | None = None
+        self._recipe = recipe
+        self._actions = actions = self.shield._actions
+        self._masks = None
+        if recipe.env_mask and isinstance(actions, DiscreteActions):
+            self._masks = VectorMasks(env, actions)
+        self._observations: Any = None
+        self._ended = np.zeros(env.num_envs, bool)  # and not yet reset
+
+    @property
+    def spec(self) -> None:  # type: ignore[override]
+        """None: a vector spec cannot list wrappers, so it would rebuild the environment bare."""
+        return None
+
+    def reset(
+        self, *, seed: Any = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        options = None if options is None else dict(options)  # the environment pops from it
+        chosen = (options or {}).get("reset_mask")
+        self._observations = None
+        observations, infos = self.env.reset(seed=seed, options=options)
+        fresh = np.ones(self.num_envs, bool) if chosen is None else np.array(chosen, bool)
+        if np.ndim(seed) == 0:
+            self.shield.reset(fresh, seed=seed)
+        else:
+            for row in np.flatnonzero(fresh).tolist():
+                self.shield.reset([row], seed=seed[row])
+        self._ended = self._ended & ~fresh
+        if self._mode is AutoresetMode.NEXT_STEP and "reset_mask" in (options or {}):
+            # It may have ignored the mask and reset all rows. Judging a discarded action is
+            # harmless; skipping one that is executed is not.
+            self.shield.reset(self._ended)
+            self._ended[:] = False
+        self._see(observations, infos, None if chosen is None else fresh)
+        return observations, infos
+
+    def step(
+        self, actions: Any, *, values: ArrayLike | None = None, metric: ArrayLike | None = None
+    ) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Filter the actions and execute the results. `values` and `metric` go to the shield."""
+        before, idle = self._current(), self._ended
+        if self._mode is AutoresetMode.DISABLED and idle.any():
+            raise ResetNeeded(f"rows {np.flatnonzero(idle).tolist()} have ended; reset them first")
+        judged = ~idle
+        executed, status = self._filter(before, actions, values, metric)
+        self._observations = None  # if the step raises, nobody knows where the environments are
+        observations, rewards, terminated, truncated, infos = self.env.step(executed.copy())
+        self._see(observations, infos, None)
+        done = np.logical_or(terminated, truncated)
+        same_step = self._mode is AutoresetMode.SAME_STEP
+        self._ended = np.zeros_like(done) if same_step else done
+
+        report = {"status": status, "action": executed}
+        try:
+            if self._recipe.violation is not None or self.shield.awaits_outcome:
+                after = self._reached(infos, done) if same_step else self._observations
+                rows = np.flatnonzero(judged)
+                if self._recipe.violation is not None:
+                    steps = before, executed, after, rewards, terminated, truncated
+                    report["violation"] = self._violations(rows, steps, infos)
+                self.shield.observe(trees.take(after, rows), rewards[rows], done[rows])
+        finally:
+            if (restarted := done if same_step else idle).any():
+                self.shield.reset(restarted)
+        if self._recipe.penalty and not self.shield.shadow:
+            rewards = np.where(status != 0, rewards - self._recipe.penalty, rewards)
+        report |= {f"_{key}": judged for key in report}
+        infos = {**infos, "shield": report, "_shield": judged}
+        return observations, rewards, terminated, truncated, infos
+
+    def action_masks(self) -> Array:
+        """Return each row's `ShieldWrapper.action_masks`, [B, choices]."""
+        joint = self.joint_mask()
+        assert isinstance(self._actions, DiscreteActions)
+        return self._actions.per_axis(joint.reshape(self.num_envs, -1))
+
+    def joint_mask(self) -> Array:
+        """Return `Shield.mask` for each row. All is allowed where the action will be discarded."""
+        observations = self._current()
+        own = self._own_masks()
+        if not self._ended.any():
+            return self.shield.mask(observations, mask=own)
+        rows = np.flatnonzero(~self._ended)
+        live = self.shield.mask(
+            trees.take(observations, rows), mask=None if own is None else own[rows], rows=rows
+        )
+        masks = np.ones((self.num_envs, *live.shape[1:]), bool)
+        masks[rows] = live
+        return masks
+
+    def close(self, **kwargs: Any) -> None:
+        try:
+            self.env.close(**kwargs)
+        finally:
+            self.shield.close()
+
+    def _current(self) -> Any:
+        if self._observations is None:
+            raise ResetNeeded("call reset() first")
+        return self._observations
+
+    def _own_masks(self) -> Array | None:
+        return None if self._masks is None else self._masks.current(self._observations)
+
+    def _see(self, observations: Any, infos: dict[str, Any], fresh: Array | None) -> None:
+        self._observations = self.shield._observations.many(observations, self.num_envs)
+        if self._masks is not None:
+            self._masks.update(infos, fresh)
+
+    def _filter(self, before: Any, actions: Any, values: Any, metric: Any) -> tuple[Array, Array]:
+        """Return every row's action and status."""
+        own = self._own_masks()
+        actions = numbers(actions, (self.num_envs, *self._actions.shape), "the actions")
+        if not self._ended.any():
+            self.decisions = decisions = self.shield.filter_batch(
+                before, actions, values=values, metric=metric, mask=own
+            )
+            return decisions.action, decisions.status
+        rows = np.flatnonzero(~self._ended)
+        self.decisions = decisions = self.shield.filter_batch(
+            trees.take(before, rows),
+            actions[rows],
+            values=None if values is None else self._per_row(values, rows, "values"),
+            metric=self._per_row(metric, rows, "metric") if np.ndim(metric) == 3 else metric,
+            mask=None if own is None else own[rows],
+            rows=rows,
+        )
+        # Some environments validate even the actions that they discard.
+        executed = np.empty(actions.shape, decisions.action.dtype)
+        executed[:] = self._actions.neutral()
+        status = np.zeros(self.num_envs, np.int8)
+        executed[rows], status[rows] = decisions.action, decisions.status
+        return executed, status
+
+    def _per_row(self, value: Any, rows: Array, what: str) -> Array:
+        array = numbers(value, None, what)
+        if array.shape[:1] != (self.num_envs,):
+            raise InvalidInput(f"{what} must have {self.num_envs} rows; received {array.shape}")
+        return array[rows]
+
+    def _reached(self, infos: dict[str, Any], done: Array) -> Any:
+        """Under same-step autoreset, return the observations from before any reset."""
+        after = trees.copy(self._observations)
+        validator = self.shield._observations
+        for row in np.flatnonzero(done).tolist():
+            final = infos["final_obs"]
+            one = final[row] if isinstance(final, np.ndarray | list) else trees.row(final, row)
+            parts = trees.leaves(validator.lift(validator.one(one)))
+            for leaf, part in zip(trees.leaves(after), parts, strict=True):
+                leaf[row] = part[0]
+        return after
+
+    def _violations(self, rows: Array, steps: tuple[Any, ...], infos: dict[str, Any]) -> Array:
+        flagged = np.zeros(self.num_envs, bool)
+        for row in rows.tolist():
+            info = _row_info(infos, row)
+            step = Step(*trees.row(steps, row), info.get("final_info", info))  # type: ignore[call-arg]
+            flagged[row] = self._recipe.judge(self.shield, step, row)
+        return flagged
+
+
+def _autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
+    # Instances may share one metadata dict, so the attribute is the better witness.
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    if mode is None:
+        raise ConfigError(
+            "the vector environment does not say when it resets, so the shield cannot tell which "
+            "actions it executes; set its metadata['autoreset_mode']"
+        )
+    return AutoresetMode(mode)
+
+
+def _row_info(infos: Mapping[str, Any], row: int) -> dict[str, Any]:
+    """Return one sub-environment's info out of a vector environment's."""
+    info = {}
+    for key, value in infos.items():
+        is_mask = key.startswith("_") and key[1:] in infos
+        if is_mask or (f"_{key}" in infos and not infos[f"_{key}"][row]):
+            continue
+        if isinstance(value, Mapping):
+            info[key] = _row_info(value, row)
+        else:
+            info[key] = value[row] if np.ndim(value) else value
+    return info
