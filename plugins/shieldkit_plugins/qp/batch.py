@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
+import threading
 from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
+from numba import types
 from numpy.typing import DTypeLike, NDArray
 
 from shieldkit.errors import InvalidInput
@@ -23,6 +26,7 @@ from shieldkit_plugins.qp.machine import (
     binade,
     inlined,
     is_null,
+    kernel,
     largest,
     release,
     short,
@@ -50,6 +54,8 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 FARTHEST = 2.0**333
 # Coordinates below about 1e30 are left alone when that happens.
 FAR = 2.0**100
+
+_COMPILING = threading.Lock()
 
 
 @inlined
@@ -101,7 +107,7 @@ def _take_target(problem: Problem, work: Workspace, target: Pointer) -> int:
     return SOLVED
 
 
-@inlined
+@kernel
 def _project_one(
     problem: Problem, work: Workspace, multipliers: Pointer, rounds: bool, single: bool
 ) -> int:
@@ -116,15 +122,14 @@ def _project_one(
     if not single:
         # This removes the last few ulps of error, which a cast to float32 would hide.
         settle(problem, work, count)
-    finite = True
     for j in range(problem.n):
-        finite &= abs(work.point[j]) < math.inf
         work.rounded[j] = min(max(work.point[j], problem.low[j]), problem.high[j])
-    if not finite:
-        return STALLED
     if rounds and not make_representable(problem, work, count, single):
-        return NOT_REPRESENTABLE
-    return SOLVED
+        status = NOT_REPRESENTABLE
+    for j in range(problem.n):
+        if not (abs(work.point[j]) < math.inf and abs(work.rounded[j]) < math.inf):
+            return STALLED
+    return status
 
 
 def _entry_point(rounds: bool, sources: str) -> Any:
@@ -237,12 +242,33 @@ solve = _entry_point(False, _SOURCES)
 solve.__doc__ = """`project` without the rounding: float64 actions whose rows hold to rounding."""
 
 
+def _signature(dtype: Any) -> tuple[Any, ...]:
+    """Return the argument types of `project`. Writable inputs convert to these read-only ones."""
+    double = types.float64
+    rows = (double, 3), (double, 2), (types.boolean, 1)
+    inputs = (*rows, (double, 1), (double, 1), (double, 2), (double, 3))
+    return (
+        *(types.Array(kind, rank, "C", readonly=True) for kind, rank in inputs),
+        types.Array(dtype, 2, "C"),
+        types.Array(double, 2, "C"),
+        types.Array(types.int8, 1, "C"),
+    )
+
+
+@functools.cache
+def _compile_all() -> None:
+    for dtype in (types.float32, types.float64):
+        project.compile(_signature(dtype))
+    # Otherwise every new mix of writable and read-only inputs would be compiled separately.
+    project.disable_compile()
+
+
 def warm(dtype: DTypeLike) -> None:
-    """Compile `project` for actions of `dtype`, or load it from numba's cache."""
+    """Make `project` ready for actions of `dtype`, by compiling it or loading numba's cache.
+
+    Afterwards no call compiles: arguments of any other dtype or layout raise TypeError.
+    """
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise InvalidInput(f"the projection expects float32 or float64, received {np.dtype(dtype)}")
-    one = np.zeros((1, 1))
-    project(
-        one[None], one, np.zeros(1, bool), one[0], one[0], one, np.zeros((0, 1, 1)),
-        np.empty((1, 1), dtype), np.empty((1, 2)), np.empty(1, np.int8),
-    )  # fmt: skip
+    with _COMPILING:
+        _compile_all()

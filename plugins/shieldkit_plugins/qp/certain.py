@@ -75,7 +75,7 @@ def first_doubtful(problem: Problem, work: Workspace) -> int:
     for j in range(short(n)):
         distance = max(distance, abs(work.rounded[j] - work.scanned[j]))
         size = max(size, abs(work.rounded[j]))
-    # A weight is at most 2^1000, so the last term covers UNDERFLOW's part in a score.
+    # A weight is at most 2^1000, so the last term covers products that underflow.
     clear = -2.0 * (distance + 2.0 * doubt(size + distance, n)) - n * 2.0**-70
     for i in range(problem.m):
         if (-math.inf < work.score[i] < clear) or problem.equal[i] or problem.h[i] == math.inf:

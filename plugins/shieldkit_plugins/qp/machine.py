@@ -22,18 +22,28 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 EPSILON = 2.0**-52
 
+# Without numba's runtime, passing an array in from Python allocates and counts nothing.
 OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_INTERNAL: dict[str, Any] = {**OPTIONS, "no_cpython_wrapper": True}
 
 
 def kernel(function: Function) -> Function:
     """Compile a function that only other compiled functions call."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **OPTIONS)(function))
+    return cast(Function, numba.njit(**_INTERNAL)(function))
 
 
 def inlined(function: Function) -> Function:
     """Compile a kernel that is copied into its callers."""
-    options = {"no_cpython_wrapper": True, "forceinline": True, **OPTIONS}
-    return cast(Function, numba.njit(**options)(function))
+    return cast(Function, numba.njit(forceinline=True, **_INTERNAL)(function))
+
+
+def spliced(function: Function) -> Function:
+    """Merge a function into its one caller before compiling.
+
+    LLVM optimises a kernel again for each level of calls above it, so this saves compile time
+    where it removes a level above the solver.
+    """
+    return cast(Function, numba.njit(inline="always", **OPTIONS)(function))
 
 
 def operation(definition: Callable[..., Any]) -> Callable[..., Any]:
@@ -124,8 +134,8 @@ def short(_: Any, count: Any) -> Any:
     return types.intp(types.intp), emit
 
 
-allocate = types.ExternalFunction("malloc", types.CPointer(types.float64)(types.intp))
-release = types.ExternalFunction("free", types.void(types.CPointer(types.float64)))
+allocate: Any = types.ExternalFunction("malloc", types.CPointer(types.float64)(types.intp))
+release: Any = types.ExternalFunction("free", types.void(types.CPointer(types.float64)))
 
 
 @inlined

@@ -28,6 +28,7 @@ from shieldkit_plugins.qp.machine import (
     kernel,
     largest,
     short,
+    spliced,
 )
 from shieldkit_plugins.qp.problem import INFEASIBLE, SOLVED, Problem, Workspace
 
@@ -99,7 +100,7 @@ def _repair(problem: Problem, work: Workspace, single: bool) -> bool:
     return True
 
 
-@kernel
+@spliced
 def _search(problem: Problem, work: Workspace, single: bool) -> bool:
     """Project `work.origin` onto ever tighter rows until a representable point satisfies them."""
     m, n = problem.m, problem.n
@@ -147,7 +148,7 @@ def _search(problem: Problem, work: Workspace, single: bool) -> bool:
     return False
 
 
-@inlined
+@spliced
 def make_representable(problem: Problem, work: Workspace, count: int, single: bool) -> bool:
     """Write a certain point near `work.point` to `work.rounded`; return whether one was found.
 
