@@ -83,6 +83,8 @@ class Constraint(ABC):
         name: Identifies the constraint in decisions and logs. Unique within a shield.
         static: Promises that the cost depends on its arguments alone, so it may be precomputed.
         graded: False if the cost only tells safe from unsafe, with no margin and no slope.
+        looks_ahead: True if it judges a whole future, and so counts on the actions that it allows
+            later being available. Two such guarantees do not compose.
         state: Set by the shield before each call, if `initial_state` gives one. `state[i]` belongs
             to row i of the call's arguments; in a `_one` method it has one row.
     """
@@ -90,6 +92,7 @@ class Constraint(ABC):
     name: str
     static: bool = False
     graded: bool = True
+    looks_ahead: bool = False
     state: Array
 
     @abstractmethod

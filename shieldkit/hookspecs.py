@@ -6,6 +6,7 @@ import inspect
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -68,6 +69,12 @@ def shieldkit_projectors() -> Iterable[Factory]:
 @hookspec
 def shieldkit_risk_scorers() -> Iterable[Factory]:
     """Return factories of `RiskScorer`s."""
+    raise NotImplementedError
+
+
+@hookspec
+def shieldkit_policy_loaders() -> Iterable[Callable[[Path], Callable[[Any], Any]]]:
+    """Return functions that load a saved policy, or raise a `ShieldError` if they cannot."""
     raise NotImplementedError
 
 

@@ -24,7 +24,6 @@ HOOKS = {
     "projector": "shieldkit_projectors",
     "scorer": "shieldkit_risk_scorers",
 }
-_COMMANDS = "shieldkit_commands"
 
 
 @dataclass
@@ -35,6 +34,7 @@ class Plugin:
     origin: str
     factories: dict[str, dict[str, Factory]] = field(default_factory=dict)
     commands: dict[str, Any] = field(default_factory=dict)
+    policy_loaders: list[Any] = field(default_factory=list)
     error: str | None = None
 
 
@@ -96,8 +96,10 @@ def _load(name: str, origin: str, source: object) -> Plugin:
             if not all(isinstance(factory, Factory) for factory in factories):
                 raise ConfigError(f"{hook} must return a list of sk.Factory")
             plugin.factories[kind] = {factory.name: factory for factory in factories}
-        for commands in getattr(manager.hook, _COMMANDS)():
+        for commands in manager.hook.shieldkit_commands():
             plugin.commands.update(commands)
+        for loaders in manager.hook.shieldkit_policy_loaders():
+            plugin.policy_loaders.extend(loaders)
     except Exception as error:
         kind = "" if isinstance(error, ConfigError) else f"{type(error).__name__}: "
         return Plugin(name, origin, error=f"{kind}{error}")
@@ -112,5 +114,5 @@ def _check_hooks(manager: pluggy.PluginManager, module: object) -> None:
         manager.check_pending()
     except pluggy.PluginValidationError:
         unknown = next(caller.name for caller in callers if not caller.has_spec())
-        valid = [*HOOKS.values(), _COMMANDS]
+        valid = [name for name in vars(hookspecs) if name.startswith("shieldkit_")]
         raise ConfigError(f"unknown hook {unknown!r}; {suggest(unknown, valid)}") from None

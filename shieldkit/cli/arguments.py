@@ -10,7 +10,8 @@ from typing import Annotated, Any
 import gymnasium as gym
 import typer
 
-from shieldkit.errors import ConfigError
+from shieldkit import registry
+from shieldkit.errors import ConfigError, ShieldError
 from shieldkit.imports import import_callable
 from shieldkit.rollout import random_policy
 
@@ -19,9 +20,7 @@ EnvArguments = Annotated[
     list[str] | None,
     typer.Option("--env-arg", metavar="KEY=VALUE", help="An argument for gym.make; repeatable."),
 ]
-Policy = Annotated[
-    str, typer.Option(help="'random', or module:attribute naming observation -> action.")
-]
+Policy = Annotated[str, typer.Option(help="'random', a saved agent's file, or module:attribute.")]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds the environment and the policy.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -39,11 +38,26 @@ def load_policy(name: str, env: gym.Env[Any, Any], seed: int) -> Callable[[Any],
     """Return the policy that `--policy` names. A class is called with no arguments."""
     if name == "random":
         return random_policy(env.action_space, seed)
+    if Path(name).is_file() or ":" not in name:
+        return _saved_policy(Path(name))
     policy = import_callable(name, Path.cwd())
     try:
         return policy() if isinstance(policy, type) else policy  # type: ignore[no-any-return]
     except Exception as error:
         raise ConfigError(f"cannot make the policy {name!r}: {error}") from error
+
+
+def _saved_policy(path: Path) -> Callable[[Any], Any]:
+    if not path.is_file():
+        raise ConfigError(f"the policy {str(path)!r} is not 'random', a file or module:attribute")
+    failure: ShieldError = ConfigError(f"no plugin can load the policy {path}")
+    for plugin in registry.plugins():
+        for load in plugin.policy_loaders:
+            try:
+                return load(path)  # type: ignore[no-any-return]
+            except ShieldError as error:
+                failure = error
+    raise failure
 
 
 def _keyword(argument: str) -> tuple[str, Any]:

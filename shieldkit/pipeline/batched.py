@@ -122,7 +122,7 @@ class _Together:
         label = f"projector {self.parts.projector.name!r}"
         try:
             actions, found, multipliers = self.parts.projector.project(problem)
-            usable = None if found is None else np.asarray(found, bool).reshape(size)
+            usable: Any = None if found is None else np.asarray(found, bool).reshape(size)
             actions = np.asarray(actions)
             if actions.dtype.kind == "f" and not np.isfinite(actions).all():
                 finite = np.asarray(np.isfinite(actions).reshape(size, -1).all(axis=1))
