@@ -1,0 +1,99 @@
+"""Logging what a controller does, with the variety that fitting needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from shieldkit.errors import InvalidInput
+from shieldkit.rollout import random_policy, rollout
+from shieldkit.spaces import action_set, observation_set
+from shieldkit.spaces.numbers import show
+from shieldkit.transitions import Transitions, layout
+
+
+def record(
+    env: gym.Env[Any, Any],
+    controller: Callable[[Any], Any],
+    steps: int = 5000,
+    seed: int = 0,
+    explore: float = 0.0,
+    *,
+    progress: Callable[[int], None] | None = None,
+) -> Transitions:
+    """Run a controller, resetting as episodes end, and return the steps that were executed.
+
+    Args:
+        controller: A function of the observation. Its `reset`, if any, is called as episodes start.
+        explore: The share of steps on which a random action is proposed instead. It really is
+            executed, unless `env` has a shield that replaces it.
+        progress: Called now and then with the number of steps taken.
+    """
+    if not isinstance(env, gym.Env):
+        raise InvalidInput(f"record needs a single Gymnasium environment; received {show(env)}")
+    if not callable(controller):
+        raise InvalidInput(f"the controller must be callable; received {show(controller)}")
+    for name, value, least in (("steps", steps, 1), ("seed", seed, 0)):
+        if not isinstance(value, int | np.integer) or value < least:
+            raise InvalidInput(
+                f"{name} must be a whole number, {least} or more; received {show(value)}"
+            )
+    if not isinstance(explore, int | float | np.floating) or not 0 <= explore <= 1:
+        raise InvalidInput(f"explore must be a share from 0 to 1; received {show(explore)}")
+    layout.require_numeric(env.observation_space, "the observation")
+
+    valid = observation_set(env.observation_space).one
+    rows = []
+    for step in rollout(env, _Explorer(env, controller, explore, seed), steps, int(seed)):
+        rows.append(
+            (valid(step.observation), step.action, valid(step.next_observation), *step[3:6])
+        )
+        if progress is not None and not len(rows) % 256:
+            progress(len(rows))
+    before, actions, after, rewards, terminated, truncated = map(list, zip(*rows, strict=True))
+    truncated[-1] |= not terminated[-1]
+    return Transitions(
+        layout.stack(before),
+        actions,
+        layout.stack(after),
+        rewards,
+        terminated,
+        truncated,
+        observation_space=env.observation_space,
+        action_space=env.action_space,
+    )
+
+
+class _Explorer:
+    """The controller, with a share of its actions replaced by random ones."""
+
+    def __init__(
+        self, env: gym.Env[Any, Any], controller: Callable[[Any], Any], share: float, seed: int
+    ) -> None:
+        self._controller = controller
+        self._share = share
+        self._random = random_policy(env.action_space, seed)
+        self._draw = np.random.default_rng([seed, 2]).random
+        self._actions = action_set(env.action_space)
+        self._shielded = (
+            env.has_wrapper_attr("shield") and not env.get_wrapper_attr("shield").shadow
+        )
+
+    def reset(self) -> None:
+        if callable(reset := getattr(self._controller, "reset", None)):
+            reset()
+
+    def __call__(self, observation: Any) -> Any:
+        action = self._controller(observation)  # always, as it may have a state to keep up
+        if self._draw() < self._share:
+            action = self._random(observation)
+        if self._shielded:
+            return action
+        # Clipped here, since the log could not know whether the environment had clipped it.
+        settled, _ = self._actions.settle_one(self._actions.parse_one(action, "its action"), None)
+        if settled is None:
+            raise InvalidInput(f"its action must be finite; received {show(action)}")
+        return settled

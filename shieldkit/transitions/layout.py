@@ -1,0 +1,159 @@
+"""The spaces of a log: guessing them, holding arrays to them, and reading them from JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from shieldkit.errors import InvalidInput
+from shieldkit.spaces import observation_set, trees
+from shieldkit.spaces.numbers import numbers, outside, show
+from shieldkit.spaces.trees import Array
+
+Space = spaces.Space[Any]
+
+#: Whole numbers that span more than this are taken for measurements, and not for choices.
+MAX_GUESSED_ACTIONS = 32
+MAX_GUESSED_STATES = 2**16
+
+
+def guess_observation_space(before: Any, after: Any) -> Space:
+    """Return `Discrete` for one integer a row, and otherwise unbounded `Box`es."""
+    if isinstance(before, Mapping) and isinstance(after, Mapping) and before.keys() == after.keys():
+        return spaces.Dict([(k, guess_observation_space(before[k], after[k])) for k in before])
+    if isinstance(before, tuple) and isinstance(after, tuple) and len(before) == len(after):
+        return spaces.Tuple(map(guess_observation_space, before, after))
+    first, second = _rows(before, "observations"), _rows(after, "next_observations")
+    if first.ndim == 1 and first.dtype.kind != "f" and second.dtype.kind != "f":
+        low, high = int(min(first.min(), second.min())), int(max(first.max(), second.max()))
+        if high - low < MAX_GUESSED_STATES:
+            return spaces.Discrete(high - low + 1, start=low)
+    return _unbounded(first)
+
+
+def guess_action_space(actions: Any) -> Space:
+    """Return `Discrete` or `MultiDiscrete` for a few integers, and otherwise an unbounded `Box`."""
+    array = _rows(actions, "actions")
+    if array.dtype.kind != "f":
+        low = array.min(axis=0).astype(np.int64)
+        choices = array.max(axis=0).astype(np.int64) - low + 1
+        if choices.max() <= MAX_GUESSED_ACTIONS:
+            if low.size == 1:
+                return spaces.Discrete(choices.item(), start=low.item())
+            return spaces.MultiDiscrete(choices, start=low)
+    return _unbounded(array)
+
+
+def _rows(values: Any, what: str) -> Array:
+    array = numbers(values, None, what)
+    if not array.ndim or not array.size:
+        raise InvalidInput(f"{what} must have one row for each step; received {show(values)}")
+    return array
+
+
+def _unbounded(array: Array) -> Space:
+    dtype = np.float32 if array.dtype == np.float32 else np.float64
+    return spaces.Box(-np.inf, np.inf, array.shape[1:] or (1,), dtype)
+
+
+def require_numeric(space: Space, what: str) -> None:
+    """Raise unless every value of the space is made of arrays of numbers."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in _parts(space):
+            require_numeric(part, f"{what}[{key!r}]")
+    elif not isinstance(
+        space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+    ):
+        raise InvalidInput(
+            f"a log holds only numbers, but {what} is {space}; leave that part out, as "
+            "gymnasium.wrappers.FilterObservation does"
+        )
+
+
+def conform(values: Any, space: Space, size: int, what: str) -> Any:
+    """Return a read-only copy of `size` finite values, shaped as the space says."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        values = observation_set(space, what).many(values, size)
+        parts = {k: conform(values[k], part, size, f"{what}[{k!r}]") for k, part in _parts(space)}
+        return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+    array, shape = numbers(values, None, what), (size, *(space.shape or ()))
+    if 1 <= array.ndim <= 2 and len(array) == size and array.size == np.prod(shape):
+        array = array.reshape(shape)  # a table's columns have no shape of their own
+    if array.shape != shape:
+        raise InvalidInput(f"{what} must have shape {shape}; received shape {array.shape}")
+    require_rows(np.isfinite(array), array, f"{what} must be finite")
+    if not isinstance(space, spaces.Box):
+        start = np.asarray(getattr(space, "start", 0))
+        choices = 2 if isinstance(space, spaces.MultiBinary) else getattr(space, "nvec", None)
+        last = start + (getattr(space, "n", 0) if choices is None else choices) - 1
+        if (wrong := outside(array, start, np.asarray(last))) is not None:
+            require_rows(~wrong, array, f"{what} must be in {space}")
+        array = array.astype(np.int64)
+    elif array.dtype.kind != "f" and np.issubdtype(space.dtype, np.floating):
+        array = array.astype(np.float64)
+    return frozen(array)
+
+
+def require_rows(holds: Array, values: Array, rule: str) -> None:
+    """Raise, naming the first row in which `holds` is not all true."""
+    if not holds.all():
+        row = int(np.nonzero(~holds)[0][0])
+        raise InvalidInput(f"{rule}; received {show(values[row])} in row {row}")
+
+
+def frozen(array: Array) -> Array:
+    array.flags.writeable = False
+    return array
+
+
+def stack(values: list[Any]) -> Any:
+    """Return validated single values as one batch."""
+    return _leafwise(np.array, values)
+
+
+def concatenate(batches: list[Any]) -> Any:
+    return _leafwise(np.concatenate, batches)
+
+
+def _leafwise(join: Any, values: list[Any]) -> Any:
+    if not isinstance(values[0], dict | tuple):
+        return join(values)
+    columns = iter(zip(*map(trees.leaves, values), strict=True))
+    return trees.map_leaves(lambda _: join(next(columns)), values[0])
+
+
+def from_leaves(space: Space, leaves: Any) -> Any:
+    """Return the batch whose arrays, in order, are taken from the iterator `leaves`."""
+    if isinstance(space, spaces.Dict):
+        return {key: from_leaves(part, leaves) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(from_leaves(part, leaves) for part in space)
+    return next(leaves)
+
+
+def _parts(space: spaces.Dict | spaces.Tuple[Any]) -> list[tuple[Any, Space]]:
+    return list(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
+
+
+def space_from(described: Mapping[str, Any]) -> Space:
+    """Return the space that `describe_space` described."""
+    match described["type"]:
+        case "Discrete":
+            return spaces.Discrete(described["n"], start=described["start"])
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(described["nvec"], start=described["start"])
+        case "MultiBinary":
+            shape = described["shape"]
+            return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+        case "Box":
+            shape, dtype = tuple(described["shape"]), np.dtype(described["dtype"])
+            low, high = (np.full(shape, np.array(described[b], dtype)) for b in ("low", "high"))
+            return spaces.Box(low, high, shape, dtype.type)
+        case "Dict":
+            return spaces.Dict([(k, space_from(part)) for k, part in described["spaces"].items()])
+        case "Tuple":
+            return spaces.Tuple(map(space_from, described["spaces"]))
+    raise ValueError(f"it has a space of the unknown type {described['type']!r}")

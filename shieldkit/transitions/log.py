@@ -1,0 +1,209 @@
+"""`Transitions`: the steps that models are fitted to."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import ArrayLike
+
+from shieldkit.errors import InvalidInput
+from shieldkit.spaces import action_set, trees
+from shieldkit.spaces.numbers import numbers, show
+from shieldkit.spaces.trees import Array
+from shieldkit.transitions import layout, npz, tables
+from shieldkit.transitions.layout import Space
+
+#: The attributes that have a row for each step.
+FIELDS = (
+    "observations",
+    "actions",
+    "next_observations",
+    "rewards",
+    "terminated",
+    "truncated",
+    "episodes",
+)
+
+
+class Transitions:
+    """Logged steps, one row each, in read-only arrays.
+
+    Args:
+        observations: [N, ...], or a dict or tuple of such arrays.
+        actions: [N, ...], as they were executed.
+        next_observations: What followed each action, before any reset.
+        rewards: [N]. NaN where they are not known, which is the default.
+        terminated: [N] bools.
+        truncated: [N] bools.
+        episodes: [N] labels. An episode ends where the label changes, where a step is terminated
+            or truncated, and where a row does not start from the previous row's outcome.
+        observation_space: By default `Discrete` for one integer a row, and otherwise a `Box`.
+        action_space: By default discrete for integers that span at most 32, and otherwise a `Box`.
+
+    Attributes:
+        episodes: [N], numbering the episodes from 0 in order.
+    """
+
+    def __init__(
+        self,
+        observations: Any,
+        actions: ArrayLike,
+        next_observations: Any,
+        rewards: ArrayLike | None = None,
+        terminated: ArrayLike | None = None,
+        truncated: ArrayLike | None = None,
+        *,
+        episodes: ArrayLike | None = None,
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
+    ) -> None:
+        guessed = layout.guess_action_space(actions)
+        size = len(np.asarray(actions))
+        self.action_space = guessed if action_space is None else action_space
+        if observation_space is None:
+            observation_space = layout.guess_observation_space(observations, next_observations)
+        self.observation_space = space = observation_space
+        layout.require_numeric(space, "the observation")
+        action_set(self.action_space)  # raises for a space that no shield takes
+
+        self.observations: Any = layout.conform(observations, space, size, "observations")
+        self.next_observations: Any = layout.conform(
+            next_observations, space, size, "next_observations"
+        )
+        self.actions: Array = layout.conform(actions, self.action_space, size, "actions")
+        self._require_actions_in_bounds()
+        rewards = np.full(size, np.nan) if rewards is None else rewards
+        self.rewards = layout.frozen(numbers(rewards, (size,), "rewards").astype(np.float64))
+        self.terminated = _flags(terminated, size, "terminated")
+        self.truncated = _flags(truncated, size, "truncated")
+        self.episodes = self._number_episodes(episodes)
+
+    @classmethod
+    def from_table(
+        cls,
+        frame: Any,
+        observation: str | Sequence[str],
+        action: str | Sequence[str],
+        episode: str | None = None,
+        *,
+        time: str | None = None,
+        reward: str | None = None,
+        terminated: str | None = None,
+        next_observation: str | Sequence[str] | None = None,
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
+        decimal: str = ".",
+    ) -> Transitions:
+        """Read a data frame, a dict of columns or a CSV file, with a row for each moment.
+
+        A row holds an observation and the action taken on it. Its outcome is the episode's next
+        row, so an episode's last row gives only its observation. The arguments name columns.
+
+        Args:
+            episode: Labels the runs, which may be interleaved. None means one unbroken run.
+            time: Numbers or dates that order each run. No step is made across a gap in them.
+            reward: What the row's action earned.
+            terminated: Whether the row's action ended the episode.
+            next_observation: The outcome, if each row holds its own.
+            decimal: The decimal mark of numbers that are written as text.
+        """
+        names = tables.Names(
+            tables.listed(observation),
+            tables.listed(action),
+            tables.listed(next_observation),
+            episode,
+            time,
+            reward,
+            terminated,
+        )
+        steps = tables.read_steps(frame, names, decimal)
+        return cls(**steps, observation_space=observation_space, action_space=action_space)
+
+    @classmethod
+    def concatenate(cls, logs: Iterable[Transitions]) -> Transitions:
+        """Join logs of the same spaces. `a + b` does this for two."""
+        logs = list(logs)
+        if not logs or not all(isinstance(log, Transitions) for log in logs):
+            raise InvalidInput(f"expected one or more sk.Transitions; received {show(logs)}")
+        for key, space in logs[0]._spaces().items():
+            for log in logs[1:]:
+                if getattr(log, key) != space:
+                    raise InvalidInput(
+                        f"cannot join logs of {space} and of {getattr(log, key)}; give both the "
+                        f"same {key}="
+                    )
+        fields = {key: layout.concatenate([getattr(log, key) for log in logs]) for key in FIELDS}
+        fields["episodes"] = np.concatenate(
+            [log.episodes * len(logs) + number for number, log in enumerate(logs)]
+        )
+        return cls(**fields, **logs[0]._spaces())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Transitions:
+        """Read what `save` wrote, or any npz file with arrays named as this class's arguments."""
+        arguments = npz.read(path, FIELDS)
+        try:
+            return cls(**arguments)
+        except InvalidInput as error:
+            raise InvalidInput(f"{path}: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write an npz file, atomically and under exactly this name."""
+        npz.write(path, {key: getattr(self, key) for key in FIELDS}, self._spaces())
+
+    @property
+    def episode_count(self) -> int:
+        return int(self.episodes[-1]) + 1
+
+    def __len__(self) -> int:
+        return len(self.actions)
+
+    def __getitem__(self, rows: slice | ArrayLike) -> Transitions:
+        """Return the log of some rows: a slice, indices, or a mask."""
+        index = np.atleast_1d(np.arange(len(self))[rows])  # type: ignore[index]
+        if not len(index):
+            raise InvalidInput("a log needs at least one step, and this selection has none")
+        fields = {key: trees.take(getattr(self, key), index) for key in FIELDS}
+        return type(self)(**fields, **self._spaces())
+
+    def __add__(self, other: Transitions) -> Transitions:
+        return self.concatenate([self, other])
+
+    def __repr__(self) -> str:
+        return f"Transitions({len(self):,} steps in {self.episode_count:,} episodes)"
+
+    def _spaces(self) -> dict[str, Space]:
+        return {"observation_space": self.observation_space, "action_space": self.action_space}
+
+    def _require_actions_in_bounds(self) -> None:
+        # A command that the plant saturated would teach a gain that is too small.
+        if isinstance(box := self.action_space, spaces.Box):
+            with np.errstate(over="ignore"):
+                cast = self.actions.astype(box.dtype)
+            rule = f"actions must be in {box}, so clip them as the plant did"
+            layout.require_rows((cast >= box.low) & (cast <= box.high), self.actions, rule)
+
+    def _number_episodes(self, labels: ArrayLike | None) -> Array:
+        size = len(self)
+        ends = (self.terminated | self.truncated)[:-1]
+        pairs = zip(*map(trees.leaves, (self.observations, self.next_observations)), strict=True)
+        for before, after in pairs:
+            ends |= (before[1:] != after[:-1]).any(axis=tuple(range(1, before.ndim)))
+        if labels is not None:
+            labels = np.asarray(labels)
+            if labels.shape != (size,):
+                raise InvalidInput(
+                    f"episodes must have shape ({size},); received shape {labels.shape}"
+                )
+            ends |= labels[1:] != labels[:-1]
+        return layout.frozen(np.concatenate([[0], np.cumsum(ends)]))
+
+
+def _flags(values: ArrayLike | None, size: int, what: str) -> Array:
+    array = np.zeros(size, bool) if values is None else numbers(values, (size,), what)
+    layout.require_rows((array == 0) | (array == 1), array, f"{what} must be True or False")
+    return layout.frozen(array.astype(bool))
