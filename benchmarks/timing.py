@@ -23,7 +23,7 @@ def side_by_side(jobs, rounds=15):
 
 
 def latencies(calls, arguments, rounds=5):
-    """Time each call on each tuple of arguments. Return (median, p99) microseconds by name."""
+    """Time each call on each tuple of arguments. Return (median, mean, p99) microseconds."""
     times = {name: [] for name in calls}
     for timed in range(rounds + 1):
         for name, call in calls.items():
@@ -32,7 +32,10 @@ def latencies(calls, arguments, rounds=5):
                 call(*each)
                 if timed:
                     times[name].append(time.perf_counter_ns() - start)
-    return {name: tuple(np.percentile(ns, [50, 99]) / 1e3) for name, ns in times.items()}
+    return {
+        name: (np.median(ns) / 1e3, np.mean(ns) / 1e3, np.percentile(ns, 99) / 1e3)
+        for name, ns in times.items()
+    }
 
 
 def machine():

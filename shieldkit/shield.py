@@ -83,8 +83,7 @@ class Shield(CloudPickled):
         if audit is not None:
             from shieldkit.audit.recorder import Recorder  # loads structlog
 
-            self._gate.recorder = Recorder(audit, self._parts, self._gate, env, metadata)
-            self._gate.write(None, self._gate.recorder.start)
+            self._gate.log_to(Recorder(audit, self._parts, self._gate, env, metadata))
 
     @classmethod
     def from_config(
@@ -114,9 +113,9 @@ class Shield(CloudPickled):
         return self._parts.projector
 
     @property
-    def awaits_outcome(self) -> bool:
-        """Whether a constraint wants `observe` to be called for the last decision."""
-        return self._gate.awaited is not None
+    def observes(self) -> bool:
+        """Whether any constraint learns from outcomes. If none does, `observe` can be skipped."""
+        return bool(self._gate.memory.observers)
 
     def filter(
         self,

@@ -59,7 +59,7 @@ class Stats:
         if decision.status:
             for name, cost in zip(decision._names, decision._costs, strict=False):
                 if cost is not None and not cost <= 0:
-                    self._blame(name, 1)
+                    self.by_constraint[name] = self.by_constraint.get(name, 0) + 1
 
     def add_batch(self, decisions: Decisions) -> None:
         size = len(decisions)
@@ -76,10 +76,7 @@ class Stats:
                 self._counts[decision.status] += 1
         for name, costs in decisions.costs.items():
             if rejected := size - int(np.count_nonzero(costs <= 0)):
-                self._blame(name, rejected)
-
-    def _blame(self, name: str, count: int) -> None:
-        self.by_constraint[name] = self.by_constraint.get(name, 0) + count
+                self.by_constraint[name] = self.by_constraint.get(name, 0) + rejected
 
     def __repr__(self) -> str:
         return f"Stats({', '.join(f'{key}={value}' for key, value in self.as_dict().items())})"

@@ -199,7 +199,7 @@ def _blank(parts: Parts, batch: Batch) -> Decisions:
 
 def _scatter(decisions: Decisions, rows: Array, part: Decisions) -> None:
     """Write the decisions of some rows into those of the whole batch."""
-    decisions.action[rows] = part.action
+    _put(decisions.action, rows, part.action)
     decisions.status[rows] = part.status
     fields: tuple[tuple[dict[str, Any], dict[str, Any]], ...] = (
         (decisions.costs, part.costs),
@@ -211,5 +211,16 @@ def _scatter(decisions: Decisions, rows: Array, part: Decisions) -> None:
             if len(rows) == len(decisions):
                 whole[name] = array
             else:
-                whole.setdefault(name, np.zeros((len(decisions), *array.shape[1:])))[rows] = array
+                if name not in whole:
+                    whole[name] = np.zeros((len(decisions), *array.shape[1:]))
+                _put(whole[name], rows, array)
     decisions._alone.update((int(rows[at]), one) for at, one in part._alone.items())
+
+
+def _put(whole: Array, rows: Array, some: Array) -> None:
+    """`whole[rows] = some`. With each row viewed as one opaque item, it is several times as quick."""
+    if whole.ndim > 1 and some.size and some.dtype == whole.dtype and whole.flags.c_contiguous:
+        item = np.dtype((np.void, some[0].nbytes))
+        whole = whole.reshape(len(whole), -1).view(item)[:, 0]
+        some = np.ascontiguousarray(some).reshape(len(some), -1).view(item)[:, 0]
+    whole[rows] = some

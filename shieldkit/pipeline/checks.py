@@ -102,7 +102,10 @@ class Check:
         if self.states is not None:
             self.constraint.state = self.states[row : row + 1].copy()
         try:
-            cost = self.constraint.cost_one(trees.copy(frame), self.actions.argument_one(action))
+            cost = self.constraint.cost_one(
+                frame if type(frame) is int else trees.copy(frame),
+                action if type(action) is int else self.actions.argument_one(action),
+            )
             if type(cost) is float:
                 return cost
             return float(worst_of(returned_numbers(cost, (), self.label), 0))

@@ -26,6 +26,9 @@ class Clock:
     `commit=False` changes nothing, and a row draws the same alone as in a batch.
     """
 
+    #: A view of `ticks` that is quicker for one element.
+    tick: memoryview
+
     def __init__(self, seed: int) -> None:
         self.seed = seed
         self.ticks: Array = np.zeros(0, np.uint64)  # committed decisions since the last seeding
@@ -33,6 +36,14 @@ class Clock:
         self._starts: Array = np.zeros(0, np.uint64)  # the tick at which the episode began
         self._origins: Array = np.zeros(0, np.uint64)
         self.grow(1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"tick": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self.ticks = self.ticks.copy()  # out of the pickle's buffer, which may be read-only
+        self.tick = self.ticks.data
 
     def grow(self, size: int) -> None:
         """Make room for environments `0 .. size - 1`."""
@@ -42,6 +53,7 @@ class Clock:
                 np.pad(array, (0, size - known))
                 for array in (self.ticks, self._episodes, self._starts, self._origins)
             )
+            self.tick = self.ticks.data
             self._seed(np.arange(known, size), 0)
 
     def reset(self, rows: Array, seed: int | None) -> None:
@@ -54,11 +66,11 @@ class Clock:
 
     def position(self, row: int) -> tuple[int, int]:
         """Return the episode, and the step within it, of the environment's next decision."""
-        return self._episodes.item(row), self.ticks.item(row) - self._starts.item(row)
+        return self._episodes.item(row), self.tick[row] - self._starts.item(row)
 
     def draw(self, row: int) -> float:
         """Return a uniform number in [0, 1) for the environment's next decision."""
-        return float((_scramble(self._origins.item(row), self.ticks.item(row)) >> 11) * 2.0**-53)
+        return float((_scramble(self._origins.item(row), self.tick[row]) >> 11) * 2.0**-53)
 
     def draws(self, rows: Array) -> Array:
         draws: Array = (_scramble(self._origins[rows], self.ticks[rows]) >> 11) * 2.0**-53

@@ -16,6 +16,8 @@ from shieldkit.spaces.trees import Array
 
 Halfspaces = tuple[Array, Array]
 
+_DOUBLE = np.dtype(np.float64)
+
 
 @numba.njit(cache=True, inline="always")
 def _worst_in_row(normals: Array, offsets: Array, row: int, actions: Array, start: int) -> float:
@@ -32,12 +34,22 @@ def _worst_in_row(normals: Array, offsets: Array, row: int, actions: Array, star
     return np.nan if unknown else worst
 
 
-@numba.njit(cache=True)
+def _signatures(result: Any, *outputs: Any) -> list[Any]:
+    """Fixed signatures compile on import and never again. Writable arrays fit them too."""
+
+    def readonly(kind: Any, rank: int) -> Any:
+        return numba.types.Array(kind, rank, "C", readonly=True)
+
+    rows = readonly(numba.float64, 3), readonly(numba.float64, 2)
+    return [result(*rows, readonly(kind, 1), *outputs) for kind in (numba.float32, numba.float64)]
+
+
+@numba.njit(_signatures(numba.float64), cache=True)
 def _worst_one(normals: Array, offsets: Array, action: Array) -> float:
     return _worst_in_row(normals, offsets, 0, action, 0)
 
 
-@numba.njit(cache=True)
+@numba.njit(_signatures(numba.void, numba.float64[::1]), cache=True)
 def _worst(normals: Array, offsets: Array, actions: Array, worst: Array) -> None:
     for row in range(len(worst)):
         worst[row] = _worst_in_row(normals, offsets, row, actions, row * normals.shape[2])
@@ -57,18 +69,7 @@ class LinearCheck(Check):
                 f"is {context.actions.space}"
             )
         super().__init__(constraint, context)
-        self._warm()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._warm()
-
-    def _warm(self) -> None:
-        """Compile now, so that no decision has to."""
-        frame = np.zeros((1, 1, self.actions.size)), np.zeros((1, 1))
-        action = np.zeros((1, *self.actions.shape), self.actions.dtype)
-        self.worst(frame, action, np.zeros(1))
-        self.worst_one(frame, action[0, ...], 0)
+        self._shapes: tuple[Any, ...] = ()  # the last that were found right for one row
 
     def frame(self, observations: Any, rows: Array) -> Halfspaces:
         return self.call(rows, self._halfspaces, trees.copy(observations), len(rows))
@@ -93,20 +94,31 @@ class LinearCheck(Check):
 
     def _halfspaces(self, observations: Any, size: int) -> Halfspaces:
         result = self.constraint.halfspaces(observations)
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise ComponentError(f"{self.label} returned {show(result)}; expected a pair (G, h)")
-        # Copies: their owner may reuse them, and the compiled loops take one layout only.
-        normals = np.array(result[0], np.float64, order="C", ndmin=3)
-        offsets = np.array(result[1], np.float64, order="C", ndmin=2)
-        shape = normals.shape
+        try:
+            normals, offsets = result
+        except (TypeError, ValueError):
+            raise ComponentError(
+                f"{self.label} returned {show(result)}; expected a pair (G, h)"
+            ) from None
+        normals = np.ascontiguousarray(normals, _DOUBLE)
+        offsets = np.ascontiguousarray(offsets, _DOUBLE)
+        shapes = normals.shape, offsets.shape
+        if shapes == self._shapes:
+            return normals, offsets
+        if normals.ndim == 2:
+            normals = normals[None]
+        if offsets.ndim == 1:
+            offsets = offsets[None]
+        # The compiled loops trust these shapes.
         if (
-            shape[2:] != (self.actions.size,)
-            or offsets.shape[1:] != shape[1:2]
-            or (shape[0] != size and shape[0] != 1)
-            or (len(offsets) != size and len(offsets) != 1)
+            normals.shape[2:] != (self.actions.size,)
+            or offsets.shape[1:] != normals.shape[1:2]
+            or not {len(normals), len(offsets)} <= {1, size}
         ):
             raise ComponentError(
-                f"{self.label} returned G of shape {np.shape(result[0])} and h of shape "
-                f"{np.shape(result[1])}; expected ({size}, m, {self.actions.size}) and ({size}, m)"
+                f"{self.label} returned G of shape {shapes[0]} and h of shape {shapes[1]}; "
+                f"expected ({size}, m, {self.actions.size}) and ({size}, m)"
             )
+        if size == 1:
+            self._shapes = normals.shape, offsets.shape
         return normals, offsets

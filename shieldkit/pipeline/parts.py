@@ -47,6 +47,7 @@ class Parts:
         self.clock = Clock(seed)
         self.checks = [_check(constraint, context) for constraint in context.constraints]
         self.names = (self.actions.limit, *(check.name for check in self.checks))
+        self.linear = [index for index, check in enumerate(self.checks) if check.linear]
         _require_distinct("constraint", self.names)
         context = replace(context, constraints=tuple(check.constraint for check in self.checks))
         if projector is None:

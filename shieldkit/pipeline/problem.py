@@ -1,4 +1,4 @@
-"""What a projector may see and ask. Everything that it receives is a copy."""
+"""What a projector may see and ask. Whatever it receives is a copy, or read-only."""
 
 from __future__ import annotations
 
@@ -116,7 +116,10 @@ class Problem:
     def halfspaces(self) -> dict[str, tuple[Array, Array]]:
         """Return G [B or 1, m, n] and h [B or 1, m] of each constraint that is exactly linear."""
         return {
-            check.name: (frame[0].copy(), frame[1] + self.slack)
+            check.name: (
+                _readonly(frame[0]),
+                _readonly(frame[1] + self.slack if self.slack else frame[1]),
+            )
             for check, frame in self._pairs()
             if check.linear
         }
@@ -198,18 +201,24 @@ class SingleProblem:
             indices = list(range(space.count))
         else:
             indices = np.flatnonzero(space.joint(case.mask[None], np.logical_and)).tolist()
-        for check, frame in zip(self._parts.checks, self._frames, strict=True):
-            costs = check.worst_each(frame, case.row)
+        for position, check in enumerate(self._parts.checks):
+            costs = check.worst_each(self._frames[position], case.row)
             indices = [index for index in indices if costs[index] <= 0]
         return indices
 
     def halfspaces(self) -> list[tuple[Array, Array]]:
         """Return G [1, m, n] and h [1, m] of each constraint that is exactly linear."""
-        return [
-            (frame[0].copy(), frame[1].copy())
-            for check, frame in zip(self._parts.checks, self._frames, strict=True)
-            if check.linear
-        ]
+        pairs = []
+        for index in self._parts.linear:
+            normals, offsets = self._frames[index]
+            pairs.append((normals.copy(), offsets.copy()))
+        return pairs
+
+
+def _readonly(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
 
 def all_hold(costs: dict[str, Array], shape: tuple[int, ...]) -> Array:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from functools import partial
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -43,6 +44,11 @@ class Gate:
         self.awaited: tuple[Any, Any, Array | int] | None = None
         self._explainers = [c for c in parts.checks if offers(c.constraint, "explain")]
         self._warned: set[str] = set()
+        self._plain = not (shadow or self.memory.stateful or self.memory.observers)
+
+    def log_to(self, recorder: Recorder) -> None:
+        self.recorder, self._plain = recorder, False
+        self.write(None, recorder.start)
 
     def release(self, case: Case, commit: bool) -> Decision:
         memory, row = self.memory, case.row
@@ -50,10 +56,15 @@ class Gate:
             decision = self.faults.resolve(case, [], memory.lost[row])
         else:
             decision = decide(self.parts, self.faults, case)
-        if self.shadow:
-            _shade(decision)
         if decision.status and self._explainers:
             decision._details = partial(self._explain, self._states(), case, decision._costs)
+        if self._plain and commit and decision.error is None:
+            # Nothing is to be shaded, remembered, logged or raised, so only the counts are left.
+            self.stats.add(decision)
+            self.parts.clock.tick[row] += 1
+            return decision
+        if self.shadow:
+            _shade(decision)
 
         staged, lost = None, None
         if commit and memory.stateful and decision.action is not None:
@@ -72,7 +83,7 @@ class Gate:
             raise _refusal(decision, decision)
 
         if commit:
-            self.parts.clock.ticks[row] += 1
+            self.parts.clock.tick[row] += 1
             if staged:
                 memory.apply(staged)
             if lost is not None:
@@ -202,13 +213,13 @@ class Gate:
             return []
         return sorted(i for i, decision in decisions._alone.items() if decision.status == _REFUSED)
 
-    def _states(self) -> list[Array | None]:
-        return [check.states for check in self._explainers]
+    def _states(self) -> list[Array | None] | None:
+        return [check.states for check in self._explainers] if self.memory.stateful else None
 
-    def _explain(self, states: list[Array | None], case: Case, costs: Any) -> dict[str, str]:
+    def _explain(self, states: list[Array | None] | None, case: Case, costs: Any) -> dict[str, str]:
         costs = dict(zip(self.parts.names, costs, strict=False))
         details = {}
-        for check, state in zip(self._explainers, states, strict=True):
+        for check, state in zip_longest(self._explainers, states or ()):
             if (costs.get(check.name) or 0.0) > 0:
                 action, _ = self.parts.actions.settle_one(case.proposal, None)
                 if text := check.explain(case.observation, action, case.row, state):
@@ -216,7 +227,7 @@ class Gate:
         return details
 
     def _explain_row(
-        self, states: list[Array | None], batch: Batch, costs: dict[str, Array], index: int
+        self, states: list[Array | None] | None, batch: Batch, costs: dict[str, Array], index: int
     ) -> dict[str, str]:
         listed = [costs[name].item(index) if name in costs else None for name in self.parts.names]
         return self._explain(states, batch.case(index), listed)

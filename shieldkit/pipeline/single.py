@@ -25,7 +25,7 @@ def decide(parts: Parts, faults: Faults, case: Case) -> Decision:
     costs = [excess]
     if (
         action is None
-        or has_nan(observation)
+        or (type(observation) is not int and has_nan(observation))
         or (case.values is not None and has_nan(case.values))
         or (case.metric is not None and not np.isfinite(case.metric).all())
     ):
@@ -34,7 +34,7 @@ def decide(parts: Parts, faults: Faults, case: Case) -> Decision:
     frames = []
     try:
         for check in parts.checks:
-            frame = check.frame_one(observation, row)
+            frame = check.frame_one(observation, row) if check.linear else observation
             cost = check.worst_one(frame, action, row)
             frames.append(frame)
             costs.append(cost)
@@ -71,8 +71,8 @@ def _correct(
         raise faults.unverified(case, offered, [])
     verified = [excess]
     safe = not excess
-    for check, frame in zip(parts.checks, frames, strict=True):
-        cost = check.worst_one(frame, action, case.row)
+    for index, check in enumerate(parts.checks):
+        cost = check.worst_one(frames[index], action, case.row)
         verified.append(cost)
         if not cost <= 0:
             safe = False

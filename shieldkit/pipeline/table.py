@@ -26,6 +26,7 @@ class TableCheck(Check):
         super().__init__(constraint, context)
         self._table = np.ascontiguousarray(table)
         self._first = first
+        self._explained: dict[tuple[Any, int], str | None] = {}
 
     def worst(self, frame: Any, actions: Array, rows: Array) -> Array:
         place: Array = (frame - self._first if self._first else frame) * self.actions.count
@@ -42,6 +43,12 @@ class TableCheck(Check):
     def worst_each(self, frame: Any, row: int) -> list[float]:
         costs: list[float] = self._table[frame - self._first].tolist()
         return costs
+
+    def explain(self, observation: Any, action: Any, row: int, states: Array | None) -> str | None:
+        key = observation, self.actions.index_one(action)
+        if key not in self._explained:
+            self._explained[key] = super().explain(observation, action, row, states)
+        return self._explained[key]
 
 
 def tabulated(check: Check, context: Context) -> Check:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from math import isfinite
-from operator import le
 from typing import Any
 
 import numpy as np
@@ -24,7 +22,7 @@ class BoxActions(Actions):
 
     limit = "bounds"
     default_projector = "lagrangian"
-    argument_dtype = np.float64
+    argument_dtype = np.dtype(np.float64)
 
     def __init__(self, space: spaces.Box[Any]) -> None:
         super().__init__(space)
@@ -37,14 +35,24 @@ class BoxActions(Actions):
         largest = float(np.finfo(self.dtype).max)
         self._floor = np.maximum(self.low, -largest).reshape(self.shape)
         self._ceiling = np.minimum(self.high, largest).reshape(self.shape)
-        self._floors: list[float] = self._floor.ravel().tolist()
-        self._ceilings: list[float] = self._ceiling.ravel().tolist()
+        # The range that every element may take, which settles most actions at a glance.
+        self._shared = float(self._floor.max()), float(self._ceiling.min())
 
     def parse(self, actions: Any, size: int | None, what: str) -> Array:
         array = numbers(actions, self._shape_for(size), what)
         return array if array.dtype.kind == "f" else array.astype(np.float64)
 
+    def parse_one(self, action: Any, what: str) -> Any:
+        if type(action) is np.ndarray and action.shape == self.shape and action.dtype.kind == "f":
+            return action.copy()
+        return self.parse(action, None, what)
+
     def settle(self, proposals: Array, masks: Array | None) -> tuple[Array, Array | None]:
+        floor, ceiling = self._shared
+        if floor <= proposals.item(proposals.argmin()) and (
+            proposals.item(proposals.argmax()) <= ceiling
+        ):
+            return proposals.astype(self.dtype), None
         with np.errstate(over="ignore"):
             cast = proposals.astype(self.dtype)
         inside = (cast >= self._floor) & (cast <= self._ceiling)
@@ -55,14 +63,14 @@ class BoxActions(Actions):
         return clipped.astype(self.dtype), excess.reshape(len(cast), -1).max(axis=1)
 
     def settle_one(self, proposal: Any, mask: Array | None) -> tuple[Any, float | None]:
-        elements = proposal.ravel().tolist()
-        if (
-            self.size <= SMALL
-            and all(map(le, self._floors, elements))
-            and all(map(le, elements, self._ceilings))
-        ):
-            return proposal.astype(self.dtype), None
-        if not all(map(isfinite, elements)):
+        if self.size <= SMALL:
+            floor, ceiling = self._shared
+            for element in proposal.ravel().tolist():
+                if not floor <= element <= ceiling:
+                    break
+            else:
+                return proposal.astype(self.dtype), None
+        if not np.isfinite(proposal).all():
             return None, None
         actions, excess = self.settle(proposal[None], None)
         return actions[0, ...], None if excess is None else excess.item()

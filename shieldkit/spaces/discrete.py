@@ -43,6 +43,7 @@ class DiscreteActions(Actions):
         self.sizes: tuple[int, ...] = tuple(choices.ravel().tolist())
         self.count = math.prod(self.sizes)
         self._binary = isinstance(space, spaces.MultiBinary)
+        self._range: tuple[Any, Any] = self.low, self.high
         self._offsets = np.cumsum((0, *self.sizes[:-1])) - self.low.ravel()
 
     def require_enumerable(self, user: str) -> None:
@@ -84,7 +85,7 @@ class DiscreteActions(Actions):
 
     def parse(self, actions: Any, size: int | None, what: str) -> Array:
         array = numbers(actions, self._shape_for(size), what)
-        wrong = outside(array, self.low, self.high)
+        wrong = outside(array, *self._range)
         floating = array.dtype.kind == "f"
         if wrong is None:
             # As in Gymnasium, only MultiBinary holds floats.
@@ -162,7 +163,7 @@ class IntegerActions(DiscreteActions):
 
     def __init__(self, space: spaces.Discrete[Any]) -> None:
         super().__init__(space)
-        self._first, self._last = int(self.low), int(self.high)
+        self._range = self._first, self._last = int(self.low), int(self.high)
 
     def index(self, actions: Array) -> Array:
         return actions - self.low if self._first else actions

@@ -31,12 +31,17 @@ def numbers(value: Any, shape: tuple[int, ...] | None, what: str) -> Array:
     return array
 
 
-def outside(array: Array, low: Array, high: Array) -> Array | None:
+def outside(array: Array, low: Array | int, high: Array | int) -> Array | None:
     """Return which elements are not whole numbers from `low` to `high`, or None if all are."""
     if array.dtype.kind == "f":
         wrong = ~((array >= low) & (array <= high) & (array == np.floor(array)))
-    elif low.ndim == 0 and array.size and int(low) <= array.min() and array.max() <= int(high):
+    elif type(low) is int and array.size and _within(array, low, int(high)):
         return None
     else:
         wrong = (array < low) | (array > high)
     return wrong if wrong.any() else None
+
+
+def _within(array: Array, low: int, high: int) -> bool:
+    # argmin and argmax have a third of the fixed cost of min and max.
+    return bool(low <= array.item(array.argmin()) and array.item(array.argmax()) <= high)

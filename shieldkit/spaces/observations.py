@@ -61,6 +61,8 @@ class _Arrays(Observations):
         self.shape = space.shape or ()
 
     def one(self, value: Any) -> Any:
+        if type(value) is np.ndarray and value.shape == self.shape and value.dtype.kind == "f":
+            return value.copy()
         return numbers(value, self.shape, self.what)
 
     def many(self, values: Any, size: int) -> Any:
@@ -95,7 +97,7 @@ class _Integers(_Arrays):
         return self._members(numbers(values, (size,), self.what))
 
     def _members(self, array: Any) -> Any:
-        wrong = outside(array, np.array(self.first), np.array(self.last))
+        wrong = outside(array, self.first, self.last)
         if wrong is None:
             return array.astype(np.int64, copy=False)
         if np.isnan(array[wrong]).all():

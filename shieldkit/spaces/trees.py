@@ -70,11 +70,11 @@ def has_nan(value: Any) -> bool:
     kind = type(value)
     if kind is int:
         return False
-    if isinstance(value, np.ndarray):
+    if kind is np.ndarray:
         if value.dtype.kind != "f":
             return value.dtype.hasobject and any(map(has_nan, value.flat))
-        if value.size <= SMALL:
-            return any(map(isnan, value.ravel().tolist()))
+        if value.size <= SMALL and not isnan(sum(value.ravel().tolist())):
+            return False
         return bool(np.isnan(value).any())
     if isinstance(value, dict | tuple | list):
         return any(map(has_nan, value.values() if isinstance(value, dict) else value))

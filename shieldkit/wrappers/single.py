@@ -38,6 +38,7 @@ class ShieldWrapper(CloudPickled, gym.Wrapper[Any, Any, Any, Any], gym.utils.Rec
         self._masked = recipe.env_mask and isinstance(self.shield._actions, DiscreteActions)
         self._mask_in_observation = self._masked and own_mask.in_observation(env.observation_space)
         self._mask_method = own_mask.mask_method(env) if self._masked else None
+        self._observes = self.shield.observes
         self._observation: Any = None
         self._mask: Any = None
 
@@ -57,19 +58,22 @@ class ShieldWrapper(CloudPickled, gym.Wrapper[Any, Any, Any, Any], gym.utils.Rec
         before, shield = self._observation, self.shield
         if before is None:
             raise ResetNeeded("call reset() before step()")
-        self.decision = decision = shield.filter(
-            before, action, values=values, metric=metric, mask=self._own_mask()
-        )
+        mask = self._mask if self._mask_method is None else self._own_mask()
+        decision = shield.filter(before, action, values=values, metric=metric, mask=mask)
+        self.decision = decision
         executed = decision.action
         self._observation = None  # if the step raises, nobody knows where the environment is
-        observation, reward, terminated, truncated, info = self.env.step(trees.copy(executed))
+        observation, reward, terminated, truncated, info = self.env.step(
+            executed if type(executed) is int else trees.copy(executed)
+        )
         self._see(observation, info)
         report = {"status": decision.status, "action": executed}
         if self._recipe.violation is not None:
             step = Step(before, executed, observation, float(reward), terminated, truncated, info)
             report["violation"] = self._recipe.judge(shield, step, 0)
-        shield.observe(observation, reward, terminated or truncated)
-        if decision.status and self._penalty:
+        if self._observes:
+            shield.observe(observation, reward, terminated or truncated)
+        if self._penalty and decision.status:
             reward = float(reward) - self._penalty
         return observation, reward, terminated, truncated, {**info, "shield": report}
 
@@ -99,7 +103,7 @@ class ShieldWrapper(CloudPickled, gym.Wrapper[Any, Any, Any, Any], gym.utils.Rec
 
     def _see(self, observation: Any, info: dict[str, Any]) -> None:
         # Copies, since the environment may reuse its buffers and the policy may edit them.
-        self._observation = trees.copy(observation)
+        self._observation = observation if type(observation) is int else trees.copy(observation)
         if self._masked and own_mask.KEY in info:
             self._mask = trees.copy(info[own_mask.KEY])
         else:

@@ -92,7 +92,7 @@ class VectorShieldWrapper(CloudPickled, gym.vector.VectorWrapper):
 
         report = {"status": status, "action": executed}
         try:
-            if self._recipe.violation is not None or self.shield.awaits_outcome:
+            if self._recipe.violation is not None or self.shield.observes:
                 after = self._reached(infos, done) if same_step else self._observations
                 rows = np.flatnonzero(judged)
                 if self._recipe.violation is not None:

@@ -85,17 +85,16 @@ class Lagrangian(Projector):
             normals = np.concatenate([self._no_rows[0], *[pair[0] for pair in pairs]], axis=1)
             offsets = np.concatenate([self._no_rows[1], *[pair[1] for pair in pairs]], axis=1)
         count = offsets.shape[1]
+        if len(self._equal) != count:
+            self._equal = np.zeros(count, bool)
         action, flat = np.empty((1, box.size), box.dtype), np.empty((1, count + box.size))
-        target = problem.proposal.reshape(1, -1)
-        equal, status = np.zeros(count, bool), np.empty(1, np.int8)
-        low, high = box.low, box.high
-        if qp.project(
-            normals, offsets, equal, low, high, target, self._metric, action, flat, status
-        ):
+        target = problem.proposal.ravel()[None]
+        rows = normals, offsets, self._equal, box.low, box.high
+        if qp.project(*rows, target, self._metric, action, flat, self._status):
             return None, None
         multipliers, start = {}, 0
-        for name, pair in zip(self._names, pairs, strict=True):
-            multipliers[name] = flat[0, start : (start := start + pair[1].shape[1])]
+        for index, name in enumerate(self._names):
+            multipliers[name] = flat[0, start : (start := start + pairs[index][1].size)]
         multipliers[box.limit] = flat[0, count:]
         return action.reshape(box.shape), multipliers
 
@@ -111,6 +110,8 @@ class Lagrangian(Projector):
         self._all_linear = all(map(is_linear, context.constraints))
         self._smooth = any(c.graded and not is_linear(c) for c in context.constraints)
         self._no_rows = np.empty((1, 0, box.size)), np.empty((1, 0))
+        self._equal: Array = np.zeros(0, bool)
+        self._status = np.empty(1, np.int8)  # written to, and never read
         self._metric = np.empty((0, box.size, box.size))
         if self.metric is not None:
             try:
@@ -123,8 +124,7 @@ class Lagrangian(Projector):
 
     def _warm(self) -> None:
         """Compile now, so that no decision has to."""
-        for rounded in (True, False) if self._smooth else (True,):
-            Rows(self._box, {}).nearest(np.zeros((1, self._box.size)), None, rounded)
+        qp.warm(self._box.dtype)
 
     def _refine(self, problem: Problem, starts: Array) -> tuple[Array, Array, dict[str, Array]]:
         """From the solution under the linear constraints, satisfy the others too."""

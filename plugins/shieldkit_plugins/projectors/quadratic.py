@@ -48,13 +48,13 @@ class Rows:
     ) -> tuple[Array, Array, Array]:
         """Return the nearest points [B, n], which rows have one, and the multipliers [B, m + n].
 
-        With `rounded`, the points are in the space's dtype and still satisfy every inequality.
+        The points are in the space's dtype if `rounded`, and else in float64.
         """
         size, n = targets.shape
         points = np.empty((size, n), self.box.dtype if rounded else np.float64)
         multipliers = np.empty((size, len(self.equal) + n))
         status = np.empty(size, np.int8)
-        (qp.project if rounded else qp.solve)(
+        qp.project(
             self.normals,
             self.offsets if offsets is None else _contiguous(offsets),
             self.equal,
@@ -91,4 +91,4 @@ def _stacked(arrays: list[Array], empty: tuple[int, ...]) -> Array:
 
 def _contiguous(array: Any) -> Array:
     """Return the one kind of array that the solver was compiled for."""
-    return np.require(array, np.float64, ["C", "A", "W"])
+    return np.ascontiguousarray(array, np.float64)
