@@ -1,0 +1,260 @@
+"""The constraint that looks ahead through a transition table."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shieldkit import ConfigError, Constraint, Context, Outcome
+from shieldkit.spaces.numbers import show
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.reachability import environments
+from shieldkit_plugins.constraints.reachability.budget import SPENT, Account, Budget
+from shieldkit_plugins.constraints.reachability.danger import Danger
+from shieldkit_plugins.constraints.reachability.game import Game
+from shieldkit_plugins.constraints.reachability.outcomes import Witness
+from shieldkit_plugins.constraints.reachability.rules import static_masks
+from shieldkit_plugins.constraints.reachability.starts import (
+    plan_indices,
+    require_safe_start,
+    start_indices,
+)
+from shieldkit_plugins.constraints.reachability.table import TransitionTable
+
+__all__ = ["Reachability", "TransitionTable"]
+
+_REMEMBERED = 2**16  # distinct outcomes whose verdict is kept
+
+
+class Reachability(Constraint):
+    """Keeps clear of unsafe transitions, and of every state from which they cannot be avoided.
+
+    At `max_risk=0` it allows exactly the actions after which safety is certain for ever. Above 0,
+    no policy can make an episode unsafe with a greater probability than that. The shield's static
+    rules are taken into account, and an outcome that the table calls impossible is reported.
+
+    Args:
+        env: An environment or vector environment with a table `P`, which is copied; or a table of
+            your own, as a `TransitionTable` or in the form of `P`.
+        unsafe: `unsafe(state, action, next_state, reward) -> bool`.
+        max_risk: The most probability, from 0 up to but not including 1, that an episode may have
+            of containing an unsafe transition.
+        starts: The states in which episodes begin. The default is what the environment says.
+        plan: The policy for which the budget is saved up: each state's action, or a function of
+            the state. It is never blocked if its own risk is within `max_risk`, and safety does
+            not depend on it. The default seeks the table's rewards.
+        batched: `unsafe` takes arrays and returns an array.
+        name: The constraint's name in decisions and logs.
+
+    Raises:
+        ConfigError: `unsafe` matches nothing that can happen, or a start cannot meet `max_risk`.
+    """
+
+    looks_ahead = True
+
+    def __init__(
+        self,
+        env: Any,
+        unsafe: Callable[[Any, Any, Any, Any], Any],
+        max_risk: float = 0.0,
+        *,
+        starts: ArrayLike | None = None,
+        plan: ArrayLike | Callable[[int], int] | None = None,
+        batched: bool = False,
+        name: str = "reachability",
+    ) -> None:
+        self.name = name
+        with self._named():
+            if not callable(unsafe):
+                raise ConfigError(
+                    "unsafe must be a function (state, action, next_state, reward) -> bool; "
+                    f"received {show(unsafe)}"
+                )
+            if not isinstance(max_risk, int | float | np.number) or not 0 <= float(max_risk) < 1:
+                raise ConfigError(
+                    f"max_risk must be a probability, 0 or more and below 1; received "
+                    f"{show(max_risk)}"
+                )
+            self.max_risk = float(max_risk)
+            self.graded = self.max_risk > 0
+            self.static = not self.graded
+            self._danger = Danger(unsafe, batched)
+            self._plan = plan if plan is None or callable(plan) else copy.copy(plan)
+            self._copied = isinstance(env, gym.Env | gym.vector.VectorEnv)
+            table = _read(env)
+            self._declared = starts is not None
+            if starts is None and self._copied:
+                starts = environments.own_starts(env)
+            self._solve(Game(table, self._danger.label(table), {}))
+            self._begin_at(starts)
+
+    @property
+    def table(self) -> TransitionTable:
+        return self._game.table
+
+    @property
+    def safe_states(self) -> Array:
+        """The states from which safety is certain for ever."""
+        return np.flatnonzero(self._game.winning) + self.table.first_state
+
+    def bind(self, context: Context) -> Reachability:
+        bound = copy.copy(self)
+        with self._named():
+            spaces: Any = context.observations.space, context.actions.space
+            table = self.table.within(*spaces)
+            starts = None if self._starts is None else self._starts + self.table.first_state
+            if context.env is not None:
+                self._require_same(table, context.env)
+                own = None if self._declared else environments.own_starts(context.env)
+                starts = starts if own is None else own
+            rules = static_masks(context, table)
+            if rules or self._game.rules or table is not self.table:
+                bound._solve(Game(table, self._game.unsafe, rules))
+            elif np.array_equal(start_indices(table, starts), self._starts):  # type: ignore[arg-type]
+                return bound
+            bound._begin_at(starts)
+        return bound
+
+    def initial_state(self) -> Account | None:
+        return None if self._budget is None else self._budget.opening
+
+    def cost(self, observations: Any, actions: Array) -> Array:
+        costs: Array = self._costs[self.table.pair(observations, actions)]
+        return costs if self._budget is None else costs - self._held(observations)
+
+    def cost_one(self, observation: Any, action: Any) -> float:
+        state = observation - self._first_state
+        cost: float = self._costs.item(state * self._width + action - self._first_action)
+        return cost if self._budget is None else cost - self._budget.held_one(self.state, state)
+
+    def cost_all(self, observations: Any) -> Array:
+        costs = self._game.by_state(self._costs).take(observations - self._first_state, axis=0)
+        return costs if self._budget is None else costs - self._held(observations)[:, None]
+
+    def commit(self, observations: Any, actions: Array) -> Array | None:
+        if self._budget is None:
+            return None
+        # A fallback acts even where the observation is NaN, at a risk that nobody knows.
+        blind = np.isnan(observations)
+        observations = np.where(blind, self._first_state, observations).astype(np.int64)
+        held = np.where(blind, 0.0, self._held(observations))
+        return self._budget.split(held, self.table.pair(observations, actions))
+
+    def commit_one(self, observation: Any, action: Any) -> Account | None:
+        budget = self._budget
+        if budget is None:
+            return None
+        if observation != observation:
+            return SPENT
+        state = observation - self._first_state
+        pair = state * self._width + action - self._first_action
+        return budget.split_one(budget.held_one(self.state, state), pair)
+
+    def observe(self, outcome: Outcome) -> Array | None:
+        fine = self._witness.judge(outcome)
+        if self._budget is None or fine.all():
+            return None
+        return np.where(fine[:, None], self.state, SPENT)
+
+    def observe_one(self, outcome: Outcome) -> Account | None:
+        seen = (
+            outcome.observation,
+            outcome.action,
+            outcome.next_observation,
+            outcome.reward,
+            outcome.done,
+        )
+        fine = self._verdicts.get(seen)
+        if fine is None:
+            fine, error = self._witness.judge_one(*seen)
+            if error:
+                outcome.report(error)
+            elif len(self._verdicts) < _REMEMBERED:
+                self._verdicts[seen] = fine
+        return None if fine or self._budget is None else SPENT
+
+    def explain(self, observation: Any, action: Any) -> str | None:
+        pair = self.table.pair(observation, action)
+        if self._game.sure[pair]:
+            return None
+        threat = self._game.threat(pair)
+        if self._budget is None or not self._game.known[pair]:
+            return threat
+        held = self._budget.held_one(self.state, observation - self._first_state)
+        return (
+            f"its risk is {self._costs[pair]:.3g} under the safest play, and the episode has "
+            f"{held:.3g} left; {threat}"
+        )
+
+    def findings(self) -> list[str]:
+        if self._starts is None:
+            return []
+        game, budget = self._game, self._budget
+        allowed = game.sure if budget is None else budget.ever_allowed(game, self._starts)
+        lost = game.lost_rewards(allowed, self._starts)
+        return [] if lost is None else [f"at max_risk={self.max_risk:g}, {lost}"]
+
+    def _solve(self, game: Game) -> None:
+        table = game.table
+        self._game = game
+        self._first_state, self._first_action = table.first_state, table.first_action
+        self._width = table.action_count
+        self._witness = Witness(game, self._danger)
+        self._verdicts: dict[tuple[Any, ...], bool] = {}
+        self._budget: Budget | None = None
+        if self.max_risk:
+            self._budget = Budget(game, self.max_risk, plan_indices(table, self._plan))
+            self._costs = np.where(game.known, self._budget.least.of_pair, np.inf)
+        else:
+            self._costs = game.costs()
+
+    def _begin_at(self, starts: ArrayLike | None) -> None:
+        self._starts = start_indices(self.table, starts)
+        least = None if self._budget is None else self._budget.least
+        require_safe_start(self._game, self._starts, self.max_risk, least)
+
+    def _held(self, observations: Array) -> Array:
+        assert self._budget is not None
+        return self._budget.held(self.state, observations - self._first_state)
+
+    def _require_same(self, table: TransitionTable, env: Any) -> None:
+        """A copy must match the environment's own table. A user's table may well correct it."""
+        own = environments.own_table(env)
+        if own is None or not self._copied:
+            return
+        environments.require_untranslated(env)
+        if difference := table.difference(own):
+            raise ConfigError(
+                f"wrong model: this environment's table and the one that was copied differ "
+                f"{difference}; build a Reachability from this environment"
+            )
+
+    @contextmanager
+    def _named(self) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError as error:
+            raise ConfigError(f"constraint {self.name!r}: {error}") from error.__cause__
+
+
+def _read(source: Any) -> TransitionTable:
+    if isinstance(source, TransitionTable):
+        return source
+    if isinstance(source, Mapping | Sequence) and not isinstance(source, str):
+        return TransitionTable.from_nested(source)
+    if not isinstance(source, gym.Env | gym.vector.VectorEnv):
+        raise ConfigError(f"it needs an environment or a table; received {show(source)}")
+    table = environments.own_table(source)
+    if table is None:
+        raise ConfigError(
+            f"{source.unwrapped} has no transition table `P`; give a TransitionTable in its place, "
+            "or use BackupRollout with a dynamics function"
+        )
+    environments.require_untranslated(source)
+    return table

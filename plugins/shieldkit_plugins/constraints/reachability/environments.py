@@ -1,0 +1,87 @@
+"""What an environment, or each part of a vector environment, says of its own dynamics."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from shieldkit import ConfigError
+from shieldkit.spaces.trees import Array
+from shieldkit.wrappers.recipe import single_spaces
+from shieldkit_plugins.constraints.reachability.table import TransitionTable
+
+# Outside one of these, states or actions no longer mean what they do in `P`.
+_TRANSLATORS = (
+    gym.ActionWrapper,
+    gym.ObservationWrapper,
+    gym.vector.VectorActionWrapper,
+    gym.vector.VectorObservationWrapper,
+)
+
+
+def own_table(env: Any) -> TransitionTable | None:
+    """Return the environment's `P`, or None. Sub-environments must all have the same."""
+    states, actions = single_spaces(env)
+    found = _attributes(env, "P")
+    if all(nested is None for nested in found):
+        return None
+    table = None
+    for row, nested in enumerate(found):
+        if nested is None:
+            raise ConfigError(f"sub-environment {row} has no table `P`, though others have")
+        if isinstance(nested, TransitionTable):
+            read = nested.within(states, actions)
+        else:
+            read = TransitionTable.from_nested(nested, states=states, actions=actions)
+        if table is None:
+            table = read
+        elif difference := table.difference(read):
+            raise ConfigError(
+                f"the tables of sub-environments 0 and {row} differ {difference}, and one table "
+                "cannot shield both; wrap each in a shield of its own, then make the vector"
+            )
+    return table
+
+
+def own_starts(env: Any) -> Array | None:
+    """Return the states in which an episode may begin, if the environment tells."""
+    space = single_spaces(env)[0]
+    found = [
+        np.flatnonzero(distribution)
+        for distribution in _attributes(env, "initial_state_distrib")
+        if np.shape(distribution) == (getattr(space, "n", None),)
+    ]
+    return np.unique(np.concatenate(found)) + getattr(space, "start", 0) if found else None
+
+
+def require_untranslated(env: Any) -> None:
+    """Raise if a wrapper changes the states or the actions on their way to or from `P`."""
+    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        if hasattr(env, "P"):
+            return
+        if isinstance(env, _TRANSLATORS):
+            raise ConfigError(
+                f"the wrapper {type(env).__name__} changes observations or actions, so the table "
+                "`P` inside it does not describe this environment; put the shield inside that "
+                "wrapper, or give a TransitionTable of the wrapped environment"
+            )
+        env = env.env
+    for part in getattr(env, "envs", ()):
+        require_untranslated(part)
+
+
+def _attributes(env: Any, name: str) -> list[Any]:
+    """Return the outermost attribute of that name: one, or one for each sub-environment."""
+    while not hasattr(env, name) and isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        env = env.env
+    if hasattr(env, name):
+        return [getattr(env, name)]
+    if isinstance(env, gym.vector.SyncVectorEnv):
+        return [value for part in env.envs for value in _attributes(part, name)]
+    if isinstance(env, gym.vector.AsyncVectorEnv):
+        # Asking outright would shut down a worker that lacks it.
+        present = env.call("has_wrapper_attr", name)
+        return list(env.call(name)) if all(present) else [None]
+    return [None]

@@ -1,0 +1,81 @@
+"""Holding what really happened against the table."""
+
+from __future__ import annotations
+
+from math import isnan
+
+import numpy as np
+
+from shieldkit import Outcome
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.reachability.danger import Danger
+from shieldkit_plugins.constraints.reachability.game import Game
+
+_LISTED = 6  # next states that a report names
+
+
+class Witness:
+    """Reports the outcomes that the table calls impossible.
+
+    A reward that differs from the table's is no error in itself, since wrappers rescale rewards.
+    It is one if it makes unsafe a transition that the table has as safe.
+    """
+
+    def __init__(self, game: Game, danger: Danger) -> None:
+        self._table, self._unsafe, self._danger = game.table, game.unsafe, danger
+
+    def judge(self, outcome: Outcome) -> Array:
+        """Return which rows of a batch went on safely, in a way that the table foresees."""
+        table = self._table
+        fine = np.zeros(len(outcome.action), bool)
+        doubtful = np.ones(len(fine), bool)
+        if outcome.observation.dtype.kind != "f":  # no NaN
+            which, listed = table.transitions_of(table.pair(outcome.observation, outcome.action))
+            same = table.next_states(listed) == outcome.next_observation[which]
+            same &= table.reward[listed] == outcome.reward[which]
+            same &= outcome.done[which] | ~table.terminated[listed]
+            doubtful[which[same]] = False
+            fine[which[same & ~self._unsafe[listed]]] = True
+        columns = outcome.observation, outcome.action, outcome.next_observation
+        for row in np.flatnonzero(doubtful).tolist():
+            values = (column.item(row) for column in (*columns, outcome.reward, outcome.done))
+            fine[row], error = self.judge_one(*values)
+            if error:
+                outcome.report(error, row)
+        return fine & ~outcome.done
+
+    def judge_one(
+        self, state: float, action: int, reached: float, reward: float, done: bool
+    ) -> tuple[bool, str | None]:
+        """Return whether one episode went on safely, and how the table is wrong if it is."""
+        if isnan(state) or isnan(reached):
+            return False, None
+        table, unsafe = self._table, self._unsafe
+        pair, reached = table.pair(int(state), action), int(reached)
+        listed = range(table.offsets.item(pair), table.offsets.item(pair + 1))
+        same = [t for t in listed if table.successor.item(t) + table.first_state == reached]
+        if not same:
+            known = sorted({int(table.next_states(t)) for t in listed})
+            named = ", ".join(map(str, known[:_LISTED])) + ", ..." * (len(known) > _LISTED)
+            return False, (
+                f"{table.place(pair)} reached state {reached}, which the table calls impossible; "
+                f"it lists {named or 'nothing'}"
+            )
+        if isnan(reward):  # nor, then, is the end of the episode known
+            return not done and any(not (unsafe[t] or table.terminated[t]) for t in same), None
+        if exact := [t for t in same if table.reward.item(t) == reward]:
+            same, harmed = exact, unsafe.item(exact[0])
+        else:
+            columns = (np.array([value]) for value in (int(state), action, reached, reward))
+            harmed = self._danger.ask(*columns).item()
+            if harmed and not unsafe[same].any():
+                return False, (
+                    f"{table.place(pair)} reached state {reached} with the unsafe reward "
+                    f"{reward:g}; the table has {table.reward[same[0]]:g}"
+                )
+        if not done and all(table.terminated.item(t) for t in same):
+            return False, (
+                f"{table.place(pair)} reached state {reached} and the episode went on; the table "
+                "says that it ends there"
+            )
+        return not (done or harmed), None

@@ -1,0 +1,86 @@
+"""The starts and the plan that a user names, and whether the bound can be met from there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shieldkit import ConfigError, InvalidInput
+from shieldkit.errors import blame
+from shieldkit.spaces.numbers import numbers, outside, show
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.reachability.game import Game
+from shieldkit_plugins.constraints.reachability.least_risk import LeastRisk, least_risk
+from shieldkit_plugins.constraints.reachability.table import TransitionTable
+from shieldkit_plugins.constraints.reachability.values import risk_equations
+
+
+def start_indices(table: TransitionTable, starts: ArrayLike | None) -> Array | None:
+    if starts is None:
+        return None
+    return np.unique(_indices(starts, None, table.states, "starts"))
+
+
+def plan_indices(
+    table: TransitionTable, plan: ArrayLike | Callable[[int], int] | None
+) -> Array | None:
+    if callable(plan):
+        try:
+            plan = [plan(table.first_state + state) for state in range(table.state_count)]
+        except Exception as error:
+            raise blame("the plan", error)  # noqa: B904 (`blame` sets the cause)
+    return None if plan is None else _indices(plan, (table.state_count,), table.actions, "plan")
+
+
+def require_safe_start(
+    game: Game, starts: Array | None, max_risk: float, least: LeastRisk | None
+) -> None:
+    """Raise unless danger can be reached, and every start can keep it within `max_risk`.
+
+    If the starts are not known, some state must. `least` is None at `max_risk=0`.
+    """
+    if starts is not None and not (game.reachable(game.known, starts) & game.unsafe).any():
+        raise ConfigError(
+            "`unsafe` matches only transitions that no episode can reach, such as one from "
+            f"{game.table.place(game.table.owner(int(game.unsafe.argmax())))}, so the shield would "
+            "protect nothing. Danger lies in the step into a bad state: test next_state or reward"
+        )
+    meets = game.winning if least is None else least.of_state <= max_risk
+    if meets.any() if starts is None else meets[starts].all():
+        return
+    if least is None:
+        least = least_risk(game, risk_equations(game))
+    if starts is None:
+        state = int(least.of_state.argmin())
+        which = "no state can meet max_risk={:g}, not even state {}"
+    else:
+        failing = starts[~meets[starts]]
+        state = int(failing[least.of_state[failing].argmax()])
+        which = "unsafe start: max_risk={:g} cannot be met from state {}"
+    risk = least.of_state.item(state)
+    figure = f"{risk:.6g}" if float(f"{risk:.6g}") > max_risk else repr(risk)
+    bound = f"the least achievable risk is {figure}"
+    if not least.tight:
+        bound = f"the least achievable risk that could be proved is {figure}"
+    if game.rules:
+        bound += f" under the static rules {list(game.rules)}"
+    raise ConfigError(
+        f"{which.format(max_risk, state + game.table.first_state)}: {bound} "
+        f"({game.plight(state)}). Raise max_risk above that, or change the start or the rules"
+    )
+
+
+def _indices(values: Any, shape: tuple[int] | None, space: Any, what: str) -> Array:
+    try:
+        array = numbers(sorted(values) if isinstance(values, set) else values, shape, what).ravel()
+    except InvalidInput as error:
+        raise ConfigError(str(error)) from None
+    wrong = outside(array, np.array(space.start), np.array(space.start + space.n - 1))
+    if wrong is not None or not array.size or array.dtype == bool:
+        received = values if wrong is None else array[wrong][0]
+        raise ConfigError(f"{what} must be members of {space}; received {show(received)}")
+    indices: Array = array.astype(np.int64) - int(space.start)
+    return indices
