@@ -1,0 +1,1 @@
+"""A constraint that is linear in the action, learned from logged transitions."""

@@ -1,0 +1,189 @@
+"""`LearnedLinear`: fitting, refitting, saving, and joining a shield."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+from gymnasium import spaces
+
+from shieldkit import ConfigError, Constraint, Context, InvalidInput, Transitions
+from shieldkit.options import validate
+from shieldkit.spaces import BoxActions, action_set, observation_set, trees
+from shieldkit.spaces.numbers import show
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.learned_linear import bound, storage
+from shieldkit_plugins.constraints.learned_linear.fit import Fit, Settings, fit_log
+from shieldkit_plugins.constraints.learned_linear.report import Report
+from shieldkit_plugins.constraints.learned_linear.signals import Cost, finite_signals
+
+#: How many batches the networks train on, unless told otherwise.
+UPDATES = 1500
+
+
+class LearnedLinear(Constraint):
+    """Allows an action if no signal is predicted to be above zero after it.
+
+    With c the cost function, x the observation and u the action, the cost is
+    `c(x) + b(x) + d(x) @ u + margin(x)`, where b and d are learned from a log. This is Eq. 17 of
+    Ge et al. (2019), with a drift b and a conformal margin added. Make one with `fit` or `load`.
+
+    Attributes:
+        signal: The cost function.
+        fitted: The latest fit.
+    """
+
+    def __init__(self, fitted: Fit, signal: Cost, name: str = "learned_linear") -> None:
+        if not isinstance(fitted, Fit):
+            raise ConfigError("make a LearnedLinear with LearnedLinear.fit(log, cost) or .load")
+        self.name = name
+        self.signal = signal
+        self.fitted = fitted
+
+    @classmethod
+    def fit(
+        cls,
+        log: Transitions,
+        cost: Cost,
+        miss_rate: float = 0.001,
+        seed: int = 0,
+        *,
+        device: Any = "cpu",
+        hidden: int = 32,
+        updates: int = UPDATES,
+        untried: Literal["worst", "unchanged"] = "worst",
+        name: str = "learned_linear",
+        progress: Callable[[int], None] | None = None,
+    ) -> Self:
+        """Learn how actions move the signals.
+
+        Args:
+            cost: `cost(observations[B]) -> [B] or [B, k]`, where `<= 0` is safe. Each column is a
+                signal. It must depend on the observation alone.
+            miss_rate: The share of steps like the log's on which some signal may rise by more than
+                predicted, margin included. The log needs `2 / miss_rate` steps.
+            device: Where the networks train: `"cpu"`, `"cuda"` or `"auto"`.
+            hidden: The width of the networks' two hidden layers.
+            updates: How many batches they train on.
+            untried: For `Discrete` observations with discrete actions, what a pair that the log
+                lacks is taken to do: raise each signal by the largest change in the log
+                (`"worst"`), or leave it `"unchanged"`, which lets a learner try it, at its risk.
+            progress: Called now and then with the number of updates done.
+
+        Raises:
+            InvalidInput: The log is too short for the rate, its actions have no variety, or they
+                have no measurable effect on a signal within one step.
+        """
+        _require_log(log)
+        _require_callable(cost)
+        options = {
+            "miss_rate": miss_rate,
+            "seed": seed,
+            "hidden": hidden,
+            "updates": updates,
+            "untried": untried,
+        }
+        settings = validate(Settings, options, Path(), "LearnedLinear.fit: ")
+        return cls(fit_log(log, cost, settings, device, progress), cost, name)
+
+    def refit(
+        self, log: Transitions, *, miss_rate: float | None = None, device: Any = "cpu"
+    ) -> Report:
+        """Fit afresh to `log`, which should hold the old steps too: `refit(old + new)`.
+
+        Every shield in this process that has this constraint uses the new fit from its next
+        decision on. If the log is refused, the old fit stays.
+        """
+        self._require_like(log)
+        settings = self.fitted.settings
+        if miss_rate is not None:
+            settings = settings.model_copy(update={"miss_rate": miss_rate})
+        self.fitted = fit_log(log, self.signal, settings, device, None)
+        return self.report
+
+    @property
+    def report(self) -> Report:
+        """The latest fit's quality on held-out episodes. Print it for a table."""
+        return self.fitted.report
+
+    def miss_share(self, log: Transitions) -> float:
+        """Return the share of a log's steps on which some signal came out above its bound."""
+        self._require_like(log)
+        bounds = self.cost(log.observations, log.actions)
+        return float(
+            (finite_signals(self.signal, log.next_observations) > bounds).any(axis=1).mean()
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as safetensors. The cost function is not in the file."""
+        storage.save_fit(path, self.fitted)
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], cost: Cost, *, name: str = "learned_linear"
+    ) -> Self:
+        """Read a model. `cost` must be the function of the fit, but for a constant in each signal."""
+        _require_callable(cost)
+        return cls(storage.load_fit(path, cost), cost, name)
+
+    def cost(self, observations: Any, actions: Array) -> Array:
+        """Return the bound on each signal after these actions, [B, k]."""
+        fit = self.fitted
+        context = Context(observation_set(fit.observation_space), action_set(fit.action_space))
+        batch = context.observations.many(observations, len(actions))
+        actions = context.actions.parse(actions, trees.size(batch), "the actions")
+        return np.asarray(self.bind(context).cost(batch, actions))
+
+    def bind(self, context: Context) -> Constraint:
+        self._require_spaces(context.observations.space, context.actions.space, "the shield")
+        if isinstance(self.fitted.model, np.ndarray):
+            return bound.TableBound(self, context)
+        if isinstance(context.actions, BoxActions):
+            return bound.BoxBound(self, context)
+        return bound.ChoiceBound(self, context)
+
+    def _require_like(self, log: Transitions) -> None:
+        _require_log(log)
+        self._require_spaces(log.observation_space, log.action_space, "this log")
+
+    def _require_spaces(self, observations: Any, actions: Any, other: str) -> None:
+        fit = self.fitted
+        for what, own, given in (
+            ("observation", fit.observation_space, observations),
+            ("action", fit.action_space, actions),
+        ):
+            if _layout(own, what) != _layout(given, what):
+                raise ConfigError(
+                    f"constraint {self.name!r} was fitted to {what}s in {own}, but {other} has "
+                    f"{given}. For a log from arrays or a table, give {what}_space= (or --env)"
+                )
+
+
+def _layout(space: spaces.Space[Any], what: str) -> Any:
+    """Return what two spaces must share for one model to serve both. Bounds do not count."""
+    if isinstance(space, spaces.Dict):
+        return {key: _layout(part, what) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return [_layout(part, what) for part in space]
+    if isinstance(space, spaces.Discrete):
+        return ("Discrete", int(space.n), int(space.start))
+    if what == "observation" or isinstance(space, spaces.Box):
+        return space.shape
+    choices = action_set(space)
+    return ("choices", choices.low.tolist(), choices.high.tolist())
+
+
+def _require_log(log: Any) -> None:
+    if not isinstance(log, Transitions):
+        raise InvalidInput(
+            "the log must be an sk.Transitions, from sk.record, Transitions.load or "
+            f"Transitions.from_table; received {show(log)}"
+        )
+
+
+def _require_callable(cost: Any) -> None:
+    if not callable(cost):
+        raise InvalidInput(f"cost must be a function of observations; received {show(cost)}")

@@ -1,0 +1,260 @@
+"""From a log to a calibrated model: split, fit, set the margin, and judge the result."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from pydantic import Field
+
+from shieldkit import Config, InvalidInput, ShieldWarning, Transitions
+from shieldkit.spaces import Actions, DiscreteActions, action_set, trees
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.learned_linear.report import (
+    Report,
+    SignalQuality,
+    root_mean_square,
+)
+from shieldkit_plugins.constraints.learned_linear.signals import Cost, finite_signals
+from shieldkit_plugins.fitting.conformal import conformal_bound, held_out_size
+from shieldkit_plugins.fitting.features import action_features, observation_features, one_hot
+from shieldkit_plugins.fitting.split import split_episodes
+from shieldkit_plugins.fitting.variety import require_variety
+
+if TYPE_CHECKING:
+    from shieldkit_plugins.constraints.learned_linear.gains import Gains
+
+#: The conformal bound is widened by this factor: a hostile policy rides the limit at every step,
+#: so it meets the rare errors far more often than the log did.
+WIDENING = 1.25
+#: This share of the action's effect is added to the margin, for states that the log lacks.
+RESERVE = 0.1
+#: A signal is refused if the action's effect is no more than this share of its change.
+MIN_EFFECT = 0.05
+#: Fitting warns if a signal cannot be kept from rising in this share of the steps near its limit.
+MAX_UNSTOPPABLE = 0.2
+#: The most pairs of a `Discrete` observation and an action in a table.
+MAX_TABLE_PAIRS = 2**24
+#: The most steps times features that the networks are fitted to.
+MAX_NUMBERS = 2**29
+LOOK_AHEAD = "Use a constraint that looks ahead: BackupRollout or Barrier"
+
+
+class Settings(Config):
+    """The options of `LearnedLinear.fit` that are kept for a refit."""
+
+    miss_rate: float
+    seed: int = Field(ge=0, lt=2**63)
+    hidden: int = Field(ge=1, le=4096)
+    updates: int = Field(ge=10)
+    untried: Literal["worst", "unchanged"]
+
+
+@dataclass(frozen=True)
+class Fit:
+    """All that one fit gives. `model` is `Gains`, or a table [states, actions, k] of changes.
+
+    `probes` are a few observations and `probe_signals` their signals, by which a loaded model
+    recognises its cost function.
+    """
+
+    observation_space: spaces.Space[Any]
+    action_space: spaces.Space[Any]
+    model: Gains | Array
+    report: Report
+    settings: Settings
+    probes: Any
+    probe_signals: Array
+
+
+class _Judged(NamedTuple):
+    """A model, with its held-out predictions [B, k] without and with the margin."""
+
+    kind: str
+    model: Gains | Array
+    predicted: Array
+    bounds: Array
+    effect: Array
+    least: Array  #: the predicted change under the action that lowers each signal most
+
+
+def fit_log(
+    log: Transitions,
+    cost: Cost,
+    settings: Settings,
+    device: Any,
+    progress: Callable[[int], None] | None,
+) -> Fit:
+    held_out = held_out_size(len(log), settings.miss_rate)
+    train, held = split_episodes(log.episodes, held_out, settings.seed)
+    before, after = (finite_signals(cost, x) for x in (log.observations, log.next_observations))
+    changes, actions = after - before, action_set(log.action_space)
+    if isinstance(log.observation_space, spaces.Discrete) and isinstance(actions, DiscreteActions):
+        require_variety(log)
+        judged = _table(log, log.observation_space, actions, changes, train, held, settings)
+    else:
+        judged = _networks(log, actions, changes, train, held, settings, device, progress)
+
+    near = before[held] >= np.quantile(before[held], 0.9, axis=0)
+    figures = (
+        root_mean_square(changes[held]),
+        root_mean_square(changes[held] - judged.predicted),
+        judged.effect,
+        (judged.bounds - judged.predicted).mean(axis=0),
+        np.maximum(before, after).max(axis=0),
+        ((judged.least > 0) & near).sum(axis=0) / near.sum(axis=0),
+    )
+    qualities = tuple(SignalQuality(*column) for column in np.stack(figures, axis=1).tolist())
+    _require_control(qualities, warn=judged.kind != "table")
+    misses = int((changes[held] > judged.bounds).any(axis=1).sum())
+    report = Report(judged.kind, len(log), len(held), settings.miss_rate, misses, qualities)
+    spaced = np.linspace(0, len(log) - 1, 16).astype(int)
+    probes = np.unique(np.concatenate([spaced, after.argmin(axis=0), after.argmax(axis=0)]))
+    return Fit(
+        log.observation_space,
+        log.action_space,
+        judged.model,
+        report,
+        settings,
+        trees.take(log.next_observations, probes),
+        after[probes],
+    )
+
+
+def _require_control(qualities: tuple[SignalQuality, ...], warn: bool) -> None:
+    for index, signal in enumerate(qualities):
+        if not signal.change:
+            raise InvalidInput(
+                f"signal {index} never changes in the held-out steps, so the action has no "
+                "measurable effect on it; make the cost a distance to the limit, and not a flag"
+            )
+        if not signal.effect > MIN_EFFECT * signal.change:
+            raise InvalidInput(
+                f"the action has no measurable effect on signal {index} within one step: it "
+                f"accounts for {signal.effect / signal.change:.1%} of the change, so a one-step "
+                f"shield would act too late. {LOOK_AHEAD}"
+            )
+    for index, signal in enumerate(qualities):
+        if warn and signal.unstoppable > MAX_UNSTOPPABLE:
+            warnings.warn(
+                f"no action keeps signal {index} from rising in {signal.unstoppable:.0%} of the "
+                f"logged steps nearest its limit, so the shield will meet dead ends. {LOOK_AHEAD}",
+                ShieldWarning,
+                stacklevel=4,
+            )
+
+
+def _networks(
+    log: Transitions,
+    space: Actions,
+    changes: Array,
+    train: Array,
+    held: Array,
+    settings: Settings,
+    device: Any,
+    progress: Callable[[int], None] | None,
+) -> _Judged:
+    from shieldkit_plugins.constraints.learned_linear.gains import Training, fit_gains  # numba
+
+    breadth = observation_features(log.observation_space, log[:1].observations).shape[1]
+    if len(log) * breadth > MAX_NUMBERS:
+        raise InvalidInput(
+            f"{len(log):,} steps of {breadth:,} features are more than the limit of "
+            f"{MAX_NUMBERS:,} numbers; fit to part of the log, such as log[:{MAX_NUMBERS // breadth}]"
+        )
+    require_variety(log, settings.seed, device)
+    features = observation_features(log.observation_space, log.observations)
+    actions = action_features(space, log.actions)
+    reach = np.stack([actions.min(axis=0), actions.max(axis=0)])
+    if isinstance(space, DiscreteActions):
+        _require_every_choice(space, log.actions[train])
+        reach[0] = -reach[1]  # so that a choice stays 0 or 1
+    elif np.isfinite(space.high - space.low).all():
+        reach = np.stack([space.low, space.high])
+    training = Training(settings.hidden, settings.updates, settings.seed, device, progress)
+    bare = fit_gains(features[train], actions[train], changes[train], reach, training)
+
+    unseen, taken = features[held], actions[held]
+    predicted = bare.changes(unseen, taken)
+    others = np.random.default_rng(settings.seed).permutation(taken)
+    effect = root_mean_square(predicted - bare.changes(unseen, others)) / np.sqrt(2)
+    # Errors are measured against what the training steps and the ensemble lead one to expect, so
+    # one bound serves all the signals together.
+    usual = root_mean_square(changes[train] - bare.changes(features[train], actions[train]))
+    usual = np.maximum(usual, 1e-9 * root_mean_square(changes) + 1e-150)
+    expected = bare.with_margins(usual, 1.0).changes(unseen, taken) - predicted
+    scores = ((changes[held] - predicted) / np.maximum(expected, usual)).max(axis=1)
+    factor = WIDENING * max(0.0, conformal_bound(scores, settings.miss_rate))
+    model = bare.with_margins(factor * usual + RESERVE * effect, factor)
+
+    normals, offsets = bare.halfspaces(unseen)
+    if isinstance(space, DiscreteActions):
+        axes = np.split(normals, np.cumsum(np.array(space.sizes[:-1], int) - 1), axis=2)
+        least = sum(axis.min(axis=2, initial=0.0) for axis in axes) - offsets
+    else:
+        least = np.minimum(normals * reach[0], normals * reach[1]).sum(axis=2) - offsets
+    kind = "network" if len(model.first) else "linear"
+    return _Judged(kind, model, predicted, model.changes(unseen, taken), effect, least)
+
+
+def _require_every_choice(space: DiscreteActions, actions: Array) -> None:
+    counts = np.split(one_hot(space, actions).sum(axis=0), np.cumsum(space.sizes[:-1]))
+    for axis, (first, count) in enumerate(zip(space.low.ravel(), counts, strict=True)):
+        if not count.all():
+            where = f" on axis {axis}" if len(counts) > 1 else ""
+            raise InvalidInput(
+                f"action {first + count.argmin()}{where} is never taken in the steps that are "
+                "trained on, so its effect is unknown; record with explore=0.3"
+            )
+
+
+def _table(
+    log: Transitions,
+    states: spaces.Discrete[Any],
+    space: DiscreteActions,
+    changes: Array,
+    train: Array,
+    held: Array,
+    settings: Settings,
+) -> _Judged:
+    """With one-hot states and actions, Eq. 18 falls apart into one problem for each pair."""
+    shape = int(states.n), space.count, changes.shape[1]
+    if shape[0] * shape[1] > MAX_TABLE_PAIRS:
+        raise InvalidInput(
+            f"{shape[0]:,} observations by {shape[1]:,} actions are more than the limit of "
+            f"{MAX_TABLE_PAIRS:,} pairs; describe the observation by a Box of features"
+        )
+    state = log.observations - int(states.start)
+    pair = state * space.count + space.index(log.actions)
+
+    def largest(rows: Array) -> tuple[Array, Array]:
+        table = np.full((shape[0] * shape[1], shape[2]), -np.inf)
+        np.maximum.at(table, pair[rows], changes[rows])
+        tried = np.isfinite(table[:, 0])
+        table[~tried] = np.abs(changes[rows]).max(axis=0) if settings.untried == "worst" else 0.0
+        return table, tried
+
+    table, tried = largest(train)
+    predicted = table[pair[held]]
+    if settings.untried == "unchanged":  # a guess, for which no rate is claimed
+        predicted = np.where(tried[pair[held], None], predicted, changes[held])
+    unit = root_mean_square(changes) + 1e-150
+    scores = ((changes[held] - predicted) / unit).max(axis=1)
+    margin = WIDENING * max(0.0, conformal_bound(scores, settings.miss_rate)) * unit
+
+    # The held-out steps go in too: a fall that the log holds must not be forgotten.
+    table, tried = largest(np.arange(len(log)))
+    effect = root_mean_square(_means_by(pair, changes) - _means_by(state, changes))
+    least = table.reshape(shape).min(axis=1)[state[held]]
+    table[tried | (settings.untried == "worst")] += margin
+    return _Judged("table", table.reshape(shape), predicted, predicted + margin, effect, least)
+
+
+def _means_by(groups: Array, values: Array) -> Array:
+    """Replace each row of `values` by the mean of its group."""
+    counts = np.bincount(groups)[groups]
+    return np.stack([np.bincount(groups, column)[groups] / counts for column in values.T], axis=1)

@@ -1,0 +1,140 @@
+"""The change of each signal as `b(x) + d(x) @ u`, by least squares (Eq. 17 and 18 of Ge et al.).
+
+A linear drift b and constant gains d are solved for exactly. If they leave anything unexplained, an
+ensemble of networks learns the rest, and its disagreement widens the margin where the log is thin.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.learned_linear.kernel import evaluate
+from shieldkit_plugins.constraints.learned_linear.report import root_mean_square
+from shieldkit_plugins.fitting.features import standardised
+
+MEMBERS = 4
+# A linear fit that leaves less than this share of the change has left only rounding.
+_EXACT = 1e-4
+
+
+class Gains(NamedTuple):
+    """A fitted model of f features, k signals and n action features. Layers have the bias last.
+
+    Both parts give `k * (n + 1)` terms: for each signal its gains and then its drift.
+
+    Attributes:
+        linear: [f + 1, terms].
+        first: [members, f + 1, hidden]. There are no members if the linear part is exact.
+        second: [members, hidden + 1, hidden].
+        third: [members, hidden + 1, terms].
+        action_scale: [2, n]. The gains apply to `(action - action_scale[0]) * action_scale[1]`.
+        margins: [2, k]. A margin is `margins[0] + margins[1] * disagreement`.
+    """
+
+    linear: Array
+    first: Array
+    second: Array
+    third: Array
+    action_scale: Array
+    margins: Array
+
+    def changes(self, features: Array, actions: Array) -> Array:
+        """Return the predicted changes [B, k], margins included."""
+        normals, offsets = self.halfspaces(features)
+        changes: Array = np.einsum("bkn,bn->bk", normals, actions) - offsets
+        return changes
+
+    def halfspaces(self, features: Array) -> tuple[Array, Array]:
+        """Return G and h of the change alone, as if every signal were at its limit."""
+        return evaluate(features, np.zeros((len(features), self.margins.shape[1])), *self)
+
+    def with_margins(self, fixed: Any, factor: Any) -> Gains:
+        margins = np.empty_like(self.margins)
+        margins[0], margins[1] = fixed, factor
+        return self._replace(margins=margins)
+
+    def require_consistent(self) -> None:
+        """Raise `ValueError` unless the arrays fit together. The kernel checks no index."""
+        (members, inputs, hidden), width = self.first.shape, self.action_scale.shape[1]
+        count = self.margins.shape[1]
+        terms = count * (width + 1)
+        layers = (
+            (members, inputs, hidden),
+            (members, hidden + 1, hidden),
+            (members, hidden + 1, terms),
+        )
+        if [array.shape for array in self] != [(inputs, terms), *layers, (2, width), (2, count)]:
+            raise ValueError("its arrays do not fit together")
+
+
+class Training(NamedTuple):
+    """The options of the networks."""
+
+    hidden: int
+    updates: int
+    seed: int
+    device: Any
+    progress: Callable[[int], None] | None
+
+
+def fit_gains(
+    features: Array, actions: Array, changes: Array, reach: Array, training: Training
+) -> Gains:
+    """Fit a model with no margins. `reach` [2, n] is the least and the greatest action."""
+    inputs, mean, factor = standardised(features)
+    half = (reach[1] - reach[0]) / 2
+    action_scale = np.stack([reach.mean(axis=0), np.divide(1, half, out=0 * half, where=half > 0)])
+    regressors = np.hstack(
+        [(actions - action_scale[0]) * action_scale[1], np.ones((len(inputs), 1))]
+    )
+    (size, width), count, breadth = regressors.shape, changes.shape[1], inputs.shape[1]
+
+    design = np.hstack([inputs, regressors])
+    solution = np.linalg.lstsq(design, changes, rcond=1e-6)[0]
+    linear = np.zeros((breadth + 1, count, width))
+    linear[:-1, :, -1], linear[-1] = solution[:breadth], solution[breadth:].T
+    left = changes - design @ solution
+    unit = root_mean_square(left)
+
+    terms = count * width
+    layers = [np.zeros((0, breadth + 1, 0)), np.zeros((0, 1, 0)), np.zeros((0, 1, terms))]
+    if (unit > _EXACT * root_mean_square(changes)).any():
+        targets = np.divide(left, unit, out=np.zeros((size, count)), where=unit > 0)
+        layers = _train(inputs, regressors, targets, training)
+        layers[2] *= np.repeat(unit, width)
+
+    def on_raw_features(layer: Array) -> Array:
+        layer[..., :-1, :] *= factor[:, None]
+        layer[..., -1, :] -= mean @ layer[..., :-1, :]
+        return layer
+
+    first, second, third = layers
+    return Gains(
+        on_raw_features(linear.reshape(breadth + 1, terms)),
+        on_raw_features(first),
+        second,
+        third,
+        action_scale,
+        np.zeros((2, count)),
+    )
+
+
+def _train(inputs: Array, regressors: Array, targets: Array, training: Training) -> list[Array]:
+    from shieldkit_plugins.fitting.ensemble import Ensemble, torch_device  # loads torch
+
+    count, width = targets.shape[1], regressors.shape[1]
+    device = torch_device(training.device)
+    networks = Ensemble(
+        MEMBERS, inputs.shape[1], training.hidden, count * width, training.seed, device
+    )
+
+    def errors(inputs: Any, regressors: Any, targets: Any) -> Any:
+        terms = networks(inputs).unflatten(-1, (count, width))
+        return (terms * regressors[:, :, None]).sum(-1) - targets
+
+    networks.train(errors, [inputs, regressors, targets], training.updates, training.progress)
+    return networks.weights()

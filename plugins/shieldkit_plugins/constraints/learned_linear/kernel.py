@@ -1,0 +1,69 @@
+"""The fitted networks, evaluated in numba: for one row, a torch call costs far more than this."""
+
+from __future__ import annotations
+
+import numba
+import numpy as np
+
+from shieldkit.spaces.trees import Array
+
+
+@numba.njit(cache=True, inline="always")
+def _layer(weights: Array, inputs: Array, outputs: Array, rectify: bool) -> None:
+    """Set `outputs` to `inputs @ weights[:-1] + weights[-1]`, with a ReLU on the inputs if asked."""
+    for j in range(len(outputs)):
+        outputs[j] = weights[len(inputs), j]
+    for i in range(len(inputs)):
+        value = inputs[i]
+        if rectify and value <= 0:
+            continue
+        for j in range(len(outputs)):
+            outputs[j] += value * weights[i, j]
+
+
+@numba.njit(cache=True)
+def evaluate(
+    features: Array,
+    signals: Array,
+    linear: Array,
+    first: Array,
+    second: Array,
+    third: Array,
+    action_scale: Array,
+    margins: Array,
+) -> tuple[Array, Array]:
+    """Return G [B, k, n] and h [B, k], so that `G @ action - h` bounds the next signals.
+
+    The arguments after `signals` are the fields of `Gains`.
+    """
+    size, count = signals.shape
+    if features.shape != (size, len(linear) - 1) or count != margins.shape[1]:
+        raise ValueError("the observations or the signals are not shaped as they were in the fit")
+    members, hidden, width = len(first), first.shape[2], action_scale.shape[1]
+    normals, offsets = np.empty((size, count, width)), np.empty((size, count))
+    terms = np.empty((members + 1, linear.shape[1]))
+    lower, upper = np.empty(hidden), np.empty(hidden)
+    for row in range(size):
+        _layer(linear, features[row], terms[members], False)
+        for member in range(members):
+            _layer(first[member], features[row], lower, False)
+            _layer(second[member], lower, upper, True)
+            _layer(third[member], upper, terms[member], True)
+        for signal in range(count):
+            bound, variance = signals[row, signal], 0.0
+            for j in range(width + 1):
+                place = signal * (width + 1) + j
+                mean = 0.0
+                for member in range(members):
+                    mean += terms[member, place] / members
+                for member in range(members):
+                    variance += (terms[member, place] - mean) ** 2 / members
+                term = terms[members, place] + mean
+                if j == width:
+                    bound += term
+                else:
+                    normals[row, signal, j] = gain = term * action_scale[1, j]
+                    bound -= gain * action_scale[0, j]
+            margin = margins[0, signal] + margins[1, signal] * np.sqrt(variance)
+            offsets[row, signal] = -(bound + margin)
+    return normals, offsets

@@ -1,0 +1,65 @@
+"""A fit as a model file. The cost function is code, so it is not stored, only recognised."""
+
+from __future__ import annotations
+
+import itertools
+import os
+
+import numpy as np
+
+from shieldkit import InvalidInput
+from shieldkit.audit.encoding import describe_space
+from shieldkit.model_files import load_model, reading, save_model
+from shieldkit.spaces import trees
+from shieldkit.spaces.trees import Array
+from shieldkit.transitions.layout import from_leaves, space_from
+from shieldkit_plugins.constraints.learned_linear.fit import Fit, Settings
+from shieldkit_plugins.constraints.learned_linear.report import Report
+from shieldkit_plugins.constraints.learned_linear.signals import Cost, finite_signals
+
+KIND = "learned_linear"
+FORMAT = 1
+
+
+def save_fit(path: str | os.PathLike[str], fit: Fit) -> None:
+    arrays = {"table": fit.model} if isinstance(fit.model, np.ndarray) else fit.model._asdict()
+    arrays |= {f"probes.{i}": leaf for i, leaf in enumerate(trees.leaves(fit.probes))}
+    metadata = {
+        "observation_space": describe_space(fit.observation_space),
+        "action_space": describe_space(fit.action_space),
+        "settings": fit.settings.model_dump(),
+        "report": fit.report.as_dict(),
+    }
+    save_model(path, KIND, FORMAT, arrays | {"probe_signals": fit.probe_signals}, metadata)
+
+
+def load_fit(path: str | os.PathLike[str], cost: Cost) -> Fit:
+    _, _, arrays, metadata = load_model(path, KIND, FORMAT)
+    with reading(path):
+        model: Gains | Array
+        if "table" in arrays:
+            model = arrays["table"]
+        else:
+            from shieldkit_plugins.constraints.learned_linear.gains import Gains  # loads numba
+
+            model = Gains(*(arrays[name].astype(np.float64) for name in Gains._fields))
+            model.require_consistent()
+        observation_space = space_from(metadata["observation_space"])
+        fit = Fit(
+            observation_space,
+            space_from(metadata["action_space"]),
+            model,
+            Report.from_dict(metadata["report"]),
+            Settings(**metadata["settings"]),
+            from_leaves(observation_space, (arrays[f"probes.{i}"] for i in itertools.count())),
+            arrays["probe_signals"],
+        )
+    # The model predicts changes, so it still holds for a limit that has only been moved.
+    now, then = finite_signals(cost, fit.probes), fit.probe_signals
+    tolerance = 1e-5 * (np.abs(now).max() + np.abs(then).max(axis=0))
+    if now.shape != then.shape or (np.ptp(now - then, axis=0) > tolerance).any():
+        raise InvalidInput(
+            f"{path} was fitted to another cost function; give that one, or fit again. Only a "
+            "constant may be added to a signal"
+        )
+    return fit

@@ -1,0 +1,1 @@
+"""What every model that is fitted to a log needs, whatever its kind."""
