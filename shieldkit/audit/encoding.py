@@ -3,30 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from datetime import datetime
 from math import isfinite
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from shieldkit.decision import Status
+
+FORMAT = 1
+#: The log's word for each `Status`, by its value.
+STATUSES = tuple(status.name.lower() for status in Status)
+
 
 def plain(value: Any) -> Any:
     """Return `value` as lists, dicts, strings and finite Python numbers."""
     kind = type(value)
-    if kind is int or kind is str or value is None or kind is bool:
+    if value is None or kind is bool:
         return value
-    if isinstance(value, float):
+    if isinstance(value, float | np.floating):
         if isfinite(value):
             return float(value)
         return "NaN" if value != value else "Infinity" if value > 0 else "-Infinity"
-    if isinstance(value, np.ndarray | np.generic):
-        exact = value.dtype.kind in "iub" or (value.dtype.kind == "f" and np.isfinite(value).all())
-        return value.tolist() if exact else plain(value.tolist())
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if kind is int and -(2**63) <= value < 2**64:
+        return value
+    if kind is list or isinstance(value, list | tuple):
         return [plain(item) for item in value]
-    return str(value)
+    if kind is dict or isinstance(value, Mapping):
+        return {plain(str(key)): plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "c":
+        return value.tolist() if value.dtype.kind in "iub" else plain(value.tolist())
+    text = value.isoformat() if isinstance(value, datetime) else str(value)
+    # A lone surrogate, as in an undecodable file name, has no UTF-8 form.
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def describe_space(space: spaces.Space[Any]) -> dict[str, Any]:
