@@ -1,0 +1,1 @@
+"""Constraints that look ahead through a dynamics function."""

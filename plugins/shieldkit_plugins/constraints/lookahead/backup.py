@@ -1,0 +1,162 @@
+"""Allow an action if a backup controller could keep things safe after it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shieldkit import Context, Linearization
+from shieldkit.differences import differentiate
+from shieldkit.spaces import BoxActions, trees
+from shieldkit.spaces.numbers import show
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.lookahead.predictive import Predictive
+from shieldkit_plugins.constraints.lookahead.rollouts import Rollouts
+
+MAX_HORIZON = 100_000
+
+
+class BackupRollout(Predictive):
+    """Allows an action if `backup`, taking over one step later, stays safe for the horizon.
+
+    Every function takes a batch of observations, in float64 and int64.
+
+    Args:
+        step: `step(observations, actions)` predicts the next observations. If it has a method
+            `error_margin(cost, horizon)`, that gives the default `margin`; an attribute
+            `error_tolerance` gives the default `tolerance`.
+        cost: `cost(observations)` gives [B] or [B, k]; `<= 0` is safe.
+        backup: `backup(observations)` gives actions. `Box` actions are clipped to the bounds.
+        horizon: How many observations ahead are judged; 1 is the next one alone.
+        terminal: A set from which the backup stays safe for ever, as costs (`<= 0` is inside) or as
+            bools (True is inside). A rollout must reach it within the horizon, and ends there.
+        margin: How far disturbances and model error may raise the costs along a rollout: a number,
+            or one for each cost. Only the backup's own action may use this reserve.
+        tolerance: How far an observation may be from its prediction before the model is reported
+            as wrong: a number, or one for each element.
+        rounding: The relative error of observations to allow for. The default suits their dtype.
+        labels: A name for each cost, for explanations.
+    """
+
+    def __init__(
+        self,
+        step: Callable[[Any, Array], Any],
+        cost: Callable[[Any], Any],
+        backup: Callable[[Any], Any],
+        horizon: int,
+        *,
+        terminal: Callable[[Any], Any] | None = None,
+        margin: ArrayLike | None = None,
+        tolerance: ArrayLike | None = None,
+        rounding: float | None = None,
+        labels: Sequence[str] | None = None,
+        name: str = "backup_rollout",
+    ) -> None:
+        self.name = name
+        whole = isinstance(horizon, int | np.integer) and not isinstance(horizon, bool)
+        if not (whole and 1 <= horizon <= MAX_HORIZON):
+            raise self._refusal("horizon", f"a whole number from 1 to {MAX_HORIZON:,}", horizon)
+        self.horizon = int(horizon)
+        self._backup = self._function("backup", backup)
+        self._terminal = None if terminal is None else self._function("terminal", terminal)
+        super().__init__(
+            step,
+            cost,
+            margin=margin,
+            tolerance=tolerance,
+            rounding=rounding,
+            labels=labels,
+            name=name,
+        )
+
+    def cost(self, observations: Any, actions: Array) -> Array:
+        """Return the highest of each cost along the rollout, and then the terminal set's."""
+        states = self._model.layout.states(observations, len(actions))
+        with np.errstate(all="ignore"):
+            bare, costs = self._judged(states, actions)
+            if (costs > 0).any():
+                # An earlier step kept the reserve for the backup, so the backup may spend it.
+                rows = np.flatnonzero((costs > 0).any(axis=1) & (bare <= 0).all(axis=1))
+                if len(rows):
+                    same = self._rollouts.actions(states[rows]) == actions[rows]
+                    rows = rows[same.reshape(len(rows), -1).all(axis=1)]
+                    costs[rows] = bare[rows]
+        return costs
+
+    def linearize(self, observations: Any, actions: Array) -> Linearization:
+        # The default would difference across the exception that `cost` makes for the backup.
+        box, states = self._model.actions, self._model.layout.states(observations, len(actions))
+        assert isinstance(box, BoxActions)
+        with np.errstate(all="ignore"):
+            costs, slopes = differentiate(
+                lambda rows, points: self._judged(states[rows], points)[1], actions, box
+            )
+        return Linearization(costs, np.where(np.isfinite(slopes), slopes, 0.0))
+
+    def safe_action(self, observations: Any) -> Array:
+        states = self._model.layout.states(observations, trees.size(observations))
+        return self._rollouts.actions(states)
+
+    def explain(self, observation: Any, action: Any) -> str | None:
+        model, rollouts = self._model, self._rollouts
+        with np.errstate(all="ignore"):
+            first = model.advance(self._lifted(observation), np.array([action]))
+            path = np.vstack([first, *rollouts.follow(first, self.horizon - 1)])
+            reached = np.flatnonzero(rollouts.away(path) <= 0) if self._terminal else []
+            costs = model.costs(path[: reached[0] + 1] if len(reached) else path)
+            reserve = model.costs_and_rounding(first)[1] + self.margin
+        for verb, excess in (("is violated", costs), ("comes within its margin", costs + reserve)):
+            if len(steps := np.flatnonzero((excess > 0).any(axis=1))):
+                step = int(steps[0])
+                column = int(np.nanargmax(excess[step]))
+                when = f"in {step + 1} steps, even if the backup takes over after this one"
+                return (
+                    f"{self._label(column, costs.shape[1])} {verb} "
+                    f"{when if step else 'at the next step'} (cost {costs[step, column]:.3g})"
+                )
+        if self._terminal and not len(reached):
+            return f"the backup does not reach the terminal set within {self.horizon} steps"
+        return None
+
+    def findings(self) -> list[str]:
+        """Test the promise of the terminal set, where rollouts from sampled states reach it."""
+        if self._terminal is None:
+            return []
+        model, rollouts = self._model, self._rollouts
+        count = max(4, min(256, 2**20 // (self.horizon * model.layout.size)))
+        with np.errstate(all="ignore"):
+            starts = model.layout.states(self._samples(count), count)
+            path = np.concatenate([starts[None], rollouts.follow(starts, 2 * self.horizon)])
+            flat = path.reshape(-1, model.layout.size)
+            costs = model.costs(flat).max(axis=1).reshape(-1, count)
+            inside = (rollouts.away(flat).reshape(-1, count) <= 0) & (costs <= 0)
+        broken = np.logical_or.accumulate(inside) & (costs > 0)
+        for step, row in np.argwhere(broken)[:1].tolist():
+            entry = int(np.flatnonzero(inside[:step, row])[-1])
+            return [
+                f"the backup does not keep the terminal set safe: from {show(path[entry, row])}, "
+                f"inside it, the model is unsafe {step - entry} step(s) later; make the set smaller"
+            ]
+        return []
+
+    def _fit(self, context: Context) -> None:
+        super()._fit(context)
+        self._rollouts = Rollouts(self._model, self._backup, self._terminal, self.horizon)
+
+    def _warm(self) -> None:
+        with np.errstate(all="ignore"):
+            self._rollouts.warm(self._model.layout.states(self._samples(3), 3))
+        super()._warm()
+
+    def _judged(self, states: Array, actions: Array) -> tuple[Array, Array]:
+        """Return the costs of the rollouts without the reserve, and with it."""
+        following = self._model.advance(states, actions.copy())
+        costs, rounding = self._model.costs_and_rounding(following)
+        bare, away = self._rollouts.worst(following, costs)
+        costs = bare + rounding + self._margins(bare.shape[1])
+        if self._terminal is None:
+            return bare, costs
+        return np.concatenate([bare, away[:, None]], 1), np.concatenate([costs, away[:, None]], 1)

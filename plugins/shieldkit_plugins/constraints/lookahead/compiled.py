@@ -1,0 +1,44 @@
+"""The rollout's loop in machine code, for a `step` and a `backup` that numba has compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numba
+import numpy as np
+
+from shieldkit.spaces.trees import Array
+
+
+@lru_cache(maxsize=16)
+def compiled_loop(step: Any, backup: Any, cast: Any) -> Callable[..., bool]:
+    """Return `loop(states, low, high, path, taken)`, which fills the last two.
+
+    Float actions are clipped to the flat bounds and rounded to the type `cast`. The result is False
+    if a function returned a wrong shape. The loop holds the user's functions, so numba cannot keep
+    it on disk; scalar assignments keep it quick to compile.
+    """
+    bounded = np.issubdtype(cast, np.floating)
+
+    def loop(states: Array, low: Array, high: Array, path: Array, taken: Array) -> bool:
+        for index in range(len(path)):
+            asked, actions = backup(states.copy()), taken[index]
+            if asked.shape != actions.shape:
+                return False
+            for at, value in enumerate(asked.flat):
+                actions.flat[at] = value
+                if bounded and value == value:
+                    actions.flat[at] = cast(
+                        min(max(value, low[at % len(low)]), high[at % len(low)])
+                    )
+            following = step(states.copy(), actions.copy())
+            if following.shape != states.shape:
+                return False
+            states = path[index]
+            for at, value in enumerate(following.flat):
+                states.flat[at] = value
+        return True
+
+    return numba.njit(loop)  # type: ignore[no-any-return]

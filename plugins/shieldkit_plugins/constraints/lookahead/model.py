@@ -1,0 +1,116 @@
+"""The user's `step` and `cost`: called with copies, their results checked, their error bounded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shieldkit import ComponentError, Context
+from shieldkit.spaces import BoxActions
+from shieldkit.spaces.numbers import show
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.lookahead.layout import Layout
+
+# Rounding is allowed for as this many units in the last place, since a rollout amplifies it.
+_ULPS = 128
+# A cost's slopes are probed along at most this many directions; longer states share them.
+_PROBES = 32
+
+
+class BadResult(ComponentError):
+    """One of the user's functions returned something of the wrong shape or type."""
+
+
+class Model:
+    """A dynamics function and a cost, over states [B, n].
+
+    Attributes:
+        rounding: The relative error of an observation that is put down to floating point.
+    """
+
+    def __init__(
+        self,
+        step: Callable[[Any, Array], Any],
+        cost: Callable[[Any], Any],
+        context: Context,
+        label: str,
+        rounding: float | None,
+    ) -> None:
+        self.step, self.cost, self.label = step, cost, label
+        self.actions = context.actions
+        self.layout = layout = Layout(context.observations.space, label)
+        if rounding is None:
+            dtypes = [*layout.dtypes, self.actions.dtype]
+            coarsest = max((float(np.finfo(d).eps) for d in dtypes if d.kind == "f"), default=0.0)
+            rounding = min(max(_ULPS * coarsest, 1e-9), 4e-3)
+        self.rounding = rounding
+        count = min(layout.size, _PROBES)
+        # The first probe moves nothing.
+        chosen = np.arange(layout.size) % count == np.arange(-1, count)[:, None]
+        self._probes = (rounding * (chosen & layout.real))[:, None]
+
+    def call(self, name: str, function: Callable[..., Any], states: Array, *more: Array) -> Any:
+        """Call a function of the user's on the observations that these states stand for."""
+        try:
+            return function(self.layout.observations(states), *more)
+        except Exception as error:
+            raise ComponentError(
+                f"{self.label} raised {type(error).__name__} in {name}, which is given a batch "
+                f"of {len(states)} observations: {error}"
+            ) from error
+
+    def bad(self, name: str, result: Any, expected: object) -> BadResult:
+        shape = getattr(result, "shape", None)
+        got = show(result) if shape is None else f"{result.dtype} of shape {tuple(shape)}"
+        return BadResult(f"{self.label} returned {got} from {name}; {expected}")
+
+    def advance(self, states: Array, actions: Array) -> Array:
+        """Return the states that follow these actions, which `step` is free to edit."""
+        result = self.call("step", self.step, states, actions)
+        try:
+            return self.layout.states(result, len(states))
+        except ValueError as error:
+            raise self.bad("step", result, f"{error}, the next observations") from None
+
+    def costs(self, states: Array) -> Array:
+        """Return [B, k]. A state that holds NaN has costs of NaN, whatever `cost` says."""
+        return self.columns("cost", self.call("cost", self.cost, states), states)
+
+    def columns(self, name: str, result: Any, states: Array) -> Array:
+        """Return a function's result as new costs [B, k]."""
+        array, size = np.asarray(result), len(states)
+        if (
+            array.dtype.kind not in "fiu"
+            or array.shape[:1] != (size,)
+            or array.ndim > 2
+            or not array.size
+            or np.ma.is_masked(result)
+        ):
+            expected = f"expected numbers of shape ({size},) or ({size}, k), where <= 0 is safe"
+            raise self.bad(name, result, expected)
+        costs = array.astype(np.float64).reshape(size, -1)
+        if (unknown := np.isnan(states)).any():
+            costs[unknown.any(axis=1)] = np.nan
+        return costs
+
+    def costs_and_rounding(self, states: Array) -> tuple[Array, Array]:
+        """Return the costs, and how far rounding of the states could move them, each [B, k].
+
+        It is measured, so that it suits any unit of cost.
+        """
+        probes = states + self._probes * np.maximum(np.abs(states), self.layout.unit)
+        probes[0] = states
+        costs = self.costs(probes.reshape(-1, states.shape[1]))
+        costs = costs.reshape(len(probes), len(states), -1)
+        moved = np.abs(costs[1:] - costs[0]).sum(axis=0)
+        return costs[0], np.where(moved < np.inf, moved, 0.0)
+
+    def executable(self, actions: Array) -> Array:
+        """Return actions as the environment would receive them, in float64 or int64."""
+        space = self.actions
+        if isinstance(space, BoxActions):
+            low, high = space.low.reshape(space.shape), space.high.reshape(space.shape)
+            actions = np.minimum(np.maximum(actions, low), high).astype(space.dtype, copy=False)
+        return actions.astype(space.argument_dtype, copy=False)

@@ -1,0 +1,171 @@
+"""Following the backup controller through the model, for many states at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shieldkit import InvalidInput
+from shieldkit.spaces import BoxActions
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.lookahead.model import BadResult, Model
+
+# Costs are asked for a stretch of steps at once, of about this many elements: enough to spread
+# the cost of a call, and few enough to stay in the cache.
+_STRETCH_ELEMENTS = 2**14
+# Most rollouts that can end early end soon, so stretches start short and grow.
+_FIRST_STRETCH = 4
+_FIRST_COMPILED_STRETCH = 64
+
+
+class Rollouts:
+    """Rollouts of `horizon` states, which end early where they reach the terminal set."""
+
+    def __init__(
+        self,
+        model: Model,
+        backup: Callable[[Any], Any],
+        terminal: Callable[[Any], Any] | None,
+        horizon: int,
+    ) -> None:
+        self.model, self.backup, self.terminal, self.horizon = model, backup, terminal, horizon
+        self._smooth = isinstance(model.actions, BoxActions)
+        self._kinds = "fiu" if self._smooth else "iub"
+        self._loop: Callable[..., bool] | None = None
+
+    def worst(self, states: Array, costs: Array) -> tuple[Array, Array]:
+        """Roll out from states that have these costs [B, k], and count as the first step.
+
+        Returns the highest of each cost on the way, [B, k], and the terminal set's cost at the
+        horizon, [B], which is -inf if the rollout ended sooner or there is no such set.
+        """
+        worst, away = np.full(costs.shape, -np.inf), np.full(len(states), -np.inf)
+        live, path, costs = np.arange(len(states)), states[None], costs[None]
+        left = self.horizon - 1
+        stretch = _FIRST_STRETCH if self._loop is None else _FIRST_COMPILED_STRETCH
+        if self._smooth and self.terminal is None:
+            stretch = left
+        while True:
+            ends = self._ends(path, costs, left, away, live)
+            if ends is not None:
+                costs[1:][ends[:-1]] = -np.inf
+            worst[live] = _highest(worst[live], costs)
+            states = path[-1]
+            if ends is not None:
+                live, states = live[~ends[-1]], states[~ends[-1]]
+            if not (left and len(live)):
+                break
+            count = min(left, stretch, max(1, _STRETCH_ELEMENTS // states.size))
+            left, stretch = left - count, 2 * stretch
+            path = self.follow(states, count)
+            costs = self.model.costs(path.reshape(-1, path.shape[2])).reshape(count, len(live), -1)
+        if np.isnan(away).any():
+            away[np.isnan(away) & (worst > 0).any(axis=1)] = -np.inf
+        return worst, away
+
+    def _ends(self, path: Array, costs: Array, left: int, away: Array, live: Array) -> Array | None:
+        """Return which rollouts have ended by each step of a stretch, [T, B], or None if none has.
+
+        It edits `costs` and `away` to what the endings make them.
+        """
+        ends = None
+        if self.terminal is not None:
+            distances = self.away(path.reshape(-1, path.shape[2])).reshape(len(path), -1)
+            ends = distances <= 0
+        if not self._smooth and (over := costs > 0).any():
+            # With no slope to find, harm ends a rollout. Harm that comes sooner ranks as worse.
+            costs += over * np.arange(left + len(path) - 1, left - 1, -1)[:, None, None]
+            harmed = _across(np.logical_or, over)
+            ends = harmed if ends is None else ends | harmed
+        if ends is not None:
+            ends = np.logical_or.accumulate(ends)
+            if self.terminal is not None and not left:
+                away[live] = np.where(ends[:-1].any(axis=0), -np.inf, distances[-1])
+        return ends
+
+    def follow(self, states: Array, count: int) -> Array:
+        """Return the next `count` states under the backup, [count, B, n]."""
+        model = self.model
+        path = np.empty((count, *states.shape))
+        taken = np.empty((count, len(states), *model.actions.shape), model.actions.argument_dtype)
+        if not self._followed_compiled(states, path, taken):
+            for index in range(count):
+                taken[index] = actions = self._asked(states)
+                path[index] = states = model.advance(states, actions)
+        self._require_members(taken.reshape(-1, *taken.shape[2:]))
+        return path
+
+    def actions(self, states: Array) -> Array:
+        """Return the backup's actions as they would be executed."""
+        actions = self._asked(states)
+        self._require_members(actions)
+        return actions
+
+    def away(self, states: Array) -> Array:
+        """Return the terminal set's worst cost, [B]; `<= 0` is inside."""
+        assert self.terminal is not None
+        result = self.model.call("terminal", self.terminal, states)
+        if np.asarray(result).dtype == bool:
+            result = np.where(result, -np.inf, 1.0)
+        return _across(np.maximum, self.model.columns("terminal", result, states))
+
+    def warm(self, states: Array) -> None:
+        """Check what the functions return, and compile the loop if numba has compiled them."""
+        self.follow(states, 1)
+        functions = self.model.step, self.backup
+        if self.model.layout.flat and all(hasattr(f, "py_func") for f in functions):
+            from shieldkit_plugins.constraints.lookahead.compiled import compiled_loop
+
+            self._loop = compiled_loop(*functions, self.model.actions.dtype.type)
+            self.follow(states, 1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_loop": None}
+
+    def _followed_compiled(self, states: Array, path: Array, taken: Array) -> bool:
+        if self._loop is None:
+            return False
+        space = self.model.actions
+        try:
+            return self._loop(states.copy(), space.low.ravel(), space.high.ravel(), path, taken)
+        except Exception:
+            self._loop = None  # the loop in Python will say which function is to blame, if any
+            return False
+
+    def _asked(self, states: Array) -> Array:
+        model = self.model
+        result = model.call("backup", self.backup, states)
+        actions, shape = np.asarray(result), (len(states), *model.actions.shape)
+        if actions.shape != shape or actions.dtype.kind not in self._kinds:
+            expected = f"expected shape {shape}, an action of {model.actions.space} for each row"
+            raise model.bad("backup", result, expected)
+        return model.executable(actions.copy())
+
+    def _require_members(self, actions: Array) -> None:
+        if not self._smooth:
+            try:
+                self.model.actions.parse(actions, len(actions), "each")
+            except InvalidInput as error:
+                label = self.model.label
+                raise BadResult(f"{label} returned a wrong action from backup: {error}") from None
+
+
+def _highest(so_far: Array, costs: Array) -> Array:
+    """Return the highest of `so_far` [B, k] and `costs` [T, B, k].
+
+    A model may diverge once things have gone wrong, so NaN counts only before the first harm.
+    """
+    highest: Array = np.maximum(so_far, costs.max(axis=0))
+    if np.isnan(highest).any():
+        harmed = np.logical_or.accumulate((costs > 0).any(axis=2)) | (so_far > 0).any(axis=1)
+        costs = np.where(np.isnan(costs) & harmed[..., None], -np.inf, costs)
+        highest = np.maximum(so_far, costs.max(axis=0))
+    return highest
+
+
+def _across(combine: np.ufunc, values: Array) -> Array:
+    """Reduce the last axis. NumPy is slow at a short last axis, and quick at the first."""
+    combined: Array = combine.reduce(values.T.copy()).T
+    return combined
