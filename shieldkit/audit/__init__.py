@@ -1,5 +1,50 @@
-"""The audit log."""
+"""The audit log: its options, and the tools that read it."""
+
+from typing import TYPE_CHECKING, Any
 
 from shieldkit.audit.options import Audit
+from shieldkit.hookspecs import resolved
 
-__all__ = ["Audit"]
+if TYPE_CHECKING:
+    from shieldkit.audit.explaining import Explanation, explain
+    from shieldkit.audit.page.rendering import report
+    from shieldkit.audit.reading import Damage, Log, schema
+    from shieldkit.audit.replaying import Change, Replay, replay
+    from shieldkit.audit.summarizing import Summary, summary
+
+# Loaded on first use: `import shieldkit` comes through here.
+_LAZY = {
+    "Change": "replaying",
+    "Damage": "reading",
+    "Explanation": "explaining",
+    "Log": "reading",
+    "Replay": "replaying",
+    "Summary": "summarizing",
+    "explain": "explaining",
+    "replay": "replaying",
+    "report": "page.rendering",
+    "schema": "reading",
+    "summary": "summarizing",
+}
+
+__all__ = [
+    "Audit",
+    "Change",
+    "Damage",
+    "Explanation",
+    "Log",
+    "Replay",
+    "Summary",
+    "explain",
+    "replay",
+    "report",
+    "schema",
+    "summary",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'shieldkit.audit' has no attribute {name!r}")
+        return resolved(f"shieldkit.audit.{_LAZY[name]}:{name}")

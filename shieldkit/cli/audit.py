@@ -1,0 +1,229 @@
+"""`shieldkit audit`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from shieldkit import audit as tools
+from shieldkit.audit.wording import brief, moment, percent, place
+from shieldkit.cli.arguments import AsJson, EnvArguments, EnvId, make_env
+from shieldkit.cli.output import print_json, print_table, printable, progress
+
+if TYPE_CHECKING:
+    from shieldkit.audit import Damage, Replay, Summary
+
+audit = typer.Typer(
+    help="Read audit logs: what was blocked, why, and what a changed rule would have done.",
+    rich_markup_mode=None,
+)
+
+Logs = Annotated[list[Path], typer.Argument(metavar="LOG...", help="Files, folders or .gz files.")]
+Constraint = Annotated[str | None, typer.Option(help="Only what this constraint blocked.")]
+Status = Annotated[str | None, typer.Option(help="Only corrected, fallback or refused.")]
+Env = Annotated[int | None, typer.Option(min=0, help="Only the environment with this number.")]
+Episode = Annotated[int | None, typer.Option(min=0, help="Only the episodes with this number.")]
+Run = Annotated[str | None, typer.Option(help="Only this run: the start of its id, or 'last'.")]
+Since = Annotated[str | None, typer.Option(help="From this UTC time, such as 2026-03-01T14:30.")]
+Until = Annotated[str | None, typer.Option(help="Before this UTC time.")]
+Top = Annotated[int, typer.Option(min=0, help="How many rows to list in each long table.")]
+
+
+@audit.command()
+def summary(
+    logs: Logs,
+    constraint: Constraint = None,
+    status: Status = None,
+    env: Env = None,
+    episode: Episode = None,
+    run: Run = None,
+    since: Since = None,
+    until: Until = None,
+    top: Top = 10,
+    as_json: AsJson = False,
+) -> None:
+    """Counts and rates by constraint, status, environment, run and episode."""
+    filters = _filters(constraint, status, env, episode, run, since, until)
+    with _reading() as advance:
+        result = tools.summary(logs, top=top, progress=advance, **filters)
+    _warn_of(result.damage)
+    if as_json:
+        print_json(result.as_dict())
+    else:
+        _print_summary(result, top)
+
+
+@audit.command()
+def explain(
+    logs: Logs,
+    line: Annotated[int | None, typer.Option(min=1, help="The record on this line.")] = None,
+    step: Annotated[int | None, typer.Option(min=0, help="This step of an episode.")] = None,
+    constraint: Constraint = None,
+    status: Status = None,
+    env: Env = None,
+    episode: Episode = None,
+    run: Run = None,
+    since: Since = None,
+    until: Until = None,
+    as_json: AsJson = False,
+) -> None:
+    """One decision in plain words: the first that the options select."""
+    filters = _filters(constraint, status, env, episode, run, since, until)
+    with _reading() as advance:
+        result = tools.explain(logs, line=line, step=step, progress=advance, **filters)
+    _warn_of(result.damage)
+    if as_json:
+        print_json(result.as_dict())
+    else:
+        print(result)
+
+
+@audit.command()
+def replay(
+    logs: Logs,
+    config: Annotated[Path, typer.Option(help="The new shield's TOML file.")],
+    env_id: EnvId,
+    env_arguments: EnvArguments = None,
+    run: Run = None,
+    top: Top = 10,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit with 1 on any change, or an incomplete replay.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Decide the logged steps again, and show what would be newly blocked or allowed."""
+    with closing(make_env(env_id, env_arguments)) as env, _reading() as advance:
+        result = tools.replay(logs, config, env, run=run, top=top, progress=advance)
+    _warn_of(result.damage)
+    if as_json:
+        print_json(result.as_dict())
+    else:
+        _print_replay(result)
+    if check and (result.changed or not result.complete):
+        raise typer.Exit(1)
+
+
+@audit.command()
+def report(
+    logs: Logs,
+    out: Annotated[Path, typer.Option(help="The page to write.")] = Path("report.html"),
+    x: Annotated[str | None, typer.Option(help="The map's x: 0, or a path such as pos.0.")] = None,
+    y: Annotated[str | None, typer.Option(help="The map's y.")] = None,
+    constraint: Constraint = None,
+    status: Status = None,
+    env: Env = None,
+    episode: Episode = None,
+    run: Run = None,
+    since: Since = None,
+    until: Until = None,
+) -> None:
+    """Write one self-contained HTML page."""
+    filters = _filters(constraint, status, env, episode, run, since, until)
+    with _reading() as advance:
+        page = tools.report(logs, out, x=x, y=y, progress=advance, **filters)
+    print(f"Wrote {printable(page)}")
+
+
+@audit.command()
+def schema() -> None:
+    """Print the JSON Schema of a log's lines."""
+    print_json(tools.schema())
+
+
+def _filters(*values: Any) -> dict[str, Any]:
+    names = "constraint", "status", "env", "episode", "run", "since", "until"
+    return dict(zip(names, values, strict=True))
+
+
+@contextmanager
+def _reading() -> Iterator[Callable[[float], None]]:
+    with progress("Reading", 1000) as advance:
+        yield lambda fraction: advance(int(1000 * fraction))
+
+
+def _warn_of(damage: Damage) -> None:
+    for message in damage.messages():
+        warnings.warn(message, stacklevel=1)  # the command line prints it on stderr
+
+
+def _print_summary(result: Summary, top: int) -> None:
+    decisions = result.decisions
+    rows: list[list[Any]] = [
+        ["decisions", decisions, "" if result.exact or decisions is None else "or more"],
+        ["interventions", result.interventions, percent(result.rate)],
+    ]
+    for status, count in result.by_status.items():
+        if status != "passed":
+            rows.append(
+                [f"  {status}", count, percent(count / decisions if count and decisions else None)]
+            )
+    if result.violations:
+        passed = f"{result.violations_passed:,} after a proposal that passed"
+        rows.append(["violations", result.violations, passed])
+    if result.model_errors:
+        rows.append(["model errors", result.model_errors, ""])
+    if result.first and result.last:
+        print(printable(f"From {moment(result.first)} to {moment(result.last)}"), end="\n\n")
+    print_table(rows)
+    _print_rows([{"constraint": name, **row} for name, row in result.by_constraint.items()])
+    for table in (result.by_run, result.by_env):
+        if len(table) > 1:
+            worst = sorted(table, key=lambda row: (-row["violations"], -row["interventions"]))
+            _print_rows(table if len(table) <= top else worst[:top], len(table) - top)
+    _print_rows(result.by_episode)
+    _print_notes(result.notes)
+
+
+def _print_rows(rows: list[dict[str, Any]], more: int = 0) -> None:
+    if rows:
+        print()
+        cells = [[percent(v) if key == "rate" else v for key, v in row.items()] for row in rows]
+        print_table(cells, [key.replace("_", " ") for key in rows[0]])
+        if more > 0:
+            print(f"and {more:,} more; --top or --json lists them")
+
+
+def _print_replay(result: Replay) -> None:
+    def by(counts: dict[str, int]) -> str:
+        return ", ".join(f"{name} {count:,}" for name, count in counts.items())
+
+    rows: list[list[Any]] = [
+        ["steps replayed", result.replayed, ""],
+        ["newly blocked", result.newly_blocked, by(result.blocked_by)],
+        ["newly allowed", result.newly_allowed, by(result.allowed_by)],
+        ["replaced differently", result.replaced_differently, ""],
+    ]
+    if result.violations:
+        blocked = f"{result.violations_blocked:,} at a step where something else is now executed"
+        rows.append(["real violations", result.violations, blocked])
+    print_table(rows)
+    for kind in ("newly_blocked", "newly_allowed", "replaced_differently"):
+        if changes := [change for change in result.changes if change.kind == kind]:
+            print(f"\n{kind.replace('_', ' ').capitalize()}, the first {len(changes)}:")
+            print_table(
+                [
+                    [c.line, place(vars(c)), *map(brief, (c.observation, c.proposed))]
+                    + [_side(c.before), _side(c.after)]
+                    for c in changes
+                ],
+                ["line", "where", "observation", "proposed", "before", "now"],
+            )
+    _print_notes(result.notes)
+
+
+def _side(side: dict[str, Any]) -> str:
+    if side["status"] == "passed":
+        return "passed"
+    why = side["error"] or ", ".join(reason["constraint"] for reason in side["reasons"])
+    action = "" if side["action"] is None else f" to {brief(side['action'])}"
+    return f"{side['status']}{action} ({why})"
+
+
+def _print_notes(notes: list[str]) -> None:
+    for note in notes:
+        print(f"\n{printable(note)}")
