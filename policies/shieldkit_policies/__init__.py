@@ -5,25 +5,25 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shieldkit_policies.deep.continuous import (
-        ContinuousSafeQLearning as ContinuousSafeQLearning,
+        ContinuousQLearning as ContinuousQLearning,
     )
     from shieldkit_policies.deep.dqn import DQN as DQN
     from shieldkit_policies.episodes import Episode as Episode
-    from shieldkit_policies.saving import load_agent as load_agent
+    from shieldkit_policies.catalogue import load_agent as load_agent
     from shieldkit_policies.tabular.q_learning import QLearning as QLearning
     from shieldkit_policies.tabular.q_learning import SafeQLearning as SafeQLearning
     from shieldkit_policies.tabular.sarsa import Sarsa as Sarsa
     from shieldkit_policies.warehouse_expert import WarehouseExpert as WarehouseExpert
 else:
     _HOMES = {
-        "ContinuousSafeQLearning": "deep.continuous",
+        "ContinuousQLearning": "deep.continuous",
         "DQN": "deep.dqn",
         "Episode": "episodes",
         "QLearning": "tabular.q_learning",
         "SafeQLearning": "tabular.q_learning",
         "Sarsa": "tabular.sarsa",
         "WarehouseExpert": "warehouse_expert",
-        "load_agent": "saving",
+        "load_agent": "catalogue",
     }
     __all__ = list(_HOMES)
 

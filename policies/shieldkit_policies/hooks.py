@@ -20,6 +20,6 @@ def shieldkit_policy_loaders() -> list[Callable[[Path], Callable[[Any], Any]]]:
 
 
 def _load_agent(path: Path) -> Callable[[Any], Any]:
-    from shieldkit_policies.saving import load_agent
+    from shieldkit_policies.catalogue import load_agent
 
     return load_agent(path)

@@ -1,0 +1,1 @@
+"""Learners that keep their action values in a torch network."""

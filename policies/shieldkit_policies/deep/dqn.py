@@ -1,0 +1,157 @@
+"""Deep Q-learning that explores and bootstraps within a shield's mask."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shieldkit.spaces import trees
+from shieldkit.spaces.trees import Array
+from shieldkit_policies.choices import allowed_by, listed_actions
+from shieldkit_policies.deep.networks import features
+from shieldkit_policies.deep.off_policy import OffPolicyLearner, States
+from shieldkit_policies.deep.replay import Sample
+from shieldkit_policies.settings import DQNSettings
+
+
+class DQN(OffPolicyLearner[DQNSettings]):
+    """DQN for discrete actions: double, dueling and 3-step by default, and optionally prioritised.
+
+    A blocked action is never tried, so its value is never corrected. The network therefore also
+    learns to predict the shield's mask, and the trained agent picks among the actions that it
+    expects the shield to allow. That is imitation, and guarantees nothing.
+
+    The network gives each action's advantage, the state's value, and each action's mask logit.
+    """
+
+    kind = "dqn"
+    settings_model = DQNSettings
+
+    def __call__(self, observation: Any, mask: Any = None) -> Any:
+        """Return the best action within `mask`, which by default is the predicted one."""
+        allowed = None if mask is None else allowed_by(mask, self._actions)[None]
+        best = self._greedy(self._predict(self._inputs_for(observation)), allowed)
+        return trees.copy(self._actions.listed[best[0]])
+
+    def act(self, observations: Any) -> Array:
+        """Return the greedy actions for a batch of observations."""
+        return self._actions.every[self._greedy(self._outputs_for(observations), None)]
+
+    def values(self, observations: Any) -> Array:
+        """Return Q for a batch, [B, actions]. A blocked action's value means nothing."""
+        values: Array = self._q(self._outputs_for(observations))
+        return values
+
+    def _outputs_for(self, observations: Any) -> Array:
+        batch = self._validator.many(observations, self._validator.batch_size(observations) or 1)
+        return self._predict(features(self.observation_space, batch))
+
+    def _outputs(self) -> int:
+        self._actions = listed_actions(self.action_space, type(self).__name__)
+        self._was_masked = False
+        return 2 * self._actions.count + 1
+
+    def _q(self, outputs: Any) -> Any:
+        """Return the action values in a network's outputs, an array or a tensor."""
+        count = self._actions.count
+        advantages = outputs[:, :count]
+        if not self.settings.dueling:
+            return advantages
+        return advantages + (outputs[:, count] - advantages.mean(1))[:, None]
+
+    def _greedy(self, outputs: Array, allowed: Array | None) -> Array:
+        count = self._actions.count
+        if allowed is None and self._was_masked:
+            logits = outputs[:, count + 1 :]
+            allowed = logits >= np.minimum(logits.max(axis=1, keepdims=True), 0)
+        return _best(outputs[:, :count], allowed)
+
+    def _ask_shield(self, inputs: Array, terminated: Array) -> States:
+        masks = self._driver.masks(terminated)
+        if masks is None:
+            masks = np.ones((len(inputs), self._actions.count), bool)
+        elif not self._was_masked:
+            self._was_masked = np.count_nonzero(masks) < masks.size
+        return {"mask": masks}
+
+    def _restricted(self, states: States) -> Array | None:
+        return ~states["mask"].all(axis=1) if self._was_masked else None
+
+    def _explore(self, states: States) -> Array:
+        masks = states["mask"]
+        wandering = self._random.random(len(masks)) < self.settings.epsilon_at(self.steps)
+        wanderers = np.count_nonzero(wandering)
+        if wanderers == len(masks):
+            scores = self._random.random(masks.shape)
+        else:
+            scores = self._predict(states["features"])[:, : self._actions.count]
+            if wanderers:
+                scores[wandering] = self._random.random((wanderers, self._actions.count))
+        return self._actions.every[_best(scores, masks if self._was_masked else None)]
+
+    def _remember(self, slots: Array, executed: Array) -> Array:
+        index = self._actions.index(executed) if len(slots) else slots
+        if self._was_masked:
+            # Where nothing was safe, the fallback is the one action whose value is learnt.
+            self.replay.columns["mask"][slots, index] = True
+        return index.astype(np.int64, copy=False)
+
+    def _estimates(self, sample: Sample) -> tuple[Tensor, Tensor, Tensor | None]:
+        columns, count = self.replay.columns, self._actions.count
+        reached = columns["features"].take(sample.reached, axis=0)
+        with torch.no_grad():
+            later = self._q(self.target.forward(self._tensor(reached)).numpy(force=True))
+        targets = td_targets(
+            sample.returns,
+            sample.discounts,
+            later,
+            self._predict(reached)[:, :count] if self.settings.double else later,
+            columns["mask"][sample.reached] if self._was_masked else None,
+        )
+        outputs = self.network.forward(self._tensor(columns["features"].take(sample.slots, axis=0)))
+        # Q(x, u) is linear in the outputs, and one product is the cheapest form to differentiate.
+        mix = np.zeros(outputs.shape, np.float32)
+        if self.settings.dueling:
+            mix[:, :count], mix[:, count] = -1 / count, 1
+        mix[np.arange(len(mix)), columns["action"][sample.slots]] += 1
+        values = (outputs * self._tensor(mix)).sum(1)
+        imitation = None
+        if self._was_masked:
+            masks = self._tensor(columns["mask"][sample.slots].astype(np.float32))
+            logits = outputs[:, count + 1 :]
+            imitation = torch.nn.functional.binary_cross_entropy_with_logits(logits, masks)
+        return values, self._tensor(targets), imitation
+
+    def _arrays(self, checkpoint: bool) -> dict[str, Array]:
+        return super()._arrays(checkpoint) | {"was_masked": np.array(self._was_masked)}
+
+    def _restore(self, arrays: dict[str, Array]) -> None:
+        super()._restore(arrays)
+        self._was_masked = bool(arrays["was_masked"])
+
+
+def td_targets(
+    returns: Array, discounts: Array, values: Array, ranking: Array, allowed: Array | None
+) -> Array:
+    """Return `returns + discounts * values[u]`, where u is the allowed action that ranks highest.
+
+    Args:
+        returns: [B].
+        discounts: [B], and 0 after a termination.
+        values: The target network's Q at the states reached, [B, actions].
+        ranking: The same; or, for double Q-learning, the trained network's.
+        allowed: The shield's masks at those states, or None.
+    """
+    targets: Array = returns + discounts * values[np.arange(len(values)), _best(ranking, allowed)]
+    return targets
+
+
+def _best(scores: Array, allowed: Array | None) -> Array:
+    """Return each row's best allowed action, or its best of all if none is allowed."""
+    if allowed is not None:
+        scores = np.where(allowed | ~allowed.any(axis=1, keepdims=True), scores, -np.inf)
+    best: Array = scores.argmax(axis=1)
+    return best

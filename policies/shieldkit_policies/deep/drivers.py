@@ -1,0 +1,176 @@
+"""One environment or a vector of them, in any autoreset mode, stepped as a batch."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from shieldkit import ConfigError
+from shieldkit.spaces import observation_set, trees
+from shieldkit.spaces.trees import Array
+from shieldkit_policies.episodes import violation_in
+from shieldkit_policies.shielding import find_shield, shields_inside
+
+
+class Move(NamedTuple):
+    """What a step did in each row.
+
+    Attributes:
+        reached: The observations that it led to, before any reset.
+        executed: The actions that the environment was given, which a shield may have replaced.
+        taken: False where the environment discarded the action, and only reset.
+        replaced: Where the shield intervened.
+        violations: None if nobody counts them.
+    """
+
+    reached: Any
+    executed: Array
+    rewards: Array
+    terminated: Array
+    ended: Array
+    taken: Array
+    replaced: Array
+    violations: Array | None
+
+
+class SingleDriver:
+    """One environment, as a batch of one.
+
+    Attributes:
+        wrapper: The shield wrapper, if there is one for all rows.
+        shielded: Whether a shield judges the actions.
+        forgets: Whether an ended row is reset before the shield can be asked about its last state.
+    """
+
+    size, forgets = 1, False
+
+    def __init__(self, env: gym.Env[Any, Any]) -> None:
+        self._env = env
+        self.wrapper: Any = find_shield(env)
+        self.shielded = self.wrapper is not None
+        self._lift = observation_set(env.observation_space).lift
+
+    def reset(self, seed: int | None) -> Any:
+        return self._lift(self._env.reset(seed=seed)[0])
+
+    def restart(self, ended: Array) -> Any | None:
+        """Return all rows' observations with the ended ones reset; None if the next step does it."""
+        return self.reset(None)
+
+    def step(self, actions: Array) -> Move:
+        action = trees.copy(trees.row(actions, 0))
+        observation, reward, terminated, truncated, info = self._env.step(action)
+        replaced = self.shielded and bool(info["shield"]["status"])
+        violated = violation_in(info)
+        flags = np.array([[terminated], [terminated or truncated], [True], [replaced]], bool)
+        return Move(
+            self._lift(observation),
+            np.array([info["shield"]["action"]]) if replaced else actions,
+            np.array([float(reward)]),
+            flags[0],
+            flags[1],
+            flags[2],
+            flags[3],
+            None if violated is None else np.array([violated], bool),
+        )
+
+    def masks(self, terminated: Array) -> Array | None:
+        """Return the shield's joint masks [B, count]; None if there is none, or no need."""
+        if not self.shielded or terminated[0]:
+            return None
+        masks: Array = self.wrapper.joint_mask().reshape(1, -1)
+        return masks
+
+    def shield_view(self) -> Any:
+        """Return the observations as the shield sees them, beneath any other wrappers."""
+        return observation_set(self.wrapper.observation_space).lift(
+            self.wrapper.current_observation
+        )
+
+    def advise(self, metrics: Array) -> None:
+        """Have the shield correct the next step's actions in these metrics, [B, n, n]."""
+        self.wrapper.advise(metric=metrics[0])
+
+
+class VectorDriver:
+    """A vector environment under one shield, with one in each sub-environment, or with none."""
+
+    def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any]) -> None:
+        self._env, self.size = env, env.num_envs
+        self.wrapper: Any = find_shield(env)
+        self.shielded = self.wrapper is not None or shields_inside(env)
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        if mode is None:
+            raise ConfigError("the vector environment must set its metadata['autoreset_mode']")
+        self._mode = AutoresetMode(mode)
+        self.forgets = self._mode is AutoresetMode.SAME_STEP
+        self._idle = np.zeros(self.size, bool)
+        self._observations: Any = None
+
+    def reset(self, seed: int | None) -> Any:
+        self._idle = np.zeros(self.size, bool)
+        return self._env.reset(seed=seed)[0]
+
+    def restart(self, ended: Array) -> Any | None:
+        if self._mode is AutoresetMode.DISABLED:
+            return self._env.reset(options={"reset_mask": ended.copy()})[0]
+        return self._observations if self.forgets else None
+
+    def step(self, actions: Array) -> Move:
+        self._observations, rewards, terminated, truncated, infos = self._env.step(actions.copy())
+        if not isinstance(infos, dict):
+            raise ConfigError("a learner reads infos as one dict; leave out DictInfoToList")
+        terminated = np.array(terminated, bool)
+        ended, taken = terminated | np.asarray(truncated), ~self._idle
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._idle = ended
+        reached, executed, replaced = self._observations, actions.copy(), np.zeros_like(taken)
+        verdicts = []
+        # Under same-step autoreset, a sub-environment's last info is filed apart.
+        for info in (infos, infos.get("final_info", {})):
+            if (violated := violation_in(info)) is not None:
+                verdicts.append(violated)
+            if self.shielded and "shield" in info:
+                rows = np.flatnonzero(info["shield"]["status"])
+                replaced[rows], executed[rows] = True, info["shield"]["action"][rows]
+        if self.forgets and ended.any():
+            reached = self._before_reset(infos["final_obs"], ended)
+        rewards = np.asarray(rewards, np.float64)
+        violations = np.any(verdicts, axis=0) & taken if verdicts else None
+        return Move(reached, executed, rewards, terminated, ended, taken, replaced, violations)
+
+    def masks(self, terminated: Array) -> Array | None:
+        if not self.shielded:
+            return None
+        if self.wrapper is None:
+            masks = np.array(self._env.unwrapped.call("joint_mask"))  # type: ignore[attr-defined]
+        else:
+            masks = self.wrapper.joint_mask(ended=~terminated)
+        return masks.reshape(self.size, -1)
+
+    def shield_view(self) -> Any:
+        return self.wrapper.current_observation
+
+    def advise(self, metrics: Array) -> None:
+        self.wrapper.advise(metric=metrics)
+
+    def _before_reset(self, final: Any, ended: Array) -> Any:
+        reached = trees.copy(self._observations)
+        validator = observation_set(self._env.single_observation_space)
+        for row in np.flatnonzero(ended).tolist():
+            one = final[row] if isinstance(final, np.ndarray | list) else trees.row(final, row)
+            for leaf, part in zip(
+                trees.leaves(reached), trees.leaves(validator.one(one)), strict=True
+            ):
+                leaf[row] = part
+        return reached
+
+
+Driver = SingleDriver | VectorDriver
+
+
+def driver_for(env: Any) -> Driver:
+    return VectorDriver(env) if isinstance(env, gym.vector.VectorEnv) else SingleDriver(env)

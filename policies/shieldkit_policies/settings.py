@@ -1,0 +1,79 @@
+"""The learners' hyperparameters: keywords in Python, and the `[settings]` table of a config."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from pydantic import Field, FiniteFloat
+
+from shieldkit.options import Config
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Rate = Annotated[float, Field(gt=0, le=1)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Count = Annotated[int, Field(ge=1, le=2**40)]
+Width = Annotated[int, Field(ge=1, le=2**14)]
+
+
+class Settings(Config):
+    discount: Share = 0.99
+
+
+class EpsilonGreedy(Config):
+    """The chance of a random safe action falls in a line from `epsilon_start` to `epsilon`."""
+
+    epsilon: Share = 0.1
+    epsilon_start: Share = 1.0
+    epsilon_steps: Annotated[int, Field(ge=0)] = 0
+
+    def epsilon_at(self, step: int) -> float:
+        if step >= self.epsilon_steps:
+            return self.epsilon
+        return self.epsilon_start + (self.epsilon - self.epsilon_start) * step / self.epsilon_steps
+
+
+class TabularSettings(EpsilonGreedy, Settings):
+    learning_rate: Rate = 0.1
+    initial_value: FiniteFloat = 0.0
+
+
+class SarsaSettings(TabularSettings):
+    trace_decay: Share = 0.0
+
+
+class SafeQSettings(TabularSettings):
+    refit_every: Count = 1000
+
+
+class DeepSettings(Settings):
+    hidden: Annotated[tuple[Width, ...], Field(min_length=1, max_length=32)] = (128, 128)
+    encoder: Literal["auto", "dense", "image"] = "auto"
+    learning_rate: Rate = 5e-4
+    batch_size: Annotated[int, Field(ge=1, le=2**16)] = 64
+    replay_size: Annotated[int, Field(ge=8, le=2**30)] = 100_000
+    warmup: Count = 1000
+    train_every: Annotated[float, Field(ge=1e-3, allow_inf_nan=False)] = 2
+    target_every: Count = 100
+    n_step: Annotated[int, Field(ge=1, le=1000)] = 1
+    loss: Literal["squared", "huber"] = "squared"
+    max_gradient_norm: Positive | None = 10.0
+    prioritised: bool = False
+    priority_exponent: Share = 0.6
+    importance_exponent: Share = 0.4
+    importance_steps: Count = 100_000
+
+
+class DQNSettings(EpsilonGreedy, DeepSettings):
+    epsilon: Share = 0.02
+    epsilon_steps: Annotated[int, Field(ge=0)] = 10_000
+    n_step: Annotated[int, Field(ge=1, le=1000)] = 3
+    double: bool = True
+    dueling: bool = True
+
+
+class ContinuousSettings(DeepSettings):
+    hidden: Annotated[tuple[Width, ...], Field(min_length=1, max_length=32)] = (64, 64)
+    discount: Share = 0.95
+    learning_rate: Rate = 1e-3
+    noise: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.3
+    noise_memory: Annotated[float, Field(ge=0, lt=1)] = 0.85
