@@ -53,8 +53,8 @@ def point_mass():
     for name, shield in shields.items():
         decisions = shield.filter_batch(states, proposals)
         print(
-            f"Point mass, {name}: {(decisions.status != 0).mean():.0%} corrected, {crashes} crashes,"
-            f" actions within {np.abs(decisions.action - theirs).max():.1e} of cbfpy's"
+            f"Point mass, {name}: {(decisions.status != 0).mean():.0%} corrected, {crashes} "
+            f"crashes, actions within {np.abs(decisions.action - theirs).max():.1e} of cbfpy's"
         )
 
     calls = {name: shield.filter for name, shield in shields.items()}

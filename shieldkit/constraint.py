@@ -75,7 +75,7 @@ class Constraint(ABC):
     Every other method is optional. Arguments are private copies, and actions always lie inside the
     action space, as int64 or float64. A single `Discrete` value is a Python int.
 
-    A shortcut (`cost_one`, `cost_all`, `linearize` and the other `_one` methods) must agree with
+    A shortcut (`cost_all`, `cost_each`, `linearize`, `foresees`, a `_one` method) must agree with
     the method that it stands in for; `shieldkit.testing.check_constraint` tests that. A subclass
     that overrides the method does not inherit the shortcut.
 
@@ -101,6 +101,10 @@ class Constraint(ABC):
 
     def cost_one(self, observation: Any, action: Any) -> float:
         """Return the worst cost of a single action."""
+        raise NotImplementedError
+
+    def cost_each(self, observation: Any) -> list[float]:
+        """Return the worst cost of every discrete action by index, for a single observation."""
         raise NotImplementedError
 
     def cost_all(self, observations: Any) -> ArrayLike:
@@ -157,6 +161,15 @@ class Constraint(ABC):
     def observe(self, outcome: Outcome) -> ArrayLike | None:
         """Learn what followed. Return the new state [B, ...], or None to keep it."""
         return None
+
+    def foresees(
+        self, observation: Any, action: Any, next_observation: Any, reward: float, done: bool
+    ) -> bool:
+        """Return True if `observe` would neither report this outcome nor change the state.
+
+        It spares a single step that call, where both spaces are `Discrete`. `state` is not set.
+        """
+        return False
 
     def observe_one(self, outcome: Outcome) -> ArrayLike | None:
         """As `observe`, for one row; the result has no batch axis."""

@@ -17,7 +17,7 @@ from shieldkit.errors import ConfigError, InvalidInput
 from shieldkit.guard import Guard
 from shieldkit.pickling import CloudPickled
 from shieldkit.pipeline.inputs import Batch, Case
-from shieldkit.pipeline.masks import safe_masks
+from shieldkit.pipeline.masks import safe_mask, safe_masks
 from shieldkit.pipeline.parts import Parts
 from shieldkit.pipeline.release import Gate
 from shieldkit.projector import Projector, RiskScorer
@@ -209,14 +209,16 @@ class Shield(CloudPickled):
             raise InvalidInput(f"only discrete actions have a mask; the space is {actions.space}")
         actions.require_enumerable("a mask")
         size = self._observations.batch_size(observation)
-        own = None if mask is None else np.atleast_2d(actions.parse_mask(mask, size))
-        if size is None:
-            observations = self._observations.lift(self._observations.one(observation))
-        else:
+        own = None if mask is None else actions.parse_mask(mask, size)
+        if size is not None:
             observations = self._observations.many(observation, size)
-        index = self._rows(rows, 1 if size is None else size)
-        safe = safe_masks(self._gate, observations, own, index)
-        return safe.reshape(actions.sizes if size is None else (size, *actions.sizes))
+            safe = safe_masks(self._gate, observations, own, self._rows(rows, size))
+            return safe.reshape(size, *actions.sizes)
+        if rows is None:
+            self._gate.memory.require_size(1)
+        row = 0 if rows is None else self._rows(np.ravel(rows), 1).item()
+        safe = safe_mask(self._gate, self._observations.one(observation), own, row)
+        return safe.reshape(actions.sizes)
 
     def observe(self, next_observation: Any, reward: Any, done: Any) -> None:
         """Deliver what followed the last committed call: single values or batches, as it was."""
@@ -246,6 +248,8 @@ class Shield(CloudPickled):
             given = np.atleast_1d(numbers(rows, None, "rows"))
             given = np.flatnonzero(given) if given.dtype == bool else given
             index = self._rows(given, len(given))
+        if self._gate.recorder is not None:
+            self._gate.recorder.reset(index, seed is not None)
         self._parts.clock.reset(index, None if seed is None else operator.index(seed) % 2**63)
         memory.reset(index)
 

@@ -71,6 +71,9 @@ def check_constraint(
         if isinstance(check.actions, DiscreteActions) and offers(check.constraint, "cost_all"):
             listed = check.worst_by_cost(seen, rows), check.worst_all(seen, rows)
             sample.agree(*listed, "cost_all disagrees with cost")
+        if isinstance(check.actions, DiscreteActions) and offers(check.constraint, "cost_each"):
+            each = [check.worst_each(trees.row(seen, i), i) for i in sample]
+            sample.agree(check.worst_by_cost(seen, rows), each, "cost_each disagrees with cost")
         if isinstance(check.actions, BoxActions) and offers(check.constraint, "linearize"):
             _check_linearization(check, check.actions, sample)
         if (offered := check.safe_action(seen, rows)) is not None and check.states is None:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from shieldkit_plugins.constraints.lookahead.barrier import Barrier as Barrier
     from shieldkit_plugins.constraints.manhattan import ManhattanHazard as ManhattanHazard
     from shieldkit_plugins.constraints.reachability.constraint import Reachability as Reachability
+    from shieldkit_plugins.constraints.reachability.table import TransitionTable as TransitionTable
     from shieldkit_plugins.projectors.lagrangian import Lagrangian as Lagrangian
     from shieldkit_plugins.projectors.lagrangian_argmax import LagrangianArgmax as LagrangianArgmax
     from shieldkit_plugins.projectors.masking import Masking as Masking
@@ -34,6 +35,7 @@ else:
         "Margin": "scorers.margin",
         "Masking": "projectors.masking",
         "Reachability": "constraints.reachability.constraint",
+        "TransitionTable": "constraints.reachability.table",
     }
     __all__ = list(_HOMES)
 

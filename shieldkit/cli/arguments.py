@@ -27,11 +27,16 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def make_env(env_id: str, arguments: list[str] | None) -> gym.Env[Any, Any]:
     """Make an environment from `--env` and `--env-arg`."""
-    options = dict(map(_keyword, arguments or []))
+    options = keywords(arguments, "--env-arg")
     try:
         return gym.make(env_id, **options)
     except Exception as error:
         raise ConfigError(f"cannot make the environment {env_id!r}: {error}") from error
+
+
+def keywords(arguments: list[str] | None, option: str) -> dict[str, Any]:
+    """Return repeated KEY=VALUE arguments as a dict. `option` names them in an error."""
+    return dict(_keyword(argument, option) for argument in arguments or [])
 
 
 def load_policy(name: str, env: gym.Env[Any, Any], seed: int) -> Callable[[Any], Any]:
@@ -60,10 +65,10 @@ def _saved_policy(path: Path) -> Callable[[Any], Any]:
     raise failure
 
 
-def _keyword(argument: str) -> tuple[str, Any]:
+def _keyword(argument: str, option: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in argument.partition("="))
     if not (key and equals):
-        raise ConfigError(f"--env-arg must be KEY=VALUE; received {argument!r}")
+        raise ConfigError(f"{option} must be KEY=VALUE; received {argument!r}")
     # As bare text, Python's `False` would be a true value.
     constants = {"true": True, "false": False, "none": None}
     if text.lower() in constants:

@@ -218,7 +218,7 @@ def _scatter(decisions: Decisions, rows: Array, part: Decisions) -> None:
 
 
 def _put(whole: Array, rows: Array, some: Array) -> None:
-    """`whole[rows] = some`. With each row viewed as one opaque item, it is several times as quick."""
+    """`whole[rows] = some`, made several times quicker by viewing a row as one opaque item."""
     if whole.ndim > 1 and some.size and some.dtype == whole.dtype and whole.flags.c_contiguous:
         item = np.dtype((np.void, some[0].nbytes))
         whole = whole.reshape(len(whole), -1).view(item)[:, 0]

@@ -63,12 +63,17 @@ class Check:
         # `state` is set on the object before each call, so that object must be this shield's own.
         self.constraint = constraint if initial is None else copy.copy(constraint)
         self._has_one = offers(constraint, "cost_one", "cost")
+        self._has_each = offers(constraint, "cost_each", "cost")
         self._has_all = offers(constraint, "cost_all", "cost")
 
     def call(self, rows: Array | int, method: Callable[..., T], *arguments: Any) -> T:
         """Run code of the constraint's with the state of these rows. Pass it copies only."""
         if self.states is not None:
-            self.constraint.state = self.states.take([rows] if type(rows) is int else rows, axis=0)
+            self.constraint.state = (
+                self.states[rows : rows + 1].copy()
+                if type(rows) is int
+                else self.states.take(rows, axis=0)
+            )
         try:
             return method(*arguments)
         except Exception as error:
@@ -100,7 +105,8 @@ class Check:
         if not self._has_one:
             return float(self.worst(self.lift(frame), np.array([action]), np.array([row])).item())
         if self.states is not None:
-            self.constraint.state = self.states[row : row + 1].copy()
+            states = self.states
+            self.constraint.state = (states if len(states) == 1 else states[row : row + 1]).copy()
         try:
             cost = self.constraint.cost_one(
                 frame if type(frame) is int else trees.copy(frame),
@@ -135,6 +141,8 @@ class Check:
     def worst_each(self, frame: Any, row: int) -> list[float]:
         """As `worst_all`, for one row."""
         assert isinstance(self.actions, DiscreteActions)
+        if self._has_each:  # it only guides the projector: `cost_one` verifies the choice
+            return self.call(row, self._checked_each, trees.copy(frame))
         if self._has_one and self.actions.count <= _FEW_ACTIONS:
             return [self.worst_one(frame, action, row) for action in self.actions.listed]
         costs: list[float] = self.worst_all(self.lift(frame), np.array([row]))[0].tolist()
@@ -174,6 +182,15 @@ class Check:
     def _checked_costs(self, observations: Any, actions: Array) -> Array:
         lead = (len(actions),)
         return returned_numbers(self.constraint.cost(observations, actions), lead, self.label)
+
+    def _checked_each(self, observation: Any) -> list[float]:
+        assert isinstance(self.actions, DiscreteActions)
+        costs = list(map(float, self.constraint.cost_each(observation)))
+        if len(costs) != self.actions.count:
+            raise ComponentError(
+                f"{self.label} returned {len(costs)} costs; expected {self.actions.count}"
+            )
+        return costs
 
     def _checked_all(self, observations: Any) -> Array:
         assert isinstance(self.actions, DiscreteActions)

@@ -7,11 +7,31 @@ from typing import Any
 import numpy as np
 
 from shieldkit.errors import ComponentError, NotANumber
-from shieldkit.pipeline.inputs import Batch
-from shieldkit.pipeline.problem import Problem
+from shieldkit.pipeline.inputs import Batch, Case
+from shieldkit.pipeline.problem import Problem, SingleProblem
 from shieldkit.pipeline.release import Gate
 from shieldkit.spaces import DiscreteActions, trees
 from shieldkit.spaces.trees import Array
+
+# Up to this many actions, lists are quicker than arrays.
+_FEW = 32
+
+
+def safe_mask(gate: Gate, observation: Any, own: Array | None, row: int) -> Array:
+    """As `safe_masks`, for one observation: bools [count]."""
+    parts = gate.parts
+    assert isinstance(parts.actions, DiscreteActions)
+    if row in gate.memory.lost or trees.has_nan(observation) or parts.actions.count > _FEW:
+        lifted = parts.observations.lift(observation), None if own is None else own[None]
+        return safe_masks(gate, *lifted, np.array([row])).reshape(-1)
+    safe = np.zeros(parts.actions.count, bool)
+    case = Case(observation, None, row, mask=own)
+    try:
+        for index in SingleProblem(parts, case, [observation] * len(parts.checks)).safe_indices():
+            safe[index] = True
+    except ComponentError as error:
+        gate.tolerate(error)
+    return safe
 
 
 def safe_masks(gate: Gate, observations: Any, own: Array | None, rows: Array) -> Array:

@@ -41,6 +41,9 @@ class Memory:
             for check in parts.checks
             if offers(check.constraint, "observe")
         ]
+        self._foresights = [check.constraint.foresees for check, _ in self.observers]
+        if not all(offers(check.constraint, "foresees", "observe") for check, _ in self.observers):
+            self._foresights = []
         self.size: int | None = None
         self.lost: dict[int, ComponentError] = {}
 
@@ -84,9 +87,11 @@ class Memory:
         for check, single in self._committers:
             rows: Any = row
             if single:
-                argument = self._actions.argument_one(action)
                 state = check.call(
-                    row, check.constraint.commit_one, trees.copy(observation), argument
+                    row,
+                    check.constraint.commit_one,
+                    observation if type(observation) is int else trees.copy(observation),
+                    action if type(action) is int else self._actions.argument_one(action),
                 )
             else:
                 rows = np.array([row])
@@ -100,6 +105,16 @@ class Memory:
     def apply(self, staged: Staged) -> None:
         for check, states in staged:
             check.states = states
+
+    def foreseen(self, before: int, action: int, after: int, reward: float, done: bool) -> bool:
+        """Return whether every observer says that it has nothing to learn from this outcome."""
+        try:
+            for foresees in self._foresights:
+                if not foresees(before, action, after, reward, done):
+                    return False
+        except Exception:
+            return False  # only a shortcut failed: `observe` itself has the last word
+        return bool(self._foresights)
 
     def observe(self, outcome: tuple[Any, ...], rows: Array | int) -> list[Report]:
         """Deliver the fields of an `Outcome`, for one environment or several."""

@@ -89,7 +89,9 @@ class Gate:
             if lost is not None:
                 memory.lost[row] = lost
             if memory.observers:
-                self.awaited = case.observation, trees.copy(decision.action), row
+                action = decision.action
+                kept = action if type(action) is int else trees.copy(action)
+                self.awaited = case.observation, kept, row
         return decision
 
     def release_batch(self, batch: Batch, where: Array | slice, commit: bool) -> Decisions:
@@ -151,14 +153,18 @@ class Gate:
         """Deliver the validated outcome of the awaited decision to the constraints."""
         assert self.awaited is not None
         (observation, action, rows), self.awaited = self.awaited, None
-        outcome = observation, action, next_observation, reward, done
         reports = []
         failure = None
-        try:
-            reports = self.memory.observe(outcome, rows)
-        except ComponentError as error:
-            failure = error
-            self.memory.lost.update(dict.fromkeys(np.atleast_1d(rows).tolist(), error))
+        if not (
+            type(observation) is type(action) is type(next_observation) is int
+            and self.memory.foreseen(observation, action, next_observation, reward, done)
+        ):
+            try:
+                outcome = observation, action, next_observation, reward, done
+                reports = self.memory.observe(outcome, rows)
+            except ComponentError as error:
+                failure = error
+                self.memory.lost.update(dict.fromkeys(np.atleast_1d(rows).tolist(), error))
         recorder = self.recorder
         if recorder is not None and recorder.every_step:
             self.write(None, recorder.outcome, rows, next_observation, reward, done)

@@ -8,19 +8,14 @@ import gymnasium as gym
 from numpy.typing import ArrayLike
 
 from shieldkit.decision import Decision
-from shieldkit.errors import InvalidInput
-from shieldkit.pickling import CloudPickled
 from shieldkit.spaces import DiscreteActions, trees
 from shieldkit.spaces.trees import Array
 from shieldkit.wrappers import own_mask
 from shieldkit.wrappers.recipe import Recipe, Step
+from shieldkit.wrappers.watching import Watching
 
 
-class ResetNeeded(InvalidInput, gym.error.ResetNeeded):
-    """There is no observation to judge an action by."""
-
-
-class ShieldWrapper(CloudPickled, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
+class ShieldWrapper(Watching, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
     """Made by `wrap`. Each step's `info["shield"]` holds the `status` and the executed `action`.
 
     Attributes:
@@ -39,13 +34,12 @@ class ShieldWrapper(CloudPickled, gym.Wrapper[Any, Any, Any, Any], gym.utils.Rec
         self._mask_in_observation = self._masked and own_mask.in_observation(env.observation_space)
         self._mask_method = own_mask.mask_method(env) if self._masked else None
         self._observes = self.shield.observes
-        self._observation: Any = None
         self._mask: Any = None
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        self._observation = None
+        self._observation = self._advice = self._proposal = None
         observation, info = self.env.reset(seed=seed, options=options)
         self.shield.reset(seed=seed)
         self._see(observation, info)
@@ -55,12 +49,12 @@ class ShieldWrapper(CloudPickled, gym.Wrapper[Any, Any, Any, Any], gym.utils.Rec
         self, action: Any, *, values: ArrayLike | None = None, metric: ArrayLike | None = None
     ) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         """Filter the action and execute the result. `values` and `metric` go to the shield."""
-        before, shield = self._observation, self.shield
-        if before is None:
-            raise ResetNeeded("call reset() before step()")
+        before, shield = self._current(), self.shield
+        if self._advice is not None:
+            values, metric = self._advised(values, metric)
         mask = self._mask if self._mask_method is None else self._own_mask()
         decision = shield.filter(before, action, values=values, metric=metric, mask=mask)
-        self.decision = decision
+        self.decision, self._proposal = decision, decision.proposal
         executed = decision.action
         self._observation = None  # if the step raises, nobody knows where the environment is
         observation, reward, terminated, truncated, info = self.env.step(
@@ -85,15 +79,15 @@ class ShieldWrapper(CloudPickled, gym.Wrapper[Any, Any, Any, Any], gym.utils.Rec
         """
         actions = self.shield._actions
         joint = self.joint_mask()
+        if joint.ndim == 1:
+            return joint
         assert isinstance(actions, DiscreteActions)
         per_axis: Array = actions.per_axis(joint.reshape(1, -1))[0]
         return per_axis
 
     def joint_mask(self) -> Array:
         """Return `Shield.mask` for the current observation and the environment's own mask."""
-        if self._observation is None:
-            raise ResetNeeded("call reset() before asking for a mask")
-        return self.shield.mask(self._observation, mask=self._own_mask())
+        return self.shield.mask(self._current(), mask=self._own_mask())
 
     def close(self) -> None:
         try:

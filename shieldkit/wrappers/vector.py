@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -11,19 +10,19 @@ from gymnasium.vector import AutoresetMode
 from numpy.typing import ArrayLike
 
 from shieldkit.decision import Decisions
-from shieldkit.errors import ConfigError, InvalidInput
-from shieldkit.pickling import CloudPickled
+from shieldkit.errors import InvalidInput
 from shieldkit.spaces import DiscreteActions, trees
 from shieldkit.spaces.numbers import numbers
 from shieldkit.spaces.trees import Array
+from shieldkit.wrappers.autoreset import autoreset_mode, before_reset, row_info
 from shieldkit.wrappers.own_mask import VectorMasks
 from shieldkit.wrappers.recipe import Recipe, Step
-from shieldkit.wrappers.single import ResetNeeded
+from shieldkit.wrappers.watching import ResetNeeded, Watching
 
 VectorEnv = gym.vector.VectorEnv
 
 
-class VectorShieldWrapper(CloudPickled, gym.vector.VectorWrapper):
+class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
     """Made by `wrap`. `info["shield"]` holds arrays of `status` and executed `action`.
 
     Under next-step autoreset, the environment discards the action that follows an episode's end.
@@ -36,7 +35,7 @@ class VectorShieldWrapper(CloudPickled, gym.vector.VectorWrapper):
 
     def __init__(self, env: VectorEnv[Any, Any, Any], recipe: Recipe) -> None:
         super().__init__(env)
-        self._mode = _autoreset_mode(env)
+        self._mode = autoreset_mode(env)
         self.shield = recipe.build(env)
         self.decisions: Decisions | None = None
         self._recipe = recipe
@@ -44,7 +43,6 @@ class VectorShieldWrapper(CloudPickled, gym.vector.VectorWrapper):
         self._masks = None
         if recipe.env_mask and isinstance(actions, DiscreteActions):
             self._masks = VectorMasks(env, actions)
-        self._observations: Any = None
         self._ended = np.zeros(env.num_envs, bool)  # and not yet reset
 
     @property
@@ -57,7 +55,7 @@ class VectorShieldWrapper(CloudPickled, gym.vector.VectorWrapper):
     ) -> tuple[Any, dict[str, Any]]:
         options = None if options is None else dict(options)  # the environment pops from it
         chosen = (options or {}).get("reset_mask")
-        self._observations = None
+        self._observation = self._advice = self._proposal = None
         observations, infos = self.env.reset(seed=seed, options=options)
         fresh = np.ones(self.num_envs, bool) if chosen is None else np.array(chosen, bool)
         if np.ndim(seed) == 0:
@@ -82,8 +80,8 @@ class VectorShieldWrapper(CloudPickled, gym.vector.VectorWrapper):
         if self._mode is AutoresetMode.DISABLED and idle.any():
             raise ResetNeeded(f"rows {np.flatnonzero(idle).tolist()} have ended; reset them first")
         judged = ~idle
-        executed, status = self._filter(before, actions, values, metric)
-        self._observations = None  # if the step raises, nobody knows where the environments are
+        executed, status = self._filter(before, actions, *self._advised(values, metric))
+        self._observation = None  # if the step raises, nobody knows where the environments are
         observations, rewards, terminated, truncated, infos = self.env.step(executed.copy())
         self._see(observations, infos, None)
         done = np.logical_or(terminated, truncated)
@@ -93,7 +91,10 @@ class VectorShieldWrapper(CloudPickled, gym.vector.VectorWrapper):
         report = {"status": status, "action": executed}
         try:
             if self._recipe.violation is not None or self.shield.observes:
-                after = self._reached(infos, done) if same_step else self._observations
+                after = self._observation
+                if same_step:
+                    final = infos.get("final_obs")
+                    after = before_reset(self.shield._observations, after, final, done)
                 rows = np.flatnonzero(judged)
                 if self._recipe.violation is not None:
                     steps = before, executed, after, rewards, terminated, truncated
@@ -114,13 +115,18 @@ class VectorShieldWrapper(CloudPickled, gym.vector.VectorWrapper):
         assert isinstance(self._actions, DiscreteActions)
         return self._actions.per_axis(joint.reshape(self.num_envs, -1))
 
-    def joint_mask(self) -> Array:
-        """Return `Shield.mask` for each row. All is allowed where the action will be discarded."""
+    def joint_mask(self, ended: ArrayLike = False) -> Array:
+        """Return `Shield.mask` for each row. All is allowed where the action will be discarded.
+
+        `ended` picks rows whose episode has ended to be judged all the same, as a learner needs
+        for bootstrapping after a truncation.
+        """
         observations = self._current()
         own = self._own_masks()
-        if not self._ended.any():
+        skipped = self._ended & ~np.asarray(ended, bool)
+        if not skipped.any():
             return self.shield.mask(observations, mask=own)
-        rows = np.flatnonzero(~self._ended)
+        rows = np.flatnonzero(~skipped)
         live = self.shield.mask(
             trees.take(observations, rows), mask=None if own is None else own[rows], rows=rows
         )
@@ -134,16 +140,11 @@ class VectorShieldWrapper(CloudPickled, gym.vector.VectorWrapper):
         finally:
             self.shield.close()
 
-    def _current(self) -> Any:
-        if self._observations is None:
-            raise ResetNeeded("call reset() first")
-        return self._observations
-
     def _own_masks(self) -> Array | None:
-        return None if self._masks is None else self._masks.current(self._observations)
+        return None if self._masks is None else self._masks.current(self._observation)
 
     def _see(self, observations: Any, infos: dict[str, Any], fresh: Array | None) -> None:
-        self._observations = self.shield._observations.many(observations, self.num_envs)
+        self._observation = self.shield._observations.many(observations, self.num_envs)
         if self._masks is not None:
             self._masks.update(infos, fresh)
 
@@ -151,6 +152,7 @@ class VectorShieldWrapper(CloudPickled, gym.vector.VectorWrapper):
         """Return every row's action and status."""
         own = self._own_masks()
         actions = numbers(actions, (self.num_envs, *self._actions.shape), "the actions")
+        self._proposal = actions
         if not self._ended.any():
             self.decisions = decisions = self.shield.filter_batch(
                 before, actions, values=values, metric=metric, mask=own
@@ -178,47 +180,10 @@ class VectorShieldWrapper(CloudPickled, gym.vector.VectorWrapper):
             raise InvalidInput(f"{what} must have {self.num_envs} rows; received {array.shape}")
         return array[rows]
 
-    def _reached(self, infos: dict[str, Any], done: Array) -> Any:
-        """Under same-step autoreset, return the observations from before any reset."""
-        after = trees.copy(self._observations)
-        validator = self.shield._observations
-        for row in np.flatnonzero(done).tolist():
-            final = infos["final_obs"]
-            one = final[row] if isinstance(final, np.ndarray | list) else trees.row(final, row)
-            parts = trees.leaves(validator.lift(validator.one(one)))
-            for leaf, part in zip(trees.leaves(after), parts, strict=True):
-                leaf[row] = part[0]
-        return after
-
     def _violations(self, rows: Array, steps: tuple[Any, ...], infos: dict[str, Any]) -> Array:
         flagged = np.zeros(self.num_envs, bool)
         for row in rows.tolist():
-            info = _row_info(infos, row)
+            info = row_info(infos, row)
             step = Step(*trees.row(steps, row), info.get("final_info", info))  # type: ignore[call-arg]
             flagged[row] = self._recipe.judge(self.shield, step, row)
         return flagged
-
-
-def _autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
-    # Instances may share one metadata dict, so the attribute is the better witness.
-    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-    if mode is None:
-        raise ConfigError(
-            "the vector environment does not say when it resets, so the shield cannot tell which "
-            "actions it executes; set its metadata['autoreset_mode']"
-        )
-    return AutoresetMode(mode)
-
-
-def _row_info(infos: Mapping[str, Any], row: int) -> dict[str, Any]:
-    """Return one sub-environment's info out of a vector environment's."""
-    info = {}
-    for key, value in infos.items():
-        is_mask = key.startswith("_") and key[1:] in infos
-        if is_mask or (f"_{key}" in infos and not infos[f"_{key}"][row]):
-            continue
-        if isinstance(value, Mapping):
-            info[key] = _row_info(value, row)
-        else:
-            info[key] = value[row] if np.ndim(value) else value
-    return info

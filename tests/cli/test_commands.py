@@ -1,0 +1,97 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from shieldkit.cli.main import main
+from tests.worlds import CLIFF_TOML, records
+
+RUN = ["run", "shield.toml", "--env", "CliffWalking-v1", "--steps", "500"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("shield.toml").write_text('violation = "mine:fell"\n' + CLIFF_TOML)
+    Path("mine.py").write_text(
+        "fell = lambda step: step.reward == -100\nright = lambda obs: 1\nbad = lambda obs: 1 / 0\n"
+    )
+
+
+def figures(capsys, *arguments):
+    assert main([*arguments, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_run_counts_real_falls_with_and_without_blocking(capsys):
+    live = figures(capsys, *RUN, "--policy", "mine:right", "--audit", "log.jsonl")
+    assert (live["violations"], live["total_reward"]) == (0, -500)
+    assert live["interventions"] == len(records("log.jsonl")) > 0
+    shadow = figures(capsys, *RUN, "--policy", "mine:right", "--shadow")
+    assert (shadow["violations"], shadow["interventions"]) == (500, 500)
+
+
+def test_run_follows_its_seed_and_the_env_arguments(capsys):
+    slippery = [*RUN, "--env-arg", "is_slippery=True"]
+    assert figures(capsys, *slippery) == figures(capsys, *slippery)
+    assert figures(capsys, *slippery) != figures(capsys, *slippery, "--seed", "1")
+    assert figures(capsys, *slippery)["violations"] > 0  # the config's model knows of no slipping
+    assert figures(capsys, *RUN, "--env-arg", "is_slippery=False")["violations"] == 0
+
+
+def test_the_example_config_runs(capsys):
+    config = Path(__file__).parents[2] / "examples/cliff.toml"
+    result = figures(capsys, "run", str(config), *RUN[2:])
+    assert result["by_constraint"]["cliff"] > 0 and result["total_reward"] == -500
+    assert result["violations"] is None
+
+
+def test_names_cannot_drive_the_terminal(capsys):
+    Path("shield.toml").write_text(CLIFF_TOML.replace('"cliff"', '"[red]\\u001b[2J"'))
+    assert main(RUN) == 0
+    assert "blocked by [red]\\x1b[2J" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "none.toml", *RUN[2:]], "none.toml: cannot read it"),
+        ([*RUN, "--env", "ClifWalking-v1"], "Did you mean: `CliffWalking`"),
+        ([*RUN, "--env", "CartPole-v1"], "its grid implies observations in Discrete(48)"),
+        ([*RUN, "--env-arg", "slippery"], "must be KEY=VALUE"),
+        ([*RUN, "--policy", "mine:rigth"], "did you mean 'right'"),
+        ([*RUN, "--policy", "mine:bad"], "the policy raised ZeroDivisionError"),
+        ([*RUN, "--policy", "rando"], "is not 'random', a file or module:attribute"),
+        ([*RUN, "--audit", "."], "cannot write the audit log"),
+        ([*RUN, "--steps", "0"], "--steps"),
+        (["run", "shield.toml"], "Missing option '--env'"),
+        (["rnu"], "No such command"),
+    ],
+)
+def test_a_mistake_ends_with_one_line(capsys, arguments, message):
+    assert main(arguments) != 0
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("shieldkit: error: ") and message in line
+
+
+def test_the_demo_falls_only_without_its_shield(capsys):
+    scene = figures(capsys, "demo")["cliff"]
+    assert scene["bare"]["falls"] > 1000 and scene["shielded"]["falls"] == 0
+    assert scene["shielded"]["mean_return"] > -25
+    assert scene["shielded"]["interventions"] == len(records(scene["audit"]))
+    assert "(3, 1), is a hazard" in scene["explained"]
+
+
+def test_help_lists_every_command_and_loads_nothing_heavy():
+    program = """
+import sys
+from shieldkit.cli.main import main
+main(["--help"])
+print([name for name in ("torch", "numba", "matplotlib") if name in sys.modules])
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stderr == "" and result.stdout.endswith("[]\n")
+    for command in ("demo", "run", "check", "plugins", "record", "fit", "train", "audit"):
+        assert f"\n  {command} " in result.stdout

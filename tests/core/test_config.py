@@ -1,0 +1,145 @@
+import pickle
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import shieldkit as sk
+from tests.worlds import CLIFF_TOML, records
+
+RULE = """
+[[constraints]]
+type = "allow"
+function = "rules:keep"
+"""
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(text, name="shield.toml"):
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return path
+
+    return write
+
+
+def cliff(config, **options):
+    env = sk.wrap(gym.make("CliffWalking-v1"), config, **options)
+    env.reset(seed=0)
+    return env
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLIFF_TOML,
+        CLIFF_TOML.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLIFF_TOML.replace("format = 1\n", ""),
+        CLIFF_TOML.replace("[[constraints]]", "[constraints]"),
+    ],
+    ids=["clean", "windows", "no version", "single table"],
+)
+def test_a_config_builds_its_shield(write, saved):
+    assert cliff(write(saved)).action_masks().tolist() == [True, False, True, True]
+
+
+def test_every_option_arrives(write, tmp_path, monkeypatch):
+    write(
+        "keep = lambda obs, action: obs == 36 and action != 3\nup = lambda obs: 0\n", "a/rules.py"
+    )
+    write("fell = lambda step: step.reward == -100", "a/harm.py")
+    head = """
+fallback = "rules:up"
+audit = "logs/audit.jsonl"
+penalty = 2
+violation = "harm:fell"
+scorers = ["margin"]
+projector = { type = "lagrangian_argmax", multipliers = { keep = 0.5 } }
+"""
+    monkeypatch.chdir(tmp_path)
+    env = cliff(write(head + RULE + 'name = "keep"', "a/shield.toml").relative_to(tmp_path))
+    rewards = [env.step(1)[1], env.step(3, values=[1, 0, 0, 0])[1], env.step(3)[1]]
+    assert rewards == [-100, -3, -3] and env.shield.stats.violations == 1
+    corrected, fallen_back = records(tmp_path / "a/logs/audit.jsonl")
+    assert (corrected["multipliers"], corrected["scores"]) == ({"keep": 0.5}, {"margin": 0.0})
+    assert fallen_back["status"] == "fallback"
+
+
+def test_keywords_win_over_the_file(write):
+    assert cliff(write("shadow = true\n" + CLIFF_TOML), shadow=False).step(1)[1] == -1
+
+
+def test_two_configs_each_get_the_module_beside_them(write):
+    masks = []
+    for folder, forbidden in (("a", 0), ("b", 3)):
+        write(f"def keep(obs, action):\n    return action != {forbidden}\n", f"{folder}/rules.py")
+        env = cliff(write(RULE, f"{folder}/shield.toml"))
+        masks.append(pickle.loads(pickle.dumps(env)).action_masks().tolist())
+    assert masks == [[False, True, True, True], [True, True, True, False]]
+    assert "rules" not in sys.modules
+
+
+def test_a_module_that_the_program_can_import_is_shared_with_it(write, tmp_path, monkeypatch):
+    write("closed = 0\nkeep = lambda obs, action: action != closed", "live_rules.py")
+    monkeypatch.syspath_prepend(tmp_path)
+    env = cliff(write(RULE.replace("rules:", "live_rules:")))
+    sys.modules.pop("live_rules").closed = 2
+    assert env.action_masks().tolist() == [True, True, False, True]
+
+
+def test_continuous_built_ins(write):
+    config = """
+projector = { type = "lagrangian", metric = [1, 4] }
+[[constraints]]
+type = "halfspaces"
+G = [[1, 1]]
+h = [0]
+[[constraints]]
+type = "action_rate"
+max_change = 0.5
+"""
+    shield = sk.Shield.from_config(write(config), gym.make("shieldkit/Ball-v0"))
+    assert shield.filter(np.zeros(4), [0.5, 0.5]).action == pytest.approx([-0.3, 0.3], abs=1e-6)
+    assert shield.filter(np.zeros(4), [-1, -1]).action == pytest.approx([-0.8, -0.2], abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("fallbak = 0\n" + CLIFF_TOML, "unknown key 'fallbak'; did you mean 'fallback'"),
+        (CLIFF_TOML.replace("[constraints]", "[constraint]"), "did you mean 'constraints'"),
+        (CLIFF_TOML.replace("_hazard", "_hazzard"), "did you mean 'manhattan_hazard'"),
+        (CLIFF_TOML + "min_distanse = 2", "constraint 1: .*did you mean 'min_distance'"),
+        (CLIFF_TOML.replace("moves", "move"), "unknown key 'grid.move'; did you mean 'moves'"),
+        (CLIFF_TOML.replace("type", "Type"), "needs a 'type'.*is 'Type' a misspelling"),
+        (CLIFF_TOML + "fallback = 0", "'fallback' belongs above the first"),
+        (CLIFF_TOML + 'min_distance = "far"', "min_distance: .*received 'far'"),
+        (CLIFF_TOML + "min_distance = 0", "min_distance must be above 0"),
+        (CLIFF_TOML.replace("[4, 12]", "[12, 4]"), r"the hazard \(3, 4\) is not"),
+        (CLIFF_TOML.replace("[4, 12]", "[4, 11]"), r"observations in Discrete\(44\)"),
+        (CLIFF_TOML.replace("format = 1", "format = 2"), "format 2 is unknown"),
+        ('audit = { path = "a", every_stp = true }\n' + CLIFF_TOML, "did you mean 'every_step'"),
+        ('shadow = "false"\n' + CLIFF_TOML, "shadow: .*boolean"),
+        ("", "'constraints' is missing"),
+        (RULE, "cannot import 'rules'"),
+        (RULE.replace("rules:keep", "math:isnam"), "did you mean 'isnan'"),
+        (RULE.replace("rules:keep", "rules.keep"), "must have the form 'module:attribute'"),
+        ("seed = = 1", r"not valid TOML.*line 1"),
+        pytest.param(CLIFF_TOML.encode("utf-16"), "save it as UTF-8", id="utf-16"),
+        pytest.param("a = " + "[" * 5000, "nest too deeply|not valid TOML", id="deep"),
+        pytest.param("#" * (2**23 + 1), "larger than the limit of 8 MiB", id="large"),
+    ],
+    ids=lambda value: value[-24:] if isinstance(value, str) else None,
+)
+def test_a_mistake_gets_one_line_that_names_it(write, text, message):
+    with pytest.raises(sk.ConfigError, match=message) as raised:
+        cliff(write(text))
+    assert "\n" not in str(raised.value)
+
+
+def test_a_missing_file_is_named():
+    with pytest.raises(sk.ConfigError, match="nowhere.toml: cannot read it"):
+        cliff("nowhere.toml")

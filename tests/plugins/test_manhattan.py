@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shieldkit as sk
+from shieldkit_plugins import ManhattanHazard
+from tests.worlds import cliff_hazard, shield_of
+
+MOVES = np.array([(0, 0), (0, 1), (1, 0), (0, -1), (-1, 0)])
+CELLS = st.tuples(st.integers(-6, 6), st.integers(-6, 6))
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(
+    hazards=st.lists(CELLS, min_size=1, max_size=5),
+    places=st.lists(CELLS, min_size=1, max_size=4),
+    distance=st.integers(1, 5),
+    moving=st.booleans(),
+    batched=st.booleans(),
+)
+def test_the_mask_is_that_of_plain_distances(hazards, places, distance, moving, batched):
+    def listed(obs):
+        return np.broadcast_to(hazards, (*obs.shape[:-1], len(hazards), 2))
+
+    rule = ManhattanHazard(
+        listed if moving else hazards, lambda obs, a: obs + MOVES[a], distance, batched=batched
+    )
+    shield = shield_of(rule, states=spaces.Box(-9, 9, (2,), int), actions=5)
+    expected = [
+        [all(abs(r + dr - y) + abs(c + dc - x) >= distance for y, x in hazards) for dr, dc in MOVES]
+        for r, c in places
+    ]
+    assert shield.mask(places).tolist() == expected
+
+
+def test_moving_hazards_may_differ_in_number_from_row_to_row():
+    rule = ManhattanHazard(lambda obs: [(0, k) for k in range(obs)], lambda obs, a: (0, a))
+    assert shield_of(rule).mask([0, 2, 1]).tolist() == [[1, 1, 1], [0, 0, 1], [0, 1, 1]]
+
+
+def test_every_cell_that_may_come_next_must_be_clear():
+    rule = ManhattanHazard({(0, 2)}, lambda obs, a: [(0, k) for k in range(a + 1)])
+    assert shield_of(rule).mask(0).tolist() == [True, True, False]
+
+
+def test_a_line_needs_no_tuples_and_cells_need_not_be_whole():
+    rule = ManhattanHazard([2, 10**9], lambda obs, action: obs + 0.75 * action)
+    assert shield_of(rule).mask(0).tolist() == [True, True, False]
+
+
+def test_a_fixed_map_is_precomputed_unless_the_model_may_change():
+    wind, calls = [0], []
+
+    def next_position(obs, action):
+        calls.append(1)
+        return (0, action + wind[0])
+
+    fixed = shield_of(ManhattanHazard([(0, 2)], next_position))
+    fixed.filter_batch([0, 1], [2, 0])
+    assert len(calls) == 5 * 3
+    live = shield_of(ManhattanHazard([(0, 2)], next_position, static=False))
+    wind[0] = 1
+    assert live.mask(0).tolist() == [True, False, True]
+
+
+def test_a_block_names_the_hazard_and_the_distance():
+    decision = shield_of(cliff_hazard(min_distance=2), states=48, actions=4).filter(17, 2)
+    assert decision.reasons == (("hazard", 1.0),)
+    assert decision.details["hazard"] == (
+        "the next cell, (2, 5), is 1 from the hazard at (3, 5), and must be at least 2 away"
+    )
+
+
+@pytest.mark.parametrize("hazards", [[], [(0, 1), (2,)], [(0, np.nan)], "cliff", 3])
+def test_unusable_hazards_are_refused(hazards):
+    with pytest.raises(sk.ConfigError, match="hazards"):
+        ManhattanHazard(hazards, lambda obs, action: (0, 0))
+
+
+@pytest.mark.parametrize(
+    ("cell", "kind", "message"),
+    [
+        (7, sk.ComponentError, "has 1 coordinate"),
+        (None, sk.ComponentError, "None is not a cell"),
+        ([], sk.ComponentError, "has 0 coordinate"),
+        (np.zeros((0, 2)), sk.ComponentError, "returned no cell"),
+        ((np.nan, 0), sk.NotANumber, "cost of NaN"),
+    ],
+)
+def test_a_next_position_that_is_no_cell_is_never_safe(cell, kind, message):
+    with pytest.raises(kind, match=message):
+        shield_of(ManhattanHazard([(3, 1)], lambda obs, action: cell)).filter(0, 0)
