@@ -29,7 +29,7 @@ from shieldkit_plugins.constraints.reachability.table import TransitionTable
 
 __all__ = ["Reachability", "TransitionTable"]
 
-_REMEMBERED = 2**16  # distinct outcomes whose verdict is kept
+_REMEMBERED = 2**16  # outcomes that are kept as needing no second look
 
 
 class Reachability(Constraint):
@@ -87,7 +87,8 @@ class Reachability(Constraint):
             self._danger = Danger(unsafe, batched)
             self._plan = plan if plan is None or callable(plan) else copy.copy(plan)
             self._copied = isinstance(env, gym.Env | gym.vector.VectorEnv)
-            table = _read(env)
+            self._reader = environments.Reader()
+            table = _read(env, self._reader)
             self._declared = starts is not None
             if starts is None and self._copied:
                 starts = environments.own_starts(env)
@@ -133,6 +134,12 @@ class Reachability(Constraint):
         cost: float = self._costs.item(state * self._width + action - self._first_action)
         return cost if self._budget is None else cost - self._budget.held_one(self.state, state)
 
+    def cost_each(self, observation: Any) -> list[float]:
+        state = observation - self._first_state
+        held = 0.0 if self._budget is None else self._budget.held_one(self.state, state)
+        costs = self._costs[state * self._width : (state + 1) * self._width].tolist()
+        return [cost - held for cost in costs]
+
     def cost_all(self, observations: Any) -> Array:
         costs = self._game.by_state(self._costs).take(observations - self._first_state, axis=0)
         return costs if self._budget is None else costs - self._held(observations)[:, None]
@@ -162,6 +169,11 @@ class Reachability(Constraint):
             return None
         return np.where(fine[:, None], self.state, SPENT)
 
+    def foresees(
+        self, observation: Any, action: Any, next_observation: Any, reward: float, done: bool
+    ) -> bool:
+        return (observation, action, next_observation, reward, done) in self._ordinary
+
     def observe_one(self, outcome: Outcome) -> Account | None:
         seen = (
             outcome.observation,
@@ -170,14 +182,15 @@ class Reachability(Constraint):
             outcome.reward,
             outcome.done,
         )
-        fine = self._verdicts.get(seen)
-        if fine is None:
-            fine, error = self._witness.judge_one(*seen)
-            if error:
-                outcome.report(error)
-            elif len(self._verdicts) < _REMEMBERED:
-                self._verdicts[seen] = fine
-        return None if fine or self._budget is None else SPENT
+        if seen in self._ordinary:
+            return None
+        fine, error = self._witness.judge_one(*seen)
+        spent = not fine and self._budget is not None
+        if error:
+            outcome.report(error)
+        elif not spent and len(self._ordinary) < _REMEMBERED:
+            self._ordinary.add(seen)
+        return SPENT if spent else None
 
     def explain(self, observation: Any, action: Any) -> str | None:
         pair = self.table.pair(observation, action)
@@ -206,7 +219,7 @@ class Reachability(Constraint):
         self._first_state, self._first_action = table.first_state, table.first_action
         self._width = table.action_count
         self._witness = Witness(game, self._danger)
-        self._verdicts: dict[tuple[Any, ...], bool] = {}
+        self._ordinary: set[tuple[Any, ...]] = set()
         self._budget: Budget | None = None
         if self.max_risk:
             self._budget = Budget(game, self.max_risk, plan_indices(table, self._plan))
@@ -225,7 +238,7 @@ class Reachability(Constraint):
 
     def _require_same(self, table: TransitionTable, env: Any) -> None:
         """A copy must match the environment's own table. A user's table may well correct it."""
-        own = environments.own_table(env)
+        own = self._reader.table(env)
         if own is None or not self._copied:
             return
         environments.require_untranslated(env)
@@ -243,14 +256,14 @@ class Reachability(Constraint):
             raise ConfigError(f"constraint {self.name!r}: {error}") from error.__cause__
 
 
-def _read(source: Any) -> TransitionTable:
+def _read(source: Any, reader: environments.Reader) -> TransitionTable:
     if isinstance(source, TransitionTable):
         return source
     if isinstance(source, Mapping | Sequence) and not isinstance(source, str):
         return TransitionTable.from_nested(source)
     if not isinstance(source, gym.Env | gym.vector.VectorEnv):
         raise ConfigError(f"it needs an environment or a table; received {show(source)}")
-    table = environments.own_table(source)
+    table = reader.table(source)
     if table is None:
         raise ConfigError(
             f"{source.unwrapped} has no transition table `P`; give a TransitionTable in its place, "

@@ -10,6 +10,7 @@ import numpy as np
 from shieldkit import ConfigError
 from shieldkit.spaces.trees import Array
 from shieldkit.wrappers.recipe import single_spaces
+from shieldkit_plugins.constraints.reachability.nested import Listing
 from shieldkit_plugins.constraints.reachability.table import TransitionTable
 
 # Outside one of these, states or actions no longer mean what they do in `P`.
@@ -21,28 +22,42 @@ _TRANSLATORS = (
 )
 
 
-def own_table(env: Any) -> TransitionTable | None:
-    """Return the environment's `P`, or None. Sub-environments must all have the same."""
-    states, actions = single_spaces(env)
-    found = _attributes(env, "P")
-    if all(nested is None for nested in found):
-        return None
-    table = None
-    for row, nested in enumerate(found):
-        if nested is None:
-            raise ConfigError(f"sub-environment {row} has no table `P`, though others have")
+class Reader:
+    """Reads the tables of environments, and converts a `P` only if it differs from the last."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Listing, TransitionTable] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reader, ()
+
+    def table(self, env: Any) -> TransitionTable | None:
+        """Return the environment's `P`, or None. Sub-environments must all have the same."""
+        found = _attributes(env, "P")
+        if all(nested is None for nested in found):
+            return None
+        first = None
+        for row, nested in enumerate(found):
+            if nested is None:
+                raise ConfigError(f"sub-environment {row} has no table `P`, though others have")
+            table = self._converted(nested, *single_spaces(env))
+            if first is None:
+                first = table
+            elif difference := first.difference(table):
+                raise ConfigError(
+                    f"the tables of sub-environments 0 and {row} differ {difference}, and one "
+                    "table cannot shield both; wrap each in its own shield, then make the vector"
+                )
+        return first
+
+    def _converted(self, nested: Any, states: Any, actions: Any) -> TransitionTable:
         if isinstance(nested, TransitionTable):
-            read = nested.within(states, actions)
-        else:
-            read = TransitionTable.from_nested(nested, states=states, actions=actions)
-        if table is None:
-            table = read
-        elif difference := table.difference(read):
-            raise ConfigError(
-                f"the tables of sub-environments 0 and {row} differ {difference}, and one table "
-                "cannot shield both; wrap each in a shield of its own, then make the vector"
-            )
-    return table
+            return nested.within(states, actions)
+        listing, last = Listing.of(nested), self._last
+        if last is None or listing != last[0]:
+            last = listing, TransitionTable(*listing.columns(), states=states, actions=actions)
+            self._last = last
+        return last[1].within(states, actions)
 
 
 def own_starts(env: Any) -> Array | None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import ArrayLike
 from shieldkit import ConfigError, InvalidInput
 from shieldkit.spaces.numbers import numbers, outside, show
 from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.reachability.nested import Listing
 
 #: The most (state, action) pairs, and the most transitions, that a table may have.
 MAX_PAIRS = 2**27
@@ -21,7 +21,6 @@ MAX_TRANSITIONS = 2**30
 TOLERANCE = 1e-5
 
 _WHOLE = np.array(-(2**53)), np.array(2**53)
-_P_FORM = "P[state][action] must be a list of (probability, next_state, reward, terminated)"
 
 
 class TransitionTable:
@@ -99,20 +98,30 @@ class TransitionTable:
         actions: Discrete[Any] | None = None,
     ) -> Self:
         """Read Gymnasium's form: `P[state][action]` lists (probability, next, reward, ended)."""
+        return cls(*Listing.of(P).columns(), states=states, actions=actions)
+
+    @classmethod
+    def from_matrices(cls, matrices: Sequence[Any], terminal: ArrayLike = ()) -> Self:
+        """Read one matrix [state, next state] of probabilities for each action, sparse or dense.
+
+        Entering a state that is listed in `terminal` ends the episode. Rewards are 0.
+        """
+        from scipy import sparse
+
         try:
-            by_state = list(_values(P))
-            by_pair = list(chain.from_iterable(map(_values, by_state)))
-            rows = list(chain.from_iterable(by_pair))
-            if lengths := set(map(len, rows)) - {4}:
-                raise ValueError(f"one has {min(lengths)} items")
-            cells = np.fromiter(chain.from_iterable(rows), np.float64, 4 * len(rows))
-            counts = list(map(len, by_pair))
-            state = np.repeat(np.repeat(list(_keys(P)), list(map(len, by_state))), counts)
-            action = np.repeat(list(chain.from_iterable(map(_keys, by_state))), counts)
+            parts = [sparse.coo_array(matrix) for matrix in matrices]
+            ((rows, columns),) = {part.shape for part in parts}
+            if rows != columns:
+                raise ValueError(f"they have shape {rows, columns}")
         except (TypeError, ValueError) as error:
-            raise ConfigError(f"{_P_FORM} ({error})") from None
-        chance, target, gain, ends = cells.reshape(-1, 4).T
-        return cls(state, action, target, chance, gain, ends, states=states, actions=actions)
+            raise ConfigError(
+                f"give one square matrix for each action, all alike: {error}"
+            ) from None
+        state, target, chance = np.hstack([(part.row, part.col, part.data) for part in parts])
+        action = np.repeat(np.arange(len(parts)), [part.nnz for part in parts])
+        ends = np.isin(target, _whole(np.ravel(terminal), "terminal", np.size(terminal)))
+        states, actions = Discrete(rows), Discrete(len(parts))
+        return cls(state, action, target, chance, 0.0, ends, states=states, actions=actions)
 
     def __len__(self) -> int:
         return len(self.successor)
@@ -167,6 +176,8 @@ class TransitionTable:
 
     def difference(self, other: TransitionTable) -> str | None:
         """Say where another table first differs from this one, or return None if it does not."""
+        if other is self:
+            return None
         if (self.states, self.actions) != (other.states, other.actions):
             return f"in their spaces, {self.states} and {other.states}"
         # Up to the first pair with another number of transitions, the columns line up.
@@ -235,11 +246,3 @@ def _span(space: Any) -> tuple[int, int]:
             "shield inside any wrapper that encodes them"
         )
     return int(space.start), int(space.n)
-
-
-def _keys(level: Any) -> Iterable[Any]:
-    return level.keys() if hasattr(level, "keys") else range(len(level))  # type: ignore[no-any-return]
-
-
-def _values(level: Any) -> Iterable[Any]:
-    return level.values() if hasattr(level, "keys") else level  # type: ignore[no-any-return]

@@ -17,16 +17,17 @@ DISCOUNT = 0.99
 
 
 class Equations(NamedTuple):
-    """`Q[pair] = now[pair] + sum(weight * V[successor])`, and V is a state's least Q."""
+    """`Q = min(now + sum(weight * V[successor]), ceiling)`, and V is a state's least Q."""
 
     offsets: Array
     successor: Array
     weight: Array
     now: Array
+    ceiling: float
 
     def backup(self, values: Array) -> Array:
         """Return every Q, rounded exactly as `settle` rounds it."""
-        backed: Array = _backup(*self, values)
+        backed: Array = _backup(self, values)
         return backed
 
     def settle(self, values: Array, chosen: Array, tolerance: float, work: int = WORK) -> bool:
@@ -35,14 +36,14 @@ class Equations(NamedTuple):
         Returns whether it settled: no value moved by more than `tolerance` of itself.
         """
         sweeps = max(64, work // (len(self.successor) + len(chosen)))
-        return bool(_settle(*self, values, chosen, tolerance, sweeps))
+        return bool(_settle(self, values, chosen, tolerance, sweeps))
 
 
 def risk_equations(game: Game) -> Equations:
     """Q is the probability of an unsafe transition or a dead end, now or later."""
     table = game.table
     now = np.where(game.known, table.expected(game.unsafe), 1.0)
-    return Equations(table.offsets, table.successor, table.probability * game.onward(), now)
+    return Equations(table.offsets, table.successor, table.probability * game.onward(), now, 1.0)
 
 
 def best_plan(game: Game, risks: Array) -> Array:
@@ -52,7 +53,8 @@ def best_plan(game: Game, risks: Array) -> Array:
     """
     table = game.table
     weight = DISCOUNT * table.probability * ~table.terminated
-    regret = Equations(table.offsets, table.successor, weight, -table.expected(table.reward))
+    now = -table.expected(table.reward)
+    regret = Equations(table.offsets, table.successor, weight, now, np.inf)
     values = np.zeros(table.state_count)
     regret.settle(values, game.usable, 1e-12)
     costs = game.by_state(np.where(game.usable, regret.backup(values), np.inf))
@@ -71,36 +73,27 @@ def plan_risk(game: Game, equations: Equations, plan: Array) -> Array:
 
 
 @numba.njit(cache=True, inline="always")  # type: ignore[untyped-decorator]
-def _one(
-    offsets: Array, successor: Array, weight: Array, now: Array, values: Array, pair: int
-) -> float:
-    total: float = now[pair]
-    for transition in range(offsets[pair], offsets[pair + 1]):
-        total += weight[transition] * values[successor[transition]]
-    return total
+def _one(equations: Equations, values: Array, pair: int) -> float:
+    total: float = equations.now[pair]
+    for transition in range(equations.offsets[pair], equations.offsets[pair + 1]):
+        total += equations.weight[transition] * values[equations.successor[transition]]
+    return min(total, equations.ceiling)
 
 
 @numba.njit(cache=True)  # type: ignore[untyped-decorator]
-def _backup(offsets: Array, successor: Array, weight: Array, now: Array, values: Array) -> Array:
-    backed = np.empty(len(now))
-    for pair in range(len(now)):
-        backed[pair] = _one(offsets, successor, weight, now, values, pair)
+def _backup(equations: Equations, values: Array) -> Array:
+    backed = np.empty(len(equations.now))
+    for pair in range(len(backed)):
+        backed[pair] = _one(equations, values, pair)
     return backed
 
 
 @numba.njit(cache=True)  # type: ignore[untyped-decorator]
 def _settle(
-    offsets: Array,
-    successor: Array,
-    weight: Array,
-    now: Array,
-    values: Array,
-    chosen: Array,
-    tolerance: float,
-    sweeps: int,
+    equations: Equations, values: Array, chosen: Array, tolerance: float, sweeps: int
 ) -> bool:
     states = len(values)
-    width = len(now) // states
+    width = len(chosen) // states
     for sweep in range(sweeps):
         settled = True
         for step in range(states):
@@ -108,7 +101,7 @@ def _settle(
             least = np.inf
             for pair in range(state * width, (state + 1) * width):
                 if chosen[pair]:
-                    least = min(least, _one(offsets, successor, weight, now, values, pair))
+                    least = min(least, _one(equations, values, pair))
             if least < np.inf:
                 if abs(least - values[state]) > tolerance * abs(least):
                     settled = False
