@@ -76,14 +76,13 @@ class BackupRollout(Predictive):
         """Return the highest of each cost along the rollout, and then the terminal set's."""
         states = self._model.layout.states(observations, len(actions))
         with np.errstate(all="ignore"):
-            bare, costs = self._judged(states, actions)
+            costs = self._judged(states, actions)
             if (costs > 0).any():
                 # An earlier step kept the reserve for the backup, so the backup may spend it.
-                rows = np.flatnonzero((costs > 0).any(axis=1) & (bare <= 0).all(axis=1))
-                if len(rows):
-                    same = self._rollouts.actions(states[rows]) == actions[rows]
-                    rows = rows[same.reshape(len(rows), -1).all(axis=1)]
-                    costs[rows] = bare[rows]
+                rows = np.flatnonzero((costs > 0).any(axis=1))
+                same = self._rollouts.actions(states[rows]) == actions[rows]
+                if len(rows := rows[same.reshape(len(rows), -1).all(axis=1)]):
+                    costs[rows] = self._judged(states[rows], actions[rows], reserve=False)
         return costs
 
     def linearize(self, observations: Any, actions: Array) -> Linearization:
@@ -92,7 +91,7 @@ class BackupRollout(Predictive):
         assert isinstance(box, BoxActions)
         with np.errstate(all="ignore"):
             costs, slopes = differentiate(
-                lambda rows, points: self._judged(states[rows], points)[1], actions, box
+                lambda rows, points: self._judged(states[rows], points), actions, box
             )
         return Linearization(costs, np.where(np.isfinite(slopes), slopes, 0.0))
 
@@ -107,7 +106,8 @@ class BackupRollout(Predictive):
             path = np.vstack([first, *rollouts.follow(first, self.horizon - 1)])
             reached = np.flatnonzero(rollouts.away(path) <= 0) if self._terminal else []
             costs = model.costs(path[: reached[0] + 1] if len(reached) else path)
-            reserve = model.costs_and_rounding(first)[1] + self.margin
+            ahead = np.arange(1, len(costs) + 1)[:, None]
+            reserve = ahead * model.costs_and_rounding(first)[1] + self.margin
         for verb, excess in (("is violated", costs), ("comes within its margin", costs + reserve)):
             if len(steps := np.flatnonzero((excess > 0).any(axis=1))):
                 step = int(steps[0])
@@ -151,12 +151,12 @@ class BackupRollout(Predictive):
             self._rollouts.warm(self._model.layout.states(self._samples(3), 3))
         super()._warm()
 
-    def _judged(self, states: Array, actions: Array) -> tuple[Array, Array]:
-        """Return the costs of the rollouts without the reserve, and with it."""
+    def _judged(self, states: Array, actions: Array, reserve: bool = True) -> Array:
+        """Return the costs of the rollouts, with or without the margin and the rounding."""
         following = self._model.advance(states, actions.copy())
         costs, rounding = self._model.costs_and_rounding(following)
-        bare, away = self._rollouts.worst(following, costs)
-        costs = bare + rounding + self._margins(bare.shape[1])
-        if self._terminal is None:
-            return bare, costs
-        return np.concatenate([bare, away[:, None]], 1), np.concatenate([costs, away[:, None]], 1)
+        # The allowance grows with each step ahead, so an action that was verified at the very edge
+        # leaves some room to the next one.
+        costs, away = self._rollouts.worst(following, costs, reserve * rounding)
+        costs += reserve * self._margins(costs.shape[1])
+        return costs if self._terminal is None else np.concatenate([costs, away[:, None]], axis=1)

@@ -13,8 +13,8 @@ from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.lookahead.layout import Layout
 
-# Rounding is allowed for as this many units in the last place, since a rollout amplifies it.
-_ULPS = 128
+# Rounding is allowed for as this many units in the last place, since a step amplifies it.
+_ULPS = 32
 # A cost's slopes are probed along at most this many directions; longer states share them.
 _PROBES = 32
 

@@ -35,14 +35,15 @@ class Rollouts:
         self._kinds = "fiu" if self._smooth else "iub"
         self._loop: Callable[..., bool] | None = None
 
-    def worst(self, states: Array, costs: Array) -> tuple[Array, Array]:
+    def worst(self, states: Array, costs: Array, drift: Array) -> tuple[Array, Array]:
         """Roll out from states that have these costs [B, k], and count as the first step.
 
-        Returns the highest of each cost on the way, [B, k], and the terminal set's cost at the
-        horizon, [B], which is -inf if the rollout ended sooner or there is no such set.
+        At step t, `t * drift` [B, k] is added to the costs. Returns the highest of each on the way,
+        [B, k], and the terminal set's cost at the horizon, [B], which is -inf if the rollout ended
+        sooner or there is no such set.
         """
         worst, away = np.full(costs.shape, -np.inf), np.full(len(states), -np.inf)
-        live, path, costs = np.arange(len(states)), states[None], costs[None]
+        live, path, costs = np.arange(len(states)), states[None], (costs + drift)[None]
         left = self.horizon - 1
         stretch = _FIRST_STRETCH if self._loop is None else _FIRST_COMPILED_STRETCH
         if self._smooth and self.terminal is None:
@@ -61,6 +62,8 @@ class Rollouts:
             left, stretch = left - count, 2 * stretch
             path = self.follow(states, count)
             costs = self.model.costs(path.reshape(-1, path.shape[2])).reshape(count, len(live), -1)
+            done = self.horizon - left
+            costs += np.arange(done - count + 1.0, done + 1)[:, None, None] * drift[live]
         if np.isnan(away).any():
             away[np.isnan(away) & (worst > 0).any(axis=1)] = -np.inf
         return worst, away
