@@ -17,7 +17,7 @@ from shieldkit.spaces.trees import Array
 from shieldkit_plugins.fitting.features import observation_features, one_hot, standardised
 
 #: In every direction, the imitation must miss by this share of a `Box` action's deviation.
-MIN_DEVIATION = 0.07
+MIN_DEVIATION = 0.1
 #: On every discrete axis, this share of actions must be other than the imitation's.
 MIN_SURPRISES = 0.01
 
@@ -27,8 +27,7 @@ _REMEDY = (
 )
 _MAX_ROWS = 6000
 _UPDATES = 300
-# Any imitation errs where a policy switches, so the steps where it is steepest are not counted.
-_COUNTED_SHARE = 0.7
+_NEIGHBOURS = 10
 
 
 def require_variety(log: Transitions, seed: int = 0, device: Any = "cpu") -> None:
@@ -67,22 +66,35 @@ def _varies_in_a_state(states: Array, actions: Array) -> bool:
 
 
 def _imitate(log: Transitions, targets: Array, seed: int, device: Any) -> tuple[Array, Array]:
-    """Return unseen steps' targets and the imitation's guesses, where it is not steep."""
+    """Return unseen steps' targets and the imitation's guesses, where it is at its best."""
     from shieldkit_plugins.fitting.ensemble import Ensemble, torch_device  # loads torch
 
-    generator = np.random.default_rng(seed)
-    rows = generator.permutation(len(log))[:_MAX_ROWS]
+    rows = np.random.default_rng(seed).permutation(len(log))[:_MAX_ROWS]
     observations = trees.take(log.observations, rows)
     inputs = standardised(observation_features(log.observation_space, observations))[0]
     targets, cut = targets[rows], len(rows) * 2 // 3
     network = Ensemble(1, inputs.shape[1], 64, targets.shape[1], seed, torch_device(device))
     network.train(lambda x, y: network(x) - y, [inputs[:cut], targets[:cut]], _UPDATES)
 
-    unseen = inputs[cut:]
-    guesses = network.predict(unseen)[0]
-    steepness = np.zeros(len(unseen))
-    for _ in range(8):
-        nudge = 0.02 * generator.standard_normal(inputs.shape[1])
-        steepness += np.square(network.predict(unseen + nudge)[0] - guesses).sum(axis=1)
-    counted = steepness <= np.quantile(steepness, _COUNTED_SHARE)
-    return targets[cut:][counted], guesses[counted]
+    # A network follows smooth policies best, and the nearest seen step follows switching ones.
+    taken, smooth = targets[cut:], network.predict(inputs[cut:])[0]
+    nearest = targets[_distances(inputs[cut:], inputs[:cut]).argmin(axis=1)]
+    misses = np.square(np.stack([smooth, nearest]) - taken).sum(axis=2)
+    guesses = np.where((misses[0] <= misses[1])[:, None], smooth, nearest)
+
+    # A poor imitation errs in patches, such as where the policy switches, and chance errs anywhere.
+    # So only the half of the steps whose neighbours were imitated best is counted.
+    apart = _distances(inputs[cut:], inputs[cut:])
+    np.fill_diagonal(apart, np.inf)
+    count = max(1, min(_NEIGHBOURS, len(taken) - 1))
+    neighbours = np.argpartition(apart, count - 1, axis=1)[:, :count]
+    roughness = misses.min(axis=0)[neighbours].mean(axis=1)
+    calm = roughness <= np.median(roughness)
+    return taken[calm], guesses[calm]
+
+
+def _distances(rows: Array, others: Array) -> Array:
+    """Return the squared distances, each less a constant of its row."""
+    distances: Array = (-2 * rows) @ others.T
+    distances += np.square(others).sum(axis=1)
+    return distances

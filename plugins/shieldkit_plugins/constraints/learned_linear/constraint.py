@@ -125,7 +125,7 @@ class LearnedLinear(Constraint):
     def load(
         cls, path: str | os.PathLike[str], cost: Cost, *, name: str = "learned_linear"
     ) -> Self:
-        """Read a model. `cost` must be the function of the fit, but for a constant in each signal."""
+        """Read a model. `cost` must be that of the fit, give or take a constant in each signal."""
         _require_callable(cost)
         return cls(storage.load_fit(path, cost), cost, name)
 

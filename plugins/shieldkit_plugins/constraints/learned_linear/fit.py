@@ -31,8 +31,11 @@ if TYPE_CHECKING:
 #: The conformal bound is widened by this factor: a hostile policy rides the limit at every step,
 #: so it meets the rare errors far more often than the log did.
 WIDENING = 1.25
-#: This share of the action's effect is added to the margin, for states that the log lacks.
-RESERVE = 0.1
+#: The share of the action's reach that is always added to the margin.
+RESERVE = 0.05
+#: Outside the log the networks err together, by many times their disagreement, so the margin is at
+#: least this multiple of it. The cap, a share of the reach, leaves the action room to retreat.
+CAUTION, CAUTION_CAP = 20.0, 0.5
 #: A signal is refused if the action's effect is no more than this share of its change.
 MIN_EFFECT = 0.05
 #: Fitting warns if a signal cannot be kept from rising in this share of the steps near its limit.
@@ -164,7 +167,7 @@ def _networks(
     if len(log) * breadth > MAX_NUMBERS:
         raise InvalidInput(
             f"{len(log):,} steps of {breadth:,} features are more than the limit of "
-            f"{MAX_NUMBERS:,} numbers; fit to part of the log, such as log[:{MAX_NUMBERS // breadth}]"
+            f"{MAX_NUMBERS:,} numbers; fit to a part, such as log[:{MAX_NUMBERS // breadth}]"
         )
     require_variety(log, settings.seed, device)
     features = observation_features(log.observation_space, log.observations)
@@ -172,7 +175,8 @@ def _networks(
     reach = np.stack([actions.min(axis=0), actions.max(axis=0)])
     if isinstance(space, DiscreteActions):
         _require_every_choice(space, log.actions[train])
-        reach[0] = -reach[1]  # so that a choice stays 0 or 1
+        # Gains count from the first choice, which may be one extreme, so they span twice the reach.
+        reach = np.outer([-0.5, 0.5], np.ones(actions.shape[1]))
     elif np.isfinite(space.high - space.low).all():
         reach = np.stack([space.low, space.high])
     training = Training(settings.hidden, settings.updates, settings.seed, device, progress)
@@ -189,7 +193,7 @@ def _networks(
     expected = bare.with_margins(usual, 1.0).changes(unseen, taken) - predicted
     scores = ((changes[held] - predicted) / np.maximum(expected, usual)).max(axis=1)
     factor = WIDENING * max(0.0, conformal_bound(scores, settings.miss_rate))
-    model = bare.with_margins(factor * usual + RESERVE * effect, factor)
+    model = bare.with_margins(factor * usual, factor, RESERVE, CAUTION, CAUTION_CAP)
 
     normals, offsets = bare.halfspaces(unseen)
     if isinstance(space, DiscreteActions):

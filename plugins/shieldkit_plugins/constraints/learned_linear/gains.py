@@ -32,7 +32,7 @@ class Gains(NamedTuple):
         second: [members, hidden + 1, hidden].
         third: [members, hidden + 1, terms].
         action_scale: [2, n]. The gains apply to `(action - action_scale[0]) * action_scale[1]`.
-        margins: [2, k]. A margin is `margins[0] + margins[1] * disagreement`.
+        margins: [5, k], the arguments of `with_margins`.
     """
 
     linear: Array
@@ -52,10 +52,17 @@ class Gains(NamedTuple):
         """Return G and h of the change alone, as if every signal were at its limit."""
         return evaluate(features, np.zeros((len(features), self.margins.shape[1])), *self)
 
-    def with_margins(self, fixed: Any, factor: Any) -> Gains:
-        margins = np.empty_like(self.margins)
-        margins[0], margins[1] = fixed, factor
-        return self._replace(margins=margins)
+    def with_margins(
+        self, fixed: Array, factor: float, reserve: float = 0, caution: float = 0, cap: float = 0
+    ) -> Gains:
+        """Return the model with a margin that is the larger of two.
+
+        One is `fixed + factor * doubt + reserve * reach`, and the other is
+        `min(caution * doubt, cap * reach)`. Here doubt is the deviation among the networks, and
+        reach the most that one element of the action can move the signal, both at the observation.
+        """
+        margins = np.stack(np.broadcast_arrays(fixed, factor, reserve, caution, cap))
+        return self._replace(margins=np.ascontiguousarray(margins, np.float64))
 
     def require_consistent(self) -> None:
         """Raise `ValueError` unless the arrays fit together. The kernel checks no index."""
@@ -67,7 +74,7 @@ class Gains(NamedTuple):
             (members, hidden + 1, hidden),
             (members, hidden + 1, terms),
         )
-        if [array.shape for array in self] != [(inputs, terms), *layers, (2, width), (2, count)]:
+        if [array.shape for array in self] != [(inputs, terms), *layers, (2, width), (5, count)]:
             raise ValueError("its arrays do not fit together")
 
 
@@ -119,7 +126,7 @@ def fit_gains(
         second,
         third,
         action_scale,
-        np.zeros((2, count)),
+        np.zeros((5, count)),
     )
 
 

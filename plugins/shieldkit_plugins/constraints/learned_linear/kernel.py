@@ -10,7 +10,7 @@ from shieldkit.spaces.trees import Array
 
 @numba.njit(cache=True, inline="always")
 def _layer(weights: Array, inputs: Array, outputs: Array, rectify: bool) -> None:
-    """Set `outputs` to `inputs @ weights[:-1] + weights[-1]`, with a ReLU on the inputs if asked."""
+    """Set `outputs` to `inputs @ weights[:-1] + weights[-1]`, after a ReLU if `rectify`."""
     for j in range(len(outputs)):
         outputs[j] = weights[len(inputs), j]
     for i in range(len(inputs)):
@@ -19,6 +19,14 @@ def _layer(weights: Array, inputs: Array, outputs: Array, rectify: bool) -> None
             continue
         for j in range(len(outputs)):
             outputs[j] += value * weights[i, j]
+
+
+@numba.njit(cache=True, inline="always")
+def _margin(terms: Array, doubt: float, reach: float) -> float:
+    """Return the margin that `Gains.with_margins` describes."""
+    calibrated: float = terms[0] + terms[1] * doubt + terms[2] * reach
+    cautious: float = min(terms[3] * doubt, terms[4] * reach)
+    return max(calibrated, cautious)
 
 
 @numba.njit(cache=True)
@@ -50,7 +58,7 @@ def evaluate(
             _layer(second[member], lower, upper, True)
             _layer(third[member], upper, terms[member], True)
         for signal in range(count):
-            bound, variance = signals[row, signal], 0.0
+            bound, variance, reach = signals[row, signal], 0.0, 0.0
             for j in range(width + 1):
                 place = signal * (width + 1) + j
                 mean = 0.0
@@ -64,6 +72,7 @@ def evaluate(
                 else:
                     normals[row, signal, j] = gain = term * action_scale[1, j]
                     bound -= gain * action_scale[0, j]
-            margin = margins[0, signal] + margins[1, signal] * np.sqrt(variance)
+                    reach = max(reach, abs(term))
+            margin = _margin(margins[:, signal], np.sqrt(variance), reach)
             offsets[row, signal] = -(bound + margin)
     return normals, offsets

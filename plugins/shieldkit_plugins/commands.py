@@ -1,0 +1,121 @@
+"""`shieldkit fit`. It loads no model code until it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+from shieldkit import Transitions
+from shieldkit.cli.arguments import AsJson, EnvArguments, make_env
+from shieldkit.cli.output import print_json, progress
+from shieldkit.errors import suggest
+from shieldkit.imports import import_callable
+
+
+class Request(NamedTuple):
+    """The options that a kind of model may use."""
+
+    cost: Callable[[Any], Any] | None
+    miss_rate: float
+    seed: int
+    device: str
+
+
+def _fit_learned_linear(log: Transitions, request: Request) -> Any:
+    from shieldkit_plugins.constraints.learned_linear.constraint import UPDATES, LearnedLinear
+
+    if request.cost is None:
+        raise typer.BadParameter("learned_linear needs --cost module:attribute")
+    with progress("fitting", UPDATES) as advance:
+        return LearnedLinear.fit(
+            log,
+            request.cost,
+            request.miss_rate,
+            request.seed,
+            device=request.device,
+            progress=advance,
+        )
+
+
+#: Each returns a model with `save(path)`, and with a `report` that prints and has `as_dict()`.
+KINDS: dict[str, Callable[[Transitions, Request], Any]] = {"learned_linear": _fit_learned_linear}
+
+_Columns = Annotated[
+    str | None, typer.Option(metavar="A,B", help="For a table: these columns, in order.")
+]
+_Column = Annotated[str | None, typer.Option(metavar="COLUMN", help="For a table: this column.")]
+
+
+def fit(
+    logs: Annotated[list[Path], typer.Argument(help="Logs: npz files, or CSV tables.")],
+    out: Annotated[Path, typer.Option(help="The safetensors file to write.")],
+    cost: Annotated[
+        str | None, typer.Option(help="module:attribute of cost(observations); <= 0 is safe.")
+    ] = None,
+    kind: Annotated[str, typer.Option(help=f"One of: {', '.join(KINDS)}.")] = "learned_linear",
+    miss_rate: Annotated[
+        float, typer.Option(help="The share of steps that may exceed the margin.")
+    ] = 0.001,
+    seed: Annotated[int, typer.Option(min=0, help="Seeds the split and the training.")] = 0,
+    device: Annotated[str, typer.Option(help="cpu, cuda or auto.")] = "cpu",
+    observation: _Columns = None,
+    action: _Columns = None,
+    next_observation: _Columns = None,
+    episode: _Column = None,
+    time: _Column = None,
+    reward: _Column = None,
+    terminated: _Column = None,
+    decimal: Annotated[str, typer.Option(help="For a table: its decimal mark.")] = ".",
+    env_id: Annotated[
+        str | None, typer.Option("--env", help="For a table: take the spaces from this env.")
+    ] = None,
+    env_arguments: EnvArguments = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace an existing file.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Fit a model to logged steps, and report its quality on held-out episodes."""
+    if kind not in KINDS:
+        raise typer.BadParameter(f"unknown kind {kind!r}; {suggest(kind, KINDS)}")
+    if out.exists() and any(log.exists() and out.samefile(log) for log in logs):
+        raise typer.BadParameter(f"{out} is one of the logs; choose another name for the model")
+    if out.exists() and not force:
+        raise typer.BadParameter(f"{out} exists; choose another name, or give --force")
+    function = None if cost is None else import_callable(cost, Path.cwd())
+    table: dict[str, Any] = {
+        "observation": _names(observation),
+        "action": _names(action),
+        "next_observation": _names(next_observation),
+        "episode": episode,
+        "time": time,
+        "reward": reward,
+        "terminated": terminated,
+        "decimal": decimal,
+    }
+    if env_id is not None:
+        with closing(make_env(env_id, env_arguments)) as env:
+            table |= {"observation_space": env.observation_space, "action_space": env.action_space}
+
+    log = Transitions.concatenate(_read(path, table) for path in logs)
+    model = KINDS[kind](log, Request(function, miss_rate, seed, device))
+    model.save(out)
+    if as_json:
+        print_json({"file": str(out), "kind": kind, **model.report.as_dict()})
+    else:
+        print(model.report)
+
+
+def _names(text: str | None) -> list[str]:
+    return [name.strip() for name in (text or "").split(",") if name.strip()]
+
+
+def _read(path: Path, table: dict[str, Any]) -> Transitions:
+    named = table["observation"] and table["action"]
+    if path.suffix.lower() == ".npz" or not (named or path.suffix.lower() in (".csv", ".tsv")):
+        return Transitions.load(path)
+    if not named:
+        raise typer.BadParameter(f"name the columns of {path} with --observation and --action")
+    return Transitions.from_table(path, **table)
