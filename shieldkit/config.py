@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -135,8 +136,8 @@ class ShieldConfig:
             near = [key for key in options if suggest(key, ["type"]).startswith("did")]
             hint = f"is {near[0]!r} a misspelling?" if near else "`shieldkit plugins` lists them"
             raise ConfigError(f"{where}it needs a 'type', the name of a {kind}; {hint}")
-        if name is not None and not isinstance(name, str):
-            raise ConfigError(f"{where}name must be text; received {show(name)}")
+        if name is not None and not (isinstance(name, str) and name.strip()):
+            raise ConfigError(f"{where}name must be text, and not empty; received {show(name)}")
         try:
             factory = registry.find(kind, chosen.strip(), extra)
             model = resolved(factory.config) or Config
@@ -177,4 +178,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         problem = "its arrays or tables nest too deeply"
     except ValueError as error:
         problem = f"it is not valid TOML: {error}"
+        if place := re.search(r"at line (\d+)", str(error)):
+            # Escaped, since the cause is often a character that looks like another.
+            problem += ": " + ascii(text.split("\n")[int(place[1]) - 1][:80])
     raise ConfigError(f"{path}: {problem}")
