@@ -1,0 +1,152 @@
+"""One seeded episode under a shield, and what went wrong in it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+
+from shieldkit.decision import Decision
+from shieldkit.errors import ConfigError, InvalidInput, NoSafeAction, ShieldError, ShieldWarning
+from shieldkit.rollout import rollout
+from shieldkit.spaces import trees
+from shieldkit.spaces.numbers import show
+from shieldkit.wrappers import ShieldWrapper, Step, wrap
+
+#: The kinds of trouble, gravest first.
+KINDS = ("violation", "unsafe_start", "dead_end", "model_error", "fault")
+
+
+class Trouble(NamedTuple):
+    """Something that went wrong at a step, counted from 0."""
+
+    kind: str
+    step: int
+    message: str
+
+
+@dataclass
+class Episode:
+    """What an episode did. A refused proposal has a decision and no step."""
+
+    seed: int
+    proposals: list[Any] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    troubles: list[Trouble] = field(default_factory=list)
+
+
+@contextmanager
+def shielded(env: Any, constraints: Any, options: dict[str, Any]) -> Iterator[ShieldWrapper]:
+    """Yield the environment under a live shield that logs only where `options` say so.
+
+    An environment that is made here from an id is closed here too.
+    """
+    with ExitStack() as stack:
+        if isinstance(env, str):
+            try:
+                env = stack.enter_context(closing(gym.make(env)))
+            except Exception as error:
+                raise ConfigError(f"cannot make the environment {env!r}: {error}") from error
+        if not isinstance(env, gym.Env):
+            raise ConfigError(
+                "check needs a single Gymnasium Env or its id, so that each episode can be "
+                f"replayed from its seed; received {show(env)}"
+            )
+        if env.has_wrapper_attr("shield"):
+            raise ConfigError("the environment has a shield already; give check the bare one")
+        wrapped = wrap(env, constraints, **{"audit": None, **options, "shadow": False})
+        with wrapped.shield:
+            yield wrapped
+
+
+def play(env: ShieldWrapper, policy: Callable[[Any], Any], seed: int, limit: int) -> Episode:
+    """Play until the episode ends, the shield raises, or `limit` steps are taken."""
+    episode = Episode(seed)
+
+    def propose(observation: Any) -> Any:
+        proposal = policy(observation)
+        episode.proposals.append(trees.copy(proposal))
+        return proposal
+
+    propose.reset = getattr(policy, "reset", None)  # type: ignore[attr-defined]
+    with _shield_warnings() as warned:
+        watch = _Watch(env, episode, warned)
+        try:
+            for step in rollout(env, propose, limit, seed):
+                watch.stepped(step)
+                if step.terminated or step.truncated:
+                    break
+        except ShieldError as error:
+            if isinstance(error, InvalidInput) or len(episode.proposals) == len(episode.steps):
+                raise  # the policy's own mistake
+            watch.raised(error)
+    return episode
+
+
+class _Watch:
+    """Turns what the environment and the shield do into an episode's troubles."""
+
+    def __init__(self, env: ShieldWrapper, episode: Episode, warned: list[str]) -> None:
+        self.env, self.episode, self.warned = env, episode, warned
+        self.model_errors = env.shield.stats.model_errors
+
+    def stepped(self, step: Step) -> None:
+        decision = self.env.decision
+        assert decision is not None
+        self.episode.decisions.append(decision)
+        if decision.error is not None:
+            self._unverified(decision.error, "; the fallback was executed")
+        if step.info["shield"].get("violation"):
+            self._note(
+                "violation",
+                f"action {show(step.action)} ({decision.status.name.lower()}) led from "
+                f"{show(step.observation)} to {show(step.next_observation)}, with reward "
+                f"{step.reward:g}",
+            )
+        # The shield words only the first failure of each component, in a warning.
+        wrong = [text for text in self.warned if "wrong model" in text]
+        if self.env.shield.stats.model_errors > self.model_errors:
+            self.model_errors = self.env.shield.stats.model_errors
+            self._note("model_error", "; ".join(wrong))
+        if decision.error is None:
+            for text in self.warned:
+                if text not in wrong:
+                    self._note("fault", text)
+        self.warned.clear()
+        self.episode.steps.append(step)
+
+    def raised(self, error: ShieldError) -> None:
+        decision = error.decision or self.env.decision
+        assert isinstance(decision, Decision)
+        self.episode.decisions.append(decision)
+        self._unverified(error, "")
+
+    def _unverified(self, error: ShieldError, sequel: str) -> None:
+        stuck = "dead_end" if self.episode.steps else "unsafe_start"
+        self._note(stuck if isinstance(error, NoSafeAction) else "fault", f"{error}{sequel}")
+
+    def _note(self, kind: str, message: str) -> None:
+        self.episode.troubles.append(Trouble(kind, len(self.episode.steps), message))
+
+
+@contextmanager
+def _shield_warnings() -> Iterator[list[str]]:
+    """Collect the texts of `ShieldWarning`s. Other warnings are shown as usual."""
+    texts: list[str] = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", ShieldWarning)
+        usual = warnings.showwarning
+
+        def sort(message: Any, category: type[Warning], *place: Any, **more: Any) -> None:
+            if issubclass(category, ShieldWarning):
+                texts.append(str(message))
+            else:
+                usual(message, category, *place, **more)
+
+        warnings.showwarning = sort  # type: ignore[assignment]
+        yield texts

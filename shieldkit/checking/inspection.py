@@ -1,0 +1,62 @@
+"""Findings about the constraints themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from shieldkit.checking.report import Finding
+from shieldkit.decision import Status
+from shieldkit.errors import blame
+from shieldkit.shield import Shield
+
+
+def declared(shield: Shield) -> Iterator[Finding]:
+    """Yield what can be told without taking a step."""
+    for constraint in shield.constraints:
+        label = f"constraint {constraint.name!r}"
+        try:
+            told = list(constraint.findings())
+        except Exception as error:
+            yield Finding("fault", str(blame(label, error)))
+        else:
+            yield from (Finding("constraint", f"{label}: {text}") for text in told)
+    ahead = [constraint.name for constraint in shield.constraints if constraint.looks_ahead]
+    if len(ahead) > 1:
+        yield Finding(
+            "composition",
+            f"{' and '.join(map(repr, ahead))} each look ahead, and their guarantees do not "
+            "compose: each may block the escape that another counts on. Name all the bad outcomes "
+            "in one constraint",
+        )
+
+
+def caveats(shield: Shield) -> Iterator[str]:
+    """Yield the note on ordinary rules beside a constraint that looks ahead, if there are any."""
+    ahead = [constraint.name for constraint in shield.constraints if constraint.looks_ahead]
+    others = [constraint.name for constraint in shield.constraints if not constraint.looks_ahead]
+    if ahead and others:
+        yield (
+            f"{ahead[0]!r} counts on later actions that {', '.join(map(repr, others))} may block, "
+            "unless it plans around those rules; a conflict shows as a dead end"
+        )
+
+
+def observed(shield: Shield) -> Iterator[Finding]:
+    """Yield the constraints that the shield's counts show to be idle, or impossible to meet."""
+    stats = shield.stats
+    verified = stats.by_status[Status.PASSED] + stats.by_status[Status.CORRECTED]
+    for constraint in shield.constraints:
+        name, total = constraint.name, stats.decisions
+        # An equality rejects nearly every proposal too, but it is met by their replacements.
+        if not verified and stats.by_constraint[name] == total:
+            yield Finding(
+                "blocks_everything",
+                f"constraint {name!r} rejected all {total:,} proposals, and no action was found in "
+                "their place; a rule returns True to allow, and a cost <= 0 is safe",
+            )
+        elif verified and not stats.by_constraint[name]:
+            yield Finding(
+                "never_fires",
+                f"constraint {name!r} rejected none of {total:,} proposals: it is wrong, is not "
+                "needed, or guards a place that takes more steps or a policy of yours to reach",
+            )

@@ -1,0 +1,221 @@
+"""`check`: inspect a shield, and then drive it with random and hostile policies."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from shieldkit.checking import inspection
+from shieldkit.checking.adversaries import Persistent, Seeker, adversaries
+from shieldkit.checking.counterexample import Counterexample
+from shieldkit.checking.episodes import KINDS, Episode, play, shielded
+from shieldkit.checking.report import Finding, Report, Run, upper_bound
+from shieldkit.errors import ConfigError, UnsafeSetup
+from shieldkit.rollout import random_policy
+from shieldkit.spaces.numbers import show
+from shieldkit.wrappers import ShieldWrapper
+
+Policy = Callable[[Any], Any]
+
+_STARTS = 100
+# Where an environment has no time limit, this stands in for one.
+_EPISODE_STEPS = 500
+# A shield that keeps to its `max_risk` exactly fails at most this share of checks.
+_FALSE_ALARMS = 0.001
+_WHAT = {
+    "violation": "were unsafe",
+    "unsafe_start": "had no safe action straight after a reset",
+    "dead_end": "had no safe action",
+    "model_error": "contradicted a model",
+    "fault": "met an error",
+}
+
+
+def check(
+    env: Any,
+    constraints: Any,
+    *,
+    steps: int = 5_000,
+    seed: int = 0,
+    policies: Mapping[str, Policy] | None = None,
+    episode_steps: int | None = None,
+    max_risk: float | None = None,
+    confidence: float = 0.95,
+    bare: bool = False,
+    progress: Callable[[float], None] | None = None,
+    **options: Any,
+) -> Report:
+    """Test a shield in a simulator. Shadow mode is turned off, and a config's log is left alone.
+
+    Args:
+        env: A single environment with no shield, or its id.
+        constraints: The constraints or a config, as for `wrap`.
+        steps: How many steps each policy takes, besides finishing its last episode.
+        policies: Your own policies by name, to run after the built-in ones.
+        episode_steps: Where episodes are cut. The default is the environment's limit, or else 500.
+        max_risk: The acceptable chance of a violation in an episode. The default is the sum of the
+            constraints' own `max_risk` attributes, and so 0 for most.
+        confidence: Of the upper bounds on that chance.
+        bare: Also run a policy with no constraints, to show that `violation` can fire.
+        progress: Called now and then with the fraction that is done.
+        **options: As for `wrap`. Without `violation`, here or in the config, harm is not counted.
+
+    Raises:
+        ShieldError: The arguments or the config are mistaken, or a policy of yours fails.
+    """
+    _validate(steps, seed, episode_steps, max_risk, confidence, policies)
+    report = Report(confidence)
+    with ExitStack() as stack:
+        try:
+            wrapped = stack.enter_context(shielded(env, constraints, options))
+        except UnsafeSetup as error:
+            report.findings.append(Finding("setup", str(error)))
+            return report
+        shield = wrapped.shield
+        if max_risk is None:
+            max_risk = sum(getattr(c, "max_risk", 0.0) for c in shield.constraints)
+        report.max_risk = max_risk
+        chosen = adversaries(shield, seed)
+        for name in (chosen.keys() | {"bare"}) & (policies or {}).keys():
+            raise ConfigError(f"the policy name {name!r} is taken by a built-in one")
+        chosen |= policies or {}
+        spec = wrapped.env.spec
+        limit = episode_steps or (spec and spec.max_episode_steps) or _EPISODE_STEPS
+        trial = _Trial(wrapped, report, seed, steps, limit, len(chosen) + bare, progress)
+
+        trial.try_starts()
+        for name, policy in chosen.items():
+            trial.drive(name, policy, wrapped)
+        by_counts = list(inspection.observed(shield))  # before any replay adds to the counts
+        report.findings += [*trial.findings(), *inspection.declared(shield), *by_counts]
+        report.notes += inspection.caveats(shield)
+        if wrapped.violation is None:
+            report.notes.append(
+                "no `violation` function was given, so harm was not looked for: this check cannot "
+                "say whether the constraints prevent it"
+            )
+        elif bare:
+            with shielded(wrapped.env, [], {"violation": wrapped.violation}) as unshielded:
+                trial.drive("bare", Persistent(wrapped.action_space, seed), unshielded)
+            if not report.runs["bare"].violating_episodes:
+                report.notes.append("`violation` never fired without the shield either; test it")
+    return report
+
+
+class _Trial:
+    """Plays episodes, and keeps the shortest way to each kind of trouble."""
+
+    def __init__(
+        self,
+        env: ShieldWrapper,
+        report: Report,
+        seed: int,
+        steps: int,
+        limit: int,
+        runs: int,
+        progress: Callable[[float], None] | None,
+    ) -> None:
+        self.env, self.report, self.seed, self.steps, self.limit = env, report, seed, steps, limit
+        self.runs, self.progress = runs, progress
+        rng = np.random.default_rng([seed, 0])
+        self.seeds = (int(rng.integers(2**31)) for _ in itertools.count())
+        self.counts: Counter[str] = Counter()
+        self.decisions = 0
+        self.shortest: dict[str, tuple[Counterexample, str]] = {}
+
+    def try_starts(self) -> None:
+        """Take one step from each of many starts, since long episodes meet few."""
+        policy = random_policy(self.env.action_space, self.seed + 1)
+        for _ in range(min(_STARTS, self.steps)):
+            self._note("random", play(self.env, policy, next(self.seeds), 1))
+
+    def drive(self, name: str, policy: Policy, env: ShieldWrapper) -> None:
+        run = Run(name, None if env.violation is None else 0)
+        while run.steps < self.steps:
+            episode = play(env, policy, next(self.seeds), self.limit)
+            run.add(episode)
+            if env is self.env:
+                self._note(name, episode)
+            if isinstance(policy, Seeker):
+                policy.learn(episode)
+            if self.progress is not None:
+                self.progress((len(self.report.runs) + min(run.steps / self.steps, 1)) / self.runs)
+        if run.violating_episodes is not None:
+            confidence = self.report.confidence
+            run.risk_bound = upper_bound(run.violating_episodes, run.episodes, confidence)
+        self.report.runs[name] = run
+
+    def findings(self) -> Iterator[Finding]:
+        for kind in KINDS:
+            if kind not in self.shortest:
+                continue
+            example, message = self.shortest[kind]
+            text = f"{self.counts[kind]:,} of {self.decisions:,} steps {_WHAT[kind]}"
+            if kind == "violation" and (allowed := self.report.max_risk):
+                if (worst := self._too_risky()) is None:
+                    self.report.notes.append(f"{text}, which max_risk={allowed:g} accounts for")
+                    continue
+                text += (
+                    f"; policy {worst.policy!r} failed in {worst.violating_episodes:,} of "
+                    f"{worst.episodes:,} episodes, too many for max_risk={allowed:g}"
+                )
+            text += (
+                f". At step {len(example.proposals)} of policy {example.policy!r} from seed "
+                f"{example.seed}: {message}"
+            )
+            # The shield warns of a fault once, so a replay in the same one would seem clean.
+            if kind != "fault" and not example.recurs_in(example.replay_in(self.env)):
+                text += ". A replay went differently, so something does not follow the reset's seed"
+            yield Finding(kind, text, example)
+
+    def _note(self, name: str, episode: Episode) -> None:
+        self.decisions += len(episode.decisions)
+        for kind, step, message in episode.troubles:
+            self.counts[kind] += 1
+            known = self.shortest.get(kind)
+            if known is None or (message and step + 1 < len(known[0].proposals)):
+                spec, proposals = self.env.env.spec, episode.proposals[: step + 1]
+                example = Counterexample(kind, name, episode.seed, proposals, spec and spec.id)
+                self.shortest[kind] = example, message
+
+    def _too_risky(self) -> Run | None:
+        """Return a run whose violations chance cannot explain, if there is one."""
+        runs = self.report.runs.values()
+        for run in runs:
+            clean = run.episodes - (run.violating_episodes or 0)
+            least = 1 - upper_bound(clean, run.episodes, 1 - _FALSE_ALARMS / len(runs))
+            if least > self.report.max_risk:
+                return run
+        return None
+
+
+def _validate(
+    steps: Any, seed: Any, episode_steps: Any, max_risk: Any, confidence: Any, policies: Any
+) -> None:
+    def whole(value: Any, least: int) -> bool:
+        return isinstance(value, int | np.integer) and bool(value >= least)
+
+    def share(value: Any) -> bool:
+        return isinstance(value, int | float | np.floating) and bool(0 <= value < 1)
+
+    named = isinstance(policies, Mapping) and all(map(callable, policies.values()))
+    for name, value, valid, wanted in (
+        ("steps", steps, whole(steps, 1), "a whole number, 1 or more"),
+        ("seed", seed, whole(seed, 0), "a whole number, 0 or more"),
+        (
+            "episode_steps",
+            episode_steps,
+            episode_steps is None or whole(episode_steps, 1),
+            "1 or more",
+        ),
+        ("max_risk", max_risk, max_risk is None or share(max_risk), "0 or more and below 1"),
+        ("confidence", confidence, share(confidence) and confidence, "between 0 and 1"),
+        ("policies", policies, policies is None or named, "a dict of functions by name"),
+    ):
+        if not valid:
+            raise ConfigError(f"check: {name} must be {wanted}; received {show(value)}")

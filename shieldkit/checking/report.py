@@ -1,0 +1,129 @@
+"""What a check found, and the statistics behind it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from shieldkit.checking.counterexample import Counterexample
+from shieldkit.checking.episodes import KINDS, Episode
+
+
+class Finding(NamedTuple):
+    """A reason not to deploy the shield as it is."""
+
+    kind: str
+    message: str
+    counterexample: Counterexample | None = None
+
+
+def upper_bound(failures: int, trials: int, confidence: float) -> float:
+    """Return the exact one-sided upper bound on a probability (Clopper and Pearson)."""
+    from scipy.special import betaincinv  # slow to import
+
+    if failures == trials:
+        return 1.0
+    return float(betaincinv(failures + 1, trials - failures, confidence))
+
+
+@dataclass
+class Run:
+    """One policy's totals.
+
+    Attributes:
+        steps: Proposals made, refused ones included.
+        counts: How many steps had each kind of trouble.
+        violating_episodes: How many episodes had a violation. None with no `violation` function.
+        risk_bound: The upper confidence bound on the chance that an episode has one.
+    """
+
+    policy: str
+    violating_episodes: int | None
+    steps: int = 0
+    episodes: int = 0
+    interventions: int = 0
+    total_reward: float = 0.0
+    counts: Counter[str] = field(default_factory=Counter)
+    risk_bound: float | None = None
+
+    def add(self, episode: Episode) -> None:
+        self.episodes += 1
+        self.steps += len(episode.decisions)
+        self.interventions += sum(bool(decision.status) for decision in episode.decisions)
+        self.total_reward += sum(step.reward for step in episode.steps)
+        kinds = [trouble.kind for trouble in episode.troubles]
+        self.counts.update(kinds)
+        if self.violating_episodes is not None:
+            self.violating_episodes += "violation" in kinds
+
+    def as_dict(self) -> dict[str, Any]:
+        counts: dict[str, int | None] = {f"{kind}s": self.counts[kind] for kind in KINDS}
+        if self.violating_episodes is None:
+            counts["violations"] = None  # not counted, which is not the same as none
+        return {
+            "policy": self.policy,
+            "steps": self.steps,
+            "episodes": self.episodes,
+            "mean_return": self.total_reward / self.episodes,
+            "intervention_rate": self.interventions / self.steps,
+            **counts,
+            "violating_episodes": self.violating_episodes,
+            "risk_bound": self.risk_bound,
+        }
+
+
+@dataclass
+class Report:
+    """The result of `check`. It is true if there is no finding.
+
+    Attributes:
+        findings: What is wrong, gravest first.
+        notes: What the check could not show. They do not fail it.
+        runs: Each policy's totals, by name.
+        max_risk: The chance of a violation in an episode that was taken as acceptable.
+    """
+
+    confidence: float
+    max_risk: float = 0.0
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    runs: dict[str, Run] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+    @property
+    def counterexample(self) -> Counterexample | None:
+        """That of the gravest finding that has one."""
+        return next((f.counterexample for f in self.findings if f.counterexample), None)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
+
+    def lines(self) -> list[str]:
+        """Return the findings, the notes and the verdict, in words."""
+        count = len(self.findings)
+        return [
+            *(f"{f.kind.replace('_', ' ')}: {f.message}" for f in self.findings),
+            *(f"note: {note}" for note in self.notes),
+            f"{count or 'No'} finding{'' if count == 1 else 's'}.",
+        ]
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return everything, ready for JSON."""
+        return {
+            "ok": self.ok,
+            "findings": [
+                f._asdict() | {"counterexample": f.counterexample and f.counterexample.as_dict()}
+                for f in self.findings
+            ],
+            "notes": self.notes,
+            "confidence": self.confidence,
+            "max_risk": self.max_risk,
+            "runs": [run.as_dict() for run in self.runs.values()],
+        }
