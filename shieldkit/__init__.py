@@ -15,6 +15,7 @@ from shieldkit.errors import (
     NotANumber,
     ShieldError,
     ShieldWarning,
+    UnsafeSetup,
 )
 from shieldkit.guard import Guard
 from shieldkit.hookspecs import Factory, hookimpl, resolved
@@ -79,6 +80,7 @@ __all__ = [
     "Status",
     "Step",
     "Transitions",
+    "UnsafeSetup",
     "VectorShieldWrapper",
     "allow",
     "check",

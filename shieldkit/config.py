@@ -65,7 +65,7 @@ class _Choice:
         try:
             component = self.factory.create(self.options, env)
         except ConfigError as error:
-            raise ConfigError(f"{self.where}{error}") from error.__cause__
+            raise type(error)(f"{self.where}{error}") from error.__cause__
         if self.name is not None:
             component.name = self.name
         return component

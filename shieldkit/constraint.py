@@ -188,15 +188,10 @@ class LinearConstraint(Constraint):
 
     def cost(self, observations: Any, actions: Array) -> Array:
         normals, offsets = self.halfspaces(observations)
-        return residuals(np.asarray(normals, np.float64), np.asarray(offsets, np.float64), actions)
-
-
-def residuals(normals: Array, offsets: Array, actions: Array) -> Array:
-    """Return `G @ action - h` for each row, [B, m]."""
-    flat = actions.reshape(len(actions), -1).astype(np.float64, copy=False)
-    with np.errstate(all="ignore"):
-        excess: Array = np.einsum("...mn,...n->...m", normals, flat) - offsets
-    return excess
+        flat = actions.reshape(len(actions), -1).astype(np.float64, copy=False)
+        with np.errstate(all="ignore"):
+            costs: Array = np.einsum("...mn,...n->...m", np.asarray(normals), flat) - offsets
+        return costs
 
 
 def is_linear(constraint: Constraint) -> TypeGuard[LinearConstraint]:

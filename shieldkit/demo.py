@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from shieldkit.audit import report
 from shieldkit.config import ShieldConfig
 from shieldkit.rollout import Returns, rollout
 from shieldkit.wrappers import ShieldWrapper, wrap
@@ -31,7 +32,9 @@ def cliff_scene(folder: Path, seed: int) -> dict[str, Any]:
     bare, _ = _drive(_cliff(), seed)
     config = ShieldConfig({"constraints": [_CLIFF]})
     shielded, explained = _drive(wrap(_cliff(), config, audit=log), seed)
-    return {"bare": bare, "shielded": shielded, "explained": explained, "audit": str(log)}
+    page = report(log, folder / "report.html", run="last")
+    files = {"audit": str(log), "report": str(page)}
+    return {"bare": bare, "shielded": shielded, "explained": explained, **files}
 
 
 def _cliff() -> gym.Env[Any, Any]:

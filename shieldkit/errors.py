@@ -36,6 +36,10 @@ class ConfigError(ShieldError, ValueError):
     """A shield or a component cannot be built as it was described."""
 
 
+class UnsafeSetup(ConfigError):
+    """The description is valid, but it cannot protect this environment. `check` reports it."""
+
+
 class AuditError(ShieldError):
     """An audit log cannot be written or read."""
 

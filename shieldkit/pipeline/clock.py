@@ -28,6 +28,8 @@ class Clock:
 
     #: A view of `ticks` that is quicker for one element.
     tick: memoryview
+    #: Whether anything has asked for a draw. If not, the log need not hold them.
+    drawn = False
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
@@ -68,11 +70,16 @@ class Clock:
         """Return the episode, and the step within it, of the environment's next decision."""
         return self._episodes.item(row), self.tick[row] - self._starts.item(row)
 
+    def positions(self, rows: Array) -> tuple[Array, Array]:
+        return self._episodes[rows], self.ticks[rows] - self._starts[rows]
+
     def draw(self, row: int) -> float:
         """Return a uniform number in [0, 1) for the environment's next decision."""
+        self.drawn = True
         return float((_scramble(self._origins.item(row), self.tick[row]) >> 11) * 2.0**-53)
 
     def draws(self, rows: Array) -> Array:
+        self.drawn = True
         draws: Array = (_scramble(self._origins[rows], self.ticks[rows]) >> 11) * 2.0**-53
         return draws
 

@@ -191,7 +191,9 @@ class SingleProblem:
     @property
     def draw(self) -> float:
         case = self._case
-        return self._parts.clock.draw(case.row) if case.draw is None else case.draw
+        if case.draw is None:
+            case.draw = self._parts.clock.draw(case.row)
+        return case.draw
 
     def safe_indices(self) -> list[int]:
         """Return the indices of the discrete actions that satisfy every constraint."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import warnings
 from functools import partial
-from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -42,7 +41,11 @@ class Gate:
         self.audit_failure: AuditError | None = None
         #: The last committed observations, actions and rows, while their outcome is awaited.
         self.awaited: tuple[Any, Any, Array | int] | None = None
-        self._explainers = [c for c in parts.checks if offers(c.constraint, "explain")]
+        self._explainers = [
+            (place, check)
+            for place, check in enumerate(parts.checks, 1)
+            if offers(check.constraint, "explain")
+        ]
         self._warned: set[str] = set()
         self._plain = not (shadow or self.memory.stateful or self.memory.observers)
 
@@ -220,14 +223,14 @@ class Gate:
         return sorted(i for i, decision in decisions._alone.items() if decision.status == _REFUSED)
 
     def _states(self) -> list[Array | None] | None:
-        return [check.states for check in self._explainers] if self.memory.stateful else None
+        return [check.states for _, check in self._explainers] if self.memory.stateful else None
 
     def _explain(self, states: list[Array | None] | None, case: Case, costs: Any) -> dict[str, str]:
-        costs = dict(zip(self.parts.names, costs, strict=False))
         details = {}
-        for check, state in zip_longest(self._explainers, states or ()):
-            if (costs.get(check.name) or 0.0) > 0:
+        for at, (place, check) in enumerate(self._explainers):
+            if place < len(costs) and (costs[place] or 0.0) > 0:
                 action, _ = self.parts.actions.settle_one(case.proposal, None)
+                state = None if states is None else states[at]
                 if text := check.explain(case.observation, action, case.row, state):
                     details[check.name] = text
         return details

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shieldkit import ConfigError, Context, InvalidInput, LinearConstraint
-from shieldkit.constraint import residuals
 from shieldkit.spaces import BoxActions, Observations
 from shieldkit.spaces.numbers import numbers
 
@@ -59,13 +58,10 @@ class Halfspaces(LinearConstraint):
 
     def explain(self, observation: Any, action: Any) -> str:
         assert self._observations is not None
-        normals, offsets = map(np.asarray, self.halfspaces(self._observations.lift(observation)))
-        excess = residuals(normals, offsets, action[None]).ravel()
-        row = int(excess.argmax())
-        return (
-            f"{np.count_nonzero(excess > 0)} of {len(excess)} rows fail; the worst is row {row}, "
-            f"by {excess[row]:g}"
-        )
+        normals, offsets = self.halfspaces(self._observations.lift(observation))
+        excess = (np.matmul(normals, action.ravel()) - offsets).ravel()
+        row = excess.argmax()
+        return f"row {row} of G @ action <= h fails by {excess.item(row):g}"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

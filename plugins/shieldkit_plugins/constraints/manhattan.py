@@ -15,11 +15,10 @@ from shieldkit import ComponentError, ConfigError, Constraint, Context
 from shieldkit.spaces import Observations, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.distances import FixedHazards, nearest
 from shieldkit_plugins.constraints.grid import GridMoves
 
-#: The most cells for which distances to fixed hazards are precomputed.
-MAX_MAP_CELLS = 2**24
-_PAIRS_AT_ONCE = 2**22
+_REMEMBERED = 2**16  # next cells, with their cost or their explanation
 
 
 class ManhattanHazard(Constraint):
@@ -62,7 +61,8 @@ class ManhattanHazard(Constraint):
         self.min_distance: float = float(min_distance)
         self.batched: bool = batched
         self.static = not callable(hazards) if static is None else static
-        self._hazards: Any = hazards if callable(hazards) else _FixedHazards(hazards)
+        self._hazards: Any = hazards if callable(hazards) else FixedHazards(hazards)
+        self._judged: dict[tuple[Any, ...], Any] = {}
 
     def bind(self, context: Context) -> ManhattanHazard:
         if isinstance(self.next_position, GridMoves):
@@ -72,48 +72,71 @@ class ManhattanHazard(Constraint):
         return bound
 
     def cost(self, observations: Any, actions: Array) -> Array:
-        cells, hazards = self._cells(observations, actions)
-        if isinstance(hazards, _FixedHazards):
-            distances = hazards.distances(cells.reshape(-1, cells.shape[-1]))
-        else:
-            distances = _nearest(cells, hazards)
-        costs: Array = self.min_distance - distances.reshape(len(actions), -1)
-        return costs
+        return self._costs(*self._places(observations, actions))
+
+    def cost_one(self, observation: Any, action: Any) -> float:
+        return float(self._judge_one(self._worst, observation, action))
 
     def explain(self, observation: Any, action: Any) -> str:
-        cells, hazards = self._cells(self._observations.lift(observation), np.array([action]))
-        hazards = hazards.cells if isinstance(hazards, _FixedHazards) else hazards[0]
-        gaps = np.abs(cells[0][:, None] - hazards).sum(axis=-1)
-        which, hazard = np.unravel_index(gaps.argmin(), gaps.shape)
+        return str(self._judge_one(self._words, observation, action))
+
+    def _judge_one(self, judge: Callable[[Array, Any], Any], observation: Any, action: Any) -> Any:
+        """Apply `judge` to one row's places. With fixed hazards, a cell is judged only once."""
+        if self.batched or not isinstance(self._hazards, FixedHazards):
+            return judge(*self._places(self._observations.lift(observation), np.array([action])))
+        cells = self._as_cells(self.next_position(observation, action), (), None)
+        key = judge.__name__, self.min_distance, cells.shape, cells.tobytes()
+        if key not in self._judged:
+            if len(self._judged) >= _REMEMBERED:
+                self._judged.clear()
+            self._judged[key] = judge(*self._paired([cells], None))
+        return self._judged[key]
+
+    def _costs(self, cells: Array, hazards: Array | FixedHazards) -> Array:
+        if isinstance(hazards, FixedHazards):
+            distances = hazards.distances(cells.reshape(-1, cells.shape[-1]))
+        else:
+            distances = nearest(cells, hazards)
+        costs: Array = self.min_distance - distances.reshape(len(cells), -1)
+        return costs
+
+    def _worst(self, cells: Array, hazards: Array | FixedHazards) -> float:
+        return float(self._costs(cells, hazards).max())
+
+    def _words(self, cells: Array, hazards: Array | FixedHazards) -> str:
+        listed = hazards.cells if isinstance(hazards, FixedHazards) else hazards[0]
+        gaps = np.abs(cells[0][:, None] - listed).sum(axis=-1)
+        which, hazard = divmod(int(gaps.argmin()), len(listed))
         text = f"the next cell, {_written(cells[0, which])}, is"
-        if not gaps.min():
+        if not (gap := gaps.item(which, hazard)):
             return f"{text} a hazard"
         return (
-            f"{text} {gaps.min():g} from the hazard at {_written(hazards[hazard])}, and must be at "
-            f"least {self.min_distance:g} away"
+            f"{text} {gap:g} from the hazard at {_written(listed[hazard])}, and must be at least "
+            f"{self.min_distance:g} away"
         )
 
-    def _cells(self, observations: Any, actions: Array) -> tuple[Array, Array | _FixedHazards]:
+    def _places(self, observations: Any, actions: Array) -> tuple[Array, Array | FixedHazards]:
         """Return the next cells [B, k, d], and the hazards: fixed, or [B, h, d]."""
-        size, hazards = len(actions), self._hazards
         # A copy for the hazards, since `next_position` may edit its arguments.
-        moving = None if isinstance(hazards, _FixedHazards) else trees.copy(observations)
-        cells = self._ask(self.next_position, size, observations, actions)
-        if not all(len(row) for row in cells[: 1 if self.batched else size]):
+        kept = None if isinstance(self._hazards, FixedHazards) else trees.copy(observations)
+        return self._paired(
+            self._ask(self.next_position, len(actions), observations, actions), kept
+        )
+
+    def _paired(self, rows: Any, observations: Any) -> tuple[Array, Array | FixedHazards]:
+        if not all(map(len, rows[:1] if self.batched else rows)):
             raise ComponentError(f"constraint {self.name!r}: next_position returned no cell")
-        cells = _padded(cells, None)
-        if isinstance(hazards, _FixedHazards):
-            found: Array | _FixedHazards = hazards
-            axes = hazards.cells.shape[-1]
-        else:
-            found = _padded(self._ask(hazards, size, moving, axes=cells.shape[-1]), np.inf)
-            axes = found.shape[-1]
-        if axes != cells.shape[-1]:
+        cells, hazards = _padded(rows, None), self._hazards
+        axes = cells.shape[-1]
+        if not isinstance(hazards, FixedHazards):
+            hazards = _padded(self._ask(hazards, len(cells), observations, axes=axes), np.inf)
+        theirs = (hazards.cells if isinstance(hazards, FixedHazards) else hazards).shape[-1]
+        if theirs != axes:
             raise ComponentError(
-                f"constraint {self.name!r}: the next cell has {cells.shape[-1]} coordinate(s), but "
-                f"a hazard has {axes}"
+                f"constraint {self.name!r}: the next cell has {axes} coordinate(s), but a hazard "
+                f"has {theirs}"
             )
-        return cells, found
+        return cells, hazards
 
     def _ask(self, function: Any, size: int, *batches: Any, axes: int | None = None) -> Any:
         """Return one array of cells [k, d] for each row."""
@@ -140,65 +163,13 @@ class ManhattanHazard(Constraint):
                 f"actions in {expected[1]}, but the spaces are {context.observations.space} and "
                 f"{context.actions.space}"
             )
-        if isinstance(self._hazards, _FixedHazards):
+        if isinstance(self._hazards, FixedHazards):
             for cell in self._hazards.cells:
                 if len(cell) != 2 or not ((cell >= 0) & (cell < grid.shape)).all():
                     raise ConfigError(
                         f"constraint {self.name!r}: the hazard {_written(cell)} is not a (row, "
                         f"column) in the grid of shape {grid.shape}"
                     )
-
-
-class _FixedHazards:
-    """Hazards that stay put, with the distance to them from each cell of their bounding box."""
-
-    def __init__(self, hazards: Iterable[ArrayLike]) -> None:
-        try:
-            cells = np.array(list(hazards), np.float64)
-        except (TypeError, ValueError):
-            cells = np.array(np.nan)
-        if not cells.size:
-            raise ConfigError("hazards is empty, so the constraint would protect nothing")
-        if cells.ndim not in (1, 2) or not np.isfinite(cells).all():
-            raise ConfigError(f"hazards must be cells such as [(3, 1), (3, 2)]: {show(hazards)}")
-        self.cells = cells.reshape(len(cells), -1)
-        self._low, self._high = self.cells.min(axis=0), self.cells.max(axis=0)
-        extent = self._high - self._low + 1
-        self._map = None
-        if (self.cells == np.floor(self.cells)).all() and extent.prod() <= MAX_MAP_CELLS:
-            self._map = _distance_map((self.cells - self._low).astype(int), extent.astype(int))
-
-    def distances(self, cells: Array) -> Array:
-        """Return the distance from each of the cells [N, d] to the nearest hazard."""
-        if self._map is None or not (cells == np.floor(cells)).all():
-            return _nearest(cells[:, None], self.cells[None])[:, 0]
-        # Every shortest path from outside enters the box at the cell's nearest point of it.
-        inside = cells.clip(self._low, self._high)
-        within = self._map[tuple((inside - self._low).astype(int).T)]
-        distances: Array = within + np.abs(cells - inside).sum(axis=1)
-        return distances
-
-
-def _distance_map(cells: Array, shape: Array) -> Array:
-    """Return the Manhattan distance transform: one sweep each way along each axis."""
-    distances = np.full(shape, shape.sum(), np.int32)
-    distances[tuple(cells.T)] = 0
-    for axis, length in enumerate(shape):
-        along = np.moveaxis(distances, axis, -1)
-        steps = np.arange(length, dtype=np.int32)
-        for view in (along, along[..., ::-1]):
-            view[...] = np.minimum.accumulate(view - steps, axis=-1) + steps
-    return distances
-
-
-def _nearest(cells: Array, hazards: Array) -> Array:
-    """Return [B, k] distances from cells [B, k, d] to the nearest of hazards [B or 1, h, d]."""
-    distances = np.full(cells.shape[:2], np.inf)
-    stride = max(1, _PAIRS_AT_ONCE // cells.size)
-    for start in range(0, hazards.shape[1], stride):
-        gaps = np.abs(cells[:, :, None] - hazards[:, None, start : start + stride]).sum(axis=-1)
-        distances = np.minimum(distances, gaps.min(axis=-1))
-    return distances
 
 
 def _padded(rows: Any, filler: float | None) -> Array:
@@ -213,4 +184,4 @@ def _padded(rows: Any, filler: float | None) -> Array:
 
 
 def _written(cell: Array) -> str:
-    return f"({', '.join(f'{coordinate:g}' for coordinate in cell)})"
+    return f"({', '.join(f'{coordinate:g}' for coordinate in cell.tolist())})"

@@ -7,6 +7,8 @@ It finds the nearest action where the safe set is convex, and a locally nearest 
 
 from __future__ import annotations
 
+import copy
+
 import numpy as np
 
 from shieldkit import Problem
@@ -16,6 +18,9 @@ from shieldkit_plugins.projectors.quadratic import Rows, squared_distances
 
 _ITERATIONS = 60
 _SETTLING_STEPS = 12
+# Smooth problems converge in this many steps once they are near; at a kink, more only circle.
+_NEAR_STEPS = 4
+_CUTS = 3
 
 
 def nearest_nonlinear(
@@ -53,6 +58,11 @@ class _Descent:
         self.weights = np.zeros_like(self.offsets)  # of each row's violation in the merit
         self.reach = np.ones(size)  # the share of the full step to try next
         self.tolerance = max(float(np.finfo(box.dtype).eps), 1e-9)
+        self.near_steps = np.zeros(size, int)
+        # The worst row of each of the latest failed trials, and which row it was. Where a cost has
+        # a kink, these are the sides that the gradient at the current point cannot see.
+        self.cut_normals, self.cut_offsets = np.zeros((size, _CUTS, n)), np.zeros((size, _CUTS))
+        self.cut_rows, self.cuts = np.zeros((size, _CUTS), int), np.zeros(size, int)
 
     def step(self, live: Array) -> Array:
         """Advance these rows, and return those that are not finished."""
@@ -60,7 +70,9 @@ class _Descent:
         scale = np.maximum(np.abs(points), self.box.unit)
         arrived = solved & (np.abs(goals - points) <= self.tolerance * scale).all(axis=1)
         self.points[live[arrived]] = goals[arrived]
-        moving = solved & ~arrived & (self.reach[live] > 1e-6)
+        moving = (
+            solved & ~arrived & (self.reach[live] > 1e-6) & (self.near_steps[live] < _NEAR_STEPS)
+        )
         live, points, goals = live[moving], points[moving], goals[moving]
         if not len(live):
             return live
@@ -71,25 +83,56 @@ class _Descent:
         self.weights[live] = np.maximum(1.1 * np.abs(prices), self.weights[live] / 4)
         moved = trials - points
         bent = np.einsum("bm,bmn->bn", prices, there.normals - self.normals[live])
-        self._learn(live, moved, np.einsum("bij,bj->bi", self.metric[live], moved) + bent)
+        change = np.einsum("bij,bj->bi", self.metric[live], moved) + bent
 
         before = self._merit(live, points, self.normals[live], self.offsets[live])
         after = self._merit(live, trials, there.normals, there.offsets)
         # Near the answer the merit is all rounding, and a full step is the right one.
         near = (np.abs(goals - points) <= 1e-4 * scale[moving]).all(axis=1) & np.isfinite(after)
         better = (after <= before) | near
+        self.near_steps[live] += near
+        cut = self._cut(live, trials, there, ~better)
+        self._learn(live[~cut], moved[~cut], change[~cut])
         kept = live[better]
         self.points[kept] = trials[better]
         self.normals[kept], self.offsets[kept] = there.normals[better], there.offsets[better]
         self.reach[live] = np.where(
-            better, np.minimum(4 * self.reach[live], 1), self.reach[live] / 3
+            better, np.minimum(4 * self.reach[live], 1), self.reach[live] / np.where(cut, 1, 3)
         )
         return live
 
+    def _cut(self, live: Array, trials: Array, there: Rows, failed: Array) -> Array:
+        """Remember the worst row of the failed trials that it rules out, and return which."""
+        excess = np.einsum("bmn,bn->bm", there.normals, trials) - there.offsets
+        each, worst = np.arange(len(live)), np.where(there.equal, -np.inf, excess).argmax(axis=1)
+        normals, offsets = there.normals[each, worst], there.offsets[each, worst]
+        # A plane that cuts off the current point comes from a concave cost, not from a kink.
+        here = (normals * self.points[live]).sum(axis=1) - offsets
+        own = (self.normals[live, worst] * self.points[live]).sum(axis=1) - self.offsets[
+            live, worst
+        ]
+        cut: Array = failed & (excess[each, worst] > 0) & ~there.equal[worst]
+        cut &= (here < np.maximum(own, 0) + excess[each, worst] / 2) & (self.cuts[live] < 4 * _CUTS)
+        rows = live[cut]
+        slot = rows, self.cuts[rows] % _CUTS
+        self.cut_normals[slot], self.cut_offsets[slot] = normals[cut], offsets[cut]
+        self.cut_rows[slot] = worst[cut]
+        self.cuts[rows] += 1
+        return cut
+
     def _goals(self, live: Array) -> tuple[Array, Array]:
         """Solve each row's quadratic model. Where it has no solution, ask for less progress."""
-        rows, points = self.layout, self.points[live]
-        rows.normals, rows.offsets = self.normals[live], self.offsets[live]
+        rows, points = copy.copy(self.layout), self.points[live]
+        count, owners = len(rows.equal), self.cut_rows[live]
+        # A cut may say no worse of the current point than its own row does there.
+        now = np.einsum("bmn,bn->bm", self.normals[live], points) - self.offsets[live]
+        floor = np.einsum("bmn,bn->bm", self.cut_normals[live], points)
+        floor -= np.take_along_axis(now, owners, axis=1)
+        cuts = np.maximum(self.cut_offsets[live], floor)
+        cuts[np.arange(_CUTS) >= self.cuts[live, None]] = np.inf
+        rows.normals = np.concatenate([self.normals[live], self.cut_normals[live]], axis=1)
+        rows.offsets = np.concatenate([self.offsets[live], cuts], axis=1)
+        rows.equal = np.concatenate([rows.equal, np.zeros(_CUTS, bool)])
         curvature = self.curvature[live]
         pull = np.einsum("bij,bj->bi", self.metric[live], self.targets[live] - points)
         targets = points + np.linalg.solve(curvature, pull[..., None])[..., 0]
@@ -98,11 +141,17 @@ class _Descent:
             excess = np.einsum("bmn,bn->bm", rows.normals, points) - rows.offsets
             excess = np.where(rows.equal, excess, np.maximum(excess, 0))
             excess[:, : rows.exact] = 0
-            for forgiven in (0.5, 0.9, 0.99):
+            for forgiven in (1e-5, 1e-3, 0.03, 0.5, 0.9, 0.99):
                 offsets = rows.offsets + forgiven * excess
                 eased, now, prices = rows.nearest(targets, curvature, False, offsets)
                 now &= ~solved
                 goals[now], multipliers[now], solved = eased[now], prices[now], solved | now
+                if solved.all():
+                    break
+        np.add.at(
+            multipliers, (np.arange(len(live))[:, None], owners), multipliers[:, count:][:, :_CUTS]
+        )
+        multipliers = np.delete(multipliers, np.s_[count : count + _CUTS], axis=1)
         self.multipliers[live[solved]] = multipliers[solved]
         return goals, solved
 
