@@ -12,6 +12,8 @@ from gymnasium import spaces
 
 from shieldkit.decision import Status
 
+Record = dict[str, Any]
+
 FORMAT = 1
 #: The log's word for each `Status`, by its value.
 STATUSES = tuple(status.name.lower() for status in Status)

@@ -8,7 +8,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shieldkit.audit.reading import Damage, Log, Progress, Record, Source
+from shieldkit.audit.encoding import Record
+from shieldkit.audit.reading import Damage, Log, Progress, Source
 from shieldkit.audit.selection import Selection
 from shieldkit.audit.wording import brief, mapping, moment, place, verdict
 from shieldkit.cli.output import printable

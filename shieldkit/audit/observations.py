@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from shieldkit.audit.encoding import Record
 from shieldkit.audit.options import Audit
 from shieldkit.spaces.trees import Array
 
@@ -38,6 +39,16 @@ class ObservationWriter:
         self._large = self._dtype is not None and math.prod(space.shape or ()) > self._limit
         self.shrinks: bool = self._large or any(part.shrinks for part in self._parts.values())
 
+    def enter(self, record: Record) -> None:
+        """Put a record's observation into its logged form."""
+        value = record["observation"]
+        if type(value) is np.ndarray and value.dtype == self._dtype and not self._large:
+            record["observation"] = value.tolist()
+            return
+        record["observation"] = self.shrunk(value)
+        if dtype := self.dtype(value):
+            record["dtype"] = dtype
+
     def shrunk(self, value: Any) -> Any:
         if self._large:
             return _shrunk(np.asarray(value), self._pack)
@@ -53,7 +64,7 @@ class ObservationWriter:
         """
         if self._dtype is not None:
             dtype = getattr(value, "dtype", self._dtype)
-            return None if dtype is self._dtype or dtype == self._dtype else dtype.name
+            return None if dtype == self._dtype else dtype.name
         found = None
         for key, part in self._parts.items():
             if name := part.dtype(value[key]):

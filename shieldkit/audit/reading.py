@@ -15,12 +15,11 @@ from typing import Any
 
 import orjson
 
-from shieldkit.audit.encoding import FORMAT, STATUSES
+from shieldkit.audit.encoding import FORMAT, STATUSES, Record
 from shieldkit.audit.rotation import lineage, rotated_from
 from shieldkit.errors import AuditError, suggest
 from shieldkit.spaces.numbers import show
 
-Record = dict[str, Any]
 Source = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 #: Called with the fraction of the logs' bytes that has been read.
 Progress = Callable[[float], None]
@@ -171,21 +170,21 @@ class Log:
     def _blocks(self) -> Iterator[list[bytes]]:
         """Yield each file's lines, a block at a time."""
         total, done = max(1, sum(path.stat().st_size for path in self.files)), 0
-        for self.file in self.files:
-            self.line = 0
+        for file in self.files:
+            self.file, self.line = file, 0
             try:
-                with self.file.open("rb") as raw:
-                    stream = gzip.GzipFile(fileobj=raw) if self.file.suffix == ".gz" else raw
+                with file.open("rb") as raw:
+                    stream = gzip.GzipFile(fileobj=raw) if file.suffix == ".gz" else raw
                     for lines in self._lines(stream):
                         yield lines
                         if self._progress is not None and raw.seekable():
                             self._progress(min(1.0, (done + raw.tell()) / total))
-                    done += self.file.stat().st_size
+                    done += file.stat().st_size
             except (EOFError, zlib.error, gzip.BadGzipFile) as error:
                 self.line += 1
                 self.pass_over(f"the rest of the gzip file is unreadable: {error}")
             except OSError as error:
-                raise AuditError(f"cannot read {self.file}: {error.strerror or error}") from error
+                raise AuditError(f"cannot read {file}: {error.strerror or error}") from error
 
     def _lines(self, stream: Any) -> Iterator[list[bytes]]:
         pieces: list[bytes] = []  # of the line that the last block ended in

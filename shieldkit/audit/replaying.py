@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from shieldkit.audit.encoding import STATUSES, describe_space, plain
+from shieldkit.audit.encoding import STATUSES, Record, describe_space, plain
 from shieldkit.audit.observations import NotWhole, restored
-from shieldkit.audit.reading import Damage, Log, Progress, Record, Source
+from shieldkit.audit.reading import Damage, Log, Progress, Source
 from shieldkit.audit.wording import mapping, verdict
 from shieldkit.constraint import offers
 from shieldkit.decision import Decision

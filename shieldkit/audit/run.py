@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import uuid
 import weakref
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Any
 
-from shieldkit.audit.encoding import FORMAT
-from shieldkit.audit.sinks import FileSink, Record, Sink
+from shieldkit.audit.encoding import FORMAT, Record
+from shieldkit.audit.sinks import FileSink, Sink
 from shieldkit.errors import AuditError
 from shieldkit.pipeline.clock import Clock
 from shieldkit.spaces.trees import Array
@@ -41,11 +43,14 @@ class Run:
         self._begin(ticks)
         _RUNS.add(self)
 
-    def write(self, records: list[Record]) -> None:
+    def write(self, records: Iterable[Record]) -> None:
         try:
             if self._sink.prepare():
                 self._introduced = False
-            self._deliver(records)
+            if self._introduced and not self._queued:
+                self._sink.write(records)
+            else:
+                self._deliver(records)
         except Exception as error:
             raise self._failure(error) from error
 
@@ -100,16 +105,13 @@ class Run:
         self._started = self._introduced = False
         self._ended_at: list[int] | None = None
 
-    def _deliver(self, records: list[Record]) -> None:
-        if self._introduced and not self._queued:
-            self._sink.write(records)
-            return
+    def _deliver(self, records: Iterable[Record]) -> None:
         first = []
         if not self._introduced:
             continued = {"decisions": self._counts()} if self._started else {}
             fields = {"format": FORMAT, "process": os.getpid(), **continued, **self._header}
             first = [self.record("start", fields)]
-        self._sink.write([*first, *self._queued, *records])
+        self._sink.write(chain(first, self._queued, records))
         self._started = self._introduced = True
         self._queued = []
 

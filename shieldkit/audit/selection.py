@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from typing import Any
 
-from shieldkit.audit.encoding import STATUSES
-from shieldkit.audit.reading import Log, Record
+from shieldkit.audit.encoding import STATUSES, Record
+from shieldkit.audit.reading import Log
 from shieldkit.decision import Status
 from shieldkit.errors import InvalidInput, suggest
 from shieldkit.spaces.numbers import show

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from operator import methodcaller
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,12 +13,10 @@ import orjson
 import structlog
 
 from shieldkit.audit.appending import AppendedFile
-from shieldkit.audit.encoding import plain
+from shieldkit.audit.encoding import Record, plain
 from shieldkit.audit.options import Audit
 from shieldkit.errors import AuditError, ConfigError
 from shieldkit.spaces.numbers import show
-
-Record = dict[str, Any]
 
 _LINE = orjson.OPT_APPEND_NEWLINE
 _listed = methodcaller("tolist")
@@ -31,7 +29,7 @@ class Sink(Protocol):
     def prepare(self) -> bool:
         """Get ready to write. Return True if that opened a file, which needs a start record."""
 
-    def write(self, records: list[Record]) -> None:
+    def write(self, records: Iterable[Record]) -> None:
         """Deliver the records, or raise."""
 
     def close(self) -> None: ...
@@ -55,19 +53,8 @@ def open_sink(audit: Audit) -> Sink:
     )
 
 
-def as_line(record: Record) -> bytes:
-    """Return a record as one line of strict JSON."""
-    try:
-        line = orjson.dumps(record, _listed, _LINE)
-        if b"null" not in line:  # which is what orjson makes of NaN and infinity
-            return line
-    except TypeError:
-        pass
-    return orjson.dumps(plain(record), None, _LINE)
-
-
 class FileSink(structlog.BoundLoggerBase):
-    """A bound logger with no levels. Its event is a list of records, so a batch is one write."""
+    """A bound logger with no levels. Its event is several records, so a batch is one write."""
 
     def __init__(self, file: AppendedFile) -> None:
         super().__init__(file, [_as_lines], {})
@@ -76,7 +63,7 @@ class FileSink(structlog.BoundLoggerBase):
         self.close = file.close
 
     def write(self, records: Any) -> None:
-        self.file.write(*self._process_event("write", records, {})[0])
+        self.file.write(self._process_event("write", records, {})[0][0])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FileSink, (self.file,)
@@ -97,7 +84,7 @@ class LoggerSink:
     def prepare(self) -> bool:
         return False
 
-    def write(self, records: list[Record]) -> None:
+    def write(self, records: Iterable[Record]) -> None:
         bound = self._logger.bind()  # each time, since the host may configure structlog later
         processors = [p for p in bound._processors if p is not structlog.stdlib.filter_by_level]
         logger = _Unfiltered(bound._logger, processors, structlog.get_context(bound))
@@ -173,8 +160,17 @@ def _reopened(kind: Any, path: Path, processors: Any, context: Any) -> LoggerSin
 
 
 def _as_lines(logger: Any, method: str, event: Any) -> bytes:
-    records = event["event"]
-    return as_line(records[0]) if len(records) == 1 else b"".join(map(as_line, records))
+    """Return the records as lines of strict JSON."""
+    lines = []
+    for record in event["event"]:
+        try:
+            line = orjson.dumps(record, _listed, _LINE)
+        except TypeError:
+            line = b"null"
+        if line.find(b"null") >= 0:  # which is what orjson makes of NaN and infinity
+            line = orjson.dumps(plain(record), None, _LINE)
+        lines.append(line)
+    return b"".join(lines)
 
 
 def _as_text(logger: Any, method: str, record: Any) -> str:

@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from shieldkit.audit.encoding import STATUSES
-from shieldkit.audit.reading import Damage, Log, Progress, Record, Source
+from shieldkit.audit.encoding import STATUSES, Record
+from shieldkit.audit.reading import Damage, Log, Progress, Source
 from shieldkit.audit.selection import Selection, constraint_names
 from shieldkit.errors import InvalidInput
 

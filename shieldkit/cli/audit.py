@@ -16,7 +16,7 @@ from shieldkit.cli.arguments import AsJson, EnvArguments, EnvId, make_env
 from shieldkit.cli.output import print_json, print_table, printable, progress
 
 if TYPE_CHECKING:
-    from shieldkit.audit import Damage, Replay, Summary
+    from shieldkit.audit import Change, Damage, Replay, Summary
 
 audit = typer.Typer(
     help="Read audit logs: what was blocked, why, and what a changed rule would have done.",
@@ -159,9 +159,8 @@ def _print_summary(result: Summary, top: int) -> None:
     ]
     for status, count in result.by_status.items():
         if status != "passed":
-            rows.append(
-                [f"  {status}", count, percent(count / decisions if count and decisions else None)]
-            )
+            rate = count / decisions if count is not None and decisions else None
+            rows.append([f"  {status}", count, percent(rate)])
     if result.violations:
         passed = f"{result.violations_passed:,} after a proposal that passed"
         rows.append(["violations", result.violations, passed])
@@ -205,15 +204,15 @@ def _print_replay(result: Replay) -> None:
     for kind in ("newly_blocked", "newly_allowed", "replaced_differently"):
         if changes := [change for change in result.changes if change.kind == kind]:
             print(f"\n{kind.replace('_', ' ').capitalize()}, the first {len(changes)}:")
-            print_table(
-                [
-                    [c.line, place(vars(c)), *map(brief, (c.observation, c.proposed))]
-                    + [_side(c.before), _side(c.after)]
-                    for c in changes
-                ],
-                ["line", "where", "observation", "proposed", "before", "now"],
-            )
+            header = ["line", "where", "observation", "proposed", "before", "now"]
+            print_table(map(_change, changes), header)
     _print_notes(result.notes)
+
+
+def _change(change: Change) -> list[Any]:
+    where = f"{Path(change.file).name}:{change.line}", place(vars(change))
+    proposal = brief(change.observation), brief(change.proposed)
+    return [*where, *proposal, _side(change.before), _side(change.after)]
 
 
 def _side(side: dict[str, Any]) -> str:

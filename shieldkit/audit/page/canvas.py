@@ -74,7 +74,7 @@ def ticks(
     label: Callable[[float, float], str] = number,
 ) -> list[tuple[float, str]]:
     """Return round values between `low` and `high`, placed along an axis of `length` pixels."""
-    count = max(2.0, length / (34 if upward else 62))
+    count = max(2.0, length / (26 if upward else 50))
     step = round_step(max((high - low) / count, least_step))
     placed = []
     for multiple in range(math.ceil(low / step), math.floor(high / step) + 1):

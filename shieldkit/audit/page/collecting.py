@@ -12,9 +12,9 @@ from typing import Any
 
 import orjson
 
-from shieldkit.audit.encoding import STATUSES
+from shieldkit.audit.encoding import STATUSES, Record
 from shieldkit.audit.page.positions import Plane, plane_for
-from shieldkit.audit.reading import Log, Record
+from shieldkit.audit.reading import Log
 from shieldkit.audit.wording import verdict
 
 #: How many events each table lists.

@@ -101,7 +101,7 @@ def _states(plane: Plane, xs: Array, ys: Array, violated: Array) -> Chart:
 
 
 def actions(found: Collector, verb: str) -> list[Chart]:
-    """Return a table of counts for each discrete axis, or a scatter plot for each continuous one."""
+    """Return a table of counts for each discrete axis, or a plot for each continuous one."""
     if found.pairs:
         return [_choices("", found.pairs, verb, 230)]
     try:
@@ -110,9 +110,10 @@ def actions(found: Collector, verb: str) -> list[Chart]:
         return []
     usable = np.asarray((np.abs(pairs) < LARGEST).all(axis=1))
     changes = np.abs(np.diff(np.where(usable[:, None], pairs, 0.0), axis=1))[:, 0].sum(axis=0)
-    elements = sorted(np.argsort(-changes, kind="stable")[:_MOST_ELEMENTS].tolist())
+    shown_elements = min(_MOST_ELEMENTS, max(1, int(np.count_nonzero(changes))))
+    elements = sorted(np.argsort(-changes, kind="stable")[:shown_elements].tolist())
     continuous = found.start is None or found.start["action_space"].get("type") == "Box"
-    side = 230 if pairs.shape[2] == 1 else 180
+    side = 260 if len(elements) == 1 else 200
     charts = []
     for element in elements:
         points, title = pairs[usable[:, element], :, element], f"action[{element}]"
@@ -124,7 +125,8 @@ def actions(found: Collector, verb: str) -> list[Chart]:
     shown_most = min(len(pairs), _MOST_DOTS) if continuous else len(pairs)
     notes = {
         f"A sample of {shown_most:,} out of {found.replaced:,}.": shown_most < found.replaced,
-        f"The {len(elements)} elements that changed most.": len(elements) < pairs.shape[2],
+        f"The {len(elements)} of {pairs.shape[2]} elements that changed most.": len(elements)
+        < pairs.shape[2],
         "On the dashed line, an element was left as proposed.": continuous,
     }
     for chart in charts[-1:]:
@@ -157,9 +159,7 @@ def _choices(title: str, pairs: Mapping[tuple[int, ...], int], verb: str, side: 
 def _scatter(title: str, points: Array, verb: str, side: float) -> Chart:
     low, high = widened(float(points.min()), float(points.max()), 0.05)
     chart = Chart(title, side, side, "proposed", verb, diagonal=True)
-    chart.x_ticks = ticks(low, high, side * 1.3)
-    chart.x_ticks = [(at / 1.3, label) for at, label in chart.x_ticks]
-    chart.y_ticks = [(side - at, label) for at, label in chart.x_ticks]
+    chart.x_ticks, chart.y_ticks = ticks(low, high, side), ticks(low, high, side, upward=True)
     chart.dots = [(x, side - y) for x, y in ((points - low) / (high - low) * side).tolist()]
     return chart
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from shieldkit.audit.encoding import Record
 from shieldkit.audit.observations import NotWhole, is_shrunk, unpacked
-from shieldkit.audit.reading import Record
 from shieldkit.errors import InvalidInput, suggest
 
 # An array with more elements is an image or the like, and its first two say nothing.
