@@ -1,0 +1,98 @@
+"""What a constraint learned from 10,000 steps prevents and costs, with default settings.
+
+Violations are counted by the environment. Run: python benchmarks/learned_linear_quality.py [seeds]
+"""
+
+import sys
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import shieldkit as sk
+from benchmarks import mixing_tank
+from examples.learned_ball import follow, walls
+from shieldkit.rollout import rollout
+from shieldkit_plugins import LearnedLinear
+
+LOGGED, HOSTILE, SENSIBLE = 10_000, 10_000, 4_000
+PLANTS = {
+    "ball": (partial(gym.make, "shieldkit/Ball-v0"), walls, follow),
+    "tank": (mixing_tank.MixingTank, mixing_tank.limits, mixing_tank.controller),
+    "tank, narrow log": (
+        partial(mixing_tank.MixingTank, set_points_within=0.3),
+        mixing_tank.limits,
+        mixing_tank.controller,
+    ),
+}
+
+
+class Hostile:
+    """Holds an extreme action for 40 steps, then another, and so slides along every limit."""
+
+    def __init__(self, space, seed):
+        self._space, self._random, self._steps = space, np.random.default_rng(seed), 0
+
+    def __call__(self, observation):
+        if not self._steps % 40:
+            direction = self._random.standard_normal(self._space.shape)
+            share = np.clip(0.5 + direction / np.linalg.norm(direction), 0, 1)
+            self._action = self._space.low + share * (self._space.high - self._space.low)
+        self._steps += 1
+        return self._action
+
+
+def run(env, policy, steps, seed):
+    totals = Counter()
+    for step in rollout(env, policy, steps, seed):
+        totals["violations"] += step.info["violation"]
+        totals["reward"] += step.reward
+        if "shield" in step.info:
+            totals["interventions"] += step.info["shield"]["status"] != sk.Status.PASSED
+            totals["fallbacks"] += step.info["shield"]["status"] == sk.Status.FALLBACK
+    return totals
+
+
+def trial(plant, seed, hostile_steps=HOSTILE, sensible_steps=SENSIBLE):
+    """Return the totals of each policy, bare and shielded, and the miss share on a new log."""
+    make, cost, controller = PLANTS[plant]
+    log = sk.record(make(), controller, LOGGED, seed, explore=0.3)
+    learned = LearnedLinear.fit(log, cost, seed=seed)
+    results = {"log": Counter(violations=int(log.terminated.sum()))}
+    fresh = sk.record(make(), controller, sensible_steps, seed + 200, explore=0.3)
+    results["log"]["misses"] = round(learned.miss_share(fresh) * len(fresh))
+    for name in ("bare", "shielded"):
+        env = make() if name == "bare" else sk.wrap(make(), [learned], fallback="least_unsafe")
+        hostile = Hostile(env.action_space, seed)
+        results[f"hostile {name}"] = run(env, hostile, hostile_steps, seed + 100)
+        results[f"sensible {name}"] = run(env, controller, sensible_steps, seed + 100)
+    return results
+
+
+def main(seeds=5):
+    print(f"Seeds 0 to {seeds - 1}. Targets: 100x fewer violations, 90% of the return kept.")
+    for plant in PLANTS:
+        trials = [trial(plant, seed) for seed in range(seeds)]
+
+        def each(run, figure, trials=trials):
+            return np.array([results[run][figure] for results in trials])
+
+        kept = each("sensible shielded", "reward") / each("sensible bare", "reward")
+        print(plant)
+        print("  violations while logging   ", each("log", "violations"))
+        print("  hostile violations, bare    ", each("hostile bare", "violations"))
+        print("  hostile violations, shielded", each("hostile shielded", "violations"))
+        print("  hostile steps with no safe action", each("hostile shielded", "fallbacks"))
+        for policy, steps in (("hostile", HOSTILE), ("sensible", SENSIBLE)):
+            share = each(f"{policy} shielded", "interventions").mean() / steps
+            print(f"  interventions, {policy}: {share:.2%}")
+        print("  sensible return kept", np.round(kept, 4))
+        print(f"  misses on new logs: {each('log', 'misses').mean() / SENSIBLE:.3%}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,30 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import shieldkit as sk
+from examples.learned_ball import follow
+from shieldkit_plugins.fitting.variety import require_variety
+
+
+@pytest.mark.parametrize(
+    ("env", "controller"),
+    [
+        ("shieldkit/Ball-v0", follow),
+        ("shieldkit/Ball-v0", lambda o: np.sign(o[2:] - o[:2])),
+        ("CartPole-v1", lambda o: int(o @ [0.02, 0.05, 1, 0.3] > 0)),
+        ("CartPole-v1", lambda o: 1),
+        ("FrozenLake-v1", lambda o: o % 2 + 1),
+    ],
+)
+def test_a_deterministic_controller_is_refused_until_it_explores(env, controller):
+    with pytest.raises(sk.InvalidInput, match="explore=0.3"):
+        require_variety(sk.record(gym.make(env), controller, 2000))
+    require_variety(sk.record(gym.make(env), controller, 2000, explore=0.1))
+
+
+def test_elements_that_move_together_are_refused():
+    draw = np.random.default_rng(0).uniform
+    log = sk.record(gym.make("shieldkit/Ball-v0"), lambda _: np.full(2, draw(-1, 1)), 600)
+    with pytest.raises(sk.InvalidInput, match="from each other"):
+        require_variety(log)
