@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shieldkit_policies.catalogue import load_agent as load_agent
     from shieldkit_policies.deep.continuous import (
         ContinuousQLearning as ContinuousQLearning,
     )
     from shieldkit_policies.deep.dqn import DQN as DQN
     from shieldkit_policies.episodes import Episode as Episode
-    from shieldkit_policies.catalogue import load_agent as load_agent
     from shieldkit_policies.tabular.q_learning import QLearning as QLearning
     from shieldkit_policies.tabular.q_learning import SafeQLearning as SafeQLearning
     from shieldkit_policies.tabular.sarsa import Sarsa as Sarsa

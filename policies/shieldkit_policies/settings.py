@@ -12,6 +12,8 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(gt=0, le=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=1, le=2**40)]
+Spread = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Period = Annotated[float, Field(ge=1e-3, allow_inf_nan=False)]
 Width = Annotated[int, Field(ge=1, le=2**14)]
 
 
@@ -27,9 +29,7 @@ class EpsilonGreedy(Config):
     epsilon_steps: Annotated[int, Field(ge=0)] = 0
 
     def epsilon_at(self, step: int) -> float:
-        if step >= self.epsilon_steps:
-            return self.epsilon
-        return self.epsilon_start + (self.epsilon - self.epsilon_start) * step / self.epsilon_steps
+        return _between(self.epsilon_start, self.epsilon, step, self.epsilon_steps)
 
 
 class TabularSettings(EpsilonGreedy, Settings):
@@ -52,7 +52,7 @@ class DeepSettings(Settings):
     batch_size: Annotated[int, Field(ge=1, le=2**16)] = 64
     replay_size: Annotated[int, Field(ge=8, le=2**30)] = 100_000
     warmup: Count = 1000
-    train_every: Annotated[float, Field(ge=1e-3, allow_inf_nan=False)] = 2
+    train_every: Period = 2
     target_every: Count = 100
     n_step: Annotated[int, Field(ge=1, le=1000)] = 1
     loss: Literal["squared", "huber"] = "squared"
@@ -66,14 +66,24 @@ class DeepSettings(Settings):
 class DQNSettings(EpsilonGreedy, DeepSettings):
     epsilon: Share = 0.02
     epsilon_steps: Annotated[int, Field(ge=0)] = 10_000
-    n_step: Annotated[int, Field(ge=1, le=1000)] = 3
+    n_step: Annotated[int, Field(ge=1, le=1000)] = 5
+    train_every: Period = 4
     double: bool = True
     dueling: bool = True
 
 
 class ContinuousSettings(DeepSettings):
     hidden: Annotated[tuple[Width, ...], Field(min_length=1, max_length=32)] = (64, 64)
-    discount: Share = 0.95
+    discount: Share = 0.9
     learning_rate: Rate = 1e-3
-    noise: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.3
-    noise_memory: Annotated[float, Field(ge=0, lt=1)] = 0.85
+    noise: Spread = 0.3
+    noise_start: Spread = 1.0
+    noise_steps: Annotated[int, Field(ge=0)] = 20_000
+    noise_memory: Annotated[float, Field(ge=0, lt=1)] = 0.7
+
+    def noise_at(self, step: int) -> float:
+        return _between(self.noise_start, self.noise, step, self.noise_steps)
+
+
+def _between(first: float, last: float, step: int, steps: int) -> float:
+    return last if step >= steps else first + (last - first) * step / steps

@@ -41,7 +41,7 @@ class ContinuousQLearning(OffPolicyLearner[ContinuousSettings]):
         return self._action(self._quadratic(self._predict(self._inputs_for(observation)))[1])[0]
 
     def metric(self, observation: Any) -> Array:
-        """Return M. Given to the shield as `metric=`, it makes a correction the best safe action."""
+        """Return M. As the shield's `metric=`, it makes a correction the best safe action."""
         return self._metric(self._quadratic(self._predict(self._inputs_for(observation)))[2])[0]
 
     def value(self, observation: Any, action: Any) -> float:
@@ -145,7 +145,7 @@ class ContinuousQLearning(OffPolicyLearner[ContinuousSettings]):
         self._noise = memory * self._noise + np.sqrt(1 - memory**2) * fresh
         if self._driver.shielded:
             self._driver.advise(self._metric(factors))
-        return self._action(peaks + self.settings.noise * self._noise)
+        return self._action(peaks + self.settings.noise_at(self.steps) * self._noise)
 
     def _remember(self, slots: Array, executed: Array) -> Array:
         return self._scaled(executed)

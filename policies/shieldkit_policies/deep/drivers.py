@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 from shieldkit import ConfigError
 from shieldkit.spaces import observation_set, trees
 from shieldkit.spaces.trees import Array
+from shieldkit.wrappers.autoreset import autoreset_mode, before_reset
 from shieldkit_policies.episodes import violation_in
 from shieldkit_policies.shielding import find_shield, shields_inside
 
@@ -52,12 +53,13 @@ class SingleDriver:
         self.wrapper: Any = find_shield(env)
         self.shielded = self.wrapper is not None
         self._lift = observation_set(env.observation_space).lift
+        self._lift_seen = observation_set((self.wrapper or env).observation_space).lift
 
     def reset(self, seed: int | None) -> Any:
         return self._lift(self._env.reset(seed=seed)[0])
 
     def restart(self, ended: Array) -> Any | None:
-        """Return all rows' observations with the ended ones reset; None if the next step does it."""
+        """Return the observations with the ended rows reset; None if the next step does it."""
         return self.reset(None)
 
     def step(self, actions: Array) -> Move:
@@ -86,9 +88,7 @@ class SingleDriver:
 
     def shield_view(self) -> Any:
         """Return the observations as the shield sees them, beneath any other wrappers."""
-        return observation_set(self.wrapper.observation_space).lift(
-            self.wrapper.current_observation
-        )
+        return self._lift_seen(self.wrapper.current_observation)
 
     def advise(self, metrics: Array) -> None:
         """Have the shield correct the next step's actions in these metrics, [B, n, n]."""
@@ -102,10 +102,8 @@ class VectorDriver:
         self._env, self.size = env, env.num_envs
         self.wrapper: Any = find_shield(env)
         self.shielded = self.wrapper is not None or shields_inside(env)
-        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        if mode is None:
-            raise ConfigError("the vector environment must set its metadata['autoreset_mode']")
-        self._mode = AutoresetMode(mode)
+        self._mode = autoreset_mode(env)
+        self._validator = observation_set(env.single_observation_space)
         self.forgets = self._mode is AutoresetMode.SAME_STEP
         self._idle = np.zeros(self.size, bool)
         self._observations: Any = None
@@ -137,7 +135,7 @@ class VectorDriver:
                 rows = np.flatnonzero(info["shield"]["status"])
                 replaced[rows], executed[rows] = True, info["shield"]["action"][rows]
         if self.forgets and ended.any():
-            reached = self._before_reset(infos["final_obs"], ended)
+            reached = before_reset(self._validator, reached, infos["final_obs"], ended)
         rewards = np.asarray(rewards, np.float64)
         violations = np.any(verdicts, axis=0) & taken if verdicts else None
         return Move(reached, executed, rewards, terminated, ended, taken, replaced, violations)
@@ -156,17 +154,6 @@ class VectorDriver:
 
     def advise(self, metrics: Array) -> None:
         self.wrapper.advise(metric=metrics)
-
-    def _before_reset(self, final: Any, ended: Array) -> Any:
-        reached = trees.copy(self._observations)
-        validator = observation_set(self._env.single_observation_space)
-        for row in np.flatnonzero(ended).tolist():
-            one = final[row] if isinstance(final, np.ndarray | list) else trees.row(final, row)
-            for leaf, part in zip(
-                trees.leaves(reached), trees.leaves(validator.one(one)), strict=True
-            ):
-                leaf[row] = part
-        return reached
 
 
 Driver = SingleDriver | VectorDriver

@@ -1,0 +1,83 @@
+"""DQN's steps per second on CartPole, beside Stable-Baselines3's doing the same work.
+
+Both have a 256x256 network, batches of 64, an update for every 2 steps, 1-step targets, the Huber
+loss, a gradient limit of 10, the same ε, and one torch thread.
+"""
+
+import gymnasium as gym
+import stable_baselines3 as sb3
+import torch
+from timing import machine, side_by_side
+
+from shieldkit_policies import DQN
+
+STEPS, WARMUP, EPSILON, ENVS = 500, 200, 0.05, 8
+
+
+def ours(env, **options):
+    settings = {"double": False, "dueling": False, "n_step": 1, "loss": "huber"} | options
+    agent = DQN(
+        env,
+        device="cpu",
+        hidden=(256, 256),
+        batch_size=64,
+        train_every=2,
+        warmup=WARMUP,
+        target_every=250,
+        epsilon=EPSILON,
+        epsilon_steps=0,
+        learning_rate=1e-4,
+        **settings,
+    )
+    return lambda: agent.learn(STEPS)
+
+
+def theirs(env, train_freq, gradient_steps):
+    model = sb3.DQN(
+        "MlpPolicy",
+        env,
+        device="cpu",
+        policy_kwargs={"net_arch": [256, 256]},
+        batch_size=64,
+        train_freq=train_freq,
+        gradient_steps=gradient_steps,
+        learning_starts=WARMUP,
+        target_update_interval=500,
+        exploration_initial_eps=EPSILON,
+        exploration_final_eps=EPSILON,
+        learning_rate=1e-4,
+        buffer_size=100_000,
+        seed=0,
+    )
+    return lambda: model.learn(STEPS, reset_num_timesteps=False)
+
+
+def main():
+    torch.set_num_threads(1)
+    print(machine())
+    name = "CartPole-v1"
+    everything = {"double": True, "dueling": True, "n_step": 5, "prioritised": True}
+    vector = sb3.common.vec_env.DummyVecEnv([lambda: gym.make(name)] * ENVS)
+    seconds = side_by_side(
+        {
+            "ours": ours(gym.make(name)),
+            "all options": ours(gym.make(name), **everything),
+            "theirs": theirs(gym.make(name), 2, 1),
+            "ours, vector": ours(gym.make_vec(name, ENVS, vectorization_mode="sync")),
+            "theirs, vector": theirs(vector, 1, ENVS // 2),
+        },
+        rounds=7,
+    )
+    for label, mine, peer, target in (
+        ("one environment", "ours", "theirs", "target 1.5x"),
+        (f"{ENVS} environments", "ours, vector", "theirs, vector", "no target"),
+        ("ours double, dueling, 5-step, prioritised", "all options", "theirs", "no target"),
+    ):
+        print(
+            f"{label}: {STEPS / seconds[mine]:,.0f} steps/s, Stable-Baselines3 "
+            f"{STEPS / seconds[peer]:,.0f}: {seconds[peer] / seconds[mine]:.2f}x ({target})"
+        )
+
+
+if __name__ == "__main__":
+    main()
