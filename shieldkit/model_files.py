@@ -42,7 +42,7 @@ def save_model(
     arrays: Mapping[str, ArrayLike],
     metadata: Mapping[str, Any],
 ) -> None:
-    """Write a model atomically. `metadata` must be strict JSON, though NumPy values may be in it."""
+    """Write a model atomically. `metadata` must be strict JSON, but may hold NumPy values."""
     # safetensors writes an array's memory as it lies, so a strided view would be stored wrongly.
     stored = {name: np.array(array, order="C") for name, array in arrays.items()}
     header = {"kind": kind, "format": version, "crc32": _checksum(stored), "metadata": metadata}

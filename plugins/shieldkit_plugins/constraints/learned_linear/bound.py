@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from math import isnan, nan
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from shieldkit import Constraint, Context, LinearConstraint
-from shieldkit.constraint import residuals
 from shieldkit.spaces import DiscreteActions, trees
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.learned_linear.signals import finite_signals, signals
@@ -90,16 +90,44 @@ class ChoiceBound(_FromGains):
 
     _actions: DiscreteActions
 
+    def _prepare(self) -> None:
+        super()._prepare()
+        sizes = self._actions.sizes
+        # Where each axis's first choice belongs among the gains, which leave it out.
+        self._firsts = np.cumsum((0, *sizes[:-1])) - np.arange(len(sizes))
+
     def cost(self, observations: Any, actions: Array) -> Array:
-        return residuals(*self.halfspaces(observations), action_features(self._actions, actions))
+        normals, offsets = self.halfspaces(observations)
+        chosen = action_features(self._actions, actions)
+        costs: Array = np.einsum("bkn,bn->bk", normals, chosen) - offsets
+        return costs
+
+    def cost_one(self, observation: Any, action: Any) -> float:
+        observations = self._observations.lift(observation)
+        if type(action) is not int:
+            return float(self.cost(observations, np.array([action])).max())
+        normals, offsets = self.halfspaces(observations)
+        choice = self._actions.index_one(action)
+        costs: list[float] = (
+            normals[0, :, choice - 1] - offsets[0] if choice else -offsets[0]
+        ).tolist()
+        return nan if any(map(isnan, costs)) else max(costs)
 
     def cost_all(self, observations: Any) -> Array:
         normals, offsets = self.halfspaces(observations)
-        size, count, _ = normals.shape
-        firsts = np.cumsum((0, *self._actions.sizes[:-1])) - np.arange(len(self._actions.sizes))
-        gains = np.insert(normals.reshape(size * count, -1), firsts, 0.0, axis=1)
-        joint = self._actions.joint(gains, np.add).reshape(size, count, -1)
+        size, count, width = normals.shape
+        if len(self._firsts) == 1:
+            joint = np.concatenate([np.zeros((size, count, 1)), normals], axis=2)
+        else:
+            gains = np.insert(normals.reshape(size * count, width), self._firsts, 0.0, axis=1)
+            joint = self._actions.joint(gains, np.add).reshape(size, count, self._actions.count)
         costs: Array = (joint - offsets[:, :, None]).swapaxes(1, 2)
+        return costs
+
+    def cost_each(self, observation: Any) -> list[float]:
+        costs: list[float] = (
+            self.cost_all(self._observations.lift(observation))[0].max(axis=1).tolist()
+        )
         return costs
 
 
@@ -127,6 +155,12 @@ class TableBound(Bound):
             self._prepare()
         worst: float = self._worst.item(observation - self._first, self._actions.index_one(action))
         return worst
+
+    def cost_each(self, observation: Any) -> list[float]:
+        if self._fit is not self.source.fitted:
+            self._prepare()
+        costs: list[float] = self._worst[observation - self._first].tolist()
+        return costs
 
     def cost_all(self, observations: Any) -> Array:
         if self._fit is not self.source.fitted:
