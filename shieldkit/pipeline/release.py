@@ -42,8 +42,8 @@ class Gate:
         #: The last committed observations, actions and rows, while their outcome is awaited.
         self.awaited: tuple[Any, Any, Array | int] | None = None
         self._explainers = [
-            (place, check)
-            for place, check in enumerate(parts.checks, 1)
+            (column, check)
+            for column, check in enumerate(parts.checks, 1)
             if offers(check.constraint, "explain")
         ]
         self._warned: set[str] = set()
@@ -227,8 +227,8 @@ class Gate:
 
     def _explain(self, states: list[Array | None] | None, case: Case, costs: Any) -> dict[str, str]:
         details = {}
-        for at, (place, check) in enumerate(self._explainers):
-            if place < len(costs) and (costs[place] or 0.0) > 0:
+        for at, (column, check) in enumerate(self._explainers):
+            if column < len(costs) and (costs[column] or 0.0) > 0:
                 action, _ = self.parts.actions.settle_one(case.proposal, None)
                 state = None if states is None else states[at]
                 if text := check.explain(case.observation, action, case.row, state):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -35,6 +36,11 @@ class ShieldWrapper(Watching, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         self._mask_method = own_mask.mask_method(env) if self._masked else None
         self._observes = self.shield.observes
         self._mask: Any = None
+
+    @property
+    def violation(self) -> Callable[[Step], Any] | None:
+        """The function that judges whether a step did harm, from `wrap` or from the config."""
+        return self._recipe.violation
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
