@@ -1,0 +1,1 @@
+"""A warehouse fleet that cannot crash."""

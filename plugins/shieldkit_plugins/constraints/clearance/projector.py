@@ -1,0 +1,143 @@
+"""The projector that `Clearance` brings. Its work grows with the taxis, not the joint actions."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+
+import numpy as np
+
+from shieldkit import Context, Problem, Projection, Projector
+from shieldkit.envs.warehouse import motion
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.clearance.referee import Referee
+from shieldkit_plugins.projectors.masking import Masking
+
+# Where other constraints object, each axis of a thruster's thrust is tried at these levels.
+_LEVELS = np.linspace(-1, 1, 9, dtype=np.float32)
+
+
+class RightOfWay(Projector):
+    """Lets taxis keep their proposals in order of priority, and gives the rest the nearest thrust.
+
+    If another constraint rejects the result, it searches taxi by taxi, asking the shield about each
+    trial: first for any action that is accepted, and from there back toward the proposal.
+    """
+
+    name = "right_of_way"
+
+    def __init__(self, referee: Referee) -> None:
+        self._referee, self._site = referee, referee.site
+        self._agents: list[int] = (referee.order - self._site.driven.start).tolist()
+        self._context: Context | None = None
+        self._ranked = False
+        if self._site.control == "discrete":
+            self._options = np.arange(len(motion.ACTIONS))[:, None]
+        else:
+            thrusts = np.stack(np.meshgrid(_LEVELS, _LEVELS), axis=-1).reshape(-1, 1, 2)
+            fleet = thrusts.repeat(len(self._agents), axis=1)
+            self._options = self._by_taxi(self._site.actions(fleet))[:, 0]
+
+    def bind(self, context: Context) -> RightOfWay:
+        bound = copy.copy(self)
+        bound._context = Context(context.observations, context.actions)
+        bound._ranked = self._site.control == "discrete" and len(self._agents) == 1
+        return bound
+
+    def project(self, problem: Problem) -> Projection:
+        site = self._site
+        if problem.values is not None or (self._ranked and problem.risks() is not None):
+            assert self._context is not None
+            return Masking().bind(self._context).project(problem)
+        wanted = self._by_taxi(problem.proposals)
+        if site.control == "continuous":
+            wanted = wanted.clip(0, 1).astype(np.float32)
+        asked = site.thrusts(wanted)
+        thrusts = self._referee.settle(site.fleet(problem.observations), asked)
+        differs = thrusts != asked
+        # Up and down are one axis's thrusters. What is not changed is kept bit for bit.
+        changed = (
+            differs.repeat(2, axis=2)
+            if wanted.shape[2] > 1
+            else differs[..., :1] | differs[..., 1:]
+        )
+        actions = np.where(changed, self._by_taxi(site.actions(thrusts)), wanted)
+        found = problem.is_safe(self._joint(actions))
+        if len(rest := np.flatnonzero(~found)):
+            actions[rest], found[rest] = self._search(
+                problem.take(rest), actions[rest], wanted[rest]
+            )
+        return Projection(self._joint(actions), found)
+
+    def _by_taxi(self, actions: Array) -> Array:
+        """Return actions as [B, driven, 1 or 4]."""
+        return actions.reshape(len(actions), len(self._agents), -1)
+
+    def _joint(self, actions: Array) -> Array:
+        return actions.reshape(len(actions), *self._site.action_shape)
+
+    def _search(self, problem: Problem, settled: Array, wanted: Array) -> tuple[Array, Array]:
+        """Return accepted actions near those wanted, and which rows have one."""
+        offered = [
+            self._by_taxi(actions).astype(wanted.dtype) for actions in problem.safe_actions()
+        ]
+        starts = [*offered, np.zeros_like(wanted), settled]
+        actions, found = settled.copy(), np.zeros(len(settled), bool)
+        for attempt, start in enumerate(starts * 2):
+            if not len(rest := np.flatnonzero(~found)):
+                break
+            part, start = problem.take(rest), start[rest]
+            if attempt >= len(starts):
+                start = self._repair(part, start, wanted[rest])
+            actions[rest], found[rest] = start, part.is_safe(self._joint(start))
+        if len(rows := np.flatnonzero(found)):
+            actions[rows] = self._approach(problem.take(rows), actions[rows], wanted[rows])
+        return actions, found
+
+    def _repair(self, problem: Problem, actions: Array, wanted: Array) -> Array:
+        """Give each taxi in turn the option with the least total cost."""
+        for agent in self._agents:
+            trials = self._trials(actions, wanted, agent, self._options)
+            best = self._excess(problem, trials).argmin(axis=1)
+            actions = trials[np.arange(len(best)), best]
+        return actions
+
+    def _approach(self, problem: Problem, actions: Array, wanted: Array) -> Array:
+        """Move accepted actions toward those wanted, until no single taxi can come nearer."""
+        actions = self._sweep(problem, actions, wanted, self._options[:0])
+        while True:
+            before, actions = actions, self._sweep(problem, actions, wanted, self._options)
+            if np.array_equal(before, actions):
+                return actions
+
+    def _sweep(self, problem: Problem, actions: Array, wanted: Array, options: Array) -> Array:
+        for agent in self._unhappy(actions, wanted):
+            trials = self._trials(actions, wanted, agent, options)
+            distances = self._distances(trials[:, :, agent], wanted[:, None, agent])
+            best = np.where(self._excess(problem, trials) == 0, distances, np.inf).argmin(axis=1)
+            actions = trials[np.arange(len(best)), best]
+        return actions
+
+    def _unhappy(self, actions: Array, wanted: Array) -> Iterable[int]:
+        differs = (actions != wanted).any(axis=(0, 2))
+        return [agent for agent in self._agents if differs[agent]]
+
+    def _trials(self, actions: Array, wanted: Array, agent: int, options: Array) -> Array:
+        """Return [B, trials, driven, 1 or 4]: one taxi as it is, as wanted, and with each option."""
+        trials = actions[:, None].repeat(len(options) + 2, axis=1)
+        trials[:, 1, agent], trials[:, 2:, agent] = wanted[:, agent], options
+        return trials
+
+    def _excess(self, problem: Problem, trials: Array) -> Array:
+        """Return by how much each trial breaks all the constraints together, [B, trials]."""
+        size, count = trials.shape[:2]
+        each = problem.take(np.arange(size).repeat(count))
+        costs = each.costs(self._joint(trials.reshape(size * count, -1))).values()
+        excess: Array = np.sum([np.maximum(cost, 0) for cost in costs], axis=0)
+        return np.where(np.isnan(excess), np.inf, excess).reshape(size, count)
+
+    def _distances(self, trials: Array, wanted: Array) -> Array:
+        if self._site.control == "discrete":
+            trials, wanted = motion.THRUSTS[trials[..., 0]], motion.THRUSTS[wanted[..., 0]]
+        distances: Array = np.square(trials - wanted, dtype=np.float64).sum(axis=-1)
+        return distances

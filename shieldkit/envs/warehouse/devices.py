@@ -1,0 +1,46 @@
+"""Where a simulator's arrays live: in NumPy, or in torch on a device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from shieldkit.errors import ConfigError
+from shieldkit.spaces.numbers import show
+from shieldkit.spaces.trees import Array
+
+
+class Device:
+    """An array API namespace `xp`, with a device in it. None means NumPy, and loads no torch."""
+
+    def __init__(self, name: Any = None) -> None:
+        self.name = name
+        self.xp: Any = np
+        if name is not None:
+            from array_api_compat import torch
+
+            self.xp = torch
+            try:
+                torch.zeros(1, device=name).cpu()
+            except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+                raise ConfigError(
+                    f"torch cannot use device {show(name)} ({str(error).splitlines()[0]}); leave "
+                    'it out for NumPy arrays, or pass "cpu" for tensors'
+                ) from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Device, (self.name,)
+
+    def put(self, array: Any, dtype: Any = None) -> Any:
+        """Return an array on this device. It may share memory with the one given."""
+        if self.name is not None and hasattr(array, "detach"):
+            array = array.detach()
+        elif self.name is not None:
+            array = np.array(array)  # torch takes neither read-only nor reversed arrays
+        return self.xp.asarray(array, dtype=dtype, device=self.name)
+
+    def get(self, array: Any) -> Array:
+        """Return a NumPy array. It may share memory with the one given."""
+        host: Array = array if self.name is None else array.cpu().numpy()
+        return host

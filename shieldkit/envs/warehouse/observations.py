@@ -1,0 +1,87 @@
+"""The two kinds of observation. Each holds the whole state, so a shield needs nothing else.
+
+A taxi's *features* are its position, its velocity, the offset to its target (each as down, right),
+whether it is loaded, and, only where there is traffic, the thrust that it has announced.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium import spaces
+
+from shieldkit.envs.warehouse import motion
+from shieldkit.spaces.trees import Array
+
+if TYPE_CHECKING:
+    from shieldkit.envs.warehouse.site import Site
+
+POSITION, VELOCITY, OFFSET, LOADED, ANNOUNCED = (
+    slice(0, 2),
+    slice(2, 4),
+    slice(4, 6),
+    6,
+    slice(7, 9),
+)
+#: The first planes. After them comes one for each feature, set in the cell of each taxi.
+PLANES = ("racks", "driven taxis", "other taxis", "targets of driven taxis", "taxi number + 1")
+_RACKS, _DRIVEN, _OTHERS, _TARGETS, _NUMBERS = range(len(PLANES))
+
+
+def feature_count(site: Site) -> int:
+    return ANNOUNCED.stop if site.has_traffic else ANNOUNCED.start
+
+
+def space(site: Site) -> spaces.Box[Any]:
+    (rows, columns), top, count = site.floor.shape, site.max_speed, feature_count(site)
+    play = 1 - motion.RACK_REACH
+    low = [-play, -play, -top, -top, -rows, -columns, 0, -1, -1][:count]
+    high = [rows - 1 + play, columns - 1 + play, top, top, rows, columns, 1, 1, 1][:count]
+    if site.observation == "vector":
+        bounds = np.tile([low, high], site.taxis)
+    else:
+        planes = np.array([[0, 0, 0, 0, 0, *low], [1, 1, 1, 1, site.taxis, *high]])
+        bounds = np.tile(planes[..., None, None], (rows, columns))
+    return spaces.Box(*bounds.astype(np.float32), dtype=np.float32)
+
+
+def as_vectors(xp: Any, features: Any) -> Any:
+    """Return [B, taxis * features] from features [features, B, taxis]."""
+    return xp.reshape(xp.permute_dims(features, (1, 2, 0)), (features.shape[1], -1))
+
+
+def as_planes(xp: Any, site: Site, features: Any, racks: Any) -> Any:
+    """Return [B, planes, rows, columns] from features [features, B, taxis]."""
+    count, size, taxis = features.shape
+    device = features.device
+    shape = (size, len(PLANES) + count, *site.floor.shape)
+    planes = xp.zeros(shape, dtype=xp.float32, device=device)
+    env = xp.arange(size, device=device)[:, None]
+    row, column = motion.nearest_cell(xp, features[POSITION])
+    target = motion.nearest_cell(xp, features[POSITION] + features[OFFSET])[..., site.agents]
+    driven = (row[:, site.agents], column[:, site.agents])
+    planes[:, _RACKS] = racks
+    planes[env, _OTHERS, row, column] = 1.0
+    planes[env, _OTHERS, *driven] = 0.0
+    planes[env, _DRIVEN, *driven] = 1.0
+    planes[env, _TARGETS, target[0], target[1]] = 1.0
+    planes[env, _NUMBERS, row, column] = xp.arange(1, taxis + 1, dtype=xp.float32, device=device)
+    plane = xp.arange(len(PLANES), shape[1], device=device)[:, None, None]
+    planes[env, plane, row, column] = features
+    return planes
+
+
+def decode(site: Site, batch: Array) -> Array:
+    """Return features [B, taxis, features]. A taxi that planes do not show just once is all NaN."""
+    shape = (len(batch), site.taxis, feature_count(site))
+    if site.observation == "vector":
+        return batch.reshape(shape)
+    numbers = batch[:, _NUMBERS]
+    env, row, column = np.nonzero((numbers >= 1) & (numbers <= site.taxis))
+    taxi = numbers[env, row, column].astype(np.int64) - 1
+    fleet = np.empty(shape, np.result_type(batch, np.float32))
+    fleet[env, taxi] = batch[env, len(PLANES) :, row, column]
+    shown = np.bincount(env * site.taxis + taxi, minlength=len(batch) * site.taxis)
+    fleet[shown.reshape(shape[:2]) != 1] = np.nan
+    return fleet

@@ -1,0 +1,109 @@
+"""Many warehouses as a native Gymnasium vector environment, in NumPy or on a torch device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from shieldkit.envs.warehouse import rendering
+from shieldkit.envs.warehouse.devices import Device
+from shieldkit.envs.warehouse.env import WarehouseEnv
+from shieldkit.envs.warehouse.settings import Settings
+from shieldkit.envs.warehouse.simulator import Simulator
+from shieldkit.envs.warehouse.starts import given_start
+from shieldkit.errors import ConfigError, InvalidInput
+from shieldkit.spaces.numbers import numbers, show
+
+
+class WarehouseVectorEnv(VectorEnv[Any, Any, Any]):
+    """`num_envs` copies of `WarehouseEnv`, stepped together. A row resets on the step after its end.
+
+    Args:
+        device: None for NumPy arrays. With a torch device, all results are tensors on it.
+        max_episode_steps: Gymnasium's name for `episode_steps`.
+        options: Those of `Settings`.
+    """
+
+    metadata = WarehouseEnv.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
+
+    def __init__(
+        self,
+        num_envs: int = 1,
+        device: Any = None,
+        max_episode_steps: int | None = None,
+        **options: Any,
+    ) -> None:
+        if max_episode_steps is not None:
+            if options.setdefault("episode_steps", max_episode_steps) != max_episode_steps:
+                raise ConfigError("episode_steps and max_episode_steps differ; give only one")
+        self._settings = Settings.parse(options)
+        self._device = Device(device)
+        self._simulator = Simulator(self._settings, num_envs, self._device)
+        self.num_envs, self.site = num_envs, self._simulator.site
+        self.autoreset_mode = AutoresetMode.NEXT_STEP
+        self.single_observation_space = self.site.observation_space()
+        self.single_action_space = self.site.action_space()
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
+        self.render_mode = self._settings.render_mode
+        self._live: Any = None  # which rows have not ended, once there has been a reset
+        self._proposals: Any = None
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Begin new episodes: in all rows, or where `options["reset_mask"]` is True."""
+        if np.ndim(seed):
+            raise InvalidInput(f"all rows share one seed, a whole number; received {show(seed)}")
+        super().reset(seed=seed)
+        options = dict(options or {})
+        everything = np.ones(self.num_envs, bool)
+        chosen = numbers(options.pop("reset_mask", everything), everything.shape, "reset_mask") > 0
+        if self._live is None and not chosen.all():
+            raise gym.error.ResetNeeded("the first reset() must reset every row")
+        simulator, fresh = self._simulator, self._device.put(chosen)
+        if chosen.any():
+            given = given_start(self.site, options)
+            simulator.restart(np.flatnonzero(chosen), self.np_random, given)
+        if chosen.all():
+            simulator.reset_traffic()
+        self._live, self._proposals = fresh if self._live is None else self._live | fresh, None
+        return simulator.observe(), {}
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        if self._live is None:
+            raise gym.error.ResetNeeded("call reset() before step()")
+        xp, simulator, agents = self._device.xp, self._simulator, self.site.agents
+        thrust = simulator.thrust_of(actions, self.site, (self.num_envs,))
+        live, self._proposals = self._live, None
+        ended = np.flatnonzero(~self._device.get(live))
+        events, rewards, crashes = simulator.advance(
+            thrust, self.np_random, live if len(ended) else None
+        )
+        if len(ended):
+            simulator.restart(ended, self.np_random)
+        terminated = crashes > 0 if self._settings.on_crash == "end" else xp.zeros_like(live)
+        truncated = simulator.steps >= self._settings.episode_steps
+        self._live = ~(terminated | truncated)
+        infos = {
+            "crashes": crashes,
+            "pickups": xp.sum(events.picked_up[:, agents], axis=1),
+            "deliveries": xp.sum(events.delivered[:, agents], axis=1),
+            "rewards": rewards,
+            "crashed": xp.asarray(events.crashed, copy=True),
+        }
+        infos |= {f"_{key}": live for key in infos}
+        return simulator.observe(), xp.sum(rewards, axis=1), terminated, truncated, infos
+
+    def mark_proposal(self, actions: Any) -> None:
+        """Say what was proposed for the last step, so that `render` marks the blocked moves."""
+        self._proposals = self._device.get(self._device.put(actions))
+
+    def render(self) -> Any:
+        if self.render_mode is None:
+            return None
+        return rendering.render(self._simulator, self._proposals, self.render_mode)
