@@ -17,6 +17,8 @@ from shieldkit_plugins.constraints.lookahead.predictive import Predictive
 from shieldkit_plugins.constraints.lookahead.rollouts import Rollouts
 
 MAX_HORIZON = 100_000
+# Unstable dynamics amplify rounding along a rollout, so it gets this many more allowances.
+_AMPLIFIED = 4
 
 
 class BackupRollout(Predictive):
@@ -76,24 +78,27 @@ class BackupRollout(Predictive):
         """Return the highest of each cost along the rollout, and then the terminal set's."""
         states = self._model.layout.states(observations, len(actions))
         with np.errstate(all="ignore"):
-            costs = self._judged(states, actions)
-            if (costs > 0).any():
+            bare, reserve = self._judged(states, actions)
+            costs = bare + reserve
+            if (tight := (costs > 0) & (bare <= 0)).any():
                 # An earlier step kept the reserve for the backup, so the backup may spend it.
-                rows = np.flatnonzero((costs > 0).any(axis=1))
+                rows = np.flatnonzero(tight.any(axis=1))
                 same = self._rollouts.actions(states[rows]) == actions[rows]
-                if len(rows := rows[same.reshape(len(rows), -1).all(axis=1)]):
-                    costs[rows] = self._judged(states[rows], actions[rows], reserve=False)
+                rows = rows[same.reshape(len(rows), -1).all(axis=1)]
+                costs[rows] = bare[rows]
         return costs
 
     def linearize(self, observations: Any, actions: Array) -> Linearization:
-        # The default would difference across the exception that `cost` makes for the backup.
+        # The reserve moves in small jumps, which would spoil the default's differences.
         box, states = self._model.actions, self._model.layout.states(observations, len(actions))
         assert isinstance(box, BoxActions)
         with np.errstate(all="ignore"):
-            costs, slopes = differentiate(
-                lambda rows, points: self._judged(states[rows], points), actions, box
+            values, slopes = differentiate(
+                lambda rows, points: np.hstack(self._judged(states[rows], points)), actions, box
             )
-        return Linearization(costs, np.where(np.isfinite(slopes), slopes, 0.0))
+        bare, reserve = np.hsplit(values, 2)
+        slopes = slopes[:, : bare.shape[1]]
+        return Linearization(bare + reserve, np.where(np.isfinite(slopes), slopes, 0.0))
 
     def safe_action(self, observations: Any) -> Array:
         states = self._model.layout.states(observations, trees.size(observations))
@@ -102,12 +107,12 @@ class BackupRollout(Predictive):
     def explain(self, observation: Any, action: Any) -> str | None:
         model, rollouts = self._model, self._rollouts
         with np.errstate(all="ignore"):
-            first = model.advance(self._lifted(observation), np.array([action]))
+            start, actions = self._lifted(observation), np.array([action])
+            first = model.advance(start, actions.copy())
             path = np.vstack([first, *rollouts.follow(first, self.horizon - 1)])
             reached = np.flatnonzero(rollouts.away(path) <= 0) if self._terminal else []
             costs = model.costs(path[: reached[0] + 1] if len(reached) else path)
-            ahead = np.arange(1, len(costs) + 1)[:, None]
-            reserve = ahead * model.costs_and_rounding(first)[1] + self.margin
+            reserve = self._judged(start, actions)[1][:, : costs.shape[1]]
         for verb, excess in (("is violated", costs), ("comes within its margin", costs + reserve)):
             if len(steps := np.flatnonzero((excess > 0).any(axis=1))):
                 step = int(steps[0])
@@ -151,12 +156,17 @@ class BackupRollout(Predictive):
             self._rollouts.warm(self._model.layout.states(self._samples(3), 3))
         super()._warm()
 
-    def _judged(self, states: Array, actions: Array, reserve: bool = True) -> Array:
-        """Return the costs of the rollouts, with or without the margin and the rounding."""
-        following = self._model.advance(states, actions.copy())
-        costs, rounding = self._model.costs_and_rounding(following)
-        # The allowance grows with each step ahead, so an action that was verified at the very edge
-        # leaves some room to the next one.
-        costs, away = self._rollouts.worst(following, costs, reserve * rounding)
-        costs += reserve * self._margins(costs.shape[1])
-        return costs if self._terminal is None else np.concatenate([costs, away[:, None]], axis=1)
+    def _judged(self, states: Array, actions: Array) -> tuple[Array, Array]:
+        """Return the costs of the rollouts, and how far below zero they are to stay."""
+        peaks = self._rollouts.peaks(self._model.advance(states, actions.copy()))
+        size, width = peaks.costs.shape
+        # The allowance for rounding grows with each step ahead, so a continuous action that was
+        # verified at the very edge leaves some room to the next one.
+        rounding = (peaks.steps + _AMPLIFIED) * self._model.costs_and_rounding(peaks.states)[1]
+        reserve = rounding + self._margins(width)
+        if self._terminal is None:
+            return peaks.costs, reserve
+        return (
+            np.concatenate([peaks.costs, peaks.away[:, None]], axis=1),
+            np.concatenate([reserve, np.zeros((size, 1))], axis=1),
+        )

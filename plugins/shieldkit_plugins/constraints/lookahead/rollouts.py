@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,22 @@ _STRETCH_ELEMENTS = 2**14
 # Most rollouts that can end early end soon, so stretches start short and grow.
 _FIRST_STRETCH = 4
 _FIRST_COMPILED_STRETCH = 64
+
+
+class Peaks(NamedTuple):
+    """The worst moments of rollouts. For discrete actions, `steps` and `states` are the first.
+
+    Attributes:
+        costs: The highest of each cost, [B, k].
+        away: The terminal set's cost at the horizon, [B]; -inf if the rollout ended sooner.
+        steps: When each cost was highest, counted from 1, [B, k].
+        states: Where the highest of all was, [B, n].
+    """
+
+    costs: Array
+    away: Array
+    steps: Array
+    states: Array
 
 
 class Rollouts:
@@ -35,25 +51,26 @@ class Rollouts:
         self._kinds = "fiu" if self._smooth else "iub"
         self._loop: Callable[..., bool] | None = None
 
-    def worst(self, states: Array, costs: Array, drift: Array) -> tuple[Array, Array]:
-        """Roll out from states that have these costs [B, k], and count as the first step.
-
-        At step t, `t * drift` [B, k] is added to the costs. Returns the highest of each on the way,
-        [B, k], and the terminal set's cost at the horizon, [B], which is -inf if the rollout ended
-        sooner or there is no such set.
-        """
-        worst, away = np.full(costs.shape, -np.inf), np.full(len(states), -np.inf)
-        live, path, costs = np.arange(len(states)), states[None], (costs + drift)[None]
+    def peaks(self, states: Array) -> Peaks:
+        """Roll out from these states, which count as the first step."""
+        live, path, costs = np.arange(len(states)), states[None], self.model.costs(states)[None]
+        shape = costs.shape[1:]
+        peaks = Peaks(
+            np.full(shape, -np.inf), np.full(len(states), -np.inf), np.ones(shape), states.copy()
+        )
         left = self.horizon - 1
         stretch = _FIRST_STRETCH if self._loop is None else _FIRST_COMPILED_STRETCH
         if self._smooth and self.terminal is None:
             stretch = left
         while True:
-            ends = self._ends(path, costs, left, away, live)
+            states = path[-1]
+            ends = self._ends(path, costs, left, peaks.away, live)
             if ends is not None:
                 costs[1:][ends[:-1]] = -np.inf
-            worst[live] = _highest(worst[live], costs)
-            states = path[-1]
+            before = peaks.costs[live]
+            peaks.costs[live] = highest = _highest(before, costs)
+            if self._smooth and (rose := highest > before).any():
+                _locate(peaks, live, path, costs == highest, rose, self.horizon - left - len(path))
             if ends is not None:
                 live, states = live[~ends[-1]], states[~ends[-1]]
             if not (left and len(live)):
@@ -62,11 +79,9 @@ class Rollouts:
             left, stretch = left - count, 2 * stretch
             path = self.follow(states, count)
             costs = self.model.costs(path.reshape(-1, path.shape[2])).reshape(count, len(live), -1)
-            done = self.horizon - left
-            costs += np.arange(done - count + 1.0, done + 1)[:, None, None] * drift[live]
-        if np.isnan(away).any():
-            away[np.isnan(away) & (worst > 0).any(axis=1)] = -np.inf
-        return worst, away
+        if (unknown := np.isnan(peaks.away)).any():
+            peaks.away[unknown & (peaks.costs > 0).any(axis=1)] = -np.inf
+        return peaks
 
     def _ends(self, path: Array, costs: Array, left: int, away: Array, live: Array) -> Array | None:
         """Return which rollouts have ended by each step of a stretch, [T, B], or None if none has.
@@ -166,6 +181,15 @@ def _highest(so_far: Array, costs: Array) -> Array:
         costs = np.where(np.isnan(costs) & harmed[..., None], -np.inf, costs)
         highest = np.maximum(so_far, costs.max(axis=0))
     return highest
+
+
+def _locate(peaks: Peaks, live: Array, path: Array, top: Array, rose: Array, done: int) -> None:
+    """Note where the costs that `rose` [B, k] in this stretch were at their `top` [T, B, k]."""
+    steps = top.argmax(axis=0)
+    peaks.steps[live] = np.where(rose, done + 1 + steps, peaks.steps[live])
+    column = peaks.costs[live].argmax(axis=1)
+    rows = np.flatnonzero(rose[np.arange(len(live)), column])
+    peaks.states[live[rows]] = path[steps[rows, column[rows]], rows]
 
 
 def _across(combine: np.ufunc, values: Array) -> Array:
