@@ -14,9 +14,9 @@ import numpy as np
 from timing import machine, side_by_side
 
 import shieldkit as sk
-from shieldkit_plugins.constraints.reachability.constraint import Reachability, TransitionTable
+from shieldkit_plugins import Reachability, TransitionTable
 
-STEPS = 2000
+STEPS = 500
 
 
 def frozen(side, share=0.02):
@@ -72,7 +72,7 @@ def beside_masa():
             if max_risk
             else masa_lake.sure_shield(theirs),
         }
-        seconds = side_by_side({name: stepping(env) for name, env in envs.items()})
+        seconds = side_by_side({name: stepping(env) for name, env in envs.items()}, rounds=60)
         compare(f"8x8 lake, {job}", seconds, "µs", 1e6 / STEPS, target)
 
     cells = np.where(frozen(128), "H", "F")
@@ -83,7 +83,7 @@ def beside_masa():
         "shieldkit": lambda: shielded(env, holes),
         "MASA": lambda: masa_lake.sure_shield(theirs),
     }
-    compare("128x128 lake, building", side_by_side(jobs, rounds=3), "ms", 1e3, 10)
+    compare("128x128 lake, building", side_by_side(jobs, rounds=5), "ms", 1e3, 10)
     ice = np.flatnonzero(cells != "H")
     same = jobs["shieldkit"]().shield.mask(ice) == jobs["MASA"]().safe_actions[ice]
     print(f"  the masks agree on {same.all(axis=1).sum():,} of {len(ice):,} states")

@@ -14,10 +14,13 @@ equal parts. A plan whose risk is within the first budget is therefore never blo
 
 The split is kept as an *account* (floor, share, extra), meaning
 `b(t) = floor * V(t) + share * need(t) + extra`. It is settled when the action is committed, so it
-does not depend on anyone reporting the outcome.
+does not depend on anyone reporting the outcome. In a start state b is capped at the first budget,
+so an episode that begins without a `reset` cannot inherit more than that.
 """
 
 from __future__ import annotations
+
+import copy
 
 import numpy as np
 
@@ -49,16 +52,26 @@ class Budget:
         self._need_after = table.expected(onward * self._need[table.successor])
         self._survival = table.expected(onward)
         self._bound, self._risk = self.least.of_state, self.least.of_pair
+        self._cap: Array = np.ones(table.state_count)
+
+    def beginning_at(self, starts: Array | None) -> Budget:
+        """Return this budget for episodes that begin in these states."""
+        budget = copy.copy(self)
+        budget._cap = np.ones(len(self._cap))
+        if starts is not None:
+            budget._cap[starts] = self.opening[2]
+        return budget
 
     def held(self, accounts: Array, states: Array) -> Array:
         floor, share, extra = accounts.T
-        held: Array = floor * self._bound[states] + share * self._need[states] + extra
-        return held
+        held = floor * self._bound[states] + share * self._need[states] + extra
+        return np.asarray(np.minimum(held, self._cap[states]))
 
     def held_one(self, account: Array, state: int) -> float:
         floor, share, extra = account.tolist()[0]
         held: float = floor * self._bound.item(state) + share * self._need.item(state) + extra
-        return held
+        cap: float = self._cap.item(state)
+        return held if held < cap else cap
 
     def split(self, held: Array, pairs: Array) -> Array:
         """Return the accounts after these pairs. One that overspends leaves nothing spare."""
@@ -83,7 +96,7 @@ class Budget:
         """Return the pairs that some run from these states can afford."""
         table, width = game.table, game.table.action_count
         onward = game.onward()
-        most = np.full(table.state_count, -1.0)
+        most = np.full(table.state_count, -np.inf)
         most[starts] = self.opening[2]
         richer = starts
         while len(richer):
@@ -93,8 +106,9 @@ class Budget:
             which, transitions = which[onward[transitions]], transitions[onward[transitions]]
             reached = table.successor[transitions]
             accounts = self.split(most[pairs // width], pairs)[which]
-            held = np.minimum(self.held(accounts, reached), 1.0)
-            richer = np.unique(reached[held > most[reached] * (1 + _NOTICED)])
-            np.maximum.at(most, reached, np.where(np.isin(reached, richer), held, -1.0))
+            held = self.held(accounts, reached)
+            gain = held > most[reached] * (1 + _NOTICED)
+            np.maximum.at(most, reached[gain], held[gain])
+            richer = np.unique(reached[gain])
         allowed: Array = self._risk <= np.repeat(most, width)
         return allowed

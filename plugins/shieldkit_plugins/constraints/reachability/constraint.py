@@ -27,8 +27,6 @@ from shieldkit_plugins.constraints.reachability.starts import (
 )
 from shieldkit_plugins.constraints.reachability.table import TransitionTable
 
-__all__ = ["Reachability", "TransitionTable"]
-
 _REMEMBERED = 2**16  # outcomes that are kept as needing no second look
 
 
@@ -231,6 +229,8 @@ class Reachability(Constraint):
         self._starts = start_indices(self.table, starts)
         least = None if self._budget is None else self._budget.least
         require_safe_start(self._game, self._starts, self.max_risk, least)
+        if self._budget is not None:
+            self._budget = self._budget.beginning_at(self._starts)
 
     def _held(self, observations: Array) -> Array:
         assert self._budget is not None
@@ -238,8 +238,11 @@ class Reachability(Constraint):
 
     def _require_same(self, table: TransitionTable, env: Any) -> None:
         """A copy must match the environment's own table. A user's table may well correct it."""
+        if not self._copied:
+            self._reader.require_alike(env)
+            return
         own = self._reader.table(env)
-        if own is None or not self._copied:
+        if own is None:
             return
         environments.require_untranslated(env)
         if difference := table.difference(own):

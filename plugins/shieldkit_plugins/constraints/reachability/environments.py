@@ -34,8 +34,19 @@ class Reader:
     def table(self, env: Any) -> TransitionTable | None:
         """Return the environment's `P`, or None. Sub-environments must all have the same."""
         found = _attributes(env, "P")
-        if all(nested is None for nested in found):
-            return None
+        return None if all(nested is None for nested in found) else self._common(found, env)
+
+    def require_alike(self, env: Any) -> None:
+        """Raise if sub-environments have different tables. A `P` that is no table is ignored."""
+        found = _attributes(env, "P")
+        if len(found) > 1:
+            try:
+                self._converted(found[0], *single_spaces(env))
+            except ConfigError:
+                return
+            self._common(found, env)
+
+    def _common(self, found: list[Any], env: Any) -> TransitionTable | None:
         first = None
         for row, nested in enumerate(found):
             if nested is None:

@@ -26,23 +26,32 @@ class Witness:
 
     def judge(self, outcome: Outcome) -> Array:
         """Return which rows of a batch went on safely, in a way that the table foresees."""
-        table = self._table
-        fine = np.zeros(len(outcome.action), bool)
-        doubtful = np.ones(len(fine), bool)
-        if outcome.observation.dtype.kind != "f":  # no NaN
-            which, listed = table.transitions_of(table.pair(outcome.observation, outcome.action))
-            same = table.next_states(listed) == outcome.next_observation[which]
-            same &= table.reward[listed] == outcome.reward[which]
-            same &= outcome.done[which] | ~table.terminated[listed]
-            doubtful[which[same]] = False
-            fine[which[same & ~self._unsafe[listed]]] = True
+        fine = self._plainly_safe(outcome)
         columns = outcome.observation, outcome.action, outcome.next_observation
-        for row in np.flatnonzero(doubtful).tolist():
+        for row in np.flatnonzero(~fine).tolist():
             values = (column.item(row) for column in (*columns, outcome.reward, outcome.done))
             fine[row], error = self.judge_one(*values)
             if error:
                 outcome.report(error, row)
-        return fine & ~outcome.done
+        going: Array = fine & ~outcome.done
+        return going
+
+    def _plainly_safe(self, outcome: Outcome) -> Array:
+        """Return the rows of a batch that need no closer look, as nearly all do not."""
+        table, state, reward = self._table, outcome.observation, outcome.reward
+        plain, exact = np.zeros((2, len(state)), bool)
+        if "f" in (state.dtype.kind, outcome.next_observation.dtype.kind):  # NaN among them
+            return plain
+        which, listed = table.transitions_of(table.pair(state, outcome.action))
+        same = np.flatnonzero(table.next_states(listed) == outcome.next_observation[which])
+        which, listed = which[same], listed[same]
+        exact[which[table.reward[listed] == reward[which]]] = True
+        fits = ~self._unsafe[listed] & (outcome.done[which] | ~table.terminated[listed])
+        plain[which[fits & (~exact[which] | (table.reward[listed] == reward[which]))]] = True
+        if len(rescaled := np.flatnonzero(plain & ~exact & ~np.isnan(reward))):
+            columns = state, outcome.action.astype(np.int64), outcome.next_observation, reward
+            plain[rescaled] = ~self._danger.ask(*(column[rescaled] for column in columns))
+        return plain
 
     def judge_one(
         self, state: float, action: int, reached: float, reward: float, done: bool

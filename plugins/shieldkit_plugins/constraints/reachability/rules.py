@@ -26,16 +26,27 @@ def static_masks(context: Context, table: TransitionTable) -> dict[str, Array]:
             # A shield of its own judges the rule exactly as the real one will.
             alone = Shield(*spaces, [rule], "masking", env=context.env)
             if alone.constraints[0].initial_state() is None:
-                parts = np.split(states, range(stride, len(states), stride))
-                masks[rule.name] = np.concatenate([_mask(alone, p, table) for p in parts])
+                parts = np.array_split(states, -(-len(states) // stride))
+                masks[rule.name] = np.concatenate([_checked(alone, p, table) for p in parts])
     return masks
 
 
-def _mask(shield: Shield, states: Array, table: TransitionTable) -> Array:
+def _checked(shield: Shield, states: Array, table: TransitionTable) -> Array:
+    """Return a rule's mask. One that fails on all these states is broken, so that is raised."""
+    failures: list[ComponentError] = []
+    mask = _mask(shield, states, table.action_count, failures)
+    if len(failures) == len(states):
+        raise failures[0]
+    return mask
+
+
+def _mask(shield: Shield, states: Array, width: int, failures: list[ComponentError]) -> Array:
     """A rule allows nothing in a state on which it fails: the shield could not act there."""
     try:
         return shield.mask(states).ravel()
-    except ComponentError:
+    except ComponentError as error:
         if len(states) == 1:
-            return np.zeros(table.action_count, bool)
-    return np.concatenate([_mask(shield, half, table) for half in np.array_split(states, 2)])
+            failures.append(error)
+            return np.zeros(width, bool)
+    halves = np.array_split(states, 2)
+    return np.concatenate([_mask(shield, half, width, failures) for half in halves])

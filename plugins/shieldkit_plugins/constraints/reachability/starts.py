@@ -79,8 +79,9 @@ def _indices(values: Any, shape: tuple[int] | None, space: Any, what: str) -> Ar
     except InvalidInput as error:
         raise ConfigError(str(error)) from None
     wrong = outside(array, np.array(space.start), np.array(space.start + space.n - 1))
-    if wrong is not None or not array.size or array.dtype == bool:
+    if wrong is not None or not array.size or array.dtype.kind not in "iu":
+        # Floats or bools are likely a distribution or a mask, which would read as states 0 and 1.
         received = values if wrong is None else array[wrong][0]
-        raise ConfigError(f"{what} must be members of {space}; received {show(received)}")
+        raise ConfigError(f"{what} must be integers in {space}; received {show(received)}")
     indices: Array = array.astype(np.int64) - int(space.start)
     return indices
