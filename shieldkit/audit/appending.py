@@ -72,8 +72,8 @@ class AppendedFile:
 
     def open(self) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        readable = self.path.is_file() or not self.path.exists()
-        file = io.FileIO(self.path, "a+" if readable else "a")
+        # Holding a pipe's reading end too would hide that its reader has gone.
+        file = io.FileIO(self.path, "a" if self.path.is_fifo() else "a+")
         try:
             status = os.fstat(file.fileno())
             self._regular = stat.S_ISREG(status.st_mode)

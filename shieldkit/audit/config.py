@@ -19,7 +19,7 @@ class AuditConfig(Config):
     max_bytes: Annotated[ByteSize, Field(ge=1)] | None = None
     large: Large = Audit.large
     max_elements: int = Field(Audit.max_elements, ge=1)
-    details: bool | None = Audit.details
+    details: bool = Audit.details
 
     def build(self) -> Audit:
         options = self.model_dump(exclude={"path", "max_bytes"})

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from functools import cache
 from importlib.metadata import version
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
 
 from shieldkit.audit.encoding import Record, describe_space, plain
 from shieldkit.constraint import offers
@@ -53,10 +54,13 @@ def describe_shield(parts: Parts, gate: Gate, env: Any, metadata: Any) -> Record
 def _grid(env: Any, space: spaces.Space[Any]) -> tuple[int, ...] | None:
     """Return the rows and columns, if the environment's states are the cells of a grid."""
     inner = getattr(env, "unwrapped", None)
-    inner = getattr(getattr(inner, "envs", [inner])[0], "unwrapped", None)
-    shape: Any = getattr(inner, "shape", (getattr(inner, "nrow", 0), getattr(inner, "ncol", 0)))
-    fits = isinstance(space, spaces.Discrete) and np.shape(shape) == (2,)
-    return tuple(shape) if fits and np.prod(shape) == getattr(space, "n", None) else None
+    if isinstance(inner, SyncVectorEnv):
+        inner = inner.envs[0].unwrapped
+    shape = getattr(inner, "shape", (getattr(inner, "nrow", 0), getattr(inner, "ncol", 0)))
+    match shape, space:
+        case (Integral() as rows, Integral() as columns), spaces.Discrete(n=states):
+            return (int(rows), int(columns)) if rows * columns == states else None
+    return None
 
 
 @cache

@@ -26,8 +26,7 @@ class Audit:
             them out like any other.
         max_elements: The size above which an array is large.
         details: Ask the constraints that can to say in words why they blocked a proposal. That
-            can take longer than the decision, so with None they are asked only where the answers
-            can be reused: static constraints, with `Discrete` observations and actions.
+            takes as long as their `explain` does.
     """
 
     to: Any
@@ -36,11 +35,11 @@ class Audit:
     max_bytes: int | None = None
     large: Large = "pack"
     max_elements: int = 1024
-    details: bool | None = None
+    details: bool = True
 
     def __post_init__(self) -> None:
         for name in ("every_step", "fsync", "details"):
-            if not isinstance(getattr(self, name), bool | None if name == "details" else bool):
+            if not isinstance(getattr(self, name), bool):
                 raise self._wrong(name, "True or False")
         if self.max_bytes is not None and (type(self.max_bytes) is not int or self.max_bytes < 1):
             raise self._wrong("max_bytes", "a whole number of bytes, 1 or more")

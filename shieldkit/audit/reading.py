@@ -34,7 +34,7 @@ _DECISION = itemgetter(
     "env", "episode", "step", "decision", "reasons", "observation", "proposed", "executed"
 )
 _EVENTS = {status: "step" if status == "passed" else "intervention" for status in STATUSES}
-_PLACE = {"env": int, "episode": int, "step": int, "decision": int}
+_PLACE: dict[str, type] = {"env": int, "episode": int, "step": int, "decision": int}
 _FIELDS: dict[str, dict[str, type]] = {
     "start": {"every_step": bool, "config": dict, "observation_space": dict, "action_space": dict},
     "end": {"decisions": list},
@@ -119,13 +119,12 @@ class Log:
             first = "".join(f" ({message})" for message in self.damage.messages()[:1])
             raise AuditError(f"{self} holds no audit records, which are UTF-8 JSON Lines{first}")
 
-    def pass_over(self, problem: str) -> None:
-        """Count the latest line as damaged."""
+    def pass_over(self, problem: str, where: tuple[str, int] | None = None) -> None:
+        """Count a line as damaged: the latest, unless a file and a line are given."""
+        file, line = where or (str(self.file), self.line)
         self.damage.count += 1
         if len(self.damage.lines) < MAX_LISTED:
-            self.damage.lines.append(
-                {"file": str(self.file), "line": self.line, "problem": problem}
-            )
+            self.damage.lines.append({"file": file, "line": line, "problem": problem})
 
     def __str__(self) -> str:
         others = len(self.files) - 1
@@ -226,19 +225,20 @@ def _files(source: Source) -> list[Path]:
             listed = [p for p in path.rglob("*") if p.name.endswith(_SUFFIXES) and p.is_file()]
             problem = "holds no .jsonl or .jsonl.gz file"
         else:
-            listed = rotated_from(path) if path.parent.is_dir() else []
+            live = path.resolve() if path.is_symlink() else path
+            listed = rotated_from(live) if live.parent.is_dir() else []
             listed += [path] if path.exists() else []
             problem = "does not exist"
         if not listed:
             raise AuditError(f"the audit log {path} {problem}")
-        for file in sorted(listed, key=lambda file: (lineage(file), file.name)):
+        for file in listed:
             found.setdefault(file.resolve(), file)
     if not found:
         raise AuditError("give at least one audit log")
     # `gzip --keep` leaves the same records twice.
     return sorted(
         (file for real, file in found.items() if not _is_second_copy(real, found)),
-        key=lambda file: (lineage(file.absolute()), file.suffix != ".gz"),
+        key=lambda file: (lineage(file.resolve()), file.suffix != ".gz"),
     )
 
 

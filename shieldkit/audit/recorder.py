@@ -40,7 +40,7 @@ class Recorder:
         audit = audit if isinstance(audit, Audit) else Audit(audit)
         self.every_step = audit.every_step
         repeats = _explanations_repeat(parts)
-        self._details = repeats if audit.details is None else audit.details
+        self._details = audit.details
         self._known_details: dict[tuple[int, int], Any] | None = {} if repeats else None
         self._clock = parts.clock
         self._shadow = gate.shadow

@@ -143,6 +143,9 @@ class _Track:
     next_step: int = 0
     waiting: _Step | None = None
 
+    def expects(self, record: Record) -> bool:
+        return (record["episode"], record["step"]) == (self.episode, self.next_step)
+
 
 class _Replayer:
     def __init__(self, log: Log, wrapped: Any, top: int | None) -> None:
@@ -177,14 +180,18 @@ class _Replayer:
         key = record["run"], record["env"]
         track = self._tracks.get(key) or self._tracks.setdefault(key, _Track(len(self._tracks)))
         step = self._restored(record)
-        follows = (record["episode"], record["step"]) == (track.episode, track.next_step)
         guess = None
-        if step and follows and self._observes and not self._logs_outcomes(record["run"]):
+        if (
+            step
+            and track.expects(record)
+            and self._observes
+            and not self._logs_outcomes(record["run"])
+        ):
             guess, self._guessed = (step.observation, nan, False), True
         self._decide(track, guess)
         if step is None:
             return
-        if self._stateful and not follows:
+        if self._stateful and not track.expects(record):
             if record["step"]:
                 self._skipped[_NO_HISTORY] += 1
                 return
@@ -209,7 +216,8 @@ class _Replayer:
             self._decide(track, outcome)
 
     def _restored(self, record: Record) -> _Step | None:
-        actions, options = self._shield._actions, {}
+        actions = self._shield._actions
+        options: dict[str, Any] = {}
         try:
             observation = self._observation(record, "observation")
             proposed, executed = (self._action(record[key]) for key in ("proposed", "executed"))
@@ -262,7 +270,9 @@ class _Replayer:
                 if outcome is not None:
                     shield.observe(*outcome)
         except InvalidInput as error:
-            raise AuditError("{} line {}: {}".format(*step.where, error)) from error
+            self._log.pass_over(str(error), step.where)
+            track.episode = None
+            return
         self._compare(step, decision)
 
     def _compare(self, step: _Step, decision: Decision) -> None:

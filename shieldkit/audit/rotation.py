@@ -1,11 +1,11 @@
-"""The names of rotated files: `audit.jsonl` becomes `audit.000001.jsonl`, and so on."""
+"""The names of rotated files: `audit.jsonl` becomes `audit.part-000001.jsonl`, and so on."""
 
 from __future__ import annotations
 
 import re
 from pathlib import Path
 
-_NUMBERED = re.compile(r"(.*)\.(\d{6,9})(\.[^.]*)?")
+_NUMBERED = re.compile(r"(.*)\.part-(\d{6,12})(\.[^.]*)?")
 
 
 def lineage(path: Path) -> tuple[Path, float]:
@@ -26,4 +26,4 @@ def rotated_from(path: Path) -> list[Path]:
 def next_name(path: Path) -> Path:
     """Return the name that the live file is to be given when it is full."""
     number = int(max((lineage(old)[1] for old in rotated_from(path)), default=0)) + 1
-    return path.with_name(f"{path.stem}.{number:06}{path.suffix}")
+    return path.with_name(f"{path.stem}.part-{number:06}{path.suffix}")

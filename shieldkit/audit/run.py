@@ -36,6 +36,8 @@ class Run:
         logged: The environments whose current episode has a record.
     """
 
+    _ended_at: list[int] | None  # the counts in the latest end record
+
     def __init__(self, sink: Sink, clock: Clock, header: Record, ticks: list[int]) -> None:
         self._sink = sink
         self._clock = clock
@@ -103,7 +105,7 @@ class Run:
         self.logged: set[int] = set()
         self._queued: list[Record] = []
         self._started = self._introduced = False
-        self._ended_at: list[int] | None = None
+        self._ended_at = None
 
     def _deliver(self, records: Iterable[Record]) -> None:
         first = []

@@ -88,8 +88,8 @@ class LoggerSink:
         bound = self._logger.bind()  # each time, since the host may configure structlog later
         processors = [p for p in bound._processors if p is not structlog.stdlib.filter_by_level]
         logger = _Unfiltered(bound._logger, processors, structlog.get_context(bound))
-        for record in records:
-            logger.record(plain(record))
+        for line in _as_lines(None, "warning", {"event": records}).splitlines():
+            logger.record(orjson.loads(line))  # plain values, which any renderer can take
 
     def close(self) -> None:
         """The logger is the user's to close."""
@@ -127,7 +127,7 @@ def _handle(logger: Any, msg: Any, *args: Any, **keywords: Any) -> None:
         logger, keywords = logger.logger, dict(processed)
     if logger.disabled:
         raise AuditError(f"{logger.name!r} is disabled; see disable_existing_loggers in logging")
-    handlers = list(_handlers(logger)) or [logging.lastResort]
+    handlers: list[Any] = list(_handlers(logger)) or [logging.lastResort]
     if not any(
         h and h.level <= logging.WARNING and not isinstance(h, logging.NullHandler)
         for h in handlers

@@ -259,7 +259,7 @@ class Tally:
 
     def _by_constraint(self, decisions: int | None) -> dict[str, dict[str, Any]]:
         names = [*self._constraints, *constraint_names(self._log), *self._model_errors]
-        rows = {}
+        rows: dict[str, dict[str, Any]] = {}
         for name in names:
             count, worst = self._constraints.get(name, (0, 0.0))
             rows[name] = {

@@ -134,7 +134,7 @@ def actions(found: Collector, verb: str) -> list[Chart]:
     return charts
 
 
-def _choices(title: str, pairs: Mapping[tuple[int, ...], int], verb: str, side: float) -> Chart:
+def _choices(title: str, pairs: Mapping[Any, int], verb: str, side: float) -> Chart:
     totals: Counter[int] = Counter()
     for pair, count in pairs.items():
         totals.update(dict.fromkeys(pair, count))

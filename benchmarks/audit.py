@@ -1,0 +1,160 @@
+"""What the audit log costs to write and to read.
+
+    python benchmarks/audit.py [--records 1000000]
+
+The long log is a real one, repeated under new run ids. The one of ten times as many records comes
+through a pipe, so that it needs no disk.
+"""
+
+import argparse
+import json
+import logging
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from subprocess import PIPE
+
+import gymnasium as gym
+import numpy as np
+from timing import machine, side_by_side
+
+import shieldkit as sk
+from shieldkit_plugins import Halfspaces, ManhattanHazard
+from shieldkit_plugins.constraints.grid import GridMoves
+
+CALLS, ROWS = 300, 1024
+# The child reports its own peak: the one that the kernel gives a parent includes the parent's.
+COMMAND = """
+import json, sys, time
+from shieldkit.cli.main import main
+status = main(sys.argv[1:])
+peak = [line for line in open("/proc/self/status") if line.startswith("VmHWM")][0].split()[1]
+print(json.dumps([status, int(peak) * 1024 / 1e6, time.process_time()]), file=sys.stderr)
+"""
+
+
+def scenes():
+    """Yield shields' arguments, with batches of proposals that are all blocked."""
+    random = np.random.default_rng(0)
+    cells, moves = gym.spaces.Discrete(48), gym.spaces.Discrete(4)
+    above, down = random.integers(25, 35, ROWS), np.full(ROWS, 2)
+    rule = sk.allow(lambda o, a: not (25 <= o <= 34 and a == 2), name="edge", static=True)
+    yield "Discrete, a rule", (cells, moves, [rule]), above, down
+    grid = GridMoves((4, 12), [(-1, 0), (0, 1), (1, 0), (0, -1)])
+    cliff = ManhattanHazard([(3, column) for column in range(1, 11)], grid)
+    yield "Discrete, ManhattanHazard", (cells, moves, [cliff]), above, down
+    boxes = gym.spaces.Box(-1, 1, (4,)), gym.spaces.Box(-1, 1, (2,))
+    walls = Halfspaces(np.array([[1.0, 1.0], [1.0, -1.0]]), np.array([0.5, 0.5]))
+    observations = random.uniform(-1, 1, (ROWS, 4)).astype(np.float32)
+    proposals = random.uniform(0.4, 1, (ROWS, 2)).astype(np.float32)
+    yield "Box(4) and Box(2), Halfspaces", (*boxes, [walls]), observations, proposals
+
+
+def added(arguments, observations, proposals, audit, rounds=25):
+    """Return the microseconds that a log adds to an intervention: singly, and in a batch."""
+    singles = [observations, proposals]
+    if observations.ndim == 1:
+        singles = [observations.tolist(), proposals.tolist()]
+    pairs = list(zip(*singles, strict=True))[:CALLS]
+    jobs = {}
+    with sk.Shield(*arguments) as bare, sk.Shield(*arguments, audit=audit) as logged:
+        for name, shield in {"bare": bare, "logged": logged}.items():
+            jobs[name, 1] = lambda shield=shield: [shield.filter(*pair).status for pair in pairs]
+            jobs[name, 2] = lambda shield=shield: shield.filter_batch(observations, proposals)
+        seconds = side_by_side(jobs, rounds)
+        assert logged.stats.intervention_rate == 1
+    return [
+        1e6 * (seconds["logged", way] - seconds["bare", way]) / count
+        for way, count in ((1, len(pairs)), (2, len(proposals)))
+    ]
+
+
+def writing(folder):
+    print("Added to an intervention, in µs (target: at most 10)     single   batched")
+    row = "  {:52} {:8.1f} {:9.1f}".format
+    listed = list(scenes())
+    for name, *scene in listed:
+        print(row(name, *added(*scene, folder / "w.jsonl")), flush=True)
+    for name, *scene in listed[1:]:
+        wordless = sk.Audit(folder / "d.jsonl", details=False)
+        print(row(f"{name}, details=False", *added(*scene, wordless)), flush=True)
+    rule = listed[0][1:]
+    rotating = sk.Audit(folder / "r.jsonl", max_bytes=2**22)
+    print(row("Discrete, a rule, with rotation", *added(*rule, rotating)))
+    print("With no target")
+    print(row("fsync", *added(*rule, sk.Audit(folder / "f.jsonl", fsync=True), rounds=3)))
+    logger = logging.getLogger("benchmark")
+    logger.addHandler(logging.FileHandler(folder / "l.jsonl"))
+    print(row("a logging.Logger with a FileHandler", *added(*rule, logger, rounds=5)))
+    frames = np.random.default_rng(0).integers(0, 4, (32, 84, 21, 4), np.uint8).repeat(4, axis=2)
+    spaces = gym.spaces.Box(0, 255, frames.shape[1:], np.uint8), gym.spaces.Discrete(4)
+    scene = (*spaces, [sk.allow(lambda o, a: a != 2, name="no")]), frames, np.full(32, 2)
+    for large in ("pack", "digest"):
+        audit = sk.Audit(folder / "i.jsonl", large=large)
+        print(row(f"84 x 84 x 4 images, large={large!r}", *added(*scene, audit, rounds=5)))
+
+
+def long_log(folder, scene):
+    """Return a function that writes a log of about so many interventions to a file."""
+    _, arguments, observations, proposals = scene
+    piece = folder / "piece.jsonl"
+    piece.unlink(missing_ok=True)
+    with sk.Shield(*arguments, audit=piece) as shield:
+        for step in range(100):
+            shield.filter_batch(np.roll(observations, step, axis=0)[:100], proposals[:100])
+            if step % 20 == 19:
+                shield.reset()
+    text = piece.read_bytes()
+    run = json.loads(text[: text.index(b"\n")])["run"].encode()
+
+    def write(file, count):
+        for copy in range(max(1, count // 10_000)):
+            file.write(text.replace(run, b"%012d" % copy))
+
+    return write
+
+
+def command(*arguments, feed=lambda pipe: None):
+    """Run the command line. Return its output, and its time and peak memory in words."""
+    line = [sys.executable, "-c", COMMAND, "audit", *map(str, arguments)]
+    start = time.perf_counter()
+    with subprocess.Popen(line, stdin=PIPE, stdout=PIPE, stderr=PIPE) as child:
+        feed(child.stdin)
+        output, errors = child.communicate()
+    wall = time.perf_counter() - start
+    status, megabytes, cpu = json.loads(errors.splitlines()[-1])
+    assert status == 0, errors
+    return output, f"{wall:.1f} s ({cpu:.1f} s of CPU), {megabytes:.0f} MB"
+
+
+def reading(folder, records):
+    print("Reading, start-up included")
+    discrete, _, continuous = scenes()
+    log = folder / "long.jsonl"
+    for name, scene in {"Discrete": discrete, "Box": continuous}.items():
+        with log.open("wb") as file:
+            long_log(folder, scene)(file, records)
+        output, cost = command("summary", log, "--json")
+        count = json.loads(output)["interventions"]
+        print(f"  summary, {count:,} {name} records: {cost} (target: under 5 s and 200 MB)")
+    _, cost = command("report", log, "--out", folder / "report.html")
+    size = (folder / "report.html").stat().st_size / 1e6
+    print(f"  report of the latter: {cost}; a page of {size:.2f} MB (target: under 5)", flush=True)
+    feed = partial(long_log(folder, discrete), count=10 * records)
+    output, cost = command("summary", "/dev/stdin", "--json", feed=feed)
+    count = json.loads(output)["interventions"]
+    print(f"  summary, {count:,} Discrete records: {cost} (target: flat memory)")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--records", type=int, default=1_000_000, help="0 times writing only")
+    records = parser.parse_args().records
+    print(machine())
+    with tempfile.TemporaryDirectory() as name:
+        writing(Path(name))
+        if records:
+            reading(Path(name), records)
