@@ -105,26 +105,24 @@ class BackupRollout(Predictive):
         return self._rollouts.actions(states)
 
     def explain(self, observation: Any, action: Any) -> str | None:
-        model, rollouts = self._model, self._rollouts
+        start, actions = self._lifted(observation), np.array([action])
         with np.errstate(all="ignore"):
-            start, actions = self._lifted(observation), np.array([action])
-            first = model.advance(start, actions.copy())
-            path = np.vstack([first, *rollouts.follow(first, self.horizon - 1)])
-            reached = np.flatnonzero(rollouts.away(path) <= 0) if self._terminal else []
-            costs = model.costs(path[: reached[0] + 1] if len(reached) else path)
-            reserve = self._judged(start, actions)[1][:, : costs.shape[1]]
-        for verb, excess in (("is violated", costs), ("comes within its margin", costs + reserve)):
-            if len(steps := np.flatnonzero((excess > 0).any(axis=1))):
-                step = int(steps[0])
-                column = int(np.nanargmax(excess[step]))
-                when = f"in {step + 1} steps, even if the backup takes over after this one"
-                return (
-                    f"{self._label(column, costs.shape[1])} {verb} "
-                    f"{when if step else 'at the next step'} (cost {costs[step, column]:.3g})"
-                )
-        if self._terminal and not len(reached):
-            return f"the backup does not reach the terminal set within {self.horizon} steps"
-        return None
+            costs, arrived = self._rollouts.trace(self._model.advance(start, actions.copy()))
+            verb, excess = "is violated", costs
+            if not (costs > 0).any():
+                if self._terminal is not None and not arrived:
+                    return f"the backup does not reach the terminal set within {self.horizon} steps"
+                reserve = self._judged(start, actions)[1][:, : costs.shape[1]]
+                verb, excess = "is nearer than its margin", costs + reserve
+        if not len(steps := np.flatnonzero((excess > 0).any(axis=1))):
+            return None
+        step = int(steps[0])
+        column = int(np.nanargmax(excess[step]))
+        when = f"in {step + 1} steps, even if the backup takes over after this one"
+        return (
+            f"{self._label(column, costs.shape[1])} {verb} {when if step else 'at the next step'} "
+            f"(cost {costs[step, column]:.3g})"
+        )
 
     def findings(self) -> list[str]:
         """Test the promise of the terminal set, where rollouts from sampled states reach it."""

@@ -67,7 +67,7 @@ class Barrier(Predictive):
     def explain(self, observation: Any, action: Any) -> str:
         now, after, ceiling = self._judged(self._lifted(observation), np.array([action]))
         at = int(_excess(after, ceiling).argmax())
-        verb = "is violated" if after[0, at] > 0 else "nears its limit too fast"
+        verb = "is violated" if after[0, at] > 0 else "is neared too fast"
         return (
             f"{self._label(at, now.shape[1])} {verb} at the next step: it goes from "
             f"{now[0, at]:.4g} to {after[0, at]:.4g}, and may go to {ceiling[0, at]:.4g} at most"

@@ -105,15 +105,31 @@ class Rollouts:
 
     def follow(self, states: Array, count: int) -> Array:
         """Return the next `count` states under the backup, [count, B, n]."""
-        model = self.model
+        model, start = self.model, states
         path = np.empty((count, *states.shape))
         taken = np.empty((count, len(states), *model.actions.shape), model.actions.argument_dtype)
         if not self._followed_compiled(states, path, taken):
             for index in range(count):
                 taken[index] = actions = self._asked(states)
                 path[index] = states = model.advance(states, actions)
-        self._require_members(taken.reshape(-1, *taken.shape[2:]))
+        if not self._smooth:
+            flat = taken.reshape(-1, *taken.shape[2:])
+            if not np.isfinite(path).all():  # where the model has diverged, any action will do
+                before = np.concatenate([start[None], path[:-1]])
+                flat = taken[np.isfinite(before).all(axis=2)]
+            self._require_members(flat)
         return path
+
+    def trace(self, state: Array) -> tuple[Array, bool]:
+        """Return one rollout's costs [T, k] at least to its first harm, and whether it arrived."""
+        stretches, path, done = [], state, 0
+        while True:
+            inside = np.flatnonzero(self.away(path) <= 0) if self.terminal else []
+            stretches.append(self.model.costs(path[: inside[0] + 1] if len(inside) else path))
+            done += len(path)
+            if len(inside) or done == self.horizon or (stretches[-1] > 0).any():
+                return np.concatenate(stretches), bool(len(inside))
+            path = self.follow(path[-1:], min(self.horizon - done, _FIRST_STRETCH * done))[:, 0]
 
     def actions(self, states: Array) -> Array:
         """Return the backup's actions as they would be executed."""
