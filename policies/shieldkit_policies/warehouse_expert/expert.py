@@ -21,8 +21,8 @@ from shieldkit_policies.warehouse_expert.routes import Routes
 class WarehouseExpert:
     """Follows shortest routes, slows down near other taxis, and never gives up the room to stop.
 
-    It is a function of the observation alone, so it can be interrupted, corrected or asked about any
-    state. Call it with one observation or with a batch. It also serves as `traffic=`.
+    It is a function of the observation alone, so it can be interrupted, corrected or asked about
+    any state. Call it with one observation or with a batch. It also serves as `traffic=`.
 
     Args:
         env: A warehouse environment, or its `Site`.

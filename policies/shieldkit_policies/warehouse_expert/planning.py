@@ -1,9 +1,9 @@
 """One step's plan for a whole fleet.
 
 A taxi's *berth* is the cell in which it would come to rest if it braked now. Taxis choose in order
-of their berth's distance to their target, nearest first. Each takes the clear thrust that brings its
-berth nearest. One that can gain nothing reserves the next cell of its route, and has whoever stands
-there make way: the line of taxis from that cell to the nearest empty one moves up, one each step.
+of their berth's distance to their target, nearest first. Each takes the clear thrust that brings
+its berth nearest. One that can gain nothing reserves the next cell of its route, and has whoever
+stands there make way: the line of taxis from that cell to the nearest empty one moves up in turn.
 
 The first taxi therefore always gains soon, and can only lose its place to one that is nearer still,
 so some order is always completed. That needs a way round every cell: a floor with no dead ends.
@@ -26,7 +26,7 @@ from shieldkit_plugins.constraints.clearance.claims import (
     compiled,
     grant,
     inner,
-    look_around,
+    neighbours,
     obstacle,
     stopping,
     survey,
@@ -118,11 +118,11 @@ def _steer(
     thrust: Array,
 ) -> bool:
     """Choose a taxi's thrust, along `route` or else to the cell `goal`. Return whether it gains."""
-    count, limit = look_around(fleet, taxi, physics, work), physics.top
-    for index in range(count):
-        other = work.near[index]
+    (first, past), limit = neighbours(taxi, work), physics.top
+    for seat in range(first, past):
+        other = work.taxis[seat]
         down, right = fleet[other, 0] - fleet[taxi, 0], fleet[other, 1] - fleet[taxi, 1]
-        if abs(down) <= caution and abs(right) <= caution:
+        if other != taxi and abs(down) <= caution and abs(right) <= caution:
             limit = 1.0
     berth = chosen = board.berths[taxi]
     least = np.inf
@@ -138,7 +138,7 @@ def _steer(
         score = to_go + (abs(speed_down) + abs(speed_right)) / 16
         if score < least and to_go <= (route[berth] if goal < 0 else 1):
             claim = claim_of(fleet, taxi, down, right, physics)
-            if obstacle(claim, count, totals, work) == CLEAR:
+            if obstacle(claim, taxi, totals, work) == CLEAR:
                 thrust[0], thrust[1], least, chosen = down, right, score, cell
                 grant(claim, taxi, work)
     board.holders[chosen] = taxi

@@ -33,7 +33,10 @@ class Routes:
         self.distances = np.empty((most, self._open.size), np.int32)
         self._slots = np.full(self._open.size, -1, np.int64)
         self._used = 0
-        _spread(self._open, self.width, self.width + 1, self.distances[0])  # compiles it
+        self._queue = np.empty(self._open.size, np.int64)
+        _spread(
+            self._open, self.width, self.width + 1, self.distances[0], self._queue
+        )  # compiles it
 
     def prepare(self, targets: Array) -> Array:
         """Return the row of `distances` for each target cell [..., 2]."""
@@ -49,17 +52,16 @@ class Routes:
                     f"floor, but {len(missing):,} are in use; use fewer taxis or a smaller floor"
                 )
             for cell in missing.tolist():
-                _spread(self._open, self.width, cell, self.distances[self._used])
+                _spread(self._open, self.width, cell, self.distances[self._used], self._queue)
                 self._slots[cell], self._used = self._used, self._used + 1
         slots: Array = self._slots[cells]
         return slots
 
 
 @compiled
-def _spread(is_open: Array, width: int, target: int, distances: Array) -> None:
+def _spread(is_open: Array, width: int, target: int, distances: Array, queue: Array) -> None:
     for cell in range(len(distances)):
         distances[cell] = NO_ROUTE
-    queue = np.empty(len(distances), np.int64)
     queue[0], distances[target], head, tail = target, 0, 0, 1
     while head < tail:
         cell, head = queue[head], head + 1

@@ -14,10 +14,12 @@ import numpy as np
 
 from shieldkit.envs.warehouse.devices import Device
 from shieldkit.envs.warehouse.motion import RACK_REACH, TAXI_REACH
-from shieldkit.envs.warehouse.site import Site
+from shieldkit.envs.warehouse.site import MAX_TAXIS, Site
 
 # Up to this many pairs in a batch, comparing them all takes fewer calls than sorting does.
 _FEW_PAIRS = 2**13
+# Up to this many moves from cell to cell, the racks' verdict on each is worked out beforehand.
+_FEW_MOVES = 2**19
 _PLAY = 1 - RACK_REACH
 
 
@@ -28,21 +30,26 @@ class CrashTest:
         self._device, self._size, self._taxis = device, size, site.taxis
         floor, put = site.floor, device.put
         self._far_edge = put(np.array(floor.shape, np.float32)[:, None] - RACK_REACH)
-        # The most cells that a tick's travel spans, and so how far past the edge it may end.
-        self._travel = math.ceil(site.max_speed / site.ticks)
-        self._border = border = self._travel + 2
+        # The most cells along an axis that a taxi touches in a tick, some perhaps past the edge.
+        self._border = border = math.ceil(site.max_speed / site.ticks) + 2
         self._width = floor.shape[1] + 2 * border + 1
-        self._height = floor.shape[0] + 2 * border + 1
         self._has_racks = bool(floor.racks.any())
         self._racks = put(np.pad(floor.racks, (border, border + 1)).ravel())
         self._totals = put(floor.rack_totals(border).ravel())
         window = np.indices((border, border)).reshape(2, -1)
         self._window = put(window.astype(np.float32))
         self._window_index = put((window[0] * self._width + window[1])[:, None])
-        self._index = put(np.arange(size * site.taxis))
-        self._env = self._index // site.taxis
+        self._numbers = put(np.arange(site.taxis, dtype=np.int32))
+        self._firsts = put(np.arange(size) * site.taxis)
         self._few = size * site.taxis**2 <= _FEW_PAIRS
         self._later = put(~np.tri(site.taxis, dtype=bool)) if self._few else None
+        self._table = None
+        moves = (*floor.shape, 2 * site.max_speed + 1, 2 * site.max_speed + 1)
+        on_cells = site.control == "discrete" and site.ticks == 1
+        if self._has_racks and on_cells and math.prod(moves) <= _FEW_MOVES:
+            start, move = np.indices(moves, np.float32).reshape(2, 2, -1)
+            self._table = self._rack_hits(put(start), put(move - site.max_speed))
+            self._moves = moves
 
     def __call__(self, start: Any, move: Any) -> Any:
         """Return which taxis crash, as bools. Those stay put, so others may run into them."""
@@ -50,13 +57,16 @@ class CrashTest:
         end = start + move
         outside = (end < -_PLAY) | (end > self._far_edge)
         crashed = outside[0] | outside[1]
-        low, high = xp.minimum(start, end), xp.maximum(start, end)
-        if self._has_racks:
-            crashed[self._rack_hits(start, move, low, high)] = True
+        if self._table is not None:
+            _, columns, _, speeds = self._moves
+            index = ((start[0] * columns + start[1]) * speeds + move[0]) * speeds + move[1]
+            crashed |= self._table[xp.astype(index + speeds**2 // 2, xp.int64)]
+        elif self._has_racks:
+            crashed |= self._rack_hits(start, move)
         if self._taxis == 1:
             return crashed
         find = self._all_pairs if self._few else self._sorted_pairs
-        one, other = find(low, high + TAXI_REACH)
+        one, other = find(xp.minimum(start, end), xp.maximum(start, end) + TAXI_REACH)
         if not one.shape[0]:
             return crashed
         offset = xp.take(start, other, axis=1) - xp.take(start, one, axis=1)
@@ -74,22 +84,29 @@ class CrashTest:
             if not xp.any(hit):
                 return crashed
 
-    def _rack_hits(self, start: Any, move: Any, low: Any, high: Any) -> Any:
-        """Return the indices of the taxis that hit a rack, perhaps repeated."""
+    def _rack_hits(self, start: Any, move: Any) -> Any:
+        """Return which taxis hit a rack, as bools."""
         xp, totals = self._device.xp, self._totals
+        low, high = xp.minimum(start, start + move), xp.maximum(start, start + move)
         corner = xp.floor(low + _PLAY)
-        first = xp.astype(corner, xp.int64) + self._border
-        past = xp.astype(xp.ceil(high - _PLAY), xp.int64) + (self._border + 1)
+        first, past = corner + self._border, xp.ceil(high - _PLAY) + (self._border + 1)
         top, bottom = first[0] * self._width, past[0] * self._width
-        origin = top + first[1]
-        right, left = totals[bottom + past[1]] - totals[top + past[1]], totals[bottom + first[1]]
-        (suspects,) = xp.nonzero(right != left - totals[origin])
-        if not suspects.shape[0]:
-            return suspects
-        cell, which = xp.nonzero(self._racks[self._window_index + origin[suspects]])
-        taxis = suspects[which]
-        offset = xp.take(corner - start, taxis, axis=1) + xp.take(self._window, cell, axis=1)
-        return taxis[overlaps(xp, offset, xp.take(move, taxis, axis=1), RACK_REACH)]
+        corners = [top + first[1], top + past[1], bottom + first[1], bottom + past[1]]
+        origin, *others = (xp.astype(index, xp.int64) for index in corners)
+        top_right, bottom_left, bottom_right = (totals[index] for index in others)
+        suspect = bottom_right - top_right != bottom_left - totals[origin]
+        # A taxi that drives along an axis sweeps all of its box.
+        diagonal = move[0] * move[1] != 0
+        hit = suspect & ~diagonal
+        (suspects,) = xp.nonzero(suspect & diagonal)
+        if count := suspects.shape[0]:
+            racks = xp.take(self._racks, xp.reshape(self._window_index + origin[suspects], (-1,)))
+            (found,) = xp.nonzero(racks)
+            cell = found // count
+            taxis = suspects[found - cell * count]
+            offset = xp.take(corner - start, taxis, axis=1) + xp.take(self._window, cell, axis=1)
+            hit[taxis[overlaps(xp, offset, xp.take(move, taxis, axis=1), RACK_REACH)]] = True
+        return hit
 
     def _all_pairs(self, low: Any, high: Any) -> tuple[Any, Any]:
         """Return the pairs of taxis whose boxes overlap."""
@@ -100,33 +117,29 @@ class CrashTest:
         if not pairs.shape[0]:
             return pairs, pairs
         one = pairs // taxis
-        return one, self._env[one] * taxis + pairs % taxis
+        return one, self._firsts[one // taxis] + pairs % taxis
 
     def _sorted_pairs(self, low: Any, high: Any) -> tuple[Any, Any]:
-        """As `_all_pairs`, in time that grows with the taxis and not with their square.
+        """As `_all_pairs`, with a few near misses, but without comparing every pair.
 
-        The floor is cut into bands as tall as a box can be. With the taxis sorted by band and then
-        by column, a taxi's later neighbours are one run in its own band and one in the next.
+        With each fleet sorted from top to bottom, a taxi is compared with the next one down, the
+        next but one, and so on, until all of those lie below all the boxes.
         """
-        xp, index, reach = self._device.xp, self._index, self._travel + 1
-        row, column = xp.astype(low + self._border, xp.int64)
-        width, bands = self._width + reach, self._height // reach + 2
-        keys = (self._env * bands + row // reach) * width + column
-        bits = index.shape[0].bit_length()
-        packed = xp.sort(keys << bits | index)
-        keys, order = packed >> bits, packed & (2**bits - 1)
-        begin = xp.concat([index + 1, xp.searchsorted(keys, keys + (width - reach))])
-        end = xp.searchsorted(keys, xp.concat([keys + (reach + 1), keys + (width + reach + 1)]))
-        (runs,) = xp.nonzero(end > begin)
-        end = end[runs]
-        counts = end - begin[runs]
-        one = xp.repeat(xp.concat([order, order])[runs], counts)
-        shift = xp.repeat(end - xp.cumulative_sum(counts), counts)
-        other = order[shift + xp.arange(one.shape[0], device=index.device)]
-        near = xp.take(low, one, axis=1) < xp.take(high, other, axis=1)
-        near &= xp.take(low, other, axis=1) < xp.take(high, one, axis=1)
-        (kept,) = xp.nonzero(near[0] & near[1])
-        return one[kept], other[kept]
+        xp, size, taxis = self._device.xp, self._size, self._taxis
+        cells = xp.astype(xp.concat([xp.floor(low), xp.ceil(high)]), xp.int16)
+        keys = xp.reshape(xp.astype(cells[0], xp.int32), (size, taxis)) * MAX_TAXIS + self._numbers
+        order = xp.reshape((xp.sort(keys, axis=1) & (MAX_TAXIS - 1)).T + self._firsts, (-1,))
+        top, left, bottom, right = xp.take(cells, order, axis=1)
+        ones, others = [order[:0]], [order[:0]]
+        for shift in range(size, size * taxis, size):
+            level = top[shift:] < bottom[:-shift]
+            if not xp.any(level):
+                break
+            beside = (left[shift:] < right[:-shift]) & (left[:-shift] < right[shift:])
+            (found,) = xp.nonzero(level & beside)
+            ones.append(found)
+            others.append(found + shift)
+        return order[xp.concat(ones)], order[xp.concat(others)]
 
 
 def overlaps(xp: Any, offset: Any, move: Any, reach: float) -> Any:

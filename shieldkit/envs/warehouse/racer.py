@@ -16,8 +16,8 @@ from shieldkit.spaces.trees import Array
 # How little a blocked taxi likes each turn, in eighths clockwise, and last, standing still.
 _TURNS = np.array([9, 0, 0.5, 3, 2.5, 3, 1.5, 1, 5])
 _BACK, _STAND = 4, 8
-# The chance that a blocked taxi waits instead. Of two that meet head on, just one is heading down or
-# right; and a blocker that is moving will soon be gone.
+# The chance that a blocked taxi waits instead. Of two that meet head on, just one is heading down
+# or right; and a blocker that is moving will soon be gone.
 _WAITS_DOWN_OR_RIGHT, _WAITS_FOR_MOVER = 0.8, 0.9
 
 

@@ -140,13 +140,13 @@ class Simulator:
             velocity = self.velocity[..., site.agents]
             braking = motion.accelerated(xp, self._zero, -velocity, self._one)
             others = xp.zeros_like(self.velocity[..., site.driven.stop :])
-            seen = xp.concat([*parts, xp.concat([braking, others], axis=2)])
+            seen = [*parts, xp.concat([braking, others], axis=2)]
             chosen = self._ask_traffic(self.device.get(observations.as_vectors(xp, seen)))
             self._announced = xp.concat([xp.zeros_like(braking), chosen], axis=2)
             parts.append(self._announced)
         if site.observation == "planes":
             return observations.as_planes(xp, site, xp.concat(parts), self._racks)
-        return observations.as_vectors(xp, xp.concat(parts))
+        return observations.as_vectors(xp, parts)
 
     def _drive(self, thrust: Any) -> Any:
         """Move the taxis, and return who crashed. Those stop where that tick began."""

@@ -15,16 +15,16 @@ from shieldkit.envs.warehouse.env import WarehouseEnv
 from shieldkit.envs.warehouse.settings import Settings
 from shieldkit.envs.warehouse.simulator import Simulator
 from shieldkit.envs.warehouse.starts import given_start
-from shieldkit.errors import ConfigError, InvalidInput
+from shieldkit.errors import InvalidInput
 from shieldkit.spaces.numbers import numbers, show
 
 
 class WarehouseVectorEnv(VectorEnv[Any, Any, Any]):
-    """`num_envs` copies of `WarehouseEnv`, stepped together. A row resets on the step after its end.
+    """`num_envs` copies of `WarehouseEnv`, stepped together. Rows reset a step after they end.
 
     Args:
         device: None for NumPy arrays. With a torch device, all results are tensors on it.
-        max_episode_steps: Gymnasium's name for `episode_steps`.
+        max_episode_steps: Gymnasium's name for `episode_steps`, used if that is not given.
         options: Those of `Settings`.
     """
 
@@ -37,10 +37,7 @@ class WarehouseVectorEnv(VectorEnv[Any, Any, Any]):
         max_episode_steps: int | None = None,
         **options: Any,
     ) -> None:
-        if max_episode_steps is not None:
-            if options.setdefault("episode_steps", max_episode_steps) != max_episode_steps:
-                raise ConfigError("episode_steps and max_episode_steps differ; give only one")
-        self._settings = Settings.parse(options)
+        self._settings = Settings.parse({"episode_steps": max_episode_steps} | options)
         self._device = Device(device)
         self._simulator = Simulator(self._settings, num_envs, self._device)
         self.num_envs, self.site = num_envs, self._simulator.site

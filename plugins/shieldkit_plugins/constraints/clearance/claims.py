@@ -9,7 +9,7 @@ step and then through braking to rest, and also through braking at once. Two fac
 So if all claims are clear of each other, of racks and of the edge, the step has no crash, and (2)
 braking is clear again afterwards. By (1), granting a taxi a clear claim takes nobody's brake away.
 
-A claim is a row (top, bottom, left, right). A fleet is [taxis, features], in float64.
+A claim is (top, bottom, left, right). A fleet is [taxis, features], in float64.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from shieldkit.envs.warehouse import Site, motion
 from shieldkit.spaces.trees import Array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Claim = tuple[float, float, float, float]
 
 #: What stands in a taxi's way, where it is not another taxi, which goes by its number.
 CLEAR, EDGE, RACK, UNKNOWN = -1, -2, -3, -4
@@ -33,17 +34,18 @@ _TAXI_REACH = motion.TAXI_REACH
 
 
 def compiled(function: Function) -> Function:
-    return cast(Function, numba.njit(cache=True, error_model="numpy")(function))
+    """Compile a function that allocates nothing, so that its arrays need no reference counts."""
+    return cast(Function, numba.njit(cache=True, error_model="numpy", _nrt=False)(function))
 
 
 def inner(function: Function) -> Function:
-    """Compile a function that only compiled code calls, and that allocates nothing."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return cast(Function, numba.njit(error_model="numpy", **options)(function))
+    """As `compiled`, for a function that only compiled code calls."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
+    return cast(Function, numba.njit(error_model="numpy", _nrt=False, **options)(function))
 
 
 class Physics(NamedTuple):
-    """A site's numbers. Taxis further apart than `sight` on an axis cannot have claims in conflict."""
+    """A site's numbers. The claims of taxis that are `sight` apart on an axis cannot meet."""
 
     top: float
     ticks: int
@@ -62,28 +64,31 @@ class Physics(NamedTuple):
 class Workspace(NamedTuple):
     """Scratch arrays for one fleet at a time.
 
+    The floor is cut into bands of height `sight`, and taxis take *seats* in order of their band. A
+    taxi's neighbours then sit in one run, which is quick to scan.
+
     Attributes:
-        claims: What each taxi holds, [taxis, 4].
-        heads: The floor in squares of side `sight`, with a border: the first taxi in each, or -1.
-        links: The next taxi in the same square, or -1.
-        near: Filled by `look_around`.
+        claims: The claim held in each seat, [4, taxis].
+        starts: The first seat of each band; there are empty bands before and after the floor.
+        bands, seats: Of each taxi.
+        taxis: In each seat.
     """
 
     claims: Array
-    heads: Array
-    links: Array
-    near: Array
+    starts: Array
+    bands: Array
+    seats: Array
+    taxis: Array
 
     @staticmethod
     def of(site: Site, physics: Physics) -> Workspace:
-        squares = [int(side / physics.sight) + 3 for side in site.floor.shape]
-        links, near = np.empty((2, site.taxis + 1), np.int64)
-        return Workspace(np.empty((site.taxis, 4)), np.empty(squares, np.int64), links, near)
+        starts = np.empty(int(site.floor.shape[0] / physics.sight) + 4, np.int64)
+        return Workspace(np.empty((4, site.taxis)), starts, *np.empty((3, site.taxis), np.int64))
 
 
 @inner
 def clamp(value: float, low: float, high: float) -> float:
-    return low if value < low else high if value > high else value
+    return min(max(value, low), high)
 
 
 stopping = inner(motion.stopping)
@@ -93,105 +98,100 @@ stopping = inner(motion.stopping)
 def span(position: float, speed: float, thrust: float, physics: Physics) -> tuple[float, float]:
     """Return the two ends of a claim along one axis."""
     final = clamp(speed + thrust, -physics.top, physics.top)
-    low = high = position
-    point = position + stopping(speed, physics.lag)
-    for tick in range(1, physics.ticks + 3):
-        low, high = point if point < low else low, point if point > high else high
-        if tick <= physics.ticks:
+    at_once = position + stopping(speed, physics.lag)
+    later = position + final - physics.lag * (final - speed) + stopping(final, physics.lag)
+    low, high = min(position, at_once, later), max(position, at_once, later)
+    # Between those the taxi keeps going one way, unless it turns round within this very step.
+    if speed * final < 0:
+        for tick in range(1, physics.ticks):
             position += (speed + (final - speed) * tick / physics.ticks) / physics.ticks
-            point = position
-        else:
-            point = position + stopping(final, physics.lag)
+            low, high = min(low, position), max(high, position)
     return low, high
 
 
 @inner
-def square(position: float, count: int, physics: Physics) -> int:
-    return int(clamp(position / physics.sight + 1, 1.0, count - 2.0))
-
-
-@inner
-def survey(fleet: Array, physics: Physics, work: Workspace) -> bool:
-    """Sort the taxis into squares. Give the driven the claim of braking, and others their own.
-
-    Returns False for a fleet that no warehouse can hold, such as one above the speed limit.
-    """
-    heads, claims = work.heads, work.claims
-    for row in range(heads.shape[0]):
-        for column in range(heads.shape[1]):
-            heads[row, column] = -1
-    for taxi in range(fleet.shape[0]):
-        for axis in range(2):
-            position, speed = fleet[taxi, axis], fleet[taxi, 2 + axis]
-            thrust = -speed
-            if not physics.first <= taxi < physics.past:
-                thrust = fleet[taxi, 7 + axis]
-            if not (math.isfinite(position + thrust) and abs(speed) <= physics.top):
-                return False
-            ends = span(position, speed, clamp(thrust, -1.0, 1.0), physics)
-            claims[taxi, 2 * axis], claims[taxi, 2 * axis + 1] = ends
-        row = square(fleet[taxi, 0], heads.shape[0], physics)
-        column = square(fleet[taxi, 1], heads.shape[1], physics)
-        work.links[taxi], heads[row, column] = heads[row, column], taxi
-    return True
-
-
-@inner
-def look_around(fleet: Array, taxi: int, physics: Physics, work: Workspace) -> int:
-    """List in `work.near` the other taxis in the nine squares around one, and count them."""
-    row = square(fleet[taxi, 0], work.heads.shape[0], physics)
-    column = square(fleet[taxi, 1], work.heads.shape[1], physics)
-    count = np.int64(0)
-    for place in range(9):
-        other = work.heads[row - 1 + place // 3, column - 1 + place % 3]
-        while other >= 0:
-            work.near[count] = other
-            count += other != taxi
-            other = work.links[other]
-    return int(count)
-
-
-@inner
-def obstacle(claim: tuple[float, ...], count: int, totals: Array, work: Workspace) -> int:
-    """Return what is in the way of a claim: the edge, a rack, one of the near taxis, or `CLEAR`.
-
-    `totals` is `Floor.rack_totals()`.
-    """
-    top, bottom, left, right = (
-        claim[0] + _PLAY,
-        claim[1] - _PLAY,
-        claim[2] + _PLAY,
-        claim[3] - _PLAY,
-    )
-    if not (top >= 0 <= left and bottom <= totals.shape[0] - 2 and right <= totals.shape[1] - 2):
-        return EDGE
-    above, below = int(top), math.ceil(bottom) + 1
-    before, after = int(left), math.ceil(right) + 1
-    if totals[below, after] - totals[above, after] != totals[below, before] - totals[above, before]:
-        return RACK
-    claims = work.claims
-    for index in range(count):
-        other = work.near[index]
-        if (
-            (claim[0] < claims[other, 1] + _TAXI_REACH)
-            & (claims[other, 0] < claim[1] + _TAXI_REACH)
-            & (claim[2] < claims[other, 3] + _TAXI_REACH)
-            & (claims[other, 2] < claim[3] + _TAXI_REACH)
-        ):
-            return int(other)
-    return CLEAR
-
-
-@inner
-def claim_of(
-    fleet: Array, taxi: int, down: float, right: float, physics: Physics
-) -> tuple[float, ...]:
+def claim_of(fleet: Array, taxi: int, down: float, right: float, physics: Physics) -> Claim:
     rows = span(fleet[taxi, 0], fleet[taxi, 2], down, physics)
     columns = span(fleet[taxi, 1], fleet[taxi, 3], right, physics)
     return rows[0], rows[1], columns[0], columns[1]
 
 
 @inner
-def grant(claim: tuple[float, ...], taxi: int, work: Workspace) -> None:
-    for side in range(4):
-        work.claims[taxi, side] = claim[side]
+def grant(claim: Claim, taxi: int, work: Workspace) -> None:
+    claims, seat = work.claims, work.seats[taxi]
+    claims[0, seat], claims[1, seat], claims[2, seat], claims[3, seat] = claim
+
+
+@inner
+def survey(fleet: Array, physics: Physics, work: Workspace) -> bool:
+    """Seat the taxis. Give the driven ones the claim of braking, and the others their own.
+
+    Returns False for a fleet that no warehouse can hold, such as one above the speed limit.
+    """
+    starts = work.starts
+    for band in range(len(starts)):
+        starts[band] = 0
+    for taxi in range(len(fleet)):
+        slow = abs(fleet[taxi, 2]) <= physics.top and abs(fleet[taxi, 3]) <= physics.top
+        if not (slow and abs(fleet[taxi, 0] + fleet[taxi, 1]) < math.inf):
+            return False
+        work.bands[taxi] = int(clamp(fleet[taxi, 0] / physics.sight + 1, 1.0, len(starts) - 3.0))
+        starts[work.bands[taxi]] += 1
+    for band in range(1, len(starts)):
+        starts[band] += starts[band - 1]
+    for taxi in range(len(fleet)):
+        seat = starts[work.bands[taxi]] = starts[work.bands[taxi]] - 1
+        work.seats[taxi], work.taxis[seat] = seat, taxi
+        row, column = fleet[taxi, 0], fleet[taxi, 1]
+        if physics.first <= taxi < physics.past:
+            down = row + stopping(fleet[taxi, 2], physics.lag)
+            right = column + stopping(fleet[taxi, 3], physics.lag)
+            claim = min(row, down), max(row, down), min(column, right), max(column, right)
+        elif abs(fleet[taxi, 7]) <= 1 and abs(fleet[taxi, 8]) <= 1:
+            claim = claim_of(fleet, taxi, fleet[taxi, 7], fleet[taxi, 8], physics)
+        else:
+            return False
+        grant(claim, taxi, work)
+    return True
+
+
+@inner
+def neighbours(taxi: int, work: Workspace) -> tuple[Any, Any]:
+    """Return the first seat in sight of a taxi, and the one past the last."""
+    band = work.bands[taxi]
+    # Unsigned, so that the loops over them need not allow for indices from the end.
+    return np.uint64(work.starts[band - 1]), np.uint64(work.starts[band + 2])
+
+
+@inner
+def obstacle(claim: Claim, taxi: int, totals: Array, work: Workspace) -> int:
+    """Return what is in the way of a taxi's claim: the edge, a rack, another taxi, or `CLEAR`.
+
+    `totals` is `Floor.rack_totals()`.
+    """
+    top, bottom, left, right = claim
+    last_row, last_column = totals.shape[0] - 2, totals.shape[1] - 2
+    if not (
+        (top >= -_PLAY)
+        & (left >= -_PLAY)
+        & (bottom <= last_row + _PLAY)
+        & (right <= last_column + _PLAY)
+    ):
+        return EDGE
+    above, below = int(top + _PLAY), math.ceil(bottom - _PLAY) + 1
+    before, after = int(left + _PLAY), math.ceil(right - _PLAY) + 1
+    if totals[below, after] - totals[above, after] != totals[below, before] - totals[above, before]:
+        return RACK
+    claims, found = work.claims, CLEAR
+    first, past = neighbours(taxi, work)
+    for seat in range(first, past):
+        other = work.taxis[seat]
+        meets = (
+            (other != taxi)
+            & (top - _TAXI_REACH < claims[1, seat])
+            & (claims[0, seat] < bottom + _TAXI_REACH)
+            & (left - _TAXI_REACH < claims[3, seat])
+            & (claims[2, seat] < right + _TAXI_REACH)
+        )
+        found = max(found, meets * (other - CLEAR) + CLEAR)
+    return found

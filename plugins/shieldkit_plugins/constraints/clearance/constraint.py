@@ -48,9 +48,9 @@ class Clearance(Constraint):
             site.action_space(),
         ):
             raise ConfigError(
-                f"{label} needs its warehouse's own observations, of shape {site.observation_shape}, "
-                f"and actions, of shape {site.action_shape}; build it from this environment, and "
-                "put wrappers that change either outside the shield"
+                f"{label} needs its warehouse's own observations {site.observation_shape} and "
+                f"actions {site.action_shape}; build it from this environment, and put wrappers "
+                "that change either outside the shield"
             )
         own = getattr(getattr(context.env, "unwrapped", None), "site", site)
         if own != site:

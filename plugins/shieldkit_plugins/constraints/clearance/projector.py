@@ -123,7 +123,7 @@ class RightOfWay(Projector):
         return [agent for agent in self._agents if differs[agent]]
 
     def _trials(self, actions: Array, wanted: Array, agent: int, options: Array) -> Array:
-        """Return [B, trials, driven, 1 or 4]: one taxi as it is, as wanted, and with each option."""
+        """Return [B, trials, driven, 1 or 4]: one taxi as it is, as wanted, and in each option."""
         trials = actions[:, None].repeat(len(options) + 2, axis=1)
         trials[:, 1, agent], trials[:, 2:, agent] = wanted[:, agent], options
         return trials

@@ -21,7 +21,6 @@ from shieldkit_plugins.constraints.clearance.claims import (
     compiled,
     grant,
     inner,
-    look_around,
     obstacle,
     survey,
 )
@@ -103,8 +102,7 @@ def _settle(
         for taxi in order:
             agent = taxi - physics.first
             claim = claim_of(fleet, taxi, thrusts[row, agent, 0], thrusts[row, agent, 1], physics)
-            count = look_around(fleet, taxi, physics, work)
-            found[row, agent] = obstacle(claim, count, totals, work)
+            found[row, agent] = obstacle(claim, taxi, totals, work)
             if found[row, agent] == CLEAR:
                 grant(claim, taxi, work)
         for taxi in order:
@@ -124,20 +122,20 @@ def _replace(
     work: Workspace,
 ) -> None:
     """Overwrite a thrust with the nearest whose claim is clear, and grant that claim."""
-    count = look_around(fleet, taxi, physics, work)
     proposed = thrust[0], thrust[1]
     brake = clamp(-fleet[taxi, 2], -1.0, 1.0), clamp(-fleet[taxi, 3], -1.0, 1.0)
     thrust[0], thrust[1], least = brake[0], brake[1], np.inf
-    # The brake comes first: it is clear, so it spares the test of everything further away.
-    for i in range(-2, levels.shape[0]):
+    # With thrusters, the brake and the proposal may lie between the levels.
+    start = -2 if len(levels) > 3 else 0
+    for i in range(start, len(levels)):
         down = brake[0] if i == -2 else proposed[0] if i == -1 else levels[i]
-        for j in range(-2, levels.shape[0]):
+        for j in range(start, len(levels)):
             right = brake[1] if j == -2 else proposed[1] if j == -1 else levels[j]
             cost = (down - proposed[0]) * (down - proposed[0])
             cost += (right - proposed[1]) * (right - proposed[1])
             cost += _TIE * (abs(fleet[taxi, 2] + down) + abs(fleet[taxi, 3] + right))
             if cost < least:
                 claim = claim_of(fleet, taxi, down, right, physics)
-                if obstacle(claim, count, totals, work) == CLEAR:
+                if obstacle(claim, taxi, totals, work) == CLEAR:
                     thrust[0], thrust[1], least = down, right, cost
                     grant(claim, taxi, work)
