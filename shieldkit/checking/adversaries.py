@@ -35,7 +35,7 @@ class _Moves:
 
     def __init__(self, space: spaces.Space[Any], seed: int, stream: int) -> None:
         self.rng = np.random.default_rng([seed, stream])
-        self._space = copy.deepcopy(space)
+        self._space, self._actions = copy.deepcopy(space), action_set(space)
         self._space.seed(int(self.rng.integers(2**32)))
 
     def extreme(self) -> Any:
@@ -56,7 +56,7 @@ class _Moves:
 
     def repertoire(self, size: int) -> list[Any]:
         """Return every action if there are at most `size`, and else that many extreme ones."""
-        actions = action_set(self._space)
+        actions = self._actions
         if isinstance(actions, DiscreteActions) and actions.count <= size:
             return actions.listed
         return [self.extreme() for _ in range(size)]
