@@ -6,19 +6,20 @@ from shieldkit.audit.options import Audit
 from shieldkit.hookspecs import resolved
 
 if TYPE_CHECKING:
+    from shieldkit.audit.changes import Change, Replay
     from shieldkit.audit.explaining import Explanation, explain
     from shieldkit.audit.page.rendering import report
     from shieldkit.audit.reading import Damage, Log, schema
-    from shieldkit.audit.replaying import Change, Replay, replay
+    from shieldkit.audit.replaying import replay
     from shieldkit.audit.summarizing import Summary, summary
 
 # Loaded on first use: `import shieldkit` comes through here.
 _LAZY = {
-    "Change": "replaying",
+    "Change": "changes",
     "Damage": "reading",
     "Explanation": "explaining",
     "Log": "reading",
-    "Replay": "replaying",
+    "Replay": "changes",
     "Summary": "summarizing",
     "explain": "explaining",
     "replay": "replaying",

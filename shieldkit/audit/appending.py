@@ -46,7 +46,7 @@ class AppendedFile:
         self.open()
         return True
 
-    def write(self, lines: bytes) -> None:
+    def write(self, lines: bytes | bytearray) -> None:
         file = self._file
         assert file is not None
         try:

@@ -159,9 +159,9 @@ def _reopened(kind: Any, path: Path, processors: Any, context: Any) -> LoggerSin
     return LoggerSink(_Unfiltered(kind(file), processors, context))
 
 
-def _as_lines(logger: Any, method: str, event: Any) -> bytes:
+def _as_lines(logger: Any, method: str, event: Any) -> bytearray:
     """Return the records as lines of strict JSON."""
-    lines = []
+    lines = bytearray()  # orjson's results have spare room, so a list of them takes far more
     for record in event["event"]:
         try:
             line = orjson.dumps(record, _listed, _LINE)
@@ -169,8 +169,8 @@ def _as_lines(logger: Any, method: str, event: Any) -> bytes:
             line = b"null"
         if line.find(b"null") >= 0:  # which is what orjson makes of NaN and infinity
             line = orjson.dumps(plain(record), None, _LINE)
-        lines.append(line)
-    return b"".join(lines)
+        lines += line
+    return lines
 
 
 def _as_text(logger: Any, method: str, record: Any) -> str:
