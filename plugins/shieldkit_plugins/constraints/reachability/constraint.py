@@ -139,7 +139,8 @@ class Reachability(Constraint):
         return [cost - held for cost in costs]
 
     def cost_all(self, observations: Any) -> Array:
-        costs = self._game.by_state(self._costs).take(observations - self._first_state, axis=0)
+        states = observations - self._first_state
+        costs: Array = self._game.by_state(self._costs).take(states, axis=0)
         return costs if self._budget is None else costs - self._held(observations)[:, None]
 
     def commit(self, observations: Any, actions: Array) -> Array | None:

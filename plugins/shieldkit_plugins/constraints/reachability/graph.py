@@ -38,7 +38,7 @@ def reachable(table: TransitionTable, unsafe: Array, allowed: Array, starts: Arr
     return taken
 
 
-@numba.njit(cache=True)  # type: ignore[untyped-decorator]
+@numba.njit(cache=True)
 def _retreat(
     owner: Array, successor: Array, unsafe: Array, onward: Array, usable: Array, width: int
 ) -> tuple[Array, Array]:
@@ -84,7 +84,7 @@ def _retreat(
     return steps, cause
 
 
-@numba.njit(cache=True)  # type: ignore[untyped-decorator]
+@numba.njit(cache=True)
 def _advance(
     offsets: Array, successor: Array, onward: Array, allowed: Array, starts: Array, width: int
 ) -> Array:
