@@ -85,6 +85,9 @@ class Constraint(ABC):
         graded: False if the cost only tells safe from unsafe, with no margin and no slope.
         looks_ahead: True if it judges a whole future, and so counts on the actions that it allows
             later being available. Two such guarantees do not compose.
+        on_device: True if `cost`, `cost_all`, `linearize`, `halfspaces` and `safe_action` take
+            torch tensors when the shield is given tensors. Otherwise they get NumPy arrays, at one
+            transfer a batch. `state` is always in NumPy.
         state: Set by the shield before each call, if `initial_state` gives one. `state[i]` belongs
             to row i of the call's arguments; in a `_one` method it has one row.
     """
@@ -93,6 +96,7 @@ class Constraint(ABC):
     static: bool = False
     graded: bool = True
     looks_ahead: bool = False
+    on_device: bool = False
     state: Array
 
     @abstractmethod

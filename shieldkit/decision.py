@@ -97,9 +97,14 @@ class Decision:
         )
 
 
+_ARRAYS = ("action", "status", "proposal", "costs", "scores", "multipliers", "would_execute")
+
+
 @dataclass(eq=False)
 class Decisions:
     """A batch of decisions as arrays. `decisions[i]` is row i as a `Decision`.
+
+    The arrays are tensors if the shield was given tensors. A `Decision` never holds one.
 
     Attributes:
         action: The actions to execute, [B, ...].
@@ -134,16 +139,16 @@ class Decisions:
             return self._alone[index]
         decision = Decision(
             trees.row(self.action, index),
-            Status(self.status.item(index)),
+            Status(trees.row(self.status, index)),
             trees.row(self.proposal, index),
             list(self.costs),
-            [costs.item(index) for costs in self.costs.values()],
+            [trees.row(costs, index) for costs in self.costs.values()],
         )
         if self.would_execute is not None:
             decision.would_execute = trees.row(self.would_execute, index)
         if decision.status:
-            decision._scores = {name: scores.item(index) for name, scores in self.scores.items()}
-            decision._multipliers = {n: trees.row(m, index) for n, m in self.multipliers.items()}
+            decision._scores = trees.row(self.scores, index)
+            decision._multipliers = trees.row(self.multipliers, index)
             if details := self._details:
                 decision._details = lambda: details(index)
         return decision
@@ -151,8 +156,18 @@ class Decisions:
     @property
     def reasons(self) -> list[tuple[Reason, ...]]:
         """Each row's reasons."""
-        return [self[index].reasons if status else () for index, status in enumerate(self.status)]
+        return [
+            self[index].reasons if status else ()
+            for index, status in enumerate(self.status.tolist())
+        ]
+
+    def move(self, device: Any) -> None:
+        """Put the arrays on a torch device, or into NumPy for None."""
+        for name in _ARRAYS:
+            setattr(self, name, trees.moved(getattr(self, name), device))
 
     def __getstate__(self) -> dict[str, Any]:
-        blocked = {index: self[index] for index, status in enumerate(self.status) if status}
+        blocked = {
+            index: self[index] for index, status in enumerate(self.status.tolist()) if status
+        }
         return self.__dict__ | {"_alone": blocked, "_details": None}

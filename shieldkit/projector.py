@@ -32,9 +32,15 @@ class Projection(NamedTuple):
 
 
 class Projector(ABC):
-    """Picks the replacement for proposals that were blocked."""
+    """Picks the replacement for proposals that were blocked.
+
+    Attributes:
+        on_device: True if it takes a discrete problem's arrays as torch tensors, when the shield
+            is given tensors. Otherwise it gets NumPy arrays.
+    """
 
     name: str
+    on_device: bool = False
 
     @abstractmethod
     def project(self, problem: Problem) -> Projection:

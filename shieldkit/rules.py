@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import ArrayLike
 from shieldkit.constraint import Constraint, Context, Linearization
 from shieldkit.differences import differentiate
 from shieldkit.errors import ComponentError, ConfigError
-from shieldkit.spaces import BoxActions, Observations, trees
+from shieldkit.spaces import BoxActions, Observations, tensors, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
@@ -35,7 +36,7 @@ class _Rule(Constraint):
             raise ConfigError(f"a rule is a function (observation, action); got {show(function)}")
         self.function = function
         self.name = getattr(function, "__name__", type(function).__name__) if name is None else name
-        self.batched = batched
+        self.batched = self.on_device = batched
         self.static = static
         self._safe = safe
 
@@ -51,7 +52,7 @@ class _Rule(Constraint):
     def cost_one(self, observation: Any, action: Any) -> float:
         if self.batched:
             lifted = self._observations.lift(observation), np.asarray(action)[None]
-            return float(np.max(self.cost(*lifted), initial=-np.inf))
+            return float(np.max(tensors.moved(self.cost(*lifted), None), initial=-np.inf))
         return self._judge(observation, action)
 
     def safe_action(self, observations: Any) -> ArrayLike | None:
@@ -61,7 +62,7 @@ class _Rule(Constraint):
         if not callable(self._safe):
             return [self._safe for _ in rows]
         if self.batched:
-            return np.asarray(self._safe(observations))
+            return np.asarray(tensors.moved(self._safe(observations), None))
         return [self._safe(trees.row(observations, row)) for row in rows]
 
     @abstractmethod
@@ -75,10 +76,14 @@ class _Rule(Constraint):
         """Return the function's results as [B, k]."""
         size = len(actions)
         if self.batched:
+            # Finite differences make their points in NumPy.
+            actions = tensors.moved(
+                actions, trees.device_of(observations) or tensors.device_of(actions)
+            )
             results = self._checked(self.function(observations, actions))
             if results.shape[:1] != (size,):
                 raise ComponentError(
-                    f"rule {self.name!r} returned shape {results.shape} for a batch of {size}; "
+                    f"rule {self.name!r} returned shape {tuple(results.shape)} for a batch of {size}; "
                     "with batched=True it must give one result for each row"
                 )
         else:
@@ -91,8 +96,8 @@ class _Rule(Constraint):
         return results.reshape(size, -1)
 
     def _checked(self, result: Any) -> Array:
-        array = np.asarray(result)
-        if array.dtype.kind not in self._kinds:
+        array: Array = tensors.as_array(result if self.batched else tensors.moved(result, None))
+        if tensors.kind(array) not in self._kinds:
             raise ComponentError(f"rule {self.name!r} returned {show(result)}; {self._needs}")
         return array
 
@@ -108,7 +113,8 @@ class Allow(_Rule):
         allowed = self._results(observations, actions)
         if allowed.shape[1] != 1:
             raise self._ambiguous(allowed.shape[1])
-        return 1.0 - allowed[:, 0]
+        costs: Array = tensors.cast(~allowed[:, 0], np.float64)
+        return costs
 
     def _judge(self, observation: Any, action: Any) -> float:
         allowed = self.function(observation, action)
@@ -142,7 +148,8 @@ class Limit(_Rule):
             values, tolerance = self._values(observations, actions), self._tolerance
         else:
             values, tolerance = self._values_and_rounding(observations, actions, self._equals)
-        costs: Array = np.abs(values - self._equals) - tolerance
+        gaps = abs(values - tensors.beside(self._equals, values))
+        costs: Array = gaps - tensors.beside(tolerance, values)
         return costs
 
     def linearize(self, observations: Any, actions: Array) -> Linearization:
@@ -150,14 +157,15 @@ class Limit(_Rule):
         exact = self._equals is not None and self._tolerance is None
 
         def smooth_costs(rows: Array, points: Array) -> Array:
-            values = self._values(trees.take(observations, rows), points)
+            values = self._values_at(observations, rows, points)
             if self._equals is None:
                 return self._sides(values)
             gaps = values - self._equals
             # |gap| has a kink where it matters most, so give its two smooth sides instead.
             return gaps if exact else np.hstack([gaps - self._tolerance, -gaps - self._tolerance])
 
-        return Linearization(*differentiate(smooth_costs, actions, self._box), exact)
+        at = tensors.moved(actions, None)
+        return Linearization(*differentiate(smooth_costs, at, self._box), exact)
 
     def _judge(self, observation: Any, action: Any) -> float:
         if self._equals is not None:
@@ -170,6 +178,11 @@ class Limit(_Rule):
     def _values(self, observations: Any, actions: Array) -> Array:
         return self._matched(self._results(observations, actions))
 
+    def _values_at(self, observations: Any, rows: Array, points: Array) -> Array:
+        """Return the values in NumPy, for finite differences."""
+        values: Array = tensors.moved(self._values(trees.take(observations, rows), points), None)
+        return values
+
     def _matched(self, values: Array) -> Array:
         for bound in (self._at_most, self._at_least, self._equals, self._tolerance):
             if bound is not None and bound.size not in (1, values.shape[1]):
@@ -177,14 +190,19 @@ class Limit(_Rule):
                     f"rule {self.name!r} returned {values.shape[1]} values for one action, but "
                     f"its bound has {bound.size}"
                 )
-        return values.astype(np.float64, copy=False)
+        wide: Array = tensors.cast(values, np.float64)
+        return wide
 
     def _sides(self, values: Array) -> Array:
-        if self._at_least is None:
-            return np.asarray(values - self._at_most)
-        if self._at_most is None:
-            return self._at_least - values
-        return np.hstack([values - self._at_most, self._at_least - values])
+        sides = []
+        if self._at_most is not None:
+            sides.append(values - tensors.beside(self._at_most, values))
+        if self._at_least is not None:
+            sides.append(tensors.beside(self._at_least, values) - values)
+        costs: Array = (
+            sides[0] if len(sides) == 1 else tensors.namespace(values).concat(sides, axis=1)
+        )
+        return costs
 
     def _values_and_rounding(
         self, observations: Any, actions: Array, target: Array
@@ -192,11 +210,12 @@ class Limit(_Rule):
         """Return the values, and how far a few roundings could move them."""
         box = self._box
         if box is None:
-            single = any(leaf.dtype == np.float32 for leaf in trees.leaves(observations))
+            single = any(str(leaf.dtype).endswith("float32") for leaf in trees.leaves(observations))
             epsilon = float(np.finfo(np.float32 if single else np.float64).eps)
             return self._values(observations, actions), 4 * epsilon * np.maximum(abs(target), 1.0)
+        actions = tensors.moved(actions, None)
         values, slopes = differentiate(
-            lambda rows, points: self._values(trees.take(observations, rows), points),
+            partial(self._values_at, observations),
             actions,
             box,
             step=1e-3,  # wide, so that a jump in the function cannot pass for a steep slope
@@ -220,7 +239,8 @@ def allow(
     Args:
         function: The rule. It is called at every step, so it may read values that change.
         name: Its name in decisions and logs. The default is the function's name.
-        batched: The function takes [B, ...] arrays and returns [B].
+        batched: The function takes [B, ...] arrays and returns [B]. They are tensors when the
+            shield is given tensors.
         static: Promises that it depends on its arguments alone, so it may be precomputed.
         safe_action: On a `Box`, an action or `observation -> action` that the rule allows. A
             blocked proposal is moved toward it.

@@ -21,7 +21,7 @@ from shieldkit.pipeline.masks import safe_mask, safe_masks
 from shieldkit.pipeline.parts import Parts
 from shieldkit.pipeline.release import Gate
 from shieldkit.projector import Projector, RiskScorer
-from shieldkit.spaces import DiscreteActions, action_set, observation_set
+from shieldkit.spaces import DiscreteActions, action_set, observation_set, tensors, trees
 from shieldkit.spaces.numbers import numbers, show
 from shieldkit.spaces.trees import Array
 from shieldkit.stats import Stats
@@ -144,6 +144,8 @@ class Shield(CloudPickled):
                 wrong, or the log cannot be written.
         """
         actions = self._actions
+        if self._parts.device is not None:
+            self._parts.work_on(None)
         case = Case(self._observations.one(observation), actions.parse_one(action, "the action"), 0)
         if values is not None:
             case.values = actions.parse_values(values, None)
@@ -177,25 +179,34 @@ class Shield(CloudPickled):
     ) -> Decisions:
         """Decide a batch, as `filter` does for each row. If one row is refused, the call raises.
 
-        Row i is environment i, unless `rows` numbers them otherwise.
+        Row i is environment i, unless `rows` numbers them otherwise. Given torch tensors, it
+        returns tensors on their device.
         """
         try:
             size = len(actions)  # type: ignore[arg-type]
         except TypeError:
             raise InvalidInput(f"the actions must be a batch; received {show(actions)}") from None
-        space = self._actions
+        space, device = self._actions, self._work_beside(actions, observations)
         batch = Batch(
-            self._observations.many(observations, size),
-            space.parse(actions, size, "the actions"),
+            self._observations.many_in_place(observations, size),
+            space.parse_in_place(actions, size, "the actions"),
             self._rows(rows, size),
             None if values is None else space.parse_values(values, size),
             None if metric is None else space.parse_metric(metric, size),
             None if mask is None else space.parse_mask(mask, size),
         )
+        if device is not None or batch.values is not None:
+            # Proposals that are not plainly valid have come back in NumPy, and must stay there.
+            stay = self.projector.on_device and tensors.kind(batch.proposals) != "f"
+            batch.proposals, batch.values = trees.moved(
+                (batch.proposals, batch.values), device if stay else None
+            )
         where = slice(size) if rows is None else batch.rows
         decisions = self._gate.release_batch(batch, where, commit)
         if commit and rows is None and self._stateful:
             self._gate.memory.size = size
+        if device is not None:
+            decisions.move(device)
         return decisions
 
     def mask(self, observation: Any, *, mask: Any = None, rows: ArrayLike | None = None) -> Array:
@@ -210,15 +221,18 @@ class Shield(CloudPickled):
         actions.require_enumerable("a mask")
         size = self._observations.batch_size(observation)
         own = None if mask is None else actions.parse_mask(mask, size)
-        if size is not None:
-            observations = self._observations.many(observation, size)
+        device = self._work_beside(observation)
+        safe: Array
+        if size is None:
+            if rows is None:
+                self._gate.memory.require_size(1)
+            row = 0 if rows is None else self._rows(np.ravel(rows), 1).item()
+            safe = safe_mask(self._gate, self._observations.one(observation), own, row)
+        else:
+            observations = self._observations.many_in_place(observation, size)
             safe = safe_masks(self._gate, observations, own, self._rows(rows, size))
-            return safe.reshape(size, *actions.sizes)
-        if rows is None:
-            self._gate.memory.require_size(1)
-        row = 0 if rows is None else self._rows(np.ravel(rows), 1).item()
-        safe = safe_mask(self._gate, self._observations.one(observation), own, row)
-        return safe.reshape(actions.sizes)
+        safe = tensors.moved(safe, device)
+        return safe.reshape(actions.sizes if size is None else (size, *actions.sizes))
 
     def observe(self, next_observation: Any, reward: Any, done: Any) -> None:
         """Deliver what followed the last committed call: single values or batches, as it was."""
@@ -281,6 +295,16 @@ class Shield(CloudPickled):
 
     def __repr__(self) -> str:
         return f"Shield({list(self._parts.names[1:])}, projector={self.projector.name!r})"
+
+    def _work_beside(self, *given: Any) -> Any:
+        """Return the device of the first tensor given, if any, and have constraints work there."""
+        device = None
+        for tree in given:
+            if type(tree) is not int and (device := trees.device_of(tree)) is not None:
+                break
+        if device != self._parts.device:
+            self._parts.work_on(device)
+        return device
 
     def _rows(self, rows: ArrayLike | None, size: int) -> Array:
         """Return the environment of each row, having made room for it."""

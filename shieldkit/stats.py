@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from shieldkit.decision import Decision, Decisions, Status
+from shieldkit.spaces import tensors
 
 
 class Stats:
@@ -75,7 +76,7 @@ class Stats:
                 self._counts[Status.CORRECTED] -= 1
                 self._counts[decision.status] += 1
         for name, costs in decisions.costs.items():
-            if rejected := size - int(np.count_nonzero(costs <= 0)):
+            if rejected := size - int(tensors.namespace(costs).count_nonzero(costs <= 0)):
                 self.by_constraint[name] = self.by_constraint.get(name, 0) + rejected
 
     def __repr__(self) -> str:

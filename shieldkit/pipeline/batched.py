@@ -15,7 +15,7 @@ from shieldkit.pipeline.inputs import Batch, Case
 from shieldkit.pipeline.parts import Parts
 from shieldkit.pipeline.problem import Problem, all_hold
 from shieldkit.pipeline.single import decide
-from shieldkit.spaces import DiscreteActions, trees
+from shieldkit.spaces import DiscreteActions, tensors, trees
 from shieldkit.spaces.discrete import MAX_JOINT_ACTIONS
 from shieldkit.spaces.trees import Array
 
@@ -31,7 +31,8 @@ def decide_batch(parts: Parts, faults: Faults, batch: Batch) -> Decisions:
         try:
             return _Together(parts, faults, batch).decide()
         except ComponentError as error:
-            return _isolate(parts, faults, batch, error)
+            return _isolate(parts, faults, batch.in_numpy(), error)
+    batch = batch.in_numpy()
     decisions = _blank(parts, batch)
     if bad is not None:
         good = np.flatnonzero(~bad)
@@ -47,7 +48,7 @@ def place(decisions: Decisions, index: int, decision: Decision) -> None:
     decisions._alone[index] = decision
     decisions.status[index] = decision.status
     if decision.action is not None:
-        decisions.action[index] = decision.action
+        decisions.action[index] = tensors.beside(np.asarray(decision.action), decisions.action)
     for name, cost in decision.costs.items():
         if name not in decisions.costs:
             decisions.costs[name] = np.zeros(size)
@@ -65,7 +66,7 @@ class _Together:
 
     def decide(self) -> Decisions:
         costs = self.decisions.costs
-        blocked = np.flatnonzero(~all_hold(costs, (len(self.decisions),)))
+        blocked = np.flatnonzero(~_safe(costs, len(self.decisions)))
         unknown = trees.nan_rows(trees.take(costs, blocked)) if len(blocked) else None
         if unknown is not None:
             for index, case, row_costs in self._cases(blocked[unknown]):
@@ -97,12 +98,12 @@ class _Together:
             problem = problem.take(kept)
 
         actions, verified = problem._verify(offered)
-        safe = all_hold(verified, (len(kept),))
+        safe = _safe(verified, len(kept))
         if not safe.all():
             for at in np.flatnonzero(~safe).tolist():
                 index = int(blocked[kept[at]])
                 case, costs = self.batch.case(index), self._listed(verified, at)
-                self._fail(index, case, self.faults.unverified(case, offered[at], costs))
+                self._fail(index, case, self.faults.unverified(case, trees.row(offered, at), costs))
             index_safe = np.flatnonzero(safe)
             if not len(index_safe):
                 return
@@ -122,18 +123,24 @@ class _Together:
         label = f"projector {self.parts.projector.name!r}"
         try:
             actions, found, multipliers = self.parts.projector.project(problem)
-            usable: Any = None if found is None else np.asarray(found, bool).reshape(size)
-            actions = np.asarray(actions)
-            if actions.dtype.kind == "f" and not np.isfinite(actions).all():
-                finite = np.asarray(np.isfinite(actions).reshape(size, -1).all(axis=1))
-                usable = finite if usable is None else usable & finite
+            usable: Any = None
+            if found is not None:
+                usable = np.asarray(tensors.moved(found, None), bool).reshape(size)
+            offered = tensors.as_array(actions)
+            if tensors.kind(offered) == "f":
+                offered = tensors.moved(offered, None)
+                if not np.isfinite(offered).all():
+                    finite = np.isfinite(offered).reshape(size, -1).all(axis=1)
+                    usable = finite if usable is None else usable & finite
             if usable is not None and usable.all():
                 usable = None
             if usable is not None:
-                actions = actions[usable]
-            actions = space.parse(actions, size if usable is None else len(actions), "its actions")
-            given = (multipliers or {}).items()
-            return actions, usable, {n: returned_numbers(m, (size,), label) for n, m in given}
+                offered = offered[tensors.beside(usable, offered)]
+            count = size if usable is None else len(offered)
+            offered = space.parse_in_place(offered, count, "its actions")
+            given = trees.moved(dict(multipliers or {}), None).items()
+            priced = {name: returned_numbers(m, (size,), label) for name, m in given}
+            return tensors.beside(offered, self.batch.proposals), usable, priced
         except Exception as error:
             raise blame(label, error)  # noqa: B904 (`blame` sets the cause)
 
@@ -142,11 +149,19 @@ class _Together:
             yield index, self.batch.case(index), self._listed(self.decisions.costs, index)
 
     def _listed(self, costs: dict[str, Array], index: int) -> list[float | None]:
-        return [costs[name].item(index) if name in costs else None for name in self.parts.names]
+        return [
+            trees.row(costs[name], index) if name in costs else None for name in self.parts.names
+        ]
 
     def _fail(self, index: int, case: Case, error: ShieldError) -> None:
         costs = self._listed(self.decisions.costs, index)
         place(self.decisions, index, self.faults.resolve(case, costs, error))
+
+
+def _safe(costs: dict[str, Array], size: int) -> Array:
+    """Return which rows are safe, in NumPy, where the bookkeeping of rows is done."""
+    safe: Array = tensors.moved(all_hold(costs, (size,)), None)
+    return safe
 
 
 def _isolate(parts: Parts, faults: Faults, batch: Batch, error: ComponentError) -> Decisions:
@@ -168,7 +183,7 @@ def _not_numbers(batch: Batch) -> Array | None:
         batch.observations if batch.values is None else (batch.observations, batch.values)
     )
     for array in (batch.proposals, batch.metric):
-        if array is not None and array.dtype.kind == "f" and not np.isfinite(array).all():
+        if type(array) is np.ndarray and array.dtype.kind == "f" and not np.isfinite(array).all():
             here = ~np.isfinite(array).reshape(len(array), -1).all(axis=1)
             bad = here if bad is None else bad | here
     return bad
@@ -219,7 +234,9 @@ def _scatter(decisions: Decisions, rows: Array, part: Decisions) -> None:
 
 def _put(whole: Array, rows: Array, some: Array) -> None:
     """`whole[rows] = some`, made several times quicker by viewing a row as one opaque item."""
-    if whole.ndim > 1 and some.size and some.dtype == whole.dtype and whole.flags.c_contiguous:
+    if type(whole) is not np.ndarray:
+        rows = tensors.beside(rows, whole)
+    elif whole.ndim > 1 and some.size and some.dtype == whole.dtype and whole.flags.c_contiguous:
         item = np.dtype((np.void, some[0].nbytes))
         whole = whole.reshape(len(whole), -1).view(item)[:, 0]
         some = np.ascontiguousarray(some).reshape(len(some), -1).view(item)[:, 0]

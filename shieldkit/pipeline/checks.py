@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ import numpy as np
 from shieldkit.constraint import Constraint, Context, Linearization, offers
 from shieldkit.differences import differentiate
 from shieldkit.errors import ComponentError, blame
-from shieldkit.spaces import BoxActions, DiscreteActions, trees
+from shieldkit.spaces import BoxActions, DiscreteActions, tensors, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
@@ -25,21 +26,25 @@ _FEW_ACTIONS = 16
 
 def returned_numbers(result: Any, lead: tuple[int, ...], label: str, columns: bool = True) -> Array:
     """Return what a component gave as float64 with shape `lead`, or `(*lead, k)` if `columns`."""
-    array = np.asarray(result)
-    if array.dtype.kind not in "fiu" or np.ma.is_masked(result):
-        hint = "; for True or False, use sk.allow" if array.dtype.kind == "b" else ""
+    array = tensors.as_array(result)
+    if (kind := tensors.kind(array)) not in "fiu" or np.ma.is_masked(result):
+        hint = "; for True or False, use sk.allow" if kind == "b" else ""
         raise ComponentError(f"{label} returned {show(result)}, where numbers are needed{hint}")
     if array.shape[: len(lead)] != lead or array.ndim > len(lead) + columns:
         wider = f" or ({''.join(f'{size}, ' for size in lead)}k)" if columns else ""
-        raise ComponentError(f"{label} returned shape {array.shape}; expected {lead}{wider}")
-    return array.astype(np.float64)
+        raise ComponentError(f"{label} returned shape {tuple(array.shape)}; expected {lead}{wider}")
+    numbers: Array = tensors.cast(array, np.float64)
+    return numbers
 
 
 def worst_of(costs: Array, ndim: int) -> Array:
     """Reduce a trailing axis of several costs, if there is one. NaN wins, and none is safe."""
     if costs.ndim == ndim:
         return costs
-    return costs[..., 0] if costs.shape[-1] == 1 else costs.max(axis=-1, initial=-np.inf)
+    if costs.shape[-1] <= 1:
+        return costs[..., 0] if costs.shape[-1] else costs.sum(-1) - np.inf
+    worst: Array = tensors.namespace(costs).max(costs, axis=-1)
+    return worst
 
 
 class Check:
@@ -50,6 +55,8 @@ class Check:
     """
 
     linear = False
+    #: Where the constraint is to work during the current call: a torch device, or None for NumPy.
+    device: Any = None
 
     def __init__(self, constraint: Constraint, context: Context) -> None:
         self.name = constraint.name
@@ -62,6 +69,7 @@ class Check:
         self.states: Array | None = None if self.initial is None else self.initial[None]
         # `state` is set on the object before each call, so that object must be this shield's own.
         self.constraint = constraint if initial is None else copy.copy(constraint)
+        self.on_device = constraint.on_device
         self._has_one = offers(constraint, "cost_one", "cost")
         self._has_each = offers(constraint, "cost_each", "cost")
         self._has_all = offers(constraint, "cost_all", "cost")
@@ -80,29 +88,30 @@ class Check:
             raise blame(self.label, error)  # noqa: B904 (`blame` sets the cause)
 
     def frame(self, observations: Any, rows: Array) -> Any:
-        return observations
+        return trees.moved(observations, self.device)
 
     def frame_one(self, observation: Any, row: int) -> Any:
         return observation
 
     def lift(self, frame: Any) -> Any:
         """Return a single row's frame as the frame of a batch of one."""
-        return self.observations.lift(frame)
+        return trees.moved(self.observations.lift(frame), self.device)
 
     def take(self, frame: Any, index: Array) -> Any:
         return trees.take(frame, index)
 
     def costs(self, frame: Any, actions: Array, rows: Array) -> Array:
-        """Return all the costs, [B] or [B, k]."""
-        actions = actions.astype(self.actions.argument_dtype)
+        """Return all the costs, [B] or [B, k], where the constraint worked them out."""
+        actions = tensors.moved(tensors.cast(actions, self.actions.argument_dtype), self.device)
         return self.call(rows, self._checked_costs, trees.copy(frame), actions)
 
     def worst(self, frame: Any, actions: Array, rows: Array) -> Array:
-        """Return each row's worst cost, [B]."""
-        return worst_of(self.costs(frame, actions, rows), 1)
+        """Return each row's worst cost, [B], where the actions are."""
+        worst: Array = tensors.beside(worst_of(self.costs(frame, actions, rows), 1), actions)
+        return worst
 
     def worst_one(self, frame: Any, action: Any, row: int) -> float:
-        if not self._has_one:
+        if not self._has_one or self.device is not None:
             return float(self.worst(self.lift(frame), np.array([action]), np.array([row])).item())
         if self.states is not None:
             states = self.states
@@ -128,20 +137,23 @@ class Check:
         """As `worst_all`, by asking `cost` about each pair of a row and an action."""
         assert isinstance(self.actions, DiscreteActions)
         size, every = len(rows), self.actions.every
-        costs = np.empty(size * len(every))
+        total, parts = size * len(every), []
+        every = tensors.moved(every, self.device)
         row_bytes = sum(leaf.nbytes for leaf in trees.leaves(frame)) // size + every[:1].nbytes
         stride = max(1, _REPEATED_BYTES // row_bytes)
-        for start in range(0, len(costs), stride):
-            which, action = np.divmod(np.arange(start, min(start + stride, len(costs))), len(every))
-            costs[start : start + stride] = self.worst(
-                self.take(frame, which), every[action], rows[which]
-            )
-        return costs.reshape(size, -1)
+        for start in range(0, total, stride):
+            which, action = np.divmod(np.arange(start, min(start + stride, total)), len(every))
+            actions = trees.take(every, action)
+            parts.append(self.worst(self.take(frame, which), actions, rows[which]))
+        costs: Array = tensors.namespace(parts[0]).concat(parts).reshape(size, -1)
+        return costs
 
     def worst_each(self, frame: Any, row: int) -> list[float]:
         """As `worst_all`, for one row."""
         assert isinstance(self.actions, DiscreteActions)
-        if self._has_each:  # it only guides the projector: `cost_one` verifies the choice
+        if (
+            self._has_each and self.device is None
+        ):  # it only guides the projector: `cost_one` verifies the choice
             return self.call(row, self._checked_each, trees.copy(frame))
         if self._has_one and self.actions.count <= _FEW_ACTIONS:
             return [self.worst_one(frame, action, row) for action in self.actions.listed]
@@ -151,10 +163,12 @@ class Check:
     def linearize(self, frame: Any, actions: Array, rows: Array) -> Linearization:
         assert isinstance(self.actions, BoxActions)
         if offers(self.constraint, "linearize", "cost"):
-            return self.call(rows, self._checked_linearization, trees.copy(frame), actions.copy())
+            given = tensors.moved(actions.copy(), self.device)
+            return self.call(rows, self._checked_linearization, trees.copy(frame), given)
 
         def costs_at(index: Array, points: Array) -> Array:
-            return self.costs(self.take(frame, index), points, rows[index])
+            costs: Array = self.costs(self.take(frame, index), points, rows[index])
+            return np.asarray(tensors.moved(costs, None))
 
         return Linearization(*differentiate(costs_at, actions, self.actions))
 
@@ -165,7 +179,7 @@ class Check:
                 return None
             return self.actions.parse(actions, len(rows), "its safe action")
 
-        return self.call(rows, checked, trees.copy(observations))
+        return self.call(rows, checked, trees.copy(trees.moved(observations, self.device)))
 
     def explain(self, observation: Any, action: Any, row: int, states: Array | None) -> str | None:
         """Ask why, under the states of the time. A failure here must not undo a decision."""
@@ -199,10 +213,11 @@ class Check:
         return worst_of(costs, 2)
 
     def _checked_linearization(self, observations: Any, actions: Array) -> Linearization:
-        size, width = len(actions), actions[0].size
+        size, width = len(actions), math.prod(actions.shape[1:])
         costs, gradients, equality = Linearization(
             *self.constraint.linearize(observations, actions)
         )
         costs = returned_numbers(costs, (size,), self.label).reshape(size, -1)
         gradients = returned_numbers(gradients, (*costs.shape, width), self.label, columns=False)
+        costs, gradients = trees.moved((costs, gradients), None)
         return Linearization(costs, gradients, bool(equality))

@@ -35,6 +35,8 @@ class Fallback:
                 raise ConfigError(
                     f"unknown fallback {declared!r}; {suggest(declared, [LEAST_UNSAFE])}"
                 )
+            if isinstance(parts.actions, DiscreteActions):
+                parts.actions.require_enumerable(f"the fallback {LEAST_UNSAFE!r}")
         elif not callable(declared):
             try:
                 declared = parts.actions.member(declared, "the fallback")

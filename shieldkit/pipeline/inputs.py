@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,10 @@ class Case:
 
 @dataclass(slots=True)
 class Batch:
-    """The inputs of several decisions. Row i belongs to environment `rows[i]`."""
+    """The inputs of several decisions. Row i belongs to environment `rows[i]`.
+
+    The observations may be tensors. So may the proposals and values, if the projector takes them.
+    """
 
     observations: Any
     proposals: Array
@@ -51,20 +54,26 @@ class Batch:
     def take(self, index: Array) -> Batch:
         return Batch(
             trees.take(self.observations, index),
-            self.proposals.take(index, axis=0),
+            trees.take(self.proposals, index),
             self.rows.take(index),
-            None if self.values is None else self.values[index],
+            None if self.values is None else trees.take(self.values, index),
             None if self.metric is None else self.metric[index],
             None if self.masks is None else self.masks[index],
             None if self.draws is None else self.draws[index],
         )
+
+    def in_numpy(self) -> Batch:
+        observations, proposals, values = trees.moved(
+            (self.observations, self.proposals, self.values), None
+        )
+        return replace(self, observations=observations, proposals=proposals, values=values)
 
     def case(self, index: int) -> Case:
         return Case(
             trees.row(self.observations, index),
             trees.row(self.proposals, index),
             self.rows.item(index),
-            None if self.values is None else self.values[index],
+            None if self.values is None else trees.row(self.values, index),
             None if self.metric is None else self.metric[index],
             None if self.masks is None else self.masks[index],
             None if self.draws is None else self.draws.item(index),

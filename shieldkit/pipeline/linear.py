@@ -72,10 +72,15 @@ class LinearCheck(Check):
         self._shapes: tuple[Any, ...] = ()  # the last that were found right for one row
 
     def frame(self, observations: Any, rows: Array) -> Halfspaces:
-        return self.call(rows, self._halfspaces, trees.copy(observations), len(rows))
+        return self.call(
+            rows, self._halfspaces, trees.copy(super().frame(observations, rows)), len(rows)
+        )
 
     def frame_one(self, observation: Any, row: int) -> Halfspaces:
-        return self.call(row, self._halfspaces, self.observations.lift(trees.copy(observation)), 1)
+        observations = self.observations.lift(trees.copy(observation))
+        if self.device is not None:
+            observations = trees.moved(observations, self.device)
+        return self.call(row, self._halfspaces, observations, 1)
 
     def lift(self, frame: Halfspaces) -> Halfspaces:
         return frame
@@ -100,6 +105,8 @@ class LinearCheck(Check):
             raise ComponentError(
                 f"{self.label} returned {show(result)}; expected a pair (G, h)"
             ) from None
+        if self.device is not None:
+            normals, offsets = trees.moved((normals, offsets), None)
         normals = np.ascontiguousarray(normals, _DOUBLE)
         offsets = np.ascontiguousarray(offsets, _DOUBLE)
         shapes = normals.shape, offsets.shape

@@ -10,7 +10,7 @@ from shieldkit.errors import ComponentError, NotANumber
 from shieldkit.pipeline.inputs import Batch, Case
 from shieldkit.pipeline.problem import Problem, SingleProblem
 from shieldkit.pipeline.release import Gate
-from shieldkit.spaces import DiscreteActions, trees
+from shieldkit.spaces import DiscreteActions, tensors, trees
 from shieldkit.spaces.trees import Array
 
 # Up to this many actions, lists are quicker than arrays.
@@ -41,7 +41,8 @@ def safe_masks(gate: Gate, observations: Any, own: Array | None, rows: Array) ->
 
     def only(index: Array) -> Array:
         subset = parts.observations.many(trees.take(observations, index), len(index))
-        return safe_masks(gate, subset, None if own is None else own[index], rows[index])
+        safe = safe_masks(gate, subset, None if own is None else own[index], rows[index])
+        return np.asarray(tensors.moved(safe, None))
 
     bad = trees.nan_rows(observations)
     if bad is not None:
@@ -53,7 +54,8 @@ def safe_masks(gate: Gate, observations: Any, own: Array | None, rows: Array) ->
             gate.tolerate(lost[int(rows[here][0])])
     if bad is None and len(rows):
         try:
-            batch = Batch(observations, np.empty(len(rows)), rows, masks=own)
+            # Nothing is proposed, so the rows stand in: they only say where the answer belongs.
+            batch = Batch(observations, tensors.moved(rows, parts.device), rows, masks=own)
             return Problem(parts, batch, parts.frames(observations, rows)).safe
         except ComponentError as error:
             gate.tolerate(error)

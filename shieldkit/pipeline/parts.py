@@ -44,6 +44,7 @@ class Parts:
     ) -> None:
         self.observations = context.observations
         self.actions = context.actions
+        self.device: Any = None
         self.clock = Clock(seed)
         self.checks = [_check(constraint, context) for constraint in context.constraints]
         self.names = (self.actions.limit, *(check.name for check in self.checks))
@@ -56,6 +57,12 @@ class Parts:
         self.scorers = [_bind(s, RiskScorer, context) for s in scorers]  # type: ignore[type-abstract]
         _require_distinct("scorer", [scorer.name for scorer in self.scorers])
 
+    def work_on(self, device: Any) -> None:
+        """Have the constraints that can take tensors get them on this device; None for NumPy."""
+        self.device = device
+        for check in self.checks:
+            check.device = device if check.on_device else None
+
     def frames(self, observations: Any, rows: Array) -> list[Any]:
         return [check.frame(observations, rows) for check in self.checks]
 
@@ -64,7 +71,9 @@ class Parts:
     ) -> dict[str, Array]:
         """Return each scorer's risk for these safe actions, [B]."""
         scores = {}
-        actions = actions.astype(self.actions.argument_dtype, copy=False)
+        if self.scorers:
+            observations, actions, costs = trees.moved((observations, actions, costs), None)
+            actions = actions.astype(self.actions.argument_dtype, copy=False)
         for scorer in self.scorers:
             label = f"scorer {scorer.name!r}"
             try:

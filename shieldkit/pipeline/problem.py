@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import replace
 from functools import cached_property, reduce
 from typing import Any
@@ -12,7 +13,7 @@ from shieldkit.constraint import Linearization
 from shieldkit.pipeline.checks import Check
 from shieldkit.pipeline.inputs import Batch, Case
 from shieldkit.pipeline.parts import Parts
-from shieldkit.spaces import BoxActions, DiscreteActions, trees
+from shieldkit.spaces import BoxActions, DiscreteActions, tensors, trees
 from shieldkit.spaces.trees import Array
 
 
@@ -35,17 +36,20 @@ class Problem:
 
     @cached_property
     def observations(self) -> Any:
-        return trees.copy(self._batch.observations)
+        device = tensors.device_of(self._batch.proposals)
+        return trees.copy(trees.moved(self._batch.observations, device))
 
     @cached_property
     def proposals(self) -> Array:
         """The blocked actions, [B, ...]. `Box` proposals may lie outside the bounds."""
-        return self._batch.proposals.copy()
+        proposals: Array = trees.copy(self._batch.proposals)
+        return proposals
 
     @cached_property
     def values(self) -> Array | None:
         """The caller's Q-values or logits by action index, [B, count]; higher is better."""
-        return None if self._batch.values is None else self._batch.values.copy()
+        values: Array | None = trees.copy(self._batch.values)
+        return values
 
     @cached_property
     def metric(self) -> Array | None:
@@ -56,7 +60,14 @@ class Problem:
     def draws(self) -> Array:
         """A seeded number in [0, 1) for each row. Using no other randomness keeps replays exact."""
         given = self._batch.draws
-        return self._parts.clock.draws(self._batch.rows) if given is None else given.copy()
+        return self._here(
+            self._parts.clock.draws(self._batch.rows) if given is None else given.copy()
+        )
+
+    @property
+    def masked(self) -> bool:
+        """Whether the environment's own action mask limits the actions too."""
+        return self._batch.masks is not None
 
     def take(self, index: Array) -> Problem:
         """Return the problem of the rows with these indices, which may repeat."""
@@ -71,11 +82,11 @@ class Problem:
     def costs(self, actions: Array) -> dict[str, Array]:
         """Return the worst costs [B] of finite actions, exactly as the shield will verify them."""
         space = self._parts.actions
-        return self._verify(space.parse(actions, len(self), "the action"))[1]
+        return self._verify(self._here(space.parse_in_place(actions, len(self), "the action")))[1]
 
     def is_safe(self, actions: Array) -> Array:
         """Return which of these actions the shield would accept, as bools [B]."""
-        return all_hold(self.costs(actions), (len(self),))
+        return self._here(all_hold(self.costs(actions), (len(self),)))
 
     # Discrete actions
 
@@ -84,16 +95,19 @@ class Problem:
         """The worst cost of every action, [B, count], by constraint."""
         space, masks = self._parts.actions, self._batch.masks
         assert isinstance(space, DiscreteActions)
-        costs = {} if masks is None else {space.limit: 1.0 - space.joint(masks, np.logical_and)}
+        costs = {}
+        if masks is not None:
+            forbidden = space.joint(self._here(~masks), operator.or_)
+            costs[space.limit] = tensors.cast(forbidden, np.float64)
         for check, frame in self._pairs():
-            costs[check.name] = check.worst_all(frame, self._batch.rows)
+            costs[check.name] = self._here(check.worst_all(frame, self._batch.rows))
         return costs
 
     @cached_property
     def safe(self) -> Array:
         """Which actions satisfy every constraint, as bools [B, count]."""
         assert isinstance(self._parts.actions, DiscreteActions)
-        return all_hold(self.all_costs, (len(self), self._parts.actions.count))
+        return self._here(all_hold(self.all_costs, (len(self), self._parts.actions.count)))
 
     def risks(self) -> Array | None:
         """Return the scorers' total for each safe action, [B, count]; None with no scorers."""
@@ -101,15 +115,16 @@ class Problem:
             return None
         assert isinstance(self._parts.actions, DiscreteActions)
         risks = np.zeros(self.safe.shape)
-        which, action = np.nonzero(self.safe)
+        safe, all_costs = trees.moved((self.safe, self.all_costs), None)
+        which, action = np.nonzero(safe)
         if len(which):
             scores = self._parts.scores(
                 trees.take(self._batch.observations, which),
                 self._parts.actions.every[action],
-                {name: costs[which, action] for name, costs in self.all_costs.items()},
+                {name: costs[which, action] for name, costs in all_costs.items()},
             )
             risks[which, action] = sum(scores.values())
-        return risks
+        return self._here(risks)
 
     # Continuous actions
 
@@ -158,6 +173,11 @@ class Problem:
             costs[check.name] = worst - self.slack if self.slack else worst
         return actions, costs
 
+    def _here(self, array: Array) -> Array:
+        """Return an array where the projector works."""
+        moved: Array = tensors.beside(array, self._batch.proposals)
+        return moved
+
     def _pairs(self) -> zip[tuple[Check, Any]]:
         return zip(self._parts.checks, self._frames, strict=True)
 
@@ -183,6 +203,14 @@ class SingleProblem:
     def plain(self) -> bool:
         """Whether the caller gave neither values nor a metric, and there are no scorers."""
         return self._case.values is None and self._case.metric is None and not self._parts.scorers
+
+    @property
+    def masked(self) -> bool:
+        return self._case.mask is not None
+
+    @property
+    def observation(self) -> Any:
+        return trees.copy(self._case.observation)
 
     @property
     def proposal(self) -> Any:
@@ -227,4 +255,4 @@ def all_hold(costs: dict[str, Array], shape: tuple[int, ...]) -> Array:
     """Return where every cost is `<= 0`. This is what safe means, so NaN is unsafe."""
     if not costs:
         return np.ones(shape, dtype=bool)
-    return reduce(np.logical_and, [cost <= 0 for cost in costs.values()])
+    return reduce(operator.and_, [cost <= 0 for cost in costs.values()])

@@ -101,6 +101,9 @@ class Gate:
         """As `release`. `where` selects the same environments as `batch.rows`, but faster."""
         memory = self.memory
         decisions = decide_batch(self.parts, self.faults, batch)
+        if self.parts.device is not None and self._reads_rows(decisions):
+            batch = batch.in_numpy()
+            decisions.move(None)
         if memory.lost:
             for index in np.flatnonzero(np.isin(batch.rows, list(memory.lost))).tolist():
                 case = batch.case(index)
@@ -203,6 +206,12 @@ class Gate:
             self._warned.add(key)
             warnings.warn(message, ShieldWarning, stacklevel=4)
 
+    def _reads_rows(self, decisions: Decisions) -> bool:
+        """Return whether state, the log or shadow mode needs this batch. They work in NumPy."""
+        recorder = self.recorder
+        logged = recorder is not None and (recorder.every_step or decisions.status.any())
+        return bool(logged or self.shadow or self.memory.stateful or self.memory.observers)
+
     def _announce(self, decision: Decision) -> None:
         if isinstance(decision.error, ComponentError) and decision.action is not None:
             self._warn_of(decision.error)
@@ -238,7 +247,9 @@ class Gate:
     def _explain_row(
         self, states: list[Array | None] | None, batch: Batch, costs: dict[str, Array], index: int
     ) -> dict[str, str]:
-        listed = [costs[name].item(index) if name in costs else None for name in self.parts.names]
+        listed = [
+            trees.row(costs[name], index) if name in costs else None for name in self.parts.names
+        ]
         return self._explain(states, batch.case(index), listed)
 
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from shieldkit.constraint import Constraint, Context
 from shieldkit.errors import ComponentError
 from shieldkit.pipeline.checks import Check
-from shieldkit.spaces import DiscreteActions
+from shieldkit.spaces import DiscreteActions, tensors, trees
 from shieldkit.spaces.trees import Array
 
 #: The most (observation, action) pairs for which a static constraint is precomputed.
@@ -25,20 +25,24 @@ class TableCheck(Check):
     def __init__(self, constraint: Constraint, context: Context, table: Array, first: int) -> None:
         super().__init__(constraint, context)
         self._table = np.ascontiguousarray(table)
+        self._copies: dict[Any, Array] = {}  # by device
         self._first = first
+        self.on_device = True
         self._explained: dict[tuple[Any, int], str | None] = {}
 
     def worst(self, frame: Any, actions: Array, rows: Array) -> Array:
         place: Array = (frame - self._first if self._first else frame) * self.actions.count
-        place += self.actions.index(actions)
-        return self._table.take(place)
+        place += tensors.beside(self.actions.index(actions), place)
+        worst: Array = tensors.beside(self._table_beside(place).take(place), actions)
+        return worst
 
     def worst_one(self, frame: Any, action: Any, row: int) -> float:
         cost: float = self._table.item(frame - self._first, self.actions.index_one(action))
         return cost
 
     def worst_all(self, frame: Any, rows: Array) -> Array:
-        return self._table.take(np.asarray(frame - self._first), axis=0)
+        costs: Array = trees.take(self._table_beside(frame), frame - self._first)
+        return costs
 
     def worst_each(self, frame: Any, row: int) -> list[float]:
         costs: list[float] = self._table[frame - self._first].tolist()
@@ -49,6 +53,16 @@ class TableCheck(Check):
         if key not in self._explained:
             self._explained[key] = super().explain(observation, action, row, states)
         return self._explained[key]
+
+    def _table_beside(self, frame: Any) -> Array:
+        if type(frame) is np.ndarray:
+            return self._table
+        if frame.device not in self._copies:
+            self._copies[frame.device] = tensors.moved(self._table, frame.device)
+        return self._copies[frame.device]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_copies": {}}
 
 
 def tabulated(check: Check, context: Context) -> Check:

@@ -34,6 +34,10 @@ class Actions(ABC):
     def parse(self, actions: Any, size: int | None, what: str) -> Array:
         """Validate `size` actions (None: one) and copy them. NaN and infinity are let through."""
 
+    def parse_in_place(self, actions: Any, size: int, what: str) -> Array:
+        """As `parse`, but valid discrete actions in a tensor stay on their device."""
+        return self.parse(actions, size, what)
+
     def parse_one(self, action: Any, what: str) -> Any:
         return self.parse(action, None, what)
 

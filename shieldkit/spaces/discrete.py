@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +12,9 @@ import numpy as np
 from gymnasium import spaces
 
 from shieldkit.errors import ConfigError, InvalidInput
+from shieldkit.spaces import tensors
 from shieldkit.spaces.actions import Actions
-from shieldkit.spaces.numbers import numbers, outside, show
+from shieldkit.spaces.numbers import kept_on_device, numbers, outside, show
 from shieldkit.spaces.trees import Array
 
 #: The most joint actions that are ever listed one by one.
@@ -77,7 +80,8 @@ class DiscreteActions(Actions):
 
     def index(self, actions: Array) -> Array:
         """Return the index of each action, with shape [B]."""
-        index: Array = (actions - self.low).reshape(len(actions), -1) @ self._strides
+        digits = (actions - tensors.beside(self.low, actions)).reshape(len(actions), -1)
+        index: Array = (digits * tensors.beside(self._strides, actions)).sum(1)
         return index
 
     def index_one(self, action: Any) -> int:
@@ -99,12 +103,20 @@ class DiscreteActions(Actions):
             raise InvalidInput(f"{what} must be in {self.space}; received {got}")
         return array
 
+    def parse_in_place(self, actions: Any, size: int, what: str) -> Array:
+        kept = kept_on_device(actions, (size, *self.shape), "ib", self._range)
+        parsed: Array = (
+            self.parse(actions, size, what) if kept is None else tensors.cast(kept, self.dtype)
+        )
+        return parsed
+
     def settle(self, proposals: Array, masks: Array | None) -> tuple[Array, Array | None]:
-        actions = proposals.astype(self.dtype)
+        actions = tensors.cast(proposals, self.dtype)
         if masks is None:
             return actions, None
-        columns = actions.reshape(len(actions), -1) + self._offsets
-        return actions, np.where(np.take_along_axis(masks, columns, axis=1).all(axis=1), 0.0, 1.0)
+        columns = actions.reshape(len(actions), -1) + tensors.beside(self._offsets, actions)
+        xp, masks = tensors.namespace(actions), tensors.beside(masks, actions)
+        return actions, tensors.cast(~xp.take_along_axis(masks, columns, axis=1).all(1), np.float64)
 
     def settle_one(self, proposal: Any, mask: Array | None) -> tuple[Any, float | None]:
         if proposal.dtype.kind == "f":
@@ -112,33 +124,40 @@ class DiscreteActions(Actions):
         actions, costs = self.settle(proposal[None], None if mask is None else mask[None])
         return actions[0], None if costs is None else costs.item()
 
-    def joint(self, per_axis: Array, combine: np.ufunc) -> Array:
+    def joint(self, per_axis: Array, combine: Callable[[Any, Any], Any]) -> Array:
         """Combine a per-axis array [B, sum(sizes)] into one over joint actions, [B, count]."""
-        joint, *others = np.split(per_axis, np.cumsum(self.sizes[:-1]), axis=1)
-        for axis in others:
-            joint = combine(joint[:, :, None], axis[:, None, :]).reshape(len(joint), -1)
+        joint, start = per_axis[:, : self.sizes[0]], self.sizes[0]
+        for size in self.sizes[1:]:
+            axis = per_axis[:, None, start : (start := start + size)]
+            joint = combine(joint[:, :, None], axis).reshape(len(joint), joint.shape[1] * size)
         return joint
 
     def per_axis(self, joint: Array) -> Array:
         """Return which choices on each axis occur in some allowed joint action [B, count]."""
         if len(self.sizes) == 1:
             return joint
-        grid = joint.reshape(len(joint), *self.sizes)
+        xp, grid = tensors.namespace(joint), joint.reshape(len(joint), *self.sizes)
         axes = range(1, grid.ndim)
-        return np.hstack([grid.any(axis=tuple(a for a in axes if a != axis)) for axis in axes])
+        found = [xp.any(grid, axis=tuple(a for a in axes if a != axis)) for axis in axes]
+        listed: Array = xp.concat(found, axis=1)
+        return listed
 
     def parse_values(self, values: Any, size: int | None) -> Array:
         """Return values over joint actions, [count] or [B, count]. Per-axis logits are added."""
         lead = () if size is None else (size,)
-        array = numbers(values, None, "values").astype(np.float64, copy=False)
+        in_place = size is not None and tensors.is_tensor(values)
+        given = values.detach() if in_place else numbers(values, None, "values")
+        array: Array = tensors.cast(given, np.float64)
         if array.shape == (*lead, *self.sizes):
             return array.reshape(*lead, self.count)
         if array.shape == (*lead, sum(self.sizes)):
             self.require_enumerable("values=")
-            return self.joint(np.atleast_2d(array), np.add).reshape(*lead, self.count)
+            per_axis = array.reshape(-1, sum(self.sizes))
+            return self.joint(per_axis, operator.add).reshape(*lead, self.count)
         shapes = dict.fromkeys([(*lead, *self.sizes), (*lead, sum(self.sizes))])
         raise InvalidInput(
-            f"values must have shape {' or '.join(map(str, shapes))}; received shape {array.shape}"
+            f"values must have shape {' or '.join(map(str, shapes))}; received shape "
+            f"{tuple(array.shape)}"
         )
 
     def parse_mask(self, mask: Any, size: int | None) -> Array:
@@ -166,7 +185,7 @@ class IntegerActions(DiscreteActions):
         self._range = self._first, self._last = int(self.low), int(self.high)
 
     def index(self, actions: Array) -> Array:
-        return actions - self.low if self._first else actions
+        return actions - self._first if self._first else actions
 
     def index_one(self, action: int) -> int:
         return action - self._first

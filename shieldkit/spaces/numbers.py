@@ -8,20 +8,24 @@ from typing import Any
 import numpy as np
 
 from shieldkit.errors import InvalidInput
+from shieldkit.spaces import tensors
 from shieldkit.spaces.trees import Array
 
 
 def show(value: Any) -> str:
     """Describe a value in one short line, for an error message."""
+    value = tensors.moved(value, None)
     if isinstance(value, np.ndarray) and value.size > 8:
         return f"an array of {value.dtype} with shape {value.shape}"
     return reprlib.repr(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)
 
 
 def numbers(value: Any, shape: tuple[int, ...] | None, what: str) -> Array:
-    """Return `value` as a new C-ordered array of numbers, with `shape` if that is given."""
+    """Return `value` as a new C-ordered NumPy array of numbers, with `shape` if that is given."""
     try:
-        array: Array = np.asarray(value).copy()
+        array: Array = np.asarray(
+            value if type(value) is np.ndarray else tensors.moved(value, None)
+        ).copy()
     except (ValueError, TypeError, RuntimeError) as error:
         raise InvalidInput(f"{what} must be numbers; received {show(value)} ({error})") from None
     if array.dtype.kind not in "fiub":
@@ -29,6 +33,21 @@ def numbers(value: Any, shape: tuple[int, ...] | None, what: str) -> Array:
     if shape is not None and array.shape != shape:
         raise InvalidInput(f"{what} must have shape {shape}; received shape {array.shape}")
     return array
+
+
+def kept_on_device(value: Any, shape: tuple[int, ...], kinds: str, within: Any = None) -> Any:
+    """Return a copy of a tensor that plainly has this shape, a dtype of these kinds and this range.
+
+    Return None for anything else, which `numbers` then examines in NumPy.
+    """
+    if tensors.device_of(value) is None or value.shape != shape or tensors.kind(value) not in kinds:
+        return None
+    if within is not None:
+        low, high = (tensors.beside(np.asarray(bound), value) for bound in within)
+        wide = value.long()  # or a narrow dtype would wrap the bounds around
+        if not ((wide >= low) & (wide <= high)).all():
+            return None
+    return value.detach().clone()
 
 
 def outside(array: Array, low: Array | int, high: Array | int) -> Array | None:

@@ -14,7 +14,8 @@ import numpy as np
 from gymnasium import spaces
 
 from shieldkit.errors import ConfigError, InvalidInput
-from shieldkit.spaces.numbers import numbers, outside, show
+from shieldkit.spaces import tensors
+from shieldkit.spaces.numbers import kept_on_device, numbers, outside, show
 
 
 class Observations:
@@ -31,10 +32,14 @@ class Observations:
         return deepcopy(value)
 
     def many(self, values: Any, size: int) -> Any:
-        """Validate a batch of `size` observations and return a copy of it."""
+        """Validate a batch of `size` observations and return a copy of it, in NumPy."""
         if not isinstance(values, list | tuple | np.ndarray) or len(values) != size:
             raise InvalidInput(f"{self.what} must be a batch of {size}; received {show(values)}")
         return np.fromiter(map(self.one, values), dtype=object, count=size)
+
+    def many_in_place(self, values: Any, size: int) -> Any:
+        """As `many`, but tensors stay on their device."""
+        return self.many(values, size)
 
     def lift(self, value: Any) -> Any:
         """Return a validated single observation as a batch of one. It may share memory."""
@@ -68,13 +73,17 @@ class _Arrays(Observations):
     def many(self, values: Any, size: int) -> Any:
         return numbers(values, (size, *self.shape), self.what)
 
+    def many_in_place(self, values: Any, size: int) -> Any:
+        kept = kept_on_device(values, (size, *self.shape), "fib")
+        return self.many(values, size) if kept is None else kept
+
     def lift(self, value: Any) -> Any:
         return np.asarray(value)[None]
 
     def batch_size(self, value: Any) -> int | None:
         if type(value) is int:
             return None
-        array = numbers(value, None, self.what)
+        array = value if tensors.is_tensor(value) else numbers(value, None, self.what)
         return len(array) if array.ndim == len(self.shape) + 1 else None
 
 
@@ -95,6 +104,10 @@ class _Integers(_Arrays):
 
     def many(self, values: Any, size: int) -> Any:
         return self._members(numbers(values, (size,), self.what))
+
+    def many_in_place(self, values: Any, size: int) -> Any:
+        kept = kept_on_device(values, (size,), "i", (self.first, self.last))
+        return self.many(values, size) if kept is None else kept.long()
 
     def _members(self, array: Any) -> Any:
         wrong = outside(array, self.first, self.last)
@@ -121,6 +134,10 @@ class _Nested(Observations):
     def many(self, values: Any, size: int) -> Any:
         self._check(values)
         return self._join([part.many(values[key], size) for key, part in self.parts.items()])
+
+    def many_in_place(self, values: Any, size: int) -> Any:
+        self._check(values)
+        return self._join([p.many_in_place(values[key], size) for key, p in self.parts.items()])
 
     def lift(self, value: Any) -> Any:
         return self._join([part.lift(value[key]) for key, part in self.parts.items()])

@@ -1,7 +1,8 @@
 """Operations on observations, which may nest dicts and tuples.
 
 Every leaf of a *batch* is an array with the rows on its first axis. Values that are not numbers
-(text, graphs, sequences) sit in arrays of objects.
+(text, graphs, sequences) sit in arrays of objects. A batch's leaves may be torch tensors; single
+values and indices are never.
 """
 
 from __future__ import annotations
@@ -13,6 +14,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from shieldkit.spaces import tensors
 
 Array = NDArray[Any]
 
@@ -43,21 +46,41 @@ def copy(tree: Any) -> Any:
         return tree
     if kind is np.ndarray and not tree.dtype.hasobject:
         return tree.copy()
-    return map_leaves(copy, tree) if kind is dict or kind is tuple else deepcopy(tree)
+    if kind is dict or kind is tuple:
+        return map_leaves(copy, tree)
+    return tree.detach().clone() if tensors.is_tensor(tree) else deepcopy(tree)
+
+
+def device_of(tree: Any) -> Any:
+    """Return the device of the first tensor in `tree`, or None if it holds none."""
+    if type(tree) is np.ndarray:
+        return None
+    return next((leaf.device for leaf in leaves(tree) if tensors.is_tensor(leaf)), None)
+
+
+def moved(tree: Any, device: Any) -> Any:
+    """Return `tree` with its arrays on a torch device, or in NumPy for None."""
+    if device is None and type(tree) is np.ndarray:
+        return tree
+    return map_leaves(lambda leaf: tensors.moved(leaf, device), tree)
 
 
 def take(batch: Any, rows: Array) -> Any:
     """Return the batch of the rows with these indices."""
     if type(batch) is np.ndarray:
         return batch.take(rows, axis=0)
-    return map_leaves(lambda leaf: leaf.take(rows, axis=0), batch)
+    if tensors.is_tensor(batch):
+        return batch[tensors.beside(rows, batch)]
+    return map_leaves(lambda leaf: take(tensors.as_array(leaf), rows), batch)
 
 
 def row(batch: Any, index: int) -> Any:
     """Return one row as a single value, with scalars as Python numbers."""
     if type(batch) is np.ndarray:
         return batch.item(index) if batch.ndim == 1 else batch[index]
-    return map_leaves(lambda leaf: row(leaf, index), batch)
+    if tensors.is_tensor(batch):
+        return row(tensors.moved(batch[index][None], None), 0)
+    return map_leaves(lambda leaf: row(tensors.as_array(leaf), index), batch)
 
 
 def size(batch: Any) -> int:
@@ -85,11 +108,13 @@ def nan_rows(batch: Any) -> Array | None:
     """Return which rows hold NaN, as bools of shape [B], or None if none does."""
     found = None
     for leaf in [batch] if type(batch) is np.ndarray else leaves(batch):
-        if not has_nan(leaf):
+        if type(leaf) is np.ndarray and not has_nan(leaf):
             continue
-        if leaf.dtype.hasobject:
+        if tensors.kind(leaf) == "O":
             here = np.array([has_nan(item) for item in leaf])
+        elif tensors.kind(leaf) == "f" and (unknown := leaf != leaf).any():
+            here = tensors.moved(unknown.reshape(len(leaf), -1).any(1), None)
         else:
-            here = np.asarray(np.isnan(leaf).reshape(len(leaf), -1).any(axis=1))
+            continue
         found = here if found is None else found | here
     return found

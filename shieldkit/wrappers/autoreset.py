@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from shieldkit.errors import ConfigError
-from shieldkit.spaces import Observations, trees
+from shieldkit.spaces import Observations, tensors, trees
 from shieldkit.spaces.trees import Array
 
 
@@ -47,5 +47,5 @@ def row_info(infos: Mapping[str, Any], row: int) -> dict[str, Any]:
         if isinstance(value, Mapping):
             info[key] = row_info(value, row)
         else:
-            info[key] = value[row] if np.ndim(value) else value
+            info[key] = value[row] if tensors.is_tensor(value) or np.ndim(value) else value
     return info

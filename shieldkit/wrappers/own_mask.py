@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from shieldkit.spaces import DiscreteActions
+from shieldkit.spaces import DiscreteActions, tensors, trees
 from shieldkit.spaces.trees import Array
 
 KEY = "action_mask"
@@ -53,8 +53,8 @@ class VectorMasks:
             return
         masks = np.ones((size, sum(self._actions.sizes)), bool)
         if KEY in infos:
-            present = np.flatnonzero(infos.get(f"_{KEY}", np.ones(size, bool)))
-            masks[present] = self._parse(np.asarray(infos[KEY])[present])
+            present = np.flatnonzero(tensors.moved(infos.get(f"_{KEY}", np.ones(size)), None))
+            masks[present] = self._parse(np.asarray(tensors.moved(infos[KEY], None))[present])
         if fresh is not None and self._from_info is not None:
             masks[~fresh] = self._from_info[~fresh]
         self._from_info = masks
@@ -63,10 +63,10 @@ class VectorMasks:
         if self._from_info is not None:
             return self._from_info
         if self._in_observation:
-            masks = observations[KEY]
+            masks = trees.moved(observations[KEY], None)
             return self._parse(np.hstack(masks) if isinstance(masks, tuple) else masks)
         if self._method is not None:
-            return self._parse(self._method())
+            return self._parse(tensors.moved(self._method(), None))
         if self._by_call:
             return self._parse(self._env.unwrapped.call(METHOD))  # type: ignore[attr-defined]
         return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -30,17 +29,12 @@ class ShieldWrapper(Watching, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         self.shield = recipe.build(env)
         self.decision: Decision | None = None
         self._recipe = recipe
-        self._penalty = 0.0 if self.shield.shadow else recipe.penalty
+        self._penalty = self.penalty
         self._masked = recipe.env_mask and isinstance(self.shield._actions, DiscreteActions)
         self._mask_in_observation = self._masked and own_mask.in_observation(env.observation_space)
         self._mask_method = own_mask.mask_method(env) if self._masked else None
         self._observes = self.shield.observes
         self._mask: Any = None
-
-    @property
-    def violation(self) -> Callable[[Step], Any] | None:
-        """The function that judges whether a step did harm, from `wrap` or from the config."""
-        return self._recipe.violation
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from shieldkit.decision import Decisions
 from shieldkit.errors import InvalidInput
-from shieldkit.spaces import DiscreteActions, trees
+from shieldkit.spaces import DiscreteActions, tensors, trees
 from shieldkit.spaces.numbers import numbers
 from shieldkit.spaces.trees import Array
 from shieldkit.wrappers.autoreset import autoreset_mode, before_reset, row_info
@@ -40,6 +40,7 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
         self.decisions: Decisions | None = None
         self._recipe = recipe
         self._actions = actions = self.shield._actions
+        self._device: Any = None
         self._masks = None
         if recipe.env_mask and isinstance(actions, DiscreteActions):
             self._masks = VectorMasks(env, actions)
@@ -57,7 +58,11 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
         chosen = (options or {}).get("reset_mask")
         self._observation = self._advice = self._proposal = None
         observations, infos = self.env.reset(seed=seed, options=options)
-        fresh = np.ones(self.num_envs, bool) if chosen is None else np.array(chosen, bool)
+        fresh = (
+            np.ones(self.num_envs, bool)
+            if chosen is None
+            else numbers(chosen, None, "reset_mask") != 0
+        )
         if np.ndim(seed) == 0:
             self.shield.reset(fresh, seed=seed)
         else:
@@ -82,32 +87,50 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
         judged = ~idle
         executed, status = self._filter(before, actions, *self._advised(values, metric))
         self._observation = None  # if the step raises, nobody knows where the environments are
-        observations, rewards, terminated, truncated, infos = self.env.step(executed.copy())
+        # An environment takes actions where it keeps its observations.
+        executed, status = trees.moved((executed, status), self._device)
+        observations, rewards, terminated, truncated, infos = self.env.step(trees.copy(executed))
         self._see(observations, infos, None)
-        done = np.logical_or(terminated, truncated)
+        done = np.logical_or(*trees.moved((terminated, truncated), None))
         same_step = self._mode is AutoresetMode.SAME_STEP
         self._ended = np.zeros_like(done) if same_step else done
 
         report = {"status": status, "action": executed}
         try:
             if self._recipe.violation is not None or self.shield.observes:
-                after = self._observation
+                after, paid = (
+                    trees.moved(self._observation, None),
+                    numbers(rewards, None, "rewards"),
+                )
                 if same_step:
                     final = infos.get("final_obs")
                     after = before_reset(self.shield._observations, after, final, done)
                 rows = np.flatnonzero(judged)
                 if self._recipe.violation is not None:
                     steps = before, executed, after, rewards, terminated, truncated
-                    report["violation"] = self._violations(rows, steps, infos)
-                self.shield.observe(trees.take(after, rows), rewards[rows], done[rows])
+                    flagged = self._violations(rows, trees.moved(steps, None), infos)
+                    report["violation"] = tensors.moved(flagged, self._device)
+                self.shield.observe(trees.take(after, rows), paid[rows], done[rows])
         finally:
             if (restarted := done if same_step else idle).any():
                 self.shield.reset(restarted)
-        if self._recipe.penalty and not self.shield.shadow:
-            rewards = np.where(status != 0, rewards - self._recipe.penalty, rewards)
+        if self.penalty:
+            replaced = tensors.beside(status != 0, rewards)
+            lowered = rewards - self.penalty
+            rewards = tensors.namespace(rewards).where(replaced, lowered, rewards)
+        judged = tensors.moved(judged, self._device)
         report |= {f"_{key}": judged for key in report}
         infos = {**infos, "shield": report, "_shield": judged}
         return observations, rewards, terminated, truncated, infos
+
+    def discard_next(self, rows: ArrayLike) -> None:
+        """Say that the environment will discard these rows' next actions, so they go unjudged.
+
+        `rows` has a bool for each. It serves next-step environments whose rows may start empty.
+        """
+        if self._mode is not AutoresetMode.NEXT_STEP:
+            raise InvalidInput("only next-step autoreset discards actions")
+        self._ended = self._ended | (numbers(rows, (self.num_envs,), "rows") != 0)
 
     def action_masks(self) -> Array:
         """Return each row's `ShieldWrapper.action_masks`, [B, choices]."""
@@ -123,16 +146,14 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
         """
         observations = self._current()
         own = self._own_masks()
-        skipped = self._ended & ~np.asarray(ended, bool)
+        skipped = self._ended & ~np.asarray(tensors.moved(ended, None), bool)
         if not skipped.any():
             return self.shield.mask(observations, mask=own)
         rows = np.flatnonzero(~skipped)
         live = self.shield.mask(
             trees.take(observations, rows), mask=None if own is None else own[rows], rows=rows
         )
-        masks = np.ones((self.num_envs, *live.shape[1:]), bool)
-        masks[rows] = live
-        return masks
+        return self._spread(live, rows, np.ones(live.shape[1:], bool))
 
     def close(self, **kwargs: Any) -> None:
         try:
@@ -144,41 +165,51 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
         return None if self._masks is None else self._masks.current(self._observation)
 
     def _see(self, observations: Any, infos: dict[str, Any], fresh: Array | None) -> None:
-        self._observation = self.shield._observations.many(observations, self.num_envs)
+        self._observation = self.shield._observations.many_in_place(observations, self.num_envs)
+        self._device = trees.device_of(observations)
         if self._masks is not None:
             self._masks.update(infos, fresh)
 
     def _filter(self, before: Any, actions: Any, values: Any, metric: Any) -> tuple[Array, Array]:
         """Return every row's action and status."""
         own = self._own_masks()
-        actions = numbers(actions, (self.num_envs, *self._actions.shape), "the actions")
-        self._proposal = actions
+        self._proposal = actions = self._per_row(actions, "the actions")
         if not self._ended.any():
             self.decisions = decisions = self.shield.filter_batch(
                 before, actions, values=values, metric=metric, mask=own
             )
             return decisions.action, decisions.status
         rows = np.flatnonzero(~self._ended)
+        if metric is not None and tensors.as_array(metric).ndim == 3:
+            metric = trees.take(self._per_row(metric, "metric"), rows)
         self.decisions = decisions = self.shield.filter_batch(
             trees.take(before, rows),
-            actions[rows],
-            values=None if values is None else self._per_row(values, rows, "values"),
-            metric=self._per_row(metric, rows, "metric") if np.ndim(metric) == 3 else metric,
+            trees.take(actions, rows),
+            values=None if values is None else trees.take(self._per_row(values, "values"), rows),
+            metric=metric,
             mask=None if own is None else own[rows],
             rows=rows,
         )
         # Some environments validate even the actions that they discard.
-        executed = np.empty(actions.shape, decisions.action.dtype)
-        executed[:] = self._actions.neutral()
-        status = np.zeros(self.num_envs, np.int8)
-        executed[rows], status[rows] = decisions.action, decisions.status
-        return executed, status
+        executed = self._spread(decisions.action, rows, self._actions.neutral())
+        return executed, self._spread(decisions.status, rows, np.zeros((), np.int8))
 
-    def _per_row(self, value: Any, rows: Array, what: str) -> Array:
-        array = numbers(value, None, what)
+    def _per_row(self, value: Any, what: str) -> Array:
+        """Return a copy of something that has a row for each sub-environment."""
+        array: Array = trees.copy(value) if tensors.is_tensor(value) else numbers(value, None, what)
         if array.shape[:1] != (self.num_envs,):
-            raise InvalidInput(f"{what} must have {self.num_envs} rows; received {array.shape}")
-        return array[rows]
+            raise InvalidInput(
+                f"{what} must have {self.num_envs} rows; received shape {tuple(array.shape)}"
+            )
+        return array
+
+    def _spread(self, some: Array, rows: Array, filler: Array) -> Array:
+        """Return an array over all sub-environments: `some` in these rows, `filler` in the rest."""
+        xp, extra = tensors.namespace(some), tensors.beside(filler[None], some)
+        index = np.full(self.num_envs, len(rows))
+        index[rows] = np.arange(len(rows))
+        whole: Array = trees.take(xp.concat([some, extra]), index)
+        return whole
 
     def _violations(self, rows: Array, steps: tuple[Any, ...], infos: dict[str, Any]) -> Array:
         flagged = np.zeros(self.num_envs, bool)

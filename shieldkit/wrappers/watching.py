@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -9,7 +10,9 @@ from numpy.typing import ArrayLike
 
 from shieldkit.errors import InvalidInput
 from shieldkit.pickling import CloudPickled
+from shieldkit.shield import Shield
 from shieldkit.spaces import trees
+from shieldkit.wrappers.recipe import Recipe, Step
 
 
 class ResetNeeded(InvalidInput, gym.error.ResetNeeded):
@@ -20,6 +23,8 @@ class Watching(CloudPickled):
     """The observation that the next action will be judged by, and any advice for that step."""
 
     env: Any
+    shield: Shield
+    _recipe: Recipe
     _observation: Any = None
     _proposal: Any = None
     _advice: tuple[ArrayLike | None, ArrayLike | None] | None = None
@@ -28,6 +33,16 @@ class Watching(CloudPickled):
     def current_observation(self) -> Any:
         """A copy of what the shield sees now, which outer wrappers have not changed."""
         return trees.copy(self._current())
+
+    @property
+    def penalty(self) -> float:
+        """What is subtracted from the reward of a replaced proposal; 0 in shadow mode."""
+        return 0.0 if self.shield.shadow else self._recipe.penalty
+
+    @property
+    def violation(self) -> Callable[[Step], Any] | None:
+        """The function that judges whether a step did harm, from `wrap` or from the config."""
+        return self._recipe.violation
 
     def advise(self, *, values: ArrayLike | None = None, metric: ArrayLike | None = None) -> None:
         """Give the next `step` its `values` or `metric`, past outer wrappers that drop keywords."""

@@ -77,7 +77,10 @@ def test_a_mistake_ends_with_one_line(capsys, arguments, message):
 
 
 def test_the_demo_falls_only_without_its_shield(capsys):
-    scene = figures(capsys, "demo")["cliff"]
+    scene, fleet = figures(capsys, "demo").values()
+    assert fleet["bare"]["crashes"] > 100 and fleet["shielded"]["crashes"] == 0
+    assert fleet["shielded"]["deliveries"] > 100
+    assert "cliff" in Path(scene["report"]).read_text()
     assert scene["bare"]["falls"] > 1000 and scene["shielded"]["falls"] == 0
     assert scene["shielded"]["mean_return"] > -25
     assert scene["shielded"]["interventions"] == len(records(scene["audit"]))

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shieldkit import ConfigError, Context, InvalidInput, LinearConstraint
-from shieldkit.spaces import BoxActions, Observations
+from shieldkit.spaces import BoxActions, Observations, tensors, trees
 from shieldkit.spaces.numbers import numbers
 
 
@@ -21,7 +21,7 @@ class Halfspaces(LinearConstraint):
     Write `Halfspaces(G, h)` with G [m, n] and h [m], or `Halfspaces(fn)` with
     `fn(observations[B]) -> (G[B, m, n], h[B, m])`. A numba-compiled `fn` is compiled when the
     shield is built, for the observation space's dtype and for float64.
-    A row whose h is +inf is off.
+    A plain one gets tensors when the shield is given tensors. A row whose h is +inf is off.
     """
 
     def __init__(
@@ -34,6 +34,8 @@ class Halfspaces(LinearConstraint):
         self.name = name
         self._function = fn if callable(fn) else None
         self._observations: Observations | None = None
+        self.on_device = callable(fn) and not numba.extending.is_jitted(fn)
+        self._device: Any = None  # where the function last worked
         if callable(fn) != (h is None):
             raise ConfigError(f"constraint {name!r} needs either a function, or both G and h")
         if not callable(fn):
@@ -54,11 +56,16 @@ class Halfspaces(LinearConstraint):
         return bound
 
     def halfspaces(self, observations: Any) -> tuple[ArrayLike, ArrayLike]:
-        return self._fixed if self._function is None else self._function(observations)
+        if self._function is None:
+            return self._fixed
+        if self.on_device:
+            self._device = trees.device_of(observations)
+        return self._function(observations)
 
     def explain(self, observation: Any, action: Any) -> str:
         assert self._observations is not None
-        normals, offsets = self.halfspaces(self._observations.lift(observation))
+        observations = trees.moved(self._observations.lift(observation), self._device)
+        normals, offsets = (tensors.moved(part, None) for part in self.halfspaces(observations))
         excess = (np.matmul(normals, action.ravel()) - offsets).ravel()
         row = excess.argmax()
         return f"row {row} of G @ action <= h fails by {excess.item(row):g}"

@@ -6,7 +6,7 @@ import copy
 from typing import Any
 
 from shieldkit import Context, Problem, Projection, Projector, SingleProblem
-from shieldkit.spaces import DiscreteActions
+from shieldkit.spaces import DiscreteActions, tensors, trees
 from shieldkit_plugins.projectors.ranking import best_safe, listed_actions, preferences
 
 
@@ -17,6 +17,7 @@ class Masking(Projector):
     """
 
     name = "masking"
+    on_device = True
     _actions: DiscreteActions
 
     def bind(self, context: Context) -> Masking:
@@ -26,7 +27,7 @@ class Masking(Projector):
 
     def project(self, problem: Problem) -> Projection:
         index, found = best_safe(problem, self._actions, preferences(problem))
-        return Projection(self._actions.every.take(index, axis=0), found)
+        return Projection(trees.take(tensors.beside(self._actions.every, index), index), found)
 
     def project_one(self, problem: SingleProblem) -> tuple[Any, dict[str, Any] | None]:
         if self._actions.shape or not problem.plain:

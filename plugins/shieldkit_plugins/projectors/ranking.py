@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import operator
+
 import numpy as np
 
 from shieldkit import ConfigError, Context, Problem
-from shieldkit.spaces import DiscreteActions
+from shieldkit.spaces import DiscreteActions, tensors, trees
 from shieldkit.spaces.trees import Array
 
 
@@ -28,9 +30,12 @@ def preferences(problem: Problem) -> Array | None:
 
 def changed_axes(problem: Problem, actions: DiscreteActions) -> Array:
     """Return on how many axes each action differs from the proposal, [B, count]."""
-    proposed = (problem.proposals - actions.low).reshape(len(problem), -1)
-    differs = [np.arange(size) != proposed[:, [axis]] for axis, size in enumerate(actions.sizes)]
-    return actions.joint(np.hstack(differs).astype(np.int16), np.add)
+    proposed = problem.proposals.reshape(len(problem), -1)
+    ranges = zip(actions.low.ravel().tolist(), actions.sizes, strict=True)
+    choices = np.concatenate([np.arange(first, first + size) for first, size in ranges])
+    axes = np.repeat(np.arange(len(actions.sizes)), actions.sizes)
+    differs = proposed[:, tensors.beside(axes, proposed)] != tensors.beside(choices, proposed)
+    return actions.joint(tensors.cast(differs, np.int16), operator.add)
 
 
 def best_safe(
@@ -40,15 +45,15 @@ def best_safe(
 
     Ties go to the actions that change the fewest axes, and then to the row's seeded draw.
     """
-    # With actions on the first axis, NumPy reduces across whole rows, which is far quicker.
-    best = np.ascontiguousarray(problem.safe.T)
+    xp = tensors.namespace(problem.safe)
+    # With actions on the first axis, reductions run across whole rows, which is far quicker.
+    best = trees.copy(problem.safe.T)
     keys = [] if preference is None else [preference]
     if len(actions.sizes) > 1:
         keys.append(-changed_axes(problem, actions))
     for key in keys:
-        ranked = np.where(best, key.T, -np.inf)
-        best = best & (ranked == ranked.max(axis=0))
-    counted = best.cumsum(axis=0)
-    drawn = (problem.draws * counted[-1]).astype(np.int64)
-    index = (counted <= drawn).sum(axis=0)
-    return np.minimum(index, actions.count - 1), counted[-1] > 0
+        ranked = xp.where(best, tensors.cast(key, np.float64).T, -np.inf)
+        best = best & (ranked == xp.max(ranked, axis=0))
+    counted = best.cumsum(0)
+    found = counted[-1] > 0
+    return (counted <= problem.draws * counted[-1]).sum(0) * found, found

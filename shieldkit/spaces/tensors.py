@@ -1,0 +1,74 @@
+"""The few things that NumPy arrays and torch tensors do not do alike. Nothing here loads torch.
+
+A *device* is a `torch.device`, or None for NumPy.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+
+def is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def device_of(array: Any) -> Any:
+    return None if type(array) is ndarray or not is_tensor(array) else array.device
+
+
+def namespace(array: Any) -> Any:
+    """Return the array API namespace that works on `array`."""
+    if device_of(array) is None:
+        return np
+    from array_api_compat import torch
+
+    return torch
+
+
+def moved(value: Any, device: Any) -> Any:
+    """Return an array of numbers on `device`, perhaps sharing its memory. Leave anything else."""
+    if type(value) is ndarray:
+        if device is None or value.dtype.kind not in "fiub":
+            return value
+        # A copy, since torch takes neither read-only nor reversed arrays.
+        return sys.modules["torch"].from_numpy(value.copy()).to(device)
+    if not is_tensor(value):
+        return value
+    value = value.detach()
+    if device is not None:
+        return value.to(device)
+    return (value.float() if value.dtype == sys.modules["torch"].bfloat16 else value).cpu().numpy()
+
+
+def beside(value: Any, other: Any) -> Any:
+    """Return `value` where `other` is."""
+    if type(value) is type(other) is ndarray:
+        return value
+    return moved(value, device_of(other))
+
+
+def cast(array: Any, dtype: Any) -> Any:
+    """Return a copy with this NumPy dtype."""
+    if type(array) is ndarray or not is_tensor(array):
+        return array.astype(dtype)
+    return array.to(getattr(sys.modules["torch"], np.dtype(dtype).name), copy=True)
+
+
+def kind(array: Any) -> str:
+    """Return NumPy's letter for the dtype's kind."""
+    if type(array) is ndarray or not is_tensor(array):
+        return str(array.dtype.kind)
+    dtype = array.dtype
+    if dtype == sys.modules["torch"].bool:
+        return "b"
+    return "f" if dtype.is_floating_point else "c" if dtype.is_complex else "i"
+
+
+def as_array(value: Any) -> Any:
+    """Return a tensor as it is, without its gradient, and anything else as a NumPy array."""
+    return np.asarray(value) if device_of(value) is None else value.detach()
