@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shieldkit import ConfigError, NotANumber
+from shieldkit import ConfigError
 from shieldkit.envs.warehouse import Site, motion
 from shieldkit.envs.warehouse.observations import OFFSET, POSITION, VELOCITY
 from shieldkit.spaces.numbers import show
@@ -49,13 +49,11 @@ class WarehouseExpert:
     def __call__(self, observation: ArrayLike) -> Any:
         site = self._site
         batch, single = site.batch(observation)
-        fleets = np.array(site.fleet(batch), np.float64, order="C")
-        if not np.isfinite(fleets).all():
-            raise NotANumber("WarehouseExpert cannot place every taxi: the observation holds NaN")
+        fleets = np.array(site.known_fleet(batch), np.float64, order="C")
         # Each controller plans for the whole fleet, so that two experts on one floor agree.
         thrusts = self._plan(fleets)[:, site.agents]
         if site.has_traffic:
-            thrusts = self._referee.settle(fleets, thrusts)
+            thrusts, _ = self._referee.settle(fleets, thrusts)
         actions = site.actions(thrusts)
         return actions[0] if single else actions
 

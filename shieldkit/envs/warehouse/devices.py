@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from shieldkit.errors import ConfigError
+from shieldkit.spaces import tensors
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
@@ -34,13 +35,10 @@ class Device:
 
     def put(self, array: Any, dtype: Any = None) -> Any:
         """Return an array on this device. It may share memory with the one given."""
-        if self.name is not None and hasattr(array, "detach"):
-            array = array.detach()
-        elif self.name is not None:
-            array = np.array(array)  # torch takes neither read-only nor reversed arrays
-        return self.xp.asarray(array, dtype=dtype, device=self.name)
+        placed = tensors.moved(tensors.as_array(array), self.name)
+        return placed if dtype is None else self.xp.asarray(placed, dtype=dtype)
 
     def get(self, array: Any) -> Array:
         """Return a NumPy array. It may share memory with the one given."""
-        host: Array = array if self.name is None else array.cpu().numpy()
+        host: Array = tensors.moved(array, None)
         return host

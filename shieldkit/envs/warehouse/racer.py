@@ -49,7 +49,7 @@ class Racer:
     def __call__(self, observation: ArrayLike) -> Any:
         site = self._site
         batch, single = site.batch(observation)
-        fleet = site.fleet(batch)
+        fleet = site.known_fleet(batch)
         driven = fleet[:, site.agents].reshape(-1, fleet.shape[2])
         if len(driven) != len(self._cell):
             self._forget(len(driven))

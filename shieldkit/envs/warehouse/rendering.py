@@ -89,14 +89,13 @@ def _picture(site: Site, moment: _Moment) -> Array:
         image[top:bottom, left:right] = COLOURS[colour]
 
     for taxi, centre in enumerate(moment.position):
-        if moment.crashed[taxi]:
-            square(centre, 1.2, "crash")
-            continue
         if moment.blocked[taxi]:
-            square(centre, 1.1, "blocked")
-            for distance in (0.6, 0.7, 0.8, 0.9):  # a stub that points the way of the proposal
-                square(centre + distance * moment.proposed[taxi], 0.25, "blocked")
-        square(centre, 0.8, "taxi" if taxi in site.driven else "traffic")
+            square(centre, 1, "blocked")
+        own = "taxi" if taxi in site.driven else "traffic"
+        square(centre, 0.75, "crash" if moment.crashed[taxi] else own)
         if moment.loaded[taxi]:
-            square(centre, 0.35, "load")
+            square(centre, 0.3, "load")
+    for taxi in np.flatnonzero(moment.blocked):
+        for distance in (0.5, 0.6, 0.7):  # a stub that points the way of the proposal
+            square(moment.position[taxi] + distance * moment.proposed[taxi], 0.25, "blocked")
     return image

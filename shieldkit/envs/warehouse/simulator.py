@@ -18,6 +18,7 @@ from shieldkit.envs.warehouse.settings import Settings
 from shieldkit.envs.warehouse.site import Site, require_count
 from shieldkit.envs.warehouse.starts import random_cells
 from shieldkit.errors import ComponentError, ConfigError, InvalidInput, blame
+from shieldkit.spaces import tensors
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
@@ -98,12 +99,12 @@ class Simulator:
         if array.shape != shape:
             raise InvalidInput(f"actions must have shape {shape}; received {tuple(array.shape)}")
         if site.control == "discrete":
-            if xp.isdtype(array.dtype, "integral"):
+            if tensors.kind(array) in "iu":
                 index = xp.reshape(xp.astype(array, xp.int64, copy=False), (-1,))
                 if not xp.count_nonzero(index // len(motion.ACTIONS)):
                     return xp.reshape(xp.take(self._thrusts, index, axis=1), (2, self.size, -1))
             raise InvalidInput(f"actions must be integers from 0 to 8; received {show(actions)}")
-        if not xp.isdtype(array.dtype, ("real floating", "integral")) or xp.any(xp.isnan(array)):
+        if tensors.kind(array) not in "fiu" or xp.any(xp.isnan(array)):
             raise InvalidInput(f"thrusters must be numbers from 0 to 1; received {show(actions)}")
         thrusters = xp.astype(xp.minimum(xp.maximum(array, self._zero), self._one), xp.float32)
         thrust = motion.net_thrust(xp, xp.reshape(thrusters, (self.size, -1, 4)))

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from shieldkit.envs.warehouse import motion, observations
 from shieldkit.envs.warehouse.floors import Floor
 from shieldkit.envs.warehouse.observations import ANNOUNCED, POSITION, VELOCITY
-from shieldkit.errors import ConfigError, InvalidInput, suggest
+from shieldkit.errors import ConfigError, InvalidInput, NotANumber, suggest
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
@@ -50,16 +50,12 @@ class Site:
     @staticmethod
     def of(env: Any) -> Site:
         """Return the site of a warehouse, wrapped or vectorised in any way. A site is its own."""
-        inner = getattr(env, "unwrapped", env)
-        found = getattr(inner, "site", inner)
-        if isinstance(found, VectorEnv) and hasattr(found, "get_attr"):
-            first, *others = found.get_attr("site")
-            if any(other != first for other in others):
-                raise ConfigError("the sub-environments differ; give each its own shield")
-            found = first
-        if not isinstance(found, Site):
+        found = sites_of(env)
+        if not found:
             raise ConfigError(f"expected a shieldkit/Warehouse-v0 environment; received {env!r}")
-        return found
+        if any(site != found[0] for site in found):
+            raise ConfigError("the sub-environments differ; give each its own shield")
+        return found[0]
 
     @cached_property
     def agents(self) -> slice:
@@ -106,6 +102,13 @@ class Site:
     def fleet(self, batch: Array) -> Array:
         """Return each taxi's features, [B, taxis, features], from either kind of observation."""
         return observations.decode(self, batch)
+
+    def known_fleet(self, batch: Array) -> Array:
+        """As `fleet`, for a controller, which can do nothing with a taxi that it cannot place."""
+        fleet = self.fleet(batch)
+        if not np.isfinite(fleet).all():
+            raise NotANumber("the warehouse observation lacks a taxi, or holds NaN or infinity")
+        return fleet
 
     def thrusts(self, actions: Array) -> Array:
         """Return the thrust (down, right) that actions give each driven taxi, [B, driven, 2]."""
@@ -155,6 +158,16 @@ class Site:
             cells.append(motion.nearest_cell(np, position))
             velocity, thrusts = after, motion.braking(after)
         return np.concatenate(cells, axis=1)
+
+
+def sites_of(env: Any) -> list[Site]:
+    """Return the site of each warehouse in an environment, if it holds any."""
+    inner = getattr(env, "unwrapped", env)
+    found = [getattr(inner, "site", inner)]
+    is_stack = isinstance(inner, VectorEnv) and hasattr(inner, "call")
+    if is_stack and all(inner.call("has_wrapper_attr", "site")):  # type: ignore[attr-defined]
+        found = inner.call("site")  # type: ignore[attr-defined]
+    return [site for site in found if isinstance(site, Site)]
 
 
 def require_choice(option: str, value: Any, choices: tuple[str, ...]) -> None:

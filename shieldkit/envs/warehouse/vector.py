@@ -59,7 +59,8 @@ class WarehouseVectorEnv(VectorEnv[Any, Any, Any]):
         super().reset(seed=seed)
         options = dict(options or {})
         everything = np.ones(self.num_envs, bool)
-        chosen = numbers(options.pop("reset_mask", everything), everything.shape, "reset_mask") > 0
+        mask = self._device.get(options.pop("reset_mask", everything))
+        chosen = numbers(mask, everything.shape, "reset_mask") > 0
         if self._live is None and not chosen.all():
             raise gym.error.ResetNeeded("the first reset() must reset every row")
         simulator, fresh = self._simulator, self._device.put(chosen)
@@ -98,7 +99,7 @@ class WarehouseVectorEnv(VectorEnv[Any, Any, Any]):
 
     def mark_proposal(self, actions: Any) -> None:
         """Say what was proposed for the last step, so that `render` marks the blocked moves."""
-        self._proposals = self._device.get(self._device.put(actions))
+        self._proposals = np.asarray(self._device.get(actions))
 
     def render(self) -> Any:
         if self.render_mode is None:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from shieldkit import ConfigError, Constraint, Context, Projector
 from shieldkit.envs.warehouse import ACTIONS, Site
 from shieldkit.envs.warehouse.observations import POSITION
+from shieldkit.envs.warehouse.site import sites_of
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.clearance.claims import CLEAR, EDGE, RACK, UNKNOWN
 from shieldkit_plugins.constraints.clearance.projector import RightOfWay
@@ -52,14 +53,13 @@ class Clearance(Constraint):
                 f"actions {site.action_shape}; build it from this environment, and put wrappers "
                 "that change either outside the shield"
             )
-        own = getattr(getattr(context.env, "unwrapped", None), "site", site)
-        if own != site:
+        if any(own != site for own in sites_of(context.env)):
             raise ConfigError(f"{label} was built for another warehouse; build it from this one")
         self._referee.warm()
         return self
 
     def projector(self) -> Projector:
-        return RightOfWay(self._referee)
+        return RightOfWay(self._referee, exact=type(self).cost is Clearance.cost)
 
     def cost(self, observations: Any, actions: Array) -> Array:
         found = self._referee.obstacles(self.site.fleet(observations), self.site.thrusts(actions))

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
-from shieldkit import Context, Problem, Projection, Projector
+from shieldkit import Context, Problem, Projection, Projector, SingleProblem
 from shieldkit.envs.warehouse import motion
+from shieldkit.spaces import DiscreteActions
+from shieldkit.spaces.discrete import MAX_JOINT_ACTIONS
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.clearance.referee import Referee
 from shieldkit_plugins.projectors.masking import Masking
@@ -22,15 +25,19 @@ class RightOfWay(Projector):
 
     If another constraint rejects the result, it searches taxi by taxi, asking the shield about each
     trial: first for any action that is accepted, and from there back toward the proposal.
+
+    Args:
+        exact: Whether the constraint that brings it asks no more than the referee does.
     """
 
     name = "right_of_way"
 
-    def __init__(self, referee: Referee) -> None:
+    def __init__(self, referee: Referee, exact: bool) -> None:
+        self._exact = exact
         self._referee, self._site = referee, referee.site
         self._agents: list[int] = (referee.order - self._site.driven.start).tolist()
-        self._context: Context | None = None
-        self._ranked = False
+        self._masking: Projector | None = None
+        self._alone = False
         if self._site.control == "discrete":
             self._options = np.arange(len(motion.ACTIONS))[:, None]
         else:
@@ -40,34 +47,43 @@ class RightOfWay(Projector):
 
     def bind(self, context: Context) -> RightOfWay:
         bound = copy.copy(self)
-        bound._context = Context(context.observations, context.actions)
-        bound._ranked = self._site.control == "discrete" and len(self._agents) == 1
+        actions = context.actions
+        if isinstance(actions, DiscreteActions) and actions.count <= MAX_JOINT_ACTIONS:
+            bound._masking = Masking().bind(context)
+        # Where the referee's word is the only one, there is no need to ask the shield.
+        bound._alone = self._exact and len(context.constraints) == 1
         return bound
 
     def project(self, problem: Problem) -> Projection:
-        site = self._site
-        if problem.values is not None or (self._ranked and problem.risks() is not None):
-            assert self._context is not None
-            return Masking().bind(self._context).project(problem)
-        wanted = self._by_taxi(problem.proposals)
+        if self._masking is not None and (
+            problem.values is not None or (len(self._agents) == 1 and problem.risks() is not None)
+        ):
+            return self._masking.project(problem)
+        wanted, actions, found = self._settle(problem.observations, problem.proposals)
+        if problem.masked or not self._alone:
+            found = problem.is_safe(self._joint(actions))
+            if len(rest := np.flatnonzero(~found)):
+                part = problem.take(rest)
+                actions[rest], found[rest] = self._search(part, actions[rest], wanted[rest])
+        return Projection(self._joint(actions), found)
+
+    def project_one(self, problem: SingleProblem) -> tuple[Any, dict[str, Any] | None]:
+        if problem.masked or not (self._alone and problem.plain):
+            return super().project_one(problem)
+        _, actions, found = self._settle(problem.observation[None], np.array([problem.proposal]))
+        return self._joint(actions)[0] if found[0] else None, None
+
+    def _settle(self, observations: Array, proposals: Array) -> tuple[Array, Array, Array]:
+        """Return the proposals within bounds, the referee's actions, and which rows are clear."""
+        site, wanted = self._site, self._by_taxi(proposals)
         if site.control == "continuous":
             wanted = wanted.clip(0, 1).astype(np.float32)
         asked = site.thrusts(wanted)
-        thrusts = self._referee.settle(site.fleet(problem.observations), asked)
-        differs = thrusts != asked
-        # Up and down are one axis's thrusters. What is not changed is kept bit for bit.
-        changed = (
-            differs.repeat(2, axis=2)
-            if wanted.shape[2] > 1
-            else differs[..., :1] | differs[..., 1:]
-        )
-        actions = np.where(changed, self._by_taxi(site.actions(thrusts)), wanted)
-        found = problem.is_safe(self._joint(actions))
-        if len(rest := np.flatnonzero(~found)):
-            actions[rest], found[rest] = self._search(
-                problem.take(rest), actions[rest], wanted[rest]
-            )
-        return Projection(self._joint(actions), found)
+        thrusts, clear = self._referee.settle(site.fleet(observations), asked)
+        actions = self._by_taxi(site.actions(thrusts))
+        if site.control == "continuous":  # an axis that is not changed keeps its two thrusters
+            actions = np.where((thrusts != asked).repeat(2, axis=2), actions, wanted)
+        return wanted, actions, clear
 
     def _by_taxi(self, actions: Array) -> Array:
         """Return actions as [B, driven, 1 or 4]."""

@@ -64,12 +64,13 @@ class Referee:
         """
         return self._run(fleets, thrusts, self._levels[:0])[1]
 
-    def settle(self, fleets: Array, thrusts: Array) -> Array:
-        """Return the thrusts [B, driven, 2], with the refused ones replaced.
+    def settle(self, fleets: Array, thrusts: Array) -> tuple[Array, Array]:
+        """Return the thrusts [B, driven, 2], refused ones replaced, and which rows are clear.
 
         A taxi that has no clear thrust brakes.
         """
-        return self._run(fleets, thrusts, self._levels)[0]
+        settled, found = self._run(fleets, thrusts, self._levels)
+        return settled, np.asarray((found == CLEAR).all(axis=1))
 
     def _run(self, fleets: Array, thrusts: Array, levels: Array) -> tuple[Array, Array]:
         fleets, thrusts = (np.array(part, np.float64, order="C") for part in (fleets, thrusts))
@@ -107,8 +108,9 @@ def _settle(
                 grant(claim, taxi, work)
         for taxi in order:
             agent = taxi - physics.first
-            if levels.shape[0] and found[row, agent] != CLEAR:
-                _replace(fleet, taxi, thrusts[row, agent], levels, totals, physics, work)
+            if len(levels) and found[row, agent] != CLEAR:
+                replaced = _replace(fleet, taxi, thrusts[row, agent], levels, totals, physics, work)
+                found[row, agent] = CLEAR if replaced else found[row, agent]
 
 
 @inner
@@ -120,8 +122,8 @@ def _replace(
     totals: Array,
     physics: Physics,
     work: Workspace,
-) -> None:
-    """Overwrite a thrust with the nearest whose claim is clear, and grant that claim."""
+) -> bool:
+    """Overwrite a thrust with the nearest whose claim is clear, and grant it, if there is one."""
     proposed = thrust[0], thrust[1]
     brake = clamp(-fleet[taxi, 2], -1.0, 1.0), clamp(-fleet[taxi, 3], -1.0, 1.0)
     thrust[0], thrust[1], least = brake[0], brake[1], np.inf
@@ -139,3 +141,4 @@ def _replace(
                 if obstacle(claim, taxi, totals, work) == CLEAR:
                     thrust[0], thrust[1], least = down, right, cost
                     grant(claim, taxi, work)
+    return least < np.inf
