@@ -17,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import shieldkit as sk
 from benchmarks import mixing_tank
+from benchmarks.learned_linear_quality import Hostile
 from benchmarks.timing import latencies, machine, side_by_side
 from examples.learned_ball import follow, walls
 from shieldkit_plugins import Halfspaces, LearnedLinear
@@ -43,10 +44,15 @@ def decisions(label, log, constraint):
     for wanted in (sk.Status.PASSED, sk.Status.CORRECTED):
         rows = np.resize(np.flatnonzero(status == wanted), 300)
         cases = list(zip(log.observations[rows], actions[rows], strict=True))
-        median, p99 = latencies({"filter": shield.filter}, cases)["filter"]
+        median, _, p99 = latencies({"filter": shield.filter}, cases)["filter"]
         row += f"{median:9.1f} ({p99:5.1f})"
     batch = partial(shield.filter_batch, log.observations[:BATCH], actions[:BATCH])
     print(f"{row}{BATCH / side_by_side({'batch': batch})['batch'] / 1e6:12.2f}")
+
+
+def at_the_limits(env, constraint):
+    """Return a log of states in which about half of all actions are unsafe."""
+    return sk.record(sk.wrap(env, [constraint]), Hostile(env.action_space, 0), BATCH)
 
 
 def speed_limit(observations):
@@ -88,6 +94,8 @@ def main():
     choices = timed("fit CartPole's speed (networks)", lambda: LearnedLinear.fit(pole, speed_limit))
     table = timed("fit CliffWalking (table)", lambda: LearnedLinear.fit(cliff, top_row))
 
+    ball = at_the_limits(gym.make("shieldkit/Ball-v0"), linear)
+    tank = at_the_limits(mixing_tank.MixingTank(), network)
     print(f"\n{'µs: median (p99)':<28}{'passed':>17}{'corrected':>17}{'batch, M/s':>12}")
     decisions("ball, by hand", ball, Halfspaces(lambda x: (NORMALS, -walls(x))))
     decisions("ball, learned", ball, linear)

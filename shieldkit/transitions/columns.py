@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -21,6 +22,8 @@ MAX_BYTES = 2**30
 #: The header must be among this many lines at the top of a file.
 MAX_TITLE_LINES = 100
 _SEPARATORS = ",;\t|"
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_ISO = "an ISO date such as 2024-03-01 10:00:00"
 _WORDS = {"true": "1", "false": "0", "": "nan"}
 
 
@@ -35,11 +38,11 @@ class Columns:
     def __len__(self) -> int:
         return len(next(iter(self.cells.values())))
 
-    def numbers(self, name: str, rows: Array) -> Array:
+    def numbers(self, name: str, rows: Array, expected: str = "a plain number") -> Array:
         """Return these rows of a column as finite numbers."""
         values = self.cells[name][rows]
         if values.dtype.kind not in "fiub":
-            values = self._parse(name, rows, [str(cell) for cell in values.tolist()])
+            values = self._parse(name, rows, list(map(str, values.tolist())), expected)
         if not (finite := np.isfinite(values)).all():
             remedy = "fill it in, or end the episode before it"
             self.refuse(name, rows[finite.argmin()], f"is not a finite number; {remedy}")
@@ -59,38 +62,37 @@ class Columns:
         cells, rows = self.cells[name], np.arange(len(self))
         if cells.dtype.kind in "mM" and not np.isnat(cells).any():
             return np.asarray((cells - cells[0]) / np.timedelta64(1, "s"))
-        try:
-            start = datetime.fromisoformat(first := str(cells[0]).strip())
-        except ValueError:
-            return self.numbers(name, rows).astype(np.float64)
-        if first.isdigit():
-            return self.numbers(name, rows).astype(np.float64)
+        if not _DATE.match(first := str(cells[0]).strip()):
+            return self.numbers(name, rows, f"a number or {_ISO}").astype(np.float64)
         elapsed: list[timedelta] = []
         try:
+            start = datetime.fromisoformat(first)
             elapsed.extend(datetime.fromisoformat(str(cell).strip()) - start for cell in cells)
         except (ValueError, TypeError):
-            self.refuse(name, len(elapsed), "is not an ISO date like the first row's")
+            self.refuse(name, len(elapsed), f"is not {_ISO}, in the form of the first row")
         return np.array([span.total_seconds() for span in elapsed])
 
     def refuse(self, name: str, row: int, complaint: str) -> NoReturn:
         where = f"row {row}" if self.lines is None else f"line {self.lines[row]}"
         raise InvalidInput(f"{where}, column {name!r}: {show(self.cells[name][row])} {complaint}")
 
-    def _parse(self, name: str, rows: Array, texts: list[str]) -> Array:
+    def _parse(self, name: str, rows: Array, texts: list[str], expected: str) -> Array:
         if self.decimal == ",":  # swapped, so that a thousands mark fails to parse
             swap = str.maketrans(",.", ".,")
             texts = [text.translate(swap) for text in texts]
         try:
-            values = np.array(texts, np.float64)
+            values = np.fromiter(map(float, texts), np.float64, len(texts))
         except ValueError:
             values = np.empty(len(texts))
             for index, text in enumerate(texts):
                 try:
-                    values[index] = float(_WORDS.get(text.strip().lower(), text))
+                    values[index] = float(
+                        _WORDS.get(text.strip().lower(), text.replace("\N{MINUS SIGN}", "-"))
+                    )
                 except ValueError:
                     other = "," if self.decimal == "." else "."
                     hint = f"; if {other!r} is the decimal mark, set decimal to it" * ("," in text)
-                    self.refuse(name, rows[index], f"is not a plain number{hint}")
+                    self.refuse(name, rows[index], f"is not {expected}{hint}")
         # As in a data frame, a column is of integers if none of its cells has a decimal mark.
         whole = (np.abs(values) < 2**53).all() and (values == np.floor(values)).all()
         return values.astype(np.int64) if whole and not any("." in t for t in texts) else values
@@ -110,21 +112,37 @@ def read_columns(table: Any, names: Sequence[str], decimal: str) -> Columns:
         raise InvalidInput(
             f"a table must be a data frame, a dict of columns or a path; received {show(table)}"
         )
-    _require_once(names, present)
-    cells = {name: np.asarray(table[name]) for name in names}
+    places = zip(names, _places(names, present), strict=True)
+    cells = {name: np.asarray(table[present[place]]) for name, place in places}
     shapes = {name: column.shape for name, column in cells.items()}
     if len(set(shapes.values())) > 1 or cells[names[0]].ndim != 1:
         raise InvalidInput(f"columns must be flat and equally long; received shapes {shapes}")
     return Columns(cells, decimal)
 
 
-def _require_once(names: Sequence[str], present: Sequence[Any]) -> None:
-    for name in names:
-        if name not in present:
-            hint = suggest(str(name), map(str, present[:50]))
-            raise InvalidInput(f"there is no column {name!r}; {hint}")
-        if present.count(name) > 1:
-            raise InvalidInput(f"more than one column is named {name!r}; rename the others")
+def _places(names: Sequence[str], present: Sequence[Any]) -> list[int]:
+    places = [_place(name, present) for name in names]
+    for name, place in zip(names, places, strict=True):
+        if places.count(place) > 1 and name != present[place]:
+            raise InvalidInput(f"there is no column {name!r} besides {present[place]!r}")
+    return places
+
+
+def _place(name: str, present: Sequence[Any]) -> int:
+    """Return the index of a column. Case counts only where it tells two columns apart."""
+    places = [i for i, label in enumerate(present) if label == name] or [
+        i for i, label in enumerate(present) if _folded(label) == _folded(name)
+    ]
+    if not places:
+        hint = suggest(str(name), map(str, present[:200]))
+        raise InvalidInput(f"there is no column {name!r}; {hint}")
+    if len(places) > 1:
+        raise InvalidInput(f"more than one column is named {name!r}; rename the others")
+    return places[0]
+
+
+def _folded(label: Any) -> str:
+    return str(label).strip().casefold()
 
 
 def _read_csv(path: Path, names: Sequence[str], decimal: str) -> Columns:
@@ -134,17 +152,17 @@ def _read_csv(path: Path, names: Sequence[str], decimal: str) -> Columns:
         with path.open(encoding="utf-8-sig", newline="") as file:
             separator, top = _find_header(file, names)
             file.seek(0)
-            lines, rows = [], []
+            lines, flat = [], []
             for line, row in _rows(file, separator, top, names):
                 lines.append(line)
-                rows.append(row)
+                flat.extend(row)
     except OSError as error:
         raise InvalidInput(f"cannot read it: {error.strerror}") from error
     except UnicodeDecodeError:
         raise InvalidInput("it is not UTF-8 text; save it as CSV in UTF-8") from None
     except csv.Error as error:
         raise InvalidInput(f"it is not valid CSV: {error}") from None
-    cells = np.array(rows, object).reshape(len(rows), len(names))
+    cells = np.array(flat, object).reshape(len(lines), len(names))
     return Columns(dict(zip(names, cells.T, strict=True)), decimal, lines)
 
 
@@ -159,7 +177,8 @@ def _find_header(file: TextIO, names: Sequence[str]) -> tuple[str, int]:
     if not "".join(top).strip():
         raise InvalidInput("it is empty")
     options = [(mark, index) for index, line in enumerate(top) if line for mark in _SEPARATORS]
-    return max(options, key=lambda at: len(set(names) & set(_split(top[at[1]], at[0]))))
+    wanted = set(map(_folded, names))
+    return max(options, key=lambda at: len(wanted & set(map(_folded, _split(top[at[1]], at[0])))))
 
 
 def _rows(
@@ -168,8 +187,7 @@ def _rows(
     for _ in range(top):
         file.readline()
     header = _split(file.readline(), separator)
-    _require_once(names, header)
-    places = [header.index(name) for name in names]
+    places = _places(names, header)
     reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
     for row in reader:
         line = top + 1 + reader.line_num

@@ -9,7 +9,6 @@ import numpy as np
 from gymnasium import spaces
 
 from shieldkit.errors import InvalidInput
-from shieldkit.spaces import observation_set, trees
 from shieldkit.spaces.numbers import numbers, outside, show
 from shieldkit.spaces.trees import Array
 
@@ -76,7 +75,16 @@ def require_numeric(space: Space, what: str) -> None:
 def conform(values: Any, space: Space, size: int, what: str) -> Any:
     """Return a read-only copy of `size` finite values, shaped as the space says."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        values = observation_set(space, what).many(values, size)
+        keys = [key for key, _ in _parts(space)]
+        if isinstance(space, spaces.Dict):
+            if not isinstance(values, Mapping) or set(values) != set(keys):
+                raise InvalidInput(
+                    f"{what} must be a dict with keys {keys}; received {show(values)}"
+                )
+        elif not isinstance(values, tuple) or len(values) != len(keys):
+            raise InvalidInput(
+                f"{what} must be a tuple of {len(keys)} arrays; received {show(values)}"
+            )
         parts = {k: conform(values[k], part, size, f"{what}[{k!r}]") for k, part in _parts(space)}
         return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
     array, shape = numbers(values, None, what), (size, *(space.shape or ()))
@@ -119,10 +127,11 @@ def concatenate(batches: list[Any]) -> Any:
 
 
 def _leafwise(join: Any, values: list[Any]) -> Any:
-    if not isinstance(values[0], dict | tuple):
-        return join(values)
-    columns = iter(zip(*map(trees.leaves, values), strict=True))
-    return trees.map_leaves(lambda _: join(next(columns)), values[0])
+    if isinstance(values[0], dict):
+        return {key: _leafwise(join, [value[key] for value in values]) for key in values[0]}
+    if isinstance(values[0], tuple):
+        return tuple(_leafwise(join, list(parts)) for parts in zip(*values, strict=True))
+    return join(values)
 
 
 def from_leaves(space: Space, leaves: Any) -> Any:

@@ -176,7 +176,7 @@ class Transitions:
     def __repr__(self) -> str:
         return f"Transitions({len(self):,} steps in {self.episode_count:,} episodes)"
 
-    def _spaces(self) -> dict[str, Space]:
+    def _spaces(self) -> dict[str, Any]:
         return {"observation_space": self.observation_space, "action_space": self.action_space}
 
     def _require_actions_in_bounds(self) -> None:

@@ -49,6 +49,7 @@ def read(path: str | os.PathLike[str], fields: Sequence[str]) -> dict[str, Any]:
     """Return the arguments of `Transitions` that a file holds."""
     try:
         with Path(path).expanduser().open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+            assert arrays.zip is not None
             if sum(entry.file_size for entry in arrays.zip.infolist()) > MAX_BYTES:
                 raise InvalidInput(f"it unpacks to more than the limit of {MAX_BYTES >> 30} GiB")
             return _arguments(arrays, fields)

@@ -38,6 +38,12 @@ def test_joining_and_selecting_keep_episodes_apart():
         log + sk.Transitions(**LINE, action_space=spaces.Discrete(5))
 
 
+def test_dict_observations_are_joined_by_key_and_not_by_order():
+    parts = {"a": [1.0], "b": [2.0]}
+    first, second = (sk.Transitions(o, [0], o) for o in (parts, dict(reversed(parts.items()))))
+    assert (first + second).observations["a"].tolist() == [[1], [1]]
+
+
 def test_a_log_owns_its_arrays():
     actions = np.array([0.5, 1, 0, 1])
     log = sk.Transitions(**LINE | {"actions": actions})
@@ -52,6 +58,7 @@ def test_a_log_owns_its_arrays():
     [
         ({"observations": [0.0, 1, 2]}, r"observations must have shape \(4, 1\)"),
         ({"observations": [0, 1, np.nan, 3]}, "must be finite.* row 2"),
+        ({"observation_space": spaces.Dict(x=spaces.Discrete(9))}, "a dict with keys"),
         ({"actions": []}, "one row for each step"),
         ({"actions": list("abab")}, "must be numbers"),
         ({"action_space": spaces.Discrete(2, start=1)}, "must be in Discrete.* row 0"),

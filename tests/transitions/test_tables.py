@@ -64,6 +64,7 @@ def test_rows_may_hold_their_own_outcome():
         CSV,
         "\ufeff" + CSV.replace("\n", "\r\n"),
         CSV.replace(",", ";"),
+        CSV.upper().replace("-", "\N{MINUS SIGN}"),
         CSV.replace(",", "\t"),
         CSV.replace(",", " , "),
         "Rig 4, night shift\n\n" + CSV.replace("b,0", ",,,\n\nb,0"),
@@ -94,6 +95,7 @@ def test_a_decimal_comma_is_asked_for_and_never_guessed(tmp_path):
         ("run,t,x,u\n", "no rows"),
         ("run,t,x,u\na,0,1,1\n", "holds no step"),
         ("", "it is empty"),
+        (CSV.replace("a,0", "a,01/03/2024"), "line 2, column 't': .* or an ISO date"),
         (CSV + "é", "not UTF-8"),
     ],
 )

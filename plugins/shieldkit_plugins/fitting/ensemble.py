@@ -102,4 +102,4 @@ class Ensemble:
     def _initial(self, rows: int, columns: int, fan_in: int) -> torch.Tensor:
         shape = self._members, rows, columns
         drawn = torch.rand(shape, generator=self._generator, dtype=torch.float32, device="cpu")
-        return ((2 * drawn - 1) / fan_in**0.5).to(self._device).requires_grad_()
+        return drawn.mul(2).sub(1).div(fan_in**0.5).to(self._device).requires_grad_()

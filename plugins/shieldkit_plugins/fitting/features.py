@@ -15,7 +15,8 @@ def observation_features(space: spaces.Space[Any], observations: Any) -> Array:
     """Return [B, features] in float64. `Discrete` parts are one-hot, and the rest is flattened."""
     if type(space) is not spaces.Box:  # asked first, because a decision waits for this
         if isinstance(space, spaces.Discrete):
-            return (observations[:, None] == np.arange(space.n) + space.start).astype(np.float64)
+            states = np.arange(space.n) + space.start
+            return np.asarray(observations[:, None] == states, np.float64)
         if isinstance(space, spaces.Dict | spaces.Tuple):
             keys: Any = space.keys() if isinstance(space, spaces.Dict) else range(len(space))
             return np.hstack([observation_features(space[key], observations[key]) for key in keys])

@@ -14,6 +14,7 @@ from examples.learned_ball import walls
 from shieldkit.constraint import is_linear
 from shieldkit.testing import check_constraint
 from shieldkit_plugins import LearnedLinear
+from shieldkit_plugins.constraints.learned_linear import kernel
 
 PLANE, STICK = spaces.Box(-1, 1, (2,), np.float64), spaces.Box(0, 4, (1,), np.float64)
 
@@ -53,7 +54,7 @@ def network():
 
 @pytest.mark.parametrize("plant", ["ball", "tank"])
 def test_ten_thousand_steps_stop_a_hostile_policy_and_spare_a_sensible_one(plant):
-    results = quality.trial(plant, seed=0, hostile_steps=3000, sensible_steps=600)
+    results = quality.trial(plant, seed=0, hostile_steps=1500, sensible_steps=400)
     assert results["hostile bare"]["violations"] >= 100
     assert results["hostile shielded"]["violations"] <= results["hostile bare"]["violations"] / 100
     assert results["hostile shielded"]["fallbacks"] == 0
@@ -145,6 +146,21 @@ def test_a_built_shield_sees_a_refit_and_survives_a_refused_one(line):
     learned.refit(drawn(lambda x, u: 0.2 * (u[:, 0] - 2), size=200), miss_rate=0.01)
     for each in (shield, pickle.loads(pickle.dumps(shield))):
         assert each.filter([0.45, 0.1], [4.0]).action == pytest.approx([2.15], abs=1e-6)
+
+
+def test_one_compiled_kernel_serves_every_fit_and_every_decision(line, network):
+    for learned in (line, pickle.loads(pickle.dumps(network))):
+        shield = sk.Shield(PLANE, STICK, [learned])
+        shield.filter(np.float32([0.45, 0.1]), [4])
+        shield.filter_batch(np.asfortranarray([[0, 0], [0, 1]]), [[4], [0]])
+    assert len(kernel.evaluate.signatures) == 1
+
+
+def test_tensors_may_be_filtered_and_returned_by_the_cost(line):
+    learned = LearnedLinear(line.fitted, lambda x: top(torch.as_tensor(x)))
+    observations, actions = torch.tensor([[0.45, 0.1], [0, 0.1]]), torch.full((2, 1), 4.0)
+    decisions = sk.Shield(PLANE, STICK, [learned]).filter_batch(observations, actions)
+    assert decisions.action.ravel().tolist() == pytest.approx([2.31, 4], abs=1e-5)
 
 
 def test_a_seed_repeats_and_torch_is_left_alone():

@@ -77,7 +77,7 @@ class _FromGains(Bound):
         """Return G [B, k, n] and h [B, k], over the features of the action."""
         fit = self.source.fitted
         features = observation_features(fit.observation_space, observations)
-        now = np.ascontiguousarray(signals(self.source.signal, observations))
+        now = signals(self.source.signal, observations)
         return self._evaluate(features, now, *fit.model)
 
 
@@ -165,4 +165,5 @@ class TableBound(Bound):
     def cost_all(self, observations: Any) -> Array:
         if self._fit is not self.source.fitted:
             self._prepare()
-        return self._costs.take(observations - self._first, axis=0)
+        costs: Array = self._costs.take(observations - self._first, axis=0)
+        return costs

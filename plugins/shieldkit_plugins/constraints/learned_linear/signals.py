@@ -10,7 +10,7 @@ import numpy as np
 from shieldkit import InvalidInput
 from shieldkit.errors import blame
 from shieldkit.pipeline.checks import returned_numbers
-from shieldkit.spaces import trees
+from shieldkit.spaces import tensors, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
@@ -20,12 +20,16 @@ _LABEL = "the cost function, which takes a batch of observations,"
 
 
 def signals(cost: Cost, observations: Any) -> Array:
-    """Return the signals [B, k] in float64. The function may edit `observations`."""
+    """Return the signals [B, k] in a new float64 array. The function may edit `observations`."""
     size = trees.size(observations)
     try:
-        values = returned_numbers(cost(observations), (size,), _LABEL)
+        values: Array = cost(observations)
+        usual = type(values) is np.ndarray and values.dtype.kind == "f" and values.ndim in (1, 2)
+        if not usual or len(values) != size:
+            values = tensors.moved(returned_numbers(values, (size,), _LABEL), None)
     except Exception as error:
         raise blame(_LABEL, error)  # noqa: B904 (`blame` sets the cause)
+    values = values.astype(np.float64, order="C")
     return values if values.ndim == 2 else values[:, None]
 
 
