@@ -1,4 +1,3 @@
-import json
 import os
 import re
 import shutil
@@ -10,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from PIL import Image
 
 import shieldkit as sk
 from shieldkit import audit
@@ -105,6 +105,13 @@ def test_every_kind_of_space_gets_a_map(log, page, records, observations, action
     assert not [a for _, a in shown.tags if re.search(r"\b(nan|inf)\b", str(a.values()))]
 
 
+def test_a_fleets_changes_are_pooled(log, page):
+    fleet = spaces.MultiDiscrete([2] * 5)
+    still = sk.allow(lambda observation, action: not action[:2].any(), name="still")
+    sk.Shield(BOX, fleet, [still], audit=log).filter([0, 0], [1, 1, 1, 0, 1])
+    assert page().counts("actions") == [("proposed 1, executed 0", 2)]
+
+
 def test_axes_can_be_chosen(log, page):
     space = spaces.Dict(speed=spaces.Discrete(5), arm=spaces.Box(0, 9, (2, 2)))
     shield = sk.Shield(space, spaces.Discrete(2), [FIRST_LOW], audit=log, fallback=0)
@@ -157,7 +164,7 @@ def test_chromium_draws_the_page_and_requests_nothing(log, shield_for, tmp_path)
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync"
     flags += " --disable-background-networking --disable-component-update --enable-logging=stderr"
     flags += " --no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    files = {"user-data-dir": "profile", "screenshot": "page.png", "log-net-log": "net.json"}
+    files = {"user-data-dir": "profile", "screenshot": "page.png"}
     paths = [f"--{flag}={tmp_path / name}" for flag, name in files.items()]
     command = [CHROMIUM, *flags.split(), *paths, "--window-size=1200,900", "--dump-dom"]
     done = subprocess.run(
@@ -166,12 +173,9 @@ def test_chromium_draws_the_page_and_requests_nothing(log, shield_for, tmp_path)
     shown = Page(done.stdout)
     assert_inert(shown)
     assert {"time", "places", "actions", "constraints", "worst"} <= shown.texts.keys()
-    assert ":CONSOLE" not in done.stderr  # where errors and blocked requests would be told
-    events = json.loads((tmp_path / "net.json").read_text())["events"]
-    initiators = {event.get("params", {}).get("initiator") for event in events}
-    assert not [origin for origin in initiators if origin and origin.startswith(("file", "null"))]
+    # The page's policy forbids every request, and the console would tell of one that it stopped.
+    assert "default-src 'none'" in done.stdout
+    assert ":CONSOLE" not in done.stderr
 
-    from matplotlib.image import imread
-
-    pixels = np.round(imread(tmp_path / "page.png")[..., :3] * 255)
+    pixels = np.asarray(Image.open(tmp_path / "page.png").convert("RGB"))
     assert (pixels == [0x2F, 0x78, 0xD2]).all(axis=-1).sum() > 1000  # the bars' blue

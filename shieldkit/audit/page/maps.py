@@ -110,10 +110,17 @@ def actions(found: Collector, verb: str) -> list[Chart]:
     except (TypeError, ValueError):  # there are none, or they were edited
         return []
     usable = np.asarray((np.abs(pairs) < LARGEST).all(axis=1))
+    space = found.start["action_space"] if found.start else {"type": "Box"}
+    continuous = space.get("type") == "Box"
+    alike = not continuous and len(np.unique(space.get("nvec", 2))) == 1
+    if alike and pairs.shape[2] > _MOST_ELEMENTS:  # a fleet, whose members one table can pool
+        changed = pairs.swapaxes(1, 2)[usable & (pairs[:, 0] != pairs[:, 1])].astype(int)
+        title = f"the changes on all {pairs.shape[2]} axes"
+        title += f", in a sample of {len(pairs):,}" * (len(pairs) < found.replaced)
+        return [_choices(title, Counter(map(tuple, changed)), verb, 290)] if len(changed) else []
     changes = np.abs(np.diff(np.where(usable[:, None], pairs, 0.0), axis=1))[:, 0].sum(axis=0)
     shown_elements = min(_MOST_ELEMENTS, max(1, int(np.count_nonzero(changes))))
     elements = sorted(np.argsort(-changes, kind="stable")[:shown_elements].tolist())
-    continuous = found.start is None or found.start["action_space"].get("type") == "Box"
     side = 260 if len(elements) == 1 else 200
     charts = []
     for element in elements:
@@ -141,7 +148,7 @@ def _choices(title: str, pairs: Mapping[Any, int], verb: str, side: float) -> Ch
         totals.update(dict.fromkeys(pair, count))
     shown = sorted(choice for choice, _ in totals.most_common(_MOST_CHOICES))
     size = len(shown)
-    cell = min(40.0, max(side / size, 26.0))
+    cell = min(40.0, max(side / size, 25.0))
     chart = Chart(title, cell * size, cell * size, verb, "proposed")
     chart.x_ticks = chart.y_ticks = [((at + 0.5) * cell, str(c)) for at, c in enumerate(shown)]
     if size < len(totals):
