@@ -98,7 +98,8 @@ def draw(world, results, folder):
     curves = {method: results[world, method][0].mean(axis=0) for method in METHODS}
     for method, curve in curves.items():
         axes.plot(np.arange(len(curve)) + 1, curve, label=method, linewidth=1)
-    lowest = min(curve[len(curve) // 8 :].min() for curve in curves.values())
+    # A single very long Sarsa episode would flatten every other curve.
+    lowest = curves["Q-learning"][len(curves[SAFE]) // 8 :].min()
     highest = max(curve.max() for curve in curves.values())
     span = highest - lowest
     runs = len(results[world, SAFE][0])
@@ -116,12 +117,13 @@ def report(world, results):
         returns, harm, restricted, paths = results[world, method]
         late = returns[:, -SETTLED:]
         deviations = late.mean(axis=0).std(), late.std(axis=1).mean(), returns.std(axis=1).mean()
-        found = f"{np.count_nonzero(paths == paths.min())} of {len(paths)} at {paths.min():g}"
+        lengths = zip(*np.unique(paths, return_counts=True), strict=True)
+        found = ", ".join(f"{length:g} in {count}" for length, count in lengths)
         figures = harm.mean(), f"{restricted.mean():.0%}", found
         rows.append((method, late.mean(), paper, *deviations, *figures))
     deviations = ["paper's sd", "sd of mean curve", "sd in a run", "sd, all episodes"]
     print()
-    print_table(rows, [world, "return", *deviations, "violations", "restricted", "shortest path"])
+    print_table(rows, [world, "return", *deviations, "violations", "restricted", "greedy path: steps in runs"])
     *others, safe = rows
     print(
         f"targets: 0 violations {safe[6] == 0}; best return {safe[1] > max(r[1] for r in others)}; "

@@ -84,13 +84,12 @@ def _environment(config: TrainingConfig) -> Any:
 
 def _agent(config: TrainingConfig, env: Any, seed: int, checkpoint: Path) -> Learner[Any]:
     """Return a new agent, or the checkpoint's if that was trained on the same task."""
-    learner = resolved(LEARNERS[config.learner])
+    learner: type[Learner[Any]] = resolved(LEARNERS[config.learner])
     task = plain(config.model_dump(include={"learner", "env", "env_args", "settings"}))
     task |= {"shielded": find_shield(env) is not None, "refitted": config.log is not None}
-    agent: Learner[Any]
     if not checkpoint.exists():
         extra = {} if config.log is None else {"log": config.log}
-        agent = learner(env, seed=seed, device=config.device, **config.settings, **extra)
+        agent = learner(env, seed, config.device, **config.settings, **extra)
         agent.metadata["task"] = task
         return agent
     agent = learner.load(checkpoint, device=config.device)

@@ -31,7 +31,7 @@ _COLOURS = {
 _GRID_LINE = 190
 
 
-class GridEnv(gym.Env[int, int]):
+class GridEnv(gym.Env[Any, Any]):
     """Walk from the start to a goal. The observation is `row * columns + column`.
 
     The actions are up, right, down and left. A move into a wall or off the edge stays put. A move
@@ -88,7 +88,7 @@ class GridEnv(gym.Env[int, int]):
     @property
     def initial_state_distrib(self) -> Array:
         """The probability of starting in each state, as Gymnasium's toy-text worlds name it."""
-        return (np.arange(self.shape[0] * self.shape[1]) == self._start).astype(np.float64)
+        return np.eye(1, self.shape[0] * self.shape[1], self._start).ravel()
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -38,11 +38,13 @@ class ContinuousQLearning(OffPolicyLearner[ContinuousSettings]):
 
     def __call__(self, observation: Any) -> Array:
         """Return μ, the best action if nothing were forbidden."""
-        return self._action(self._quadratic(self._predict(self._inputs_for(observation)))[1])[0]
+        _, peaks, _ = self._quadratic(self._predict(self._inputs_for(observation)))
+        return self._action(peaks).reshape(self._box.shape)
 
     def metric(self, observation: Any) -> Array:
         """Return M. As the shield's `metric=`, it makes a correction the best safe action."""
-        return self._metric(self._quadratic(self._predict(self._inputs_for(observation)))[2])[0]
+        _, _, factors = self._quadratic(self._predict(self._inputs_for(observation)))
+        return self._metric(factors).squeeze(axis=0)
 
     def value(self, observation: Any, action: Any) -> float:
         """Return Q for one observation and action."""
@@ -90,7 +92,7 @@ class ContinuousQLearning(OffPolicyLearner[ContinuousSettings]):
 
     def _action(self, scaled: Array) -> Array:
         box = self._box
-        actions = np.clip(self._centre + self._reach * scaled, box.low, box.high)
+        actions: Array = np.clip(self._centre + self._reach * scaled, box.low, box.high)
         return actions.astype(box.dtype).reshape(-1, *box.shape)
 
     def _scaled(self, actions: Array) -> Array:

@@ -74,11 +74,11 @@ class DQN(OffPolicyLearner[DQNSettings]):
         if masks is None:
             masks = np.ones((len(inputs), self._actions.count), bool)
         elif not self._was_masked:
-            self._was_masked = np.count_nonzero(masks) < masks.size
+            self._was_masked = not masks.all()
         return {"mask": masks}
 
     def _restricted(self, states: States) -> Array | None:
-        return ~states["mask"].all(axis=1) if self._was_masked else None
+        return np.asarray(~states["mask"].all(axis=1)) if self._was_masked else None
 
     def _explore(self, states: States) -> Array:
         masks = states["mask"]

@@ -33,7 +33,7 @@ def features(space: spaces.Space[Any], observations: Any) -> Array:
     if isinstance(space, spaces.Box):
         return np.array(observations, np.float32 if space.dtype == np.float64 else space.dtype)
     if isinstance(space, spaces.Discrete):
-        return np.asarray(observations, np.int64) - space.start
+        return np.asarray(observations, np.int64) - int(space.start)
     return _flattened(space, observations)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from gymnasium import spaces
 
@@ -28,7 +28,7 @@ class QLearning(TabularLearner[Any]):
     """Moves Q(x, u) toward `r + discount * max Q(x', u')`."""
 
     kind = "q"
-    settings_model: Any = TabularSettings
+    settings_model: ClassVar[type[Any]] = TabularSettings
 
     def state_value(self, row: Row) -> float:
         """Return the maximum over the actions that are open in a state.

@@ -9,7 +9,6 @@ from shieldkit import ConfigError, InvalidInput, ShieldWarning, Transitions
 from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
 from shieldkit.transitions.layout import from_leaves, stack
-from shieldkit_plugins import LearnedLinear
 from shieldkit_policies.shielding import Shielded
 
 _FIELDS = ("observations", "actions", "next_observations", "rewards", "terminated", "truncated")
@@ -19,6 +18,8 @@ class Refitter:
     """Adds a learner's steps to a log, in the shield's own terms, and refits to the whole of it."""
 
     def __init__(self, log: Transitions, wrapper: Shielded) -> None:
+        from shieldkit_plugins import LearnedLinear  # loaded only by those who refit
+
         sources = [getattr(bound, "source", None) for bound in wrapper.shield.constraints]
         self._constraints = [source for source in sources if isinstance(source, LearnedLinear)]
         if not self._constraints:
