@@ -44,10 +44,9 @@ def _fit_learned_linear(log: Transitions, request: Request) -> Any:
 #: Each returns a model with `save(path)`, and with a `report` that prints and has `as_dict()`.
 KINDS: dict[str, Callable[[Transitions, Request], Any]] = {"learned_linear": _fit_learned_linear}
 
-_Columns = Annotated[
-    str | None, typer.Option(metavar="A,B", help="For a table: these columns, in order.")
-]
-_Column = Annotated[str | None, typer.Option(metavar="COLUMN", help="For a table: this column.")]
+
+def _columns(meaning: str, metavar: str = "COLUMN") -> Any:
+    return typer.Option(metavar=metavar, help=f"For a table: {meaning}.")
 
 
 def fit(
@@ -62,13 +61,13 @@ def fit(
     ] = 0.001,
     seed: Annotated[int, typer.Option(min=0, help="Seeds the split and the training.")] = 0,
     device: Annotated[str, typer.Option(help="cpu, cuda or auto.")] = "cpu",
-    observation: _Columns = None,
-    action: _Columns = None,
-    next_observation: _Columns = None,
-    episode: _Column = None,
-    time: _Column = None,
-    reward: _Column = None,
-    terminated: _Column = None,
+    observation: Annotated[str | None, _columns("the columns observed", "A,B")] = None,
+    action: Annotated[str | None, _columns("the columns of the action", "A,B")] = None,
+    next_observation: Annotated[str | None, _columns("the outcome, if rows hold it", "A,B")] = None,
+    episode: Annotated[str | None, _columns("the label of each run")] = None,
+    time: Annotated[str | None, _columns("numbers or ISO dates, to sort by")] = None,
+    reward: Annotated[str | None, _columns("what the action earned")] = None,
+    terminated: Annotated[str | None, _columns("whether it ended the episode")] = None,
     decimal: Annotated[str, typer.Option(help="For a table: its decimal mark.")] = ".",
     env_id: Annotated[
         str | None, typer.Option("--env", help="For a table: take the spaces from this env.")
