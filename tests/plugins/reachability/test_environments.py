@@ -64,7 +64,7 @@ def test_sub_environments_must_share_their_table(vector):
         env.reset(seed=0)
         assert env.step([1, 2])[4]["shield"]["action"].tolist() == [3, 3]
         for source in (unlike, one, one.unwrapped.P):
-            with pytest.raises(sk.ConfigError, match="sub-environments 0 and 1 differ at state 0"):
+            with pytest.raises(sk.UnsafeSetup, match="sub-environments 0 and 1 differ at state 0"):
                 sk.wrap(unlike, [Reachability(source, unsafe)])
     finally:
         alike.close()
@@ -76,12 +76,12 @@ def test_a_copied_table_does_not_shield_another():
     constraint = Reachability(env, unsafe)
     spec = sk.wrap(env, [constraint]).spec
     assert gym.make(spec).shield.mask(1).tolist() == [True, False, True, True]
-    with pytest.raises(sk.ConfigError, match="wrong model.*differ at state 0, action 0"):
+    with pytest.raises(sk.UnsafeSetup, match="wrong model.*differ at state 0, action 0"):
         gym.make(spec, is_slippery=True)
-    with pytest.raises(sk.ConfigError, match="wrong model"):
+    with pytest.raises(sk.UnsafeSetup, match="wrong model"):
         sk.wrap(lake(map_name="8x8")[0], [constraint])
     env.unwrapped.P[2][1][0] = (1.0, 5, 0, True)
-    with pytest.raises(sk.ConfigError, match="wrong model.*state 2, action 1"):
+    with pytest.raises(sk.UnsafeSetup, match="wrong model.*state 2, action 1"):
         sk.wrap(env, [constraint])
 
 
@@ -89,7 +89,7 @@ def test_the_start_of_the_wrapped_environment_counts():
     env, unsafe = lake()
     moved = lake(desc=["FFFF", "FHSH", "FFFH", "HFFG"])[0]
     for source in (env, env.unwrapped.P):
-        with pytest.raises(sk.ConfigError, match="unsafe start.*state 6"):
+        with pytest.raises(sk.UnsafeSetup, match="unsafe start.*state 6"):
             sk.wrap(moved, [Reachability(source, unsafe)])
 
 
@@ -99,7 +99,7 @@ def test_environments_that_a_table_cannot_describe_are_refused():
         Reachability(gym.make("CartPole-v1"), unsafe)
     sticky = gym.wrappers.StickyAction(env, 0.5)
     for source in (env, sticky):
-        with pytest.raises(sk.ConfigError, match="StickyAction changes"):
+        with pytest.raises(sk.UnsafeSetup, match="StickyAction changes"):
             sk.wrap(sticky, [Reachability(source, unsafe)])
     with pytest.raises(sk.ConfigError, match="needs Discrete"):
         sk.wrap(gym.wrappers.FlattenObservation(env), [Reachability(env, unsafe)])

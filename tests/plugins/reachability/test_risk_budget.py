@@ -94,7 +94,7 @@ def test_a_start_is_accepted_just_above_its_least_risk_and_not_below(seed):
     if least < 0.999:
         assert shield_for(Reachability(P, fell, least + 1e-6, starts=[0])).mask(0).any()
     if least > 1e-3:
-        with pytest.raises(sk.ConfigError, match="unsafe start"):
+        with pytest.raises(sk.UnsafeSetup, match="unsafe start"):
             Reachability(P, fell, min(least, 1) - 1e-6, starts=[0])
 
 

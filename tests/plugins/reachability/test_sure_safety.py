@@ -35,7 +35,7 @@ def test_the_mask_equals_the_oracle_on_200_random_lakes():
         if expected[0].any():
             constraint = Reachability(env, unsafe)
         else:
-            with pytest.raises(sk.ConfigError, match="unsafe start.*least achievable risk is"):
+            with pytest.raises(sk.UnsafeSetup, match="unsafe start.*least achievable risk is"):
                 Reachability(env, unsafe)
             constraint, refused = Reachability(env.P, unsafe), refused + 1  # with no start
         assert (shield_for(constraint).mask(np.arange(len(expected))) == expected).all(), seed
@@ -71,7 +71,7 @@ def test_static_rules_join_the_fixed_point(seed, banned):
         shield = shield_for(Reachability(P, fell), sk.allow(allowed, static=True))
         assert (shield.mask(np.arange(6)) == expected).all()
     else:
-        with pytest.raises(sk.ConfigError, match="no state can meet"):
+        with pytest.raises(sk.UnsafeSetup, match="no state can meet"):
             shield_for(Reachability(P, fell), sk.allow(allowed, static=True))
 
 
@@ -124,7 +124,7 @@ def test_a_rule_that_always_fails_is_blamed():
 def test_a_rule_that_makes_the_start_unsafe_is_named():
     env, unsafe = lake()
     never_up = sk.allow(lambda state, action: action != 3, name="never_up", static=True)
-    with pytest.raises(sk.ConfigError, match=r"unsafe start.*under the static rules \['never_up"):
+    with pytest.raises(sk.UnsafeSetup, match=r"unsafe start.*under the static rules \['never_up"):
         sk.wrap(env, [Reachability(env, unsafe), never_up])
 
 
@@ -149,9 +149,9 @@ def test_a_block_says_what_and_when():
 
 def test_a_predicate_that_protects_nothing_is_refused():
     cliff = gym.make("CliffWalking-v1")
-    with pytest.raises(sk.ConfigError, match="matches none.*rewards from -100 to -1"):
+    with pytest.raises(sk.UnsafeSetup, match="matches none.*rewards from -100 to -1"):
         Reachability(cliff, lambda state, action, after, reward: 37 <= after <= 46)
-    with pytest.raises(sk.ConfigError, match="no episode can reach"):
+    with pytest.raises(sk.UnsafeSetup, match="no episode can reach"):
         Reachability(lake()[0], lambda state, action, after, reward: state == 5)
 
 

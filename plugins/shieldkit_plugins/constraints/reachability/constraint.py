@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shieldkit import ConfigError, Constraint, Context, Outcome
+from shieldkit import ConfigError, Constraint, Context, Outcome, UnsafeSetup
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.reachability import environments
@@ -51,7 +51,7 @@ class Reachability(Constraint):
         name: The constraint's name in decisions and logs.
 
     Raises:
-        ConfigError: `unsafe` matches nothing that can happen, or a start cannot meet `max_risk`.
+        UnsafeSetup: `unsafe` matches nothing that can happen, or a start cannot meet `max_risk`.
     """
 
     looks_ahead = True
@@ -247,7 +247,7 @@ class Reachability(Constraint):
             return
         environments.require_untranslated(env)
         if difference := table.difference(own):
-            raise ConfigError(
+            raise UnsafeSetup(
                 f"wrong model: this environment's table and the one that was copied differ "
                 f"{difference}; build a Reachability from this environment"
             )
@@ -257,7 +257,7 @@ class Reachability(Constraint):
         try:
             yield
         except ConfigError as error:
-            raise ConfigError(f"constraint {self.name!r}: {error}") from error.__cause__
+            raise type(error)(f"constraint {self.name!r}: {error}") from error.__cause__
 
 
 def _read(source: Any, reader: environments.Reader) -> TransitionTable:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shieldkit import ConfigError
+from shieldkit import ConfigError, UnsafeSetup
 from shieldkit.errors import blame
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
@@ -34,7 +34,7 @@ class Danger:
             reward = table.reward[part].copy()
             unsafe[part] = self.ask(state, action, table.next_states(part), reward)
         if not unsafe.any():
-            raise ConfigError(
+            raise UnsafeSetup(
                 f"`unsafe` matches none of the table's {len(table):,} transitions, so the shield "
                 "would protect nothing. It is called as unsafe(state, action, next_state, reward), "
                 f"with rewards from {table.reward.min():g} to {table.reward.max():g}; a fall that "

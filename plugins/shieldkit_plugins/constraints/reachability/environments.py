@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from shieldkit import ConfigError
+from shieldkit import ConfigError, UnsafeSetup
 from shieldkit.spaces.trees import Array
 from shieldkit.wrappers.recipe import single_spaces
 from shieldkit_plugins.constraints.reachability.nested import Listing
@@ -55,7 +55,7 @@ class Reader:
             if first is None:
                 first = table
             elif difference := first.difference(table):
-                raise ConfigError(
+                raise UnsafeSetup(
                     f"the tables of sub-environments 0 and {row} differ {difference}, and one "
                     "table cannot shield both; wrap each in its own shield, then make the vector"
                 )
@@ -88,7 +88,7 @@ def require_untranslated(env: Any) -> None:
         if hasattr(env, "P"):
             return
         if isinstance(env, _TRANSLATORS):
-            raise ConfigError(
+            raise UnsafeSetup(
                 f"the wrapper {type(env).__name__} changes observations or actions, so the table "
                 "`P` inside it does not describe this environment; put the shield inside that "
                 "wrapper, or give a TransitionTable of the wrapped environment"
@@ -106,7 +106,7 @@ def _attributes(env: Any, name: str) -> list[Any]:
         return [getattr(env, name)]
     if isinstance(env, gym.vector.SyncVectorEnv):
         return [value for part in env.envs for value in _attributes(part, name)]
-    if isinstance(env, gym.vector.AsyncVectorEnv):
+    if isinstance(env, gym.vector.VectorEnv) and hasattr(env, "call"):
         # Asking outright would shut down a worker that lacks it.
         present = env.call("has_wrapper_attr", name)
         return list(env.call(name)) if all(present) else [None]

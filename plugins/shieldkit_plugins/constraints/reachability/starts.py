@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shieldkit import ConfigError, InvalidInput
+from shieldkit import ConfigError, InvalidInput, UnsafeSetup
 from shieldkit.errors import blame
 from shieldkit.spaces.numbers import numbers, outside, show
 from shieldkit.spaces.trees import Array
@@ -43,7 +43,7 @@ def require_safe_start(
     If the starts are not known, some state must. `least` is None at `max_risk=0`.
     """
     if starts is not None and not (game.reachable(game.known, starts) & game.unsafe).any():
-        raise ConfigError(
+        raise UnsafeSetup(
             "`unsafe` matches only transitions that no episode can reach, such as one from "
             f"{game.table.place(game.table.owner(int(game.unsafe.argmax())))}, so the shield would "
             "protect nothing. Danger lies in the step into a bad state: test next_state or reward"
@@ -67,7 +67,7 @@ def require_safe_start(
         bound = f"the least achievable risk that could be proved is {figure}"
     if game.rules:
         bound += f" under the static rules {list(game.rules)}"
-    raise ConfigError(
+    raise UnsafeSetup(
         f"{which.format(max_risk, state + game.table.first_state)}: {bound} "
         f"({game.plight(state)}). Raise max_risk above that, or change the start or the rules"
     )
