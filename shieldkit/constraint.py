@@ -92,6 +92,9 @@ class Constraint(ABC):
             to row i of the call's arguments; in a `_one` method it has one row.
     """
 
+    # In a slot, so that each shield can hold its own `state` over one shared `__dict__`.
+    __slots__ = ("__dict__", "__weakref__", "state")
+
     name: str
     static: bool = False
     graded: bool = True

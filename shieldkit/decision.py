@@ -74,7 +74,10 @@ class Decision:
 
     @property
     def details(self) -> dict[str, str]:
-        """Why each constraint that can explain itself rejected the proposal, in words."""
+        """Why each constraint that can explain itself rejected the proposal, in words.
+
+        The constraints are asked when this is first read, so read it before outside values change.
+        """
         if callable(self._details):
             self._details = self._details()
         return self._details or {}
@@ -107,13 +110,13 @@ class Decisions:
     The arrays are tensors if the shield was given tensors. A `Decision` never holds one.
 
     Attributes:
-        action: The actions to execute, [B, ...].
+        action: The actions to execute, [B, ...]. A refused row holds no action, only zeros.
         status: `Status` values as int8, [B].
         proposal: The actions that the policy asked for, [B, ...].
         costs: The proposals' worst costs by constraint, each [B].
         scores: The replacements' risk scores by scorer, each [B], and 0 in other rows.
         multipliers: The projector's multipliers by constraint, each [B] or [B, k].
-        would_execute: In shadow mode, what a live shield would have released, [B, ...].
+        would_execute: In shadow mode, what a live shield would have released, likewise.
     """
 
     action: Array
@@ -142,13 +145,13 @@ class Decisions:
             Status(trees.row(self.status, index)),
             trees.row(self.proposal, index),
             list(self.costs),
-            [trees.row(costs, index) for costs in self.costs.values()],
+            list(trees.figures(self.costs, index).values()),
         )
         if self.would_execute is not None:
             decision.would_execute = trees.row(self.would_execute, index)
         if decision.status:
-            decision._scores = trees.row(self.scores, index)
-            decision._multipliers = trees.row(self.multipliers, index)
+            decision._scores = trees.figures(self.scores, index)
+            decision._multipliers = trees.figures(self.multipliers, index)
             if details := self._details:
                 decision._details = lambda: details(index)
         return decision

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
 import importlib.machinery
-import importlib.util
+import pkgutil
 import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from shieldkit.errors import ConfigError, suggest
+
+_PRIVATE: dict[Path, dict[str, ModuleType]] = {}  # each folder's own modules
+_SHARED = {*sys.stdlib_module_names, "__main__", "shieldkit"}
 
 
 def import_callable(reference: str, folder: Path) -> Any:
@@ -37,43 +39,41 @@ def import_callable(reference: str, folder: Path) -> Any:
 
 
 def _import(name: str, folder: Path) -> ModuleType:
-    top, dot, rest = name.partition(".")
+    """Import as a script in `folder` would, but keep that folder's modules to itself.
+
+    Two configs may each have a `rules.py` beside them, and must not get each other's. Modules that
+    the program could import by itself stay shared with it.
+    """
     importlib.invalidate_caches()
-    local = importlib.machinery.PathFinder.find_spec(top, [str(folder)])
-    sys.path.append(str(folder))  # for the modules that it imports in turn
+    folder = folder.resolve()
+    own = {
+        found.name for found in pkgutil.iter_modules([str(folder)]) if _is_own(found.name, folder)
+    }
+
+    def taken_out() -> dict[str, ModuleType]:
+        names = [each for each in list(sys.modules) if each.partition(".")[0] in own]
+        return {each: sys.modules.pop(each) for each in names}
+
+    hidden, path = taken_out(), list(sys.path)
+    sys.modules.update(_PRIVATE.get(folder, {}))
+    sys.path.insert(0, str(folder))
     try:
-        if local is None or local.origin is None or _is_usual(top, local.origin):
-            return importlib.import_module(name)
-        # Two configs may each have a `rules.py` beside them, and must not get each other's.
-        alias = f"{top}_{hashlib.sha256(local.origin.encode()).hexdigest()[:12]}"
-        if alias not in sys.modules:
-            _execute(alias, local.origin)
-        return importlib.import_module(alias + dot + rest)
+        return importlib.import_module(name)
     finally:
-        sys.path.reverse()
-        sys.path.remove(str(folder))
-        sys.path.reverse()
+        sys.path[:] = path
+        _PRIVATE[folder] = taken_out()  # cloudpickle sends what it cannot import by value
+        sys.modules.update(hidden)
 
 
-def _is_usual(name: str, origin: str) -> bool:
-    """Return whether a plain `import name` in the user's program gives this very file."""
+def _is_own(name: str, folder: Path) -> bool:
+    """Return whether the program's own `import name` would not give the module in `folder`."""
     if name in sys.modules:
-        found = getattr(sys.modules[name], "__file__", None)
+        origin = getattr(sys.modules[name], "__file__", None)
+        # A library that is in use must never be loaded a second time.
+        if origin is None or Path(origin).is_relative_to(sys.prefix) or name in _SHARED:
+            return False
     else:
-        spec = importlib.machinery.PathFinder.find_spec(name, sys.path[:-1])
-        found = spec and spec.origin
-    return bool(found) and Path(str(found)).resolve() == Path(origin).resolve()
-
-
-def _execute(alias: str, origin: str) -> None:
-    import cloudpickle
-
-    spec = importlib.util.spec_from_file_location(alias, origin)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[alias] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[alias]
-        raise
-    cloudpickle.register_pickle_by_value(module)  # no other process could import the alias
+        spec = importlib.machinery.PathFinder.find_spec(name)
+        origin = spec and spec.origin
+    local = importlib.machinery.PathFinder.find_spec(name, [str(folder)])
+    return not (origin and local and Path(origin).resolve() == Path(str(local.origin)).resolve())

@@ -52,7 +52,7 @@ class Projector(ABC):
         if found is not None and not np.asarray(found).item():
             return None, None
         (action,) = np.asarray(actions)
-        return action, {n: trees.row(np.asarray(m), 0) for n, m in (multipliers or {}).items()}
+        return action, {n: trees.figures(np.asarray(m), 0) for n, m in (multipliers or {}).items()}
 
     def bind(self, context: Context) -> Projector:
         """Return the projector to use in this shield, as `Constraint.bind` does."""

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import copy
+import math
 from abc import abstractmethod
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from shieldkit.constraint import Constraint, Context, Linearization
-from shieldkit.differences import differentiate
+from shieldkit.differences import differentiate, gentlest_slopes
 from shieldkit.errors import ComponentError, ConfigError
 from shieldkit.spaces import BoxActions, Observations, tensors, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
 RuleFunction = Callable[[Any, Any], Any]
+
+_LARGEST = 1e308
 
 
 class _Rule(Constraint):
@@ -83,21 +85,23 @@ class _Rule(Constraint):
             results = self._checked(self.function(observations, actions))
             if results.shape[:1] != (size,):
                 raise ComponentError(
-                    f"rule {self.name!r} returned shape {tuple(results.shape)} for a batch of {size}; "
-                    "with batched=True it must give one result for each row"
+                    f"rule {self.name!r} returned shape {tuple(results.shape)} for a batch of "
+                    f"{size}; with batched=True it must give one result for each row"
                 )
-        else:
-            results = np.stack(
-                [
-                    self._checked(self.function(trees.row(observations, i), trees.row(actions, i)))
-                    for i in range(size)
-                ]
-            )
-        return results.reshape(size, -1)
+            return results.reshape(size, math.prod(results.shape[1:]))
+        rows = [
+            self._checked(self.function(trees.row(observations, i), trees.row(actions, i))).ravel()
+            for i in range(size)
+        ]
+        return np.array(rows) if len(set(map(len, rows))) == 1 else self._evened(rows)
+
+    @abstractmethod
+    def _evened(self, rows: list[Array]) -> Array:
+        """Return results of unequal lengths as one array, or raise."""
 
     def _checked(self, result: Any) -> Array:
         array: Array = tensors.as_array(result if self.batched else tensors.moved(result, None))
-        if tensors.kind(array) not in self._kinds:
+        if tensors.kind(array) not in self._kinds or np.ma.is_masked(result):
             raise ComponentError(f"rule {self.name!r} returned {show(result)}; {self._needs}")
         return array
 
@@ -124,6 +128,9 @@ class Allow(_Rule):
                 raise self._ambiguous(allowed.size)
         return 0.0 if allowed else 1.0
 
+    def _evened(self, rows: list[Array]) -> Array:
+        raise self._ambiguous(next(len(row) for row in rows if len(row) != 1))
+
     def _ambiguous(self, count: int) -> ComponentError:
         return ComponentError(
             f"rule {self.name!r} returned {count} answers for one action; {self._needs}, so "
@@ -140,6 +147,7 @@ class Limit(_Rule):
     _at_least: Array | None = None
     _equals: Array | None = None
     _tolerance: Array | None = None
+    _unbounded = False
 
     def _costs(self, observations: Any, actions: Array) -> Array:
         if self._equals is None:
@@ -157,7 +165,9 @@ class Limit(_Rule):
         exact = self._equals is not None and self._tolerance is None
 
         def smooth_costs(rows: Array, points: Array) -> Array:
-            values = self._values_at(observations, rows, points)
+            values: Array = tensors.moved(
+                self._values(trees.take(observations, rows), points), None
+            )
             if self._equals is None:
                 return self._sides(values)
             gaps = values - self._equals
@@ -178,10 +188,13 @@ class Limit(_Rule):
     def _values(self, observations: Any, actions: Array) -> Array:
         return self._matched(self._results(observations, actions))
 
-    def _values_at(self, observations: Any, rows: Array, points: Array) -> Array:
-        """Return the values in NumPy, for finite differences."""
-        values: Array = tensors.moved(self._values(trees.take(observations, rows), points), None)
-        return values
+    def _evened(self, rows: list[Array]) -> Array:
+        for row in rows:
+            self._matched(row[None])
+        # A repeated value changes no worst cost, and an empty row is as safe as the bound itself.
+        bound = next(b for b in (self._equals, self._at_most, self._at_least) if b is not None)
+        width = max(map(len, rows))
+        return np.array([np.resize(row if len(row) else bound, width) for row in rows])
 
     def _matched(self, values: Array) -> Array:
         for bound in (self._at_most, self._at_least, self._equals, self._tolerance):
@@ -194,6 +207,8 @@ class Limit(_Rule):
         return wide
 
     def _sides(self, values: Array) -> Array:
+        if self._unbounded:  # an infinite bound is off, even for an infinite value
+            values = values.clip(-_LARGEST, _LARGEST)
         sides = []
         if self._at_most is not None:
             sides.append(values - tensors.beside(self._at_most, values))
@@ -208,22 +223,26 @@ class Limit(_Rule):
         self, observations: Any, actions: Array, target: Array
     ) -> tuple[Array, Array]:
         """Return the values, and how far a few roundings could move them."""
-        box = self._box
+        box, whole = self._box, []
+
+        def values_at(rows: Array, points: Array) -> Array:
+            results = self._results(trees.take(observations, rows), points)
+            whole.append(tensors.kind(results) != "f")
+            return np.asarray(tensors.moved(self._matched(results), None))
+
         if box is None:
+            values = values_at(np.arange(len(actions)), actions)
             single = any(str(leaf.dtype).endswith("float32") for leaf in trees.leaves(observations))
             epsilon = float(np.finfo(np.float32 if single else np.float64).eps)
-            return self._values(observations, actions), 4 * epsilon * np.maximum(abs(target), 1.0)
-        actions = tensors.moved(actions, None)
-        values, slopes = differentiate(
-            partial(self._values_at, observations),
-            actions,
-            box,
-            step=1e-3,  # wide, so that a jump in the function cannot pass for a steep slope
-        )
-        # Rounding the action moves a value by about epsilon * |slope| * |action|.
-        sizes = np.maximum(np.abs(actions.reshape(len(actions), -1)), box.unit)
-        reach = np.einsum("bkn,bn->bk", np.nan_to_num(np.abs(slopes), posinf=0.0), sizes)
-        return values, max(2 * float(np.finfo(box.dtype).eps), 1e-13) * (np.abs(target) + reach)
+            rounding = 4 * epsilon * np.maximum(abs(target), 1.0)
+        else:
+            actions = tensors.moved(actions, None)
+            values, slopes = gentlest_slopes(values_at, actions, box)
+            # Rounding the action moves a value by about epsilon * |slope| * |action|.
+            sizes = np.maximum(np.abs(actions.reshape(len(actions), -1)), box.unit)
+            reach = np.abs(target) + np.einsum("bkn,bn->bk", slopes, sizes)
+            rounding = max(2 * float(np.finfo(box.dtype).eps), 1e-13) * reach
+        return values, np.zeros(1) if all(whole) else rounding  # integers are never rounded
 
 
 def allow(
@@ -275,6 +294,9 @@ def limit(
     rule._at_least = _bound(rule.name, "at_least", at_least)
     rule._equals = _bound(rule.name, "equals", equals)
     rule._tolerance = _bound(rule.name, "tolerance", tolerance)
+    rule._unbounded = any(
+        b is not None and np.isinf(b).any() for b in (rule._at_most, rule._at_least)
+    )
     if rule._tolerance is not None and (rule._tolerance < 0).any():
         raise ConfigError(f"rule {rule.name!r} has a negative tolerance")
     if rule._equals is not None and np.isinf(rule._equals).any():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
@@ -13,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from shieldkit.constraint import Constraint, Context
 from shieldkit.decision import Decision, Decisions
-from shieldkit.errors import ConfigError, InvalidInput
+from shieldkit.errors import ConfigError, InvalidInput, ShieldError
 from shieldkit.guard import Guard
 from shieldkit.pickling import CloudPickled
 from shieldkit.pipeline.inputs import Batch, Case
@@ -69,14 +68,12 @@ class Shield(CloudPickled):
     ) -> None:
         if not isinstance(shadow, bool | np.bool_):
             raise ConfigError(f"shadow must be True or False; received {show(shadow)}")
-        if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
-            raise ConfigError(f"seed must be a whole number, 0 or more; received {show(seed)}")
         self.observation_space = observation_space
         self.action_space = action_space
         context = Context(
             observation_set(observation_space), action_set(action_space), _listed(constraints), env
         )
-        self._parts = Parts(context, projector, _listed(scorers), int(seed))
+        self._parts = Parts(context, projector, _listed(scorers), _seed(seed, ConfigError))
         self._gate = Gate(self._parts, fallback, bool(shadow))
         self._observations, self._actions = context.observations, context.actions
         self._stateful = bool(self._gate.memory.stateful)
@@ -186,7 +183,7 @@ class Shield(CloudPickled):
             size = len(actions)  # type: ignore[arg-type]
         except TypeError:
             raise InvalidInput(f"the actions must be a batch; received {show(actions)}") from None
-        space, device = self._actions, self._work_beside(actions, observations)
+        space, device = self._actions, self._work_beside(observations)
         batch = Batch(
             self._observations.many_in_place(observations, size),
             space.parse_in_place(actions, size, "the actions"),
@@ -195,7 +192,8 @@ class Shield(CloudPickled):
             None if metric is None else space.parse_metric(metric, size),
             None if mask is None else space.parse_mask(mask, size),
         )
-        if device is not None or batch.values is not None:
+        home = device or trees.device_of(actions)
+        if home is not None or batch.values is not None:
             # Proposals that are not plainly valid have come back in NumPy, and must stay there.
             stay = self.projector.on_device and tensors.kind(batch.proposals) != "f"
             batch.proposals, batch.values = trees.moved(
@@ -205,21 +203,29 @@ class Shield(CloudPickled):
         decisions = self._gate.release_batch(batch, where, commit)
         if commit and rows is None and self._stateful:
             self._gate.memory.size = size
-        if device is not None:
-            decisions.move(device)
+        if home is not None:
+            decisions.move(home)
         return decisions
 
-    def mask(self, observation: Any, *, mask: Any = None, rows: ArrayLike | None = None) -> Array:
+    def mask(
+        self,
+        observation: Any,
+        *,
+        mask: Any = None,
+        rows: ArrayLike | None = None,
+        batched: bool | None = None,
+    ) -> Array:
         """Return which discrete actions are safe, for one observation or for a batch.
 
         Index i on an axis is that axis's action `start + i`. `MultiDiscrete` gives a joint mask of
         shape `nvec`, and `MultiBinary(n)` one of n axes of 2. `mask` is the environment's own.
+        `batched` is needed only where the shape cannot tell, as with a `Sequence` space.
         """
         actions = self._actions
         if not isinstance(actions, DiscreteActions):
             raise InvalidInput(f"only discrete actions have a mask; the space is {actions.space}")
         actions.require_enumerable("a mask")
-        size = self._observations.batch_size(observation)
+        size = None if batched is False else self._observations.batch_size(observation, batched)
         own = None if mask is None else actions.parse_mask(mask, size)
         device = self._work_beside(observation)
         safe: Array
@@ -234,38 +240,55 @@ class Shield(CloudPickled):
         safe = tensors.moved(safe, device)
         return safe.reshape(actions.sizes if size is None else (size, *actions.sizes))
 
-    def observe(self, next_observation: Any, reward: Any, done: Any) -> None:
-        """Deliver what followed the last committed call: single values or batches, as it was."""
-        if self._gate.awaited is None:
+    def observe(
+        self, next_observation: Any, reward: Any, done: Any, *, row: int | None = None
+    ) -> None:
+        """Deliver what followed the last committed call: single values or batches, as it was.
+
+        After `filter(row=...)` for several environments, `row` says whose outcome this is.
+        """
+        awaited = self._gate.awaited
+        if row is None and len(awaited) > 1:
+            raise InvalidInput(f"environments {list(awaited)} await an outcome; pick one with row=")
+        key = next(iter(awaited), None) if row is None else row
+        if key not in awaited:
             return
-        rows = self._gate.awaited[2]
-        if isinstance(rows, int):
-            after = self._observations.one(next_observation)
-            self._gate.observe(after, float(reward), bool(done))
+        if key is None:
+            shape = np.shape(awaited[key][2])
+            after = self._observations.many(next_observation, shape[0])
+            reward = numbers(reward, shape, "the rewards").astype(np.float64)
+            done = numbers(done, shape, "done").astype(bool)
         else:
-            self._gate.observe(
-                self._observations.many(next_observation, len(rows)),
-                numbers(reward, rows.shape, "the rewards").astype(np.float64),
-                numbers(done, rows.shape, "done").astype(bool),
-            )
+            after = self._observations.one(next_observation)
+            try:
+                reward, done = float(reward), bool(done)
+            except (TypeError, ValueError):
+                raise InvalidInput(
+                    f"observe needs a number and a bool; received {show(reward)} and {show(done)}"
+                ) from None
+        self._gate.observe(key, after, reward, done)
 
     def reset(self, rows: ArrayLike | None = None, *, seed: int | None = None) -> None:
         """Begin new episodes: in all environments, or those given by index or by a bool mask.
 
         With a seed, their draws start over from it, as an environment's own do.
         """
-        memory = self._gate.memory
+        gate, clock = self._gate, self._parts.clock
+        seed = None if seed is None else _seed(seed, InvalidInput)
         if rows is None:
-            index = np.arange(len(self._parts.clock.ticks))
-            memory.size = self._gate.awaited = None
+            index = np.arange(len(clock.ticks))
+            gate.memory.size, gate.awaited = None, {}
+            clock.latest_seed = clock.latest_seed if seed is None else seed
         else:
             given = np.atleast_1d(numbers(rows, None, "rows"))
             given = np.flatnonzero(given) if given.dtype == bool else given
             index = self._rows(given, len(given))
-        if self._gate.recorder is not None:
-            self._gate.recorder.reset(index, seed is not None)
-        self._parts.clock.reset(index, None if seed is None else operator.index(seed) % 2**63)
-        memory.reset(index)
+            for row in gate.awaited.keys() & index.tolist() if gate.awaited else ():
+                del gate.awaited[row]
+        if gate.recorder is not None:
+            gate.recorder.reset(index, seed is not None)
+        clock.reset(index, seed)
+        gate.memory.reset(index)
 
     def guard(self, controller: Callable[..., Any]) -> Guard:
         """Return `controller` with this shield behind it, for use with no environment."""
@@ -296,12 +319,9 @@ class Shield(CloudPickled):
     def __repr__(self) -> str:
         return f"Shield({list(self._parts.names[1:])}, projector={self.projector.name!r})"
 
-    def _work_beside(self, *given: Any) -> Any:
-        """Return the device of the first tensor given, if any, and have constraints work there."""
-        device = None
-        for tree in given:
-            if type(tree) is not int and (device := trees.device_of(tree)) is not None:
-                break
+    def _work_beside(self, observations: Any) -> Any:
+        """Return the observations' device, if they are tensors, and have constraints work there."""
+        device = None if type(observations) is int else trees.device_of(observations)
         if device != self._parts.device:
             self._parts.work_on(device)
         return device
@@ -327,6 +347,12 @@ class Shield(CloudPickled):
         self._parts.clock.grow(needed)
         self._gate.memory.grow(needed)
         return index
+
+
+def _seed(seed: Any, error: type[ShieldError]) -> int:
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise error(f"seed must be a whole number, 0 or more; received {show(seed)}")
+    return int(seed) % 2**63
 
 
 def _listed(components: Any) -> tuple[Any, ...]:

@@ -56,7 +56,10 @@ def check_constraint(
         seen, actions, rows = sample.observations, sample.actions, sample.rows
         # Take one step, so that any state is not merely the one that episodes start with.
         memory = shield._gate.memory
-        memory.apply(memory.stage(seen, actions[::-1], rows))
+        staged, failures = memory.stage(seen, actions[::-1], rows)
+        for error in failures.values():
+            raise error
+        memory.apply(staged)
         # A plain check, so that no table or compiled loop hides what the constraint itself does.
         check = Check(shield.constraints[0], Context(shield._observations, shield._actions))
         check.states = shield._parts.checks[0].states

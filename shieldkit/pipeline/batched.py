@@ -47,8 +47,8 @@ def place(decisions: Decisions, index: int, decision: Decision) -> None:
     size = len(decisions)
     decisions._alone[index] = decision
     decisions.status[index] = decision.status
-    if decision.action is not None:
-        decisions.action[index] = tensors.beside(np.asarray(decision.action), decisions.action)
+    action = np.asarray(0 if decision.action is None else decision.action)
+    decisions.action[index] = tensors.beside(action, decisions.action)
     for name, cost in decision.costs.items():
         if name not in decisions.costs:
             decisions.costs[name] = np.zeros(size)
@@ -102,7 +102,7 @@ class _Together:
         if not safe.all():
             for at in np.flatnonzero(~safe).tolist():
                 index = int(blocked[kept[at]])
-                case, costs = self.batch.case(index), self._listed(verified, at)
+                case, costs = self.batch.case(index), self.parts.listed(verified, at)
                 self._fail(index, case, self.faults.unverified(case, trees.row(offered, at), costs))
             index_safe = np.flatnonzero(safe)
             if not len(index_safe):
@@ -146,15 +146,10 @@ class _Together:
 
     def _cases(self, indices: Array) -> Iterator[tuple[int, Case, list[float | None]]]:
         for index in indices.tolist():
-            yield index, self.batch.case(index), self._listed(self.decisions.costs, index)
-
-    def _listed(self, costs: dict[str, Array], index: int) -> list[float | None]:
-        return [
-            trees.row(costs[name], index) if name in costs else None for name in self.parts.names
-        ]
+            yield index, self.batch.case(index), self.parts.listed(self.decisions.costs, index)
 
     def _fail(self, index: int, case: Case, error: ShieldError) -> None:
-        costs = self._listed(self.decisions.costs, index)
+        costs = self.parts.listed(self.decisions.costs, index)
         place(self.decisions, index, self.faults.resolve(case, costs, error))
 
 
@@ -208,7 +203,7 @@ def _case(parts: Parts, batch: Batch, index: int) -> Case:
 
 def _blank(parts: Parts, batch: Batch) -> Decisions:
     size = len(batch.rows)
-    actions = np.repeat(parts.actions.neutral()[None], size, axis=0)
+    actions = np.zeros((size, *parts.actions.shape), parts.actions.dtype)
     return Decisions(actions, np.zeros(size, np.int8), batch.proposals)
 
 

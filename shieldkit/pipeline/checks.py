@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,7 +10,7 @@ import numpy as np
 
 from shieldkit.constraint import Constraint, Context, Linearization, offers
 from shieldkit.differences import differentiate
-from shieldkit.errors import ComponentError, blame
+from shieldkit.errors import ComponentError, ConfigError, blame
 from shieldkit.spaces import BoxActions, DiscreteActions, tensors, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
@@ -47,6 +46,16 @@ def worst_of(costs: Array, ndim: int) -> Array:
     return worst
 
 
+def _initial_state(constraint: Constraint, label: str) -> Array | None:
+    try:
+        initial = constraint.initial_state()
+        return None if initial is None else np.array(initial, np.float64)
+    except Exception as error:
+        raise ConfigError(
+            f"{label}: initial_state must give an array of numbers: {error}"
+        ) from error
+
+
 class Check:
     """One constraint inside one shield.
 
@@ -63,12 +72,14 @@ class Check:
         self.label = f"constraint {self.name!r}"
         self.observations = context.observations
         self.actions = context.actions
-        initial = constraint.initial_state()
-        self.initial: Array | None = None if initial is None else np.array(initial, np.float64)
+        self.initial = _initial_state(constraint, self.label)
         #: Each environment's state. It is replaced and never edited, so a reference is a snapshot.
         self.states: Array | None = None if self.initial is None else self.initial[None]
-        # `state` is set on the object before each call, so that object must be this shield's own.
-        self.constraint = constraint if initial is None else copy.copy(constraint)
+        self.constraint = constraint
+        if self.initial is not None:
+            # A view with a `state` of its own, which still sees every change to the user's object.
+            self.constraint = object.__new__(type(constraint))
+            self.constraint.__dict__ = constraint.__dict__
         self.on_device = constraint.on_device
         self._has_one = offers(constraint, "cost_one", "cost")
         self._has_each = offers(constraint, "cost_each", "cost")

@@ -33,6 +33,7 @@ class Clock:
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
+        self.latest_seed = -1  #: that of the last reset of all environments, for those added later
         self.ticks: Array = np.zeros(0, np.uint64)  # committed decisions since the last seeding
         self._episodes: Array = np.zeros(0, np.int64)
         self._starts: Array = np.zeros(0, np.uint64)  # the tick at which the episode began
@@ -56,7 +57,7 @@ class Clock:
                 for array in (self.ticks, self._episodes, self._starts, self._origins)
             )
             self.tick = self.ticks.data
-            self._seed(np.arange(known, size), 0)
+            self._seed(np.arange(known, size), self.latest_seed + 1)
 
     def reset(self, rows: Array, seed: int | None) -> None:
         """Begin a new episode in those of these environments that have taken a step."""

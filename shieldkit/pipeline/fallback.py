@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from shieldkit.errors import (
     ComponentError,
@@ -64,7 +65,7 @@ class Fallback:
 
     def _least_unsafe(self, case: Case) -> Any:
         parts = self._parts
-        if isinstance(case.observation, float):  # NaN in place of a Discrete observation
+        if isinstance(parts.observations.space, Discrete) and trees.has_nan(case.observation):
             raise NotANumber(_NO_NUMBER)
         if parts.actions.settle_one(case.proposal, None)[0] is None:
             case = replace(case, proposal=parts.actions.neutral())
@@ -96,10 +97,14 @@ def _least_unsafe_searched(problem: Problem, parts: Parts) -> Array:
         problem.slack = 0.0
         return float(np.max([[-np.inf], *problem.costs(actions).values()]))
 
-    best = parts.actions.settle(problem.proposals, None)[0]
-    infeasible, feasible = 0.0, worst(best)
-    if np.isnan(feasible):
+    tried = [problem.proposals, parts.actions.neutral()[None], *problem.safe_actions()]
+    starts = [parts.actions.settle(each, None)[0] for each in tried if np.isfinite(each).all()]
+    costs = np.array([worst(start) for start in starts])
+    if np.isnan(costs).all():
         raise NotANumber(_NO_NUMBER)
+    # The proposal is the place to start from, unless its cost gives no bracket.
+    first = 0 if np.isfinite(costs[0]) else int(np.nanargmin(costs))
+    best, infeasible, feasible = starts[first], 0.0, costs[first]
     for _ in range(48):
         if not feasible - infeasible > 1e-9 * feasible:
             break

@@ -69,6 +69,8 @@ class LinearCheck(Check):
                 f"is {context.actions.space}"
             )
         super().__init__(constraint, context)
+        # Another constraint may fill the very buffers that this one returned. None: if needed.
+        self._copy = True if len(context.constraints) > 1 else None
         self._shapes: tuple[Any, ...] = ()  # the last that were found right for one row
 
     def frame(self, observations: Any, rows: Array) -> Halfspaces:
@@ -107,15 +109,15 @@ class LinearCheck(Check):
             ) from None
         if self.device is not None:
             normals, offsets = trees.moved((normals, offsets), None)
-        normals = np.ascontiguousarray(normals, _DOUBLE)
-        offsets = np.ascontiguousarray(offsets, _DOUBLE)
+        normals = np.array(normals, _DOUBLE, order="C", copy=self._copy)
+        offsets = np.array(offsets, _DOUBLE, order="C", copy=self._copy)
         shapes = normals.shape, offsets.shape
         if shapes == self._shapes:
             return normals, offsets
         if normals.ndim == 2:
             normals = normals[None]
-        if offsets.ndim == 1:
-            offsets = offsets[None]
+        if offsets.ndim <= 1:
+            offsets = offsets.reshape(1, -1)
         # The compiled loops trust these shapes.
         if (
             normals.shape[2:] != (self.actions.size,)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -68,8 +69,27 @@ class Memory:
             for row in rows.tolist():
                 self.lost.pop(row, None)
 
-    def stage(self, observations: Any, actions: Array, rows: Array) -> Staged:
-        """Return the states that follow these executed actions."""
+    def stage(
+        self, observations: Any, actions: Array, rows: Array
+    ) -> tuple[Staged, dict[int, ComponentError]]:
+        """Return the states that follow these executed actions, and by index the rows that fail."""
+        try:
+            return self._stage_all(observations, actions, rows), {}
+        except ComponentError as error:
+            everyone = dict.fromkeys(range(len(rows)), error)
+        failures = {}
+        for index in range(len(rows)):
+            try:
+                self._stage_all(*trees.take((observations, actions, rows), np.array([index])))
+            except ComponentError as error:
+                failures[index] = error
+        if 0 < len(failures) < len(rows):
+            others = np.delete(np.arange(len(rows)), list(failures))
+            with suppress(ComponentError):
+                return self._stage_all(*trees.take((observations, actions, rows), others)), failures
+        return [], everyone
+
+    def _stage_all(self, observations: Any, actions: Array, rows: Array) -> Staged:
         staged = []
         if actions.dtype.kind == "f" and not np.isfinite(actions).all():
             raise ComponentError(_NOT_FINITE)
@@ -116,8 +136,26 @@ class Memory:
             return False  # only a shortcut failed: `observe` itself has the last word
         return bool(self._foresights)
 
-    def observe(self, outcome: tuple[Any, ...], rows: Array | int) -> list[Report]:
-        """Deliver the fields of an `Outcome`, for one environment or several."""
+    def observe(
+        self, outcome: tuple[Any, ...], rows: Array | int
+    ) -> tuple[list[Report], ComponentError | None]:
+        """Deliver the fields of an `Outcome`. Return the reports, and any failure.
+
+        An environment whose outcome a constraint cannot take is lost; the others go on.
+        """
+        try:
+            return self._observe_all(outcome, rows), None
+        except ComponentError as error:
+            failure = error
+        if np.size(rows) == 1:
+            self.lost[int(np.ravel(rows)[0])] = failure
+            return [], failure
+        reports = []
+        for index in np.arange(np.size(rows))[:, None]:
+            reports += self.observe(trees.take(outcome, index), np.asarray(rows)[index])[0]
+        return reports, failure
+
+    def _observe_all(self, outcome: tuple[Any, ...], rows: Array | int) -> list[Report]:
         reports: list[Report] = []
         staged = []
         for check, single in self.observers:

@@ -66,6 +66,11 @@ class Parts:
     def frames(self, observations: Any, rows: Array) -> list[Any]:
         return [check.frame(observations, rows) for check in self.checks]
 
+    def listed(self, costs: dict[str, Array], index: int) -> list[float | None]:
+        """Return one row of a batch's costs in the order of `names`."""
+        row = trees.figures(costs, index)
+        return [row.get(name) for name in self.names]
+
     def scores(
         self, observations: Any, actions: Array, costs: dict[str, Array]
     ) -> dict[str, Array]:

@@ -39,8 +39,9 @@ class Gate:
         self.stats = Stats(parts.names[1:])
         self.recorder: Recorder | None = None
         self.audit_failure: AuditError | None = None
-        #: The last committed observations, actions and rows, while their outcome is awaited.
-        self.awaited: tuple[Any, Any, Array | int] | None = None
+        #: The committed observations, actions and rows whose outcome is awaited: those of single
+        #: decisions by environment, or those of one batch under None.
+        self.awaited: dict[int | None, tuple[Any, Any, Array | int]] = {}
         self._explainers = [
             (column, check)
             for column, check in enumerate(parts.checks, 1)
@@ -94,7 +95,8 @@ class Gate:
             if memory.observers:
                 action = decision.action
                 kept = action if type(action) is int else trees.copy(action)
-                self.awaited = case.observation, kept, row
+                self.awaited.pop(None, None)
+                self.awaited[row] = case.observation, kept, row
         return decision
 
     def release_batch(self, batch: Batch, where: Array | slice, commit: bool) -> Decisions:
@@ -116,16 +118,13 @@ class Gate:
                 decision._details = partial(explain, index)
 
         staged: Staged = []
-        lost = None
+        lost: dict[int, ComponentError] = {}
         if commit and memory.stateful and not self._refused(decisions):
             executed = batch.proposals if self.shadow else decisions.action
-            try:
-                staged = memory.stage(batch.observations, executed, batch.rows)
-            except ComponentError as error:
-                lost = error
-                for index, decision in enumerate(list(decisions)):
-                    case = batch.case(index)
-                    place(decisions, index, self.faults.resolve(case, decision._costs, error))
+            staged, lost = memory.stage(batch.observations, executed, batch.rows)
+            for index, error in lost.items():
+                costs = self.parts.listed(decisions.costs, index)
+                place(decisions, index, self.faults.resolve(batch.case(index), costs, error))
         if self.shadow:
             decisions.would_execute, decisions.action = decisions.action, batch.proposals.copy()
         for decision in decisions._alone.values():
@@ -149,28 +148,21 @@ class Gate:
             self.stats.add_batch(decisions)
             self.parts.clock.ticks[where] += np.uint64(1)
             memory.apply(staged)
-            if lost is not None:
-                memory.lost.update(dict.fromkeys(batch.rows.tolist(), lost))
+            memory.lost.update((batch.rows.item(index), error) for index, error in lost.items())
             if memory.observers:
-                self.awaited = batch.observations, decisions.action.copy(), batch.rows
+                self.awaited = {None: (batch.observations, decisions.action.copy(), batch.rows)}
         return decisions
 
-    def observe(self, next_observation: Any, reward: Any, done: Any) -> None:
-        """Deliver the validated outcome of the awaited decision to the constraints."""
-        assert self.awaited is not None
-        (observation, action, rows), self.awaited = self.awaited, None
-        reports = []
-        failure = None
+    def observe(self, key: int | None, next_observation: Any, reward: Any, done: Any) -> None:
+        """Deliver the validated outcome of an awaited decision to the constraints."""
+        observation, action, rows = self.awaited.pop(key)
+        reports, failure = [], None
         if not (
             type(observation) is type(action) is type(next_observation) is int
             and self.memory.foreseen(observation, action, next_observation, reward, done)
         ):
-            try:
-                outcome = observation, action, next_observation, reward, done
-                reports = self.memory.observe(outcome, rows)
-            except ComponentError as error:
-                failure = error
-                self.memory.lost.update(dict.fromkeys(np.atleast_1d(rows).tolist(), error))
+            outcome = observation, action, next_observation, reward, done
+            reports, failure = self.memory.observe(outcome, rows)
         recorder = self.recorder
         if recorder is not None and recorder.every_step:
             self.write(None, recorder.outcome, rows, next_observation, reward, done)
@@ -247,10 +239,7 @@ class Gate:
     def _explain_row(
         self, states: list[Array | None] | None, batch: Batch, costs: dict[str, Array], index: int
     ) -> dict[str, str]:
-        listed = [
-            trees.row(costs[name], index) if name in costs else None for name in self.parts.names
-        ]
-        return self._explain(states, batch.case(index), listed)
+        return self._explain(states, batch.case(index), self.parts.listed(costs, index))
 
 
 def _shade(decision: Decision) -> None:

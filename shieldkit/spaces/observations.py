@@ -45,9 +45,12 @@ class Observations:
         """Return a validated single observation as a batch of one. It may share memory."""
         return np.fromiter([value], dtype=object, count=1)
 
-    def batch_size(self, value: Any) -> int | None:
-        """Return the number of rows if `value` is a batch, and None if it is one observation."""
-        is_batch = isinstance(value, list | tuple | np.ndarray) and not self._holds(value)
+    def batch_size(self, value: Any, sure: bool | None = None) -> int | None:
+        """Return the number of rows if `value` is a batch, and None if it is one observation.
+
+        `sure` says that it is a batch, which settles the cases that shapes cannot.
+        """
+        is_batch = isinstance(value, list | tuple | np.ndarray) and (sure or not self._holds(value))
         return len(value) if is_batch else None
 
     def _holds(self, value: Any) -> bool:
@@ -80,7 +83,7 @@ class _Arrays(Observations):
     def lift(self, value: Any) -> Any:
         return np.asarray(value)[None]
 
-    def batch_size(self, value: Any) -> int | None:
+    def batch_size(self, value: Any, sure: bool | None = None) -> int | None:
         if type(value) is int:
             return None
         array = value if tensors.is_tensor(value) else numbers(value, None, self.what)
@@ -142,11 +145,11 @@ class _Nested(Observations):
     def lift(self, value: Any) -> Any:
         return self._join([part.lift(value[key]) for key, part in self.parts.items()])
 
-    def batch_size(self, value: Any) -> int | None:
+    def batch_size(self, value: Any, sure: bool | None = None) -> int | None:
         self._check(value)
         # Arrays tell a batch from a single value for certain, so ask one of them if there is one.
         key = max(self.parts, key=lambda key: isinstance(self.parts[key], _Arrays | _Nested))
-        return self.parts[key].batch_size(value[key])
+        return self.parts[key].batch_size(value[key], sure)
 
     def _check(self, value: Any) -> None:
         if self.keyed:

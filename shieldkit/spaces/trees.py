@@ -75,12 +75,21 @@ def take(batch: Any, rows: Array) -> Any:
 
 
 def row(batch: Any, index: int) -> Any:
-    """Return one row as a single value, with scalars as Python numbers."""
+    """Return one row as a single value. A lone integer is a Python int; a lone float an array."""
     if type(batch) is np.ndarray:
-        return batch.item(index) if batch.ndim == 1 else batch[index]
+        if batch.ndim == 1 and batch.dtype.kind != "f":
+            return batch.item(index)
+        return batch[index, ...]
     if tensors.is_tensor(batch):
         return row(tensors.moved(batch[index][None], None), 0)
     return map_leaves(lambda leaf: row(tensors.as_array(leaf), index), batch)
+
+
+def figures(batch: Any, index: int) -> Any:
+    """As `row`, for costs, rewards and the like: a lone float is a Python float too."""
+    return map_leaves(
+        lambda leaf: leaf if np.ndim(leaf) else np.asarray(leaf).item(), row(batch, index)
+    )
 
 
 def size(batch: Any) -> int:

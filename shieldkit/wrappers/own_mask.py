@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from shieldkit.errors import ConfigError
 from shieldkit.spaces import DiscreteActions, tensors, trees
 from shieldkit.spaces.trees import Array
 
@@ -40,38 +41,56 @@ class VectorMasks:
         self._actions = actions
         self._in_observation = in_observation(env.single_observation_space)
         self._method = mask_method(env)
-        # Asking outright would make an async worker without the method shut down.
-        call = getattr(env.unwrapped, "call", None)
-        self._by_call = call is not None and all(call("has_wrapper_attr", METHOD))
-        self._from_info: Array | None = None
+        self._methods = _sub_methods(env.unwrapped)
+        self._any_method = any(self._methods or ())
+        self._from_info = np.ones((env.num_envs, sum(actions.sizes)), bool)
+        self._in_info = np.zeros(env.num_envs, bool)
 
     def update(self, infos: Mapping[str, Any], fresh: Array | None = None) -> None:
         """Take in the infos of all rows, or only of those where `fresh` is True."""
-        size = self._env.num_envs
-        if KEY not in infos and (fresh is None or self._from_info is None):
-            self._from_info = None
-            return
-        masks = np.ones((size, sum(self._actions.sizes)), bool)
+        self._in_info[slice(None) if fresh is None else fresh] = False
         if KEY in infos:
-            present = np.flatnonzero(tensors.moved(infos.get(f"_{KEY}", np.ones(size)), None))
-            masks[present] = self._parse(np.asarray(tensors.moved(infos[KEY], None))[present])
-        if fresh is not None and self._from_info is not None:
-            masks[~fresh] = self._from_info[~fresh]
-        self._from_info = masks
+            given = infos.get(f"_{KEY}", np.ones(len(self._in_info)))
+            present = np.flatnonzero(tensors.moved(given, None))
+            masks = np.asarray(tensors.moved(infos[KEY], None))[present]
+            self._from_info[present], self._in_info[present] = self._parse(masks), True
 
     def current(self, observations: Any) -> Array | None:
-        if self._from_info is not None:
-            return self._from_info
+        """Return each row's mask from the first source that has one, or None if no row has any."""
+        count = np.count_nonzero(self._in_info)
+        others = None if count == len(self._in_info) else self._from_elsewhere(observations)
+        if not count:
+            return others
+        return np.where(self._in_info[:, None], self._from_info, True if others is None else others)
+
+    def _from_elsewhere(self, observations: Any) -> Array | None:
         if self._in_observation:
             masks = trees.moved(observations[KEY], None)
             return self._parse(np.hstack(masks) if isinstance(masks, tuple) else masks)
         if self._method is not None:
             return self._parse(tensors.moved(self._method(), None))
-        if self._by_call:
+        if self._methods is None:
             return self._parse(self._env.unwrapped.call(METHOD))  # type: ignore[attr-defined]
-        return None
+        if not self._any_method:
+            return None
+        free = np.ones(sum(self._actions.sizes), bool)
+        return self._parse([free if method is None else method() for method in self._methods])
 
     def _parse(self, masks: Any) -> Array:
         if isinstance(masks, np.ndarray) and not masks.dtype.hasobject:
             return self._actions.parse_mask(masks, len(masks))
         return np.stack([self._actions.parse_mask(mask, None) for mask in masks])
+
+
+def _sub_methods(env: Any) -> list[Callable[[], Any] | None] | None:
+    """Return each sub-environment's mask method, or None if they all have one out of reach."""
+    if isinstance(env, gym.vector.SyncVectorEnv):
+        return [mask_method(part) for part in env.envs]
+    # Asking outright would make a worker without the method shut down.
+    offered = env.call("has_wrapper_attr", METHOD) if hasattr(env, "call") else [False]
+    if any(offered) and not all(offered):
+        raise ConfigError(
+            f"only some sub-environments have {METHOD}(), and workers can only be asked together; "
+            "give the method to all, or shield each one inside its worker"
+        )
+    return None if all(offered) else []

@@ -8,6 +8,7 @@ import gymnasium as gym
 from numpy.typing import ArrayLike
 
 from shieldkit.decision import Decision
+from shieldkit.errors import ConfigError
 from shieldkit.spaces import DiscreteActions, trees
 from shieldkit.spaces.trees import Array
 from shieldkit.wrappers import own_mask
@@ -26,6 +27,7 @@ class ShieldWrapper(Watching, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
     def __init__(self, env: gym.Env[Any, Any], recipe: Recipe) -> None:
         gym.utils.RecordConstructorArgs.__init__(self, recipe=recipe)
         gym.Wrapper.__init__(self, env)
+        _require_no_autoreset(env)
         self.shield = recipe.build(env)
         self.decision: Decision | None = None
         self._recipe = recipe
@@ -87,7 +89,7 @@ class ShieldWrapper(Watching, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
 
     def joint_mask(self) -> Array:
         """Return `Shield.mask` for the current observation and the environment's own mask."""
-        return self.shield.mask(self._current(), mask=self._own_mask())
+        return self.shield.mask(self._current(), mask=self._own_mask(), batched=False)
 
     def close(self) -> None:
         try:
@@ -107,3 +109,13 @@ class ShieldWrapper(Watching, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         if self._mask is None and self._mask_method is not None:
             return self._mask_method()
         return self._mask
+
+
+def _require_no_autoreset(env: gym.Env[Any, Any]) -> None:
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, gym.wrappers.Autoreset):
+            raise ConfigError(
+                "Autoreset would hide the start of each episode from the shield; put the shield "
+                "inside it: Autoreset(sk.wrap(env, ...))"
+            )
+        env = env.env

@@ -70,8 +70,8 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
                 self.shield.reset([row], seed=seed[row])
         self._ended = self._ended & ~fresh
         if self._mode is AutoresetMode.NEXT_STEP and "reset_mask" in (options or {}):
-            # It may have ignored the mask and reset all rows. Judging a discarded action is
-            # harmless; skipping one that is executed is not.
+            # Gymnasium's vector environments pop the mask, so this one may have ignored it and
+            # reset all rows. Judging a discarded action is harmless; skipping a real one is not.
             self.shield.reset(self._ended)
             self._ended[:] = False
         self._see(observations, infos, None if chosen is None else fresh)
@@ -148,10 +148,13 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
         own = self._own_masks()
         skipped = self._ended & ~np.asarray(tensors.moved(ended, None), bool)
         if not skipped.any():
-            return self.shield.mask(observations, mask=own)
+            return self.shield.mask(observations, mask=own, batched=True)
         rows = np.flatnonzero(~skipped)
         live = self.shield.mask(
-            trees.take(observations, rows), mask=None if own is None else own[rows], rows=rows
+            trees.take(observations, rows),
+            mask=None if own is None else own[rows],
+            rows=rows,
+            batched=True,
         )
         return self._spread(live, rows, np.ones(live.shape[1:], bool))
 
@@ -215,6 +218,7 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
         flagged = np.zeros(self.num_envs, bool)
         for row in rows.tolist():
             info = row_info(infos, row)
-            step = Step(*trees.row(steps, row), info.get("final_info", info))  # type: ignore[call-arg]
+            fields = *trees.row(steps[:3], row), *trees.figures(steps[3:], row)
+            step = Step._make((*fields, info.get("final_info", info)))
             flagged[row] = self._recipe.judge(self.shield, step, row)
         return flagged

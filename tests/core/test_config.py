@@ -75,7 +75,8 @@ def test_keywords_win_over_the_file(write):
 def test_two_configs_each_get_the_module_beside_them(write):
     masks = []
     for folder, forbidden in (("a", 0), ("b", 3)):
-        write(f"def keep(obs, action):\n    return action != {forbidden}\n", f"{folder}/rules.py")
+        write(f"BAD = {forbidden}", f"{folder}/limits.py")
+        write("from limits import BAD\nkeep = lambda obs, a: a != BAD", f"{folder}/rules.py")
         env = cliff(write(RULE, f"{folder}/shield.toml"))
         masks.append(pickle.loads(pickle.dumps(env)).action_masks().tolist())
     assert masks == [[False, True, True, True], [True, True, True, False]]

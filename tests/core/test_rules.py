@@ -30,6 +30,35 @@ def test_an_equality_forgives_rounding_only():
     assert shield_of(rule).mask(0).tolist() == [True, False, False]
 
 
+def test_an_equality_is_not_loosened_by_a_jump_or_by_large_integers():
+    box = spaces.Box(-1, 1, (2,))
+    jump = sk.limit(lambda obs, action: action[0] + (1e4 if action[1] > 0 else 0), equals=0)
+    assert shield_of(jump, actions=box, fallback=[0, 0]).filter(0, [0.9, 0.0]).action[0] < 1e-6
+    count = sk.limit(lambda obs, action: 10**7 + action, equals=10**7)
+    assert shield_of(count, states=box).mask(np.zeros(2, np.float32)).tolist() == [1, 0, 0]
+
+
+def test_a_limit_may_return_any_number_of_values():
+    shield = shield_of(sk.limit(lambda obs, action: np.full(obs, action), at_least=1))
+    assert shield.mask([0, 1, 3]).tolist() == [[1, 1, 1], [0, 1, 1], [0, 1, 1]]
+    assert shield.filter(0, 0).status == sk.Status.PASSED
+
+
+def test_an_infinite_bound_is_off():
+    rule = sk.limit(lambda obs, action: [np.inf, action], at_most=[np.inf, 1])
+    assert shield_of(rule).mask(0).tolist() == [True, True, False]
+
+
+def test_a_scalar_box_is_judged_alike_singly_and_in_a_batch(tmp_path):
+    scalar, edge = spaces.Box(-1, 1, ()), np.float32(0.7)
+    shield = shield_of(sk.allow(lambda obs, action: obs < 0.7 or action != 1), states=scalar)
+    assert shield.filter(edge, 1).status == shield.filter_batch(edge[None], [1]).status[0] == 1
+    rule = sk.limit(lambda obs, action: action, at_most=0.5)
+    shield = shield_of(rule, actions=scalar, fallback=0, audit=tmp_path / "log.jsonl")
+    assert shield.filter_batch([0, 0], [np.nan, 1.0]).action.tolist() == [0, 0.5]
+    assert [record["executed"] for record in records(tmp_path / "log.jsonl")] == [0, 0.5]
+
+
 def test_a_vector_has_a_bound_for_each_value():
     rule = sk.limit(lambda obs, action: [action, -action], at_most=[3, -2], name="band")
     shield = shield_of(rule, actions=6)
@@ -47,6 +76,7 @@ def test_a_vector_has_a_bound_for_each_value():
         (sk.allow, "yes", "rule 'speed' returned 'yes'"),
         (sk.allow, [[True, False]], "rule 'speed' returned 2 answers"),
         (sk.limit, None, "rule 'speed' returned None; sk.limit needs a number"),
+        (sk.limit, np.ma.masked, "rule 'speed' returned"),
         (sk.limit, True, "rule 'speed' returned True; .* use sk.allow"),
         (sk.limit, [[1, 2, 3]], "rule 'speed' returned 3 values .* its bound has 2"),
     ],

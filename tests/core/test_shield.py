@@ -146,6 +146,14 @@ def test_the_draw_is_even_and_follows_the_seed():
     assert np.bincount(drawn(0)) == pytest.approx([300, 0, 300, 300], abs=45)
 
 
+def test_a_seeded_reset_also_seeds_rows_that_come_later():
+    shield, runs = shield_of(forbid(0), actions=9), []
+    for _ in range(2):
+        shield.reset(seed=5)
+        runs.append(shield.filter_batch([0] * 6, [0] * 6).action.tolist())
+    assert runs[0] == runs[1]
+
+
 def test_shadow_mode_executes_the_proposal_and_says_what_it_would_do(tmp_path):
     log = tmp_path / "log.jsonl"
     only_zero = sk.allow(lambda obs, action: obs != 4 and action == 0)

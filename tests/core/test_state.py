@@ -51,6 +51,49 @@ def test_two_shields_share_a_constraint_but_not_its_state():
     assert (fuel_left(first), fuel_left(second)) == (1, 5)
 
 
+def test_a_change_to_a_stateful_constraint_reaches_its_shield():
+    class Capped(Fuel):
+        cap = 9
+
+        def cost(self, observations, actions):
+            return actions - np.minimum(self.state, self.cap)
+
+    fuel = Capped(5)
+    shield = shield_of(fuel, actions=10)
+    fuel.cap = 1
+    assert fuel_left(shield) == 1
+
+
+def test_outcomes_go_to_the_environment_that_is_named():
+    shield = shield_of(Fuel(2), actions=10)
+    for row in (0, 1):
+        shield.filter(0, 0, row=row)
+    with pytest.raises(sk.InvalidInput, match="pick one with row="):
+        shield.observe(0, 3, False)
+    shield.observe(0, 3, False, row=0)
+    shield.observe(0, 5, False)
+    assert fuel_left(shield, 2) == [5, 7]
+
+
+@pytest.mark.parametrize("method", ["commit", "observe"])
+def test_one_rows_lost_state_spares_the_others(method):
+    def picky(self, *arguments):
+        assert (self.state < 9).all()
+        return getattr(Fuel, method)(self, *arguments)
+
+    shield = shield_of(type("Picky", (Fuel,), {method: picky})(5), actions=10, fallback=0)
+    shield.filter_batch([0] * 3, [0] * 3)
+    shield.observe([0] * 3, [0, 4, 0], [False] * 3)
+
+    def step():
+        shield.filter_batch([0] * 3, [1, 0, 2])
+        shield.observe([0] * 3, [0] * 3, [False] * 3)
+
+    with pytest.warns(sk.ShieldWarning):
+        step()
+    assert fuel_left(shield, 3) == [4, -1, 3]
+
+
 def test_state_follows_the_fallback_and_the_shadowed_proposal():
     never = sk.allow(lambda obs, action: obs == 0)
     falling = shield_of(Fuel(5), never, actions=10, fallback=2)

@@ -252,6 +252,19 @@ def test_unusable_halfspaces_are_named(result, kind, message):
         shield_of(Halfspaces(lambda observations: result)).filter(0, [0.0, 0.0])
 
 
+def test_two_functions_may_fill_one_buffer():
+    normals = np.zeros((1, 1, 2))
+
+    def filling(axis):
+        def rows(observations):
+            normals[:] = np.eye(2)[axis]
+            return normals, [0.0]
+
+        return Halfspaces(rows, name=f"axis {axis}")
+
+    assert both_ways(shield_of(filling(0), filling(1)), [1.0, 1.0]).tolist() == [0, 0]
+
+
 def test_no_decision_waits_for_the_compiler():
     @numba.njit
     def rows(observations):

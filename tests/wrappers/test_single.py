@@ -85,6 +85,11 @@ def test_a_refusal_leaves_the_environment_unstepped():
     assert env.unwrapped.episodes == [[]]
 
 
+def test_an_autoreset_beneath_the_shield_is_refused():
+    with pytest.raises(sk.ConfigError, match="put the shield inside it"):
+        sk.wrap(gym.wrappers.Autoreset(Counter()), [])
+
+
 def test_a_step_before_reset_is_an_error():
     with pytest.raises(gym.error.ResetNeeded):
         cliff().step(0)

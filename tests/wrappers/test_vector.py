@@ -128,6 +128,25 @@ def test_a_mask_method_of_the_sub_environments_is_honoured():
     assert env.step([0, 0])[4]["shield"]["action"].tolist() == [2, 1]
 
 
+def test_each_row_takes_its_mask_from_wherever_it_has_one():
+    class StepInfoOnly(gym.Wrapper):
+        def action_masks(self):
+            return np.array([True, False, False])
+
+        def step(self, action):
+            return *self.env.step(action)[:4], {"action_mask": self.action_masks()}
+
+    makers = [
+        *(lambda n=n: StepInfoOnly(gym.wrappers.TimeLimit(Counter(9), n)) for n in (2, 3)),
+        lambda: Counter(9),
+        lambda: sk.wrap(Counter(9), [forbid(2)], shadow=True),
+    ]
+    inner = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
+    drive(sk.wrap(inner, []), AutoresetMode.SAME_STEP, 8)
+    executed = [{a for episode in sub.unwrapped.episodes for a in episode} for sub in inner.envs]
+    assert executed == [{0}, {0}, {2}, {2}]
+
+
 def test_shields_inside_spawned_workers_keep_fixed_types():
     spec = sk.wrap(gym.make("CliffWalking-v1"), [sk.allow(lambda obs, action: action != 1)]).spec
     env = gym.make_vec(spec, 2, "async", vector_kwargs={"context": "spawn"})

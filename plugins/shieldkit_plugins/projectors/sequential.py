@@ -21,6 +21,7 @@ _SETTLING_STEPS = 12
 # Smooth problems converge in this many steps once they are near; at a kink, more only circle.
 _NEAR_STEPS = 4
 _CUTS = 3
+_EARLY_STEPS = 3
 
 
 def nearest_nonlinear(
@@ -58,7 +59,7 @@ class _Descent:
         self.weights = np.zeros_like(self.offsets)  # of each row's violation in the merit
         self.reach = np.ones(size)  # the share of the full step to try next
         self.tolerance = max(float(np.finfo(box.dtype).eps), 1e-9)
-        self.near_steps = np.zeros(size, int)
+        self.steps, self.near_steps = 0, np.zeros(size, int)
         # The worst row of each of the latest failed trials, and which row it was. Where a cost has
         # a kink, these are the sides that the gradient at the current point cannot see.
         self.cut_normals, self.cut_offsets = np.zeros((size, _CUTS, n)), np.zeros((size, _CUTS))
@@ -80,7 +81,10 @@ class _Descent:
         trials = points + self.reach[live, None] * (goals - points)
         there = _rows_at(self.problem.take(live), self.box, trials)
         prices = self.multipliers[live, : len(self.layout.equal)]
-        self.weights[live] = np.maximum(1.1 * np.abs(prices), self.weights[live] / 4)
+        # Weights that kept falling would let two points each seem better than the other.
+        self.steps += 1
+        held = self.weights[live] / (4 if self.steps <= _EARLY_STEPS else 1)
+        self.weights[live] = np.maximum(1.1 * np.abs(prices), held)
         moved = trials - points
         bent = np.einsum("bm,bmn->bn", prices, there.normals - self.normals[live])
         change = np.einsum("bij,bj->bi", self.metric[live], moved) + bent
@@ -106,13 +110,13 @@ class _Descent:
         excess = np.einsum("bmn,bn->bm", there.normals, trials) - there.offsets
         each, worst = np.arange(len(live)), np.where(there.equal, -np.inf, excess).argmax(axis=1)
         normals, offsets = there.normals[each, worst], there.offsets[each, worst]
-        # A plane that cuts off the current point comes from a concave cost, not from a kink.
+        # A plane well above the row at the current point comes from a concave cost, not from a kink.
         here = (normals * self.points[live]).sum(axis=1) - offsets
         own = (self.normals[live, worst] * self.points[live]).sum(axis=1) - self.offsets[
             live, worst
         ]
         cut: Array = failed & (excess[each, worst] > 0) & ~there.equal[worst]
-        cut &= (here < np.maximum(own, 0) + excess[each, worst] / 2) & (self.cuts[live] < 4 * _CUTS)
+        cut &= (here - own < excess[each, worst] / 2) & (self.cuts[live] < 4 * _CUTS)
         rows = live[cut]
         slot = rows, self.cuts[rows] % _CUTS
         self.cut_normals[slot], self.cut_offsets[slot] = normals[cut], offsets[cut]
