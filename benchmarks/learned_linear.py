@@ -46,7 +46,9 @@ def decisions(label, log, constraint):
         cases = list(zip(log.observations[rows], actions[rows], strict=True))
         median, _, p99 = latencies({"filter": shield.filter}, cases)["filter"]
         row += f"{median:9.1f} ({p99:5.1f})"
-    batch = partial(shield.filter_batch, log.observations[:BATCH], actions[:BATCH])
+    # Some logged states are past the limit already, and there no action is safe.
+    rows = np.resize(np.flatnonzero(status != sk.Status.FALLBACK), BATCH)
+    batch = partial(shield.filter_batch, log.observations[rows], actions[rows])
     print(f"{row}{BATCH / side_by_side({'batch': batch})['batch'] / 1e6:12.2f}")
 
 
