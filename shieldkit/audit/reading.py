@@ -139,7 +139,7 @@ class Log:
             )
         if not all(isinstance(record[key], kind) for key, kind in _FIELDS.get(event, {}).items()):
             raise TypeError
-        if not all(type(count) is int for count in record.get("decisions", ())):
+        if not all(type(count) is int and count >= 0 for count in record.get("decisions", ())):
             raise TypeError
         if event == "start":
             if not all(type(c["name"]) is str for c in record["config"]["constraints"]):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import heapq
-from collections import Counter
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -109,7 +111,9 @@ class Tally:
         self._placed = self._narrowed or "env" in given
         self._picky = bool(given & {"constraint", "status"})
         self._runs: dict[str, dict[int, _Track]] = {}
-        self._ends: dict[str, int] = {}
+        self._ends: dict[str, Sequence[int]] = {}  # the counts at which each run's tracks closed
+        self._by_env: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self._by_run: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._statuses = dict.fromkeys(STATUSES[1:], 0)
         self._constraints: dict[str, list[Any]] = {}  # interventions, worst cost
         self._model_errors: Counter[str] = Counter()
@@ -171,31 +175,19 @@ class Tally:
     def summary(self) -> Summary:
         log, selection = self._log, self._selection
         selection.require_known(log, self._constraints)
-        tracks = [t for run in self._runs.values() for t in run.values()]
-        for track in tracks:
-            self._finish_episode(track)
-        by_env: dict[int, list[_Track]] = {}
-        by_run: dict[str, list[_Track]] = {}
-        for track in tracks:
-            if selection.env in (None, track.env):
-                by_env.setdefault(track.env, []).append(track)
-                by_run.setdefault(track.run, []).append(track)
-        total = self._row([track for run in by_run.values() for track in run])
+        open_runs = [run for run in self._runs if not self._logs_passes(run)]
+        for run in list(self._runs):
+            self._close(run)
+        total = _row(sum(self._by_run.values(), Counter()))
         decisions = total["decisions"]
-        open_runs = [
-            run
-            for run, envs in self._runs.items()
-            if not self._logs_passes(run)
-            and self._ends.get(run, -1) < sum(track.end for track in envs.values())
-        ]
         passed = None if decisions is None or self._picky else decisions - total["interventions"]
         return Summary(
             **total,
             exact=not open_runs,
             by_status={"passed": passed, **self._statuses},
             by_constraint=self._by_constraint(decisions),
-            by_env=[{"env": env, **self._row(by_env[env])} for env in sorted(by_env)],
-            by_run=[{"run": run, **self._row(envs)} for run, envs in by_run.items()],
+            by_env=[{"env": env, **_row(self._by_env[env])} for env in sorted(self._by_env)],
+            by_run=[{"run": run, **_row(counts)} for run, counts in self._by_run.items()],
             by_episode=[entry[-1] for entry in sorted(self._episodes, reverse=True)],
             violations_passed=self._violations_passed,
             model_errors=self._model_errors.total(),
@@ -209,7 +201,25 @@ class Tally:
 
     def _track(self, run: str, env: int) -> _Track:
         tracks = self._runs.setdefault(run, {})
-        return tracks.get(env) or tracks.setdefault(env, _Track(run, env))
+        if env not in tracks:
+            ends = self._ends.get(run, ())  # a shield may be used again after it was closed
+            count = ends[env] if 0 <= env < len(ends) else 0
+            tracks[env] = _Track(run, env, count, count)
+        return tracks[env]
+
+    def _close(self, run: str) -> None:
+        """Add a run's tracks to the totals and forget them, so that many runs take little room."""
+        for track in self._runs.pop(run).values():
+            self._finish_episode(track)
+            if self._selection.env in (None, track.env):
+                counts = {
+                    "decisions": track.covered if self._narrowed else track.end - track.begin,
+                    "unknown": self._narrowed and not self._logs_passes(run),
+                    "interventions": track.interventions,
+                    "violations": track.violations,
+                }
+                self._by_env[track.env].update(counts)
+                self._by_run[run].update(counts)
 
     def _add_counts(self, event: str, record: Record) -> None:
         run = record["run"]
@@ -219,7 +229,7 @@ class Tally:
             if track.episode == record["episode"]:
                 self._finish_episode(track)
         elif event in ("start", "end"):
-            begins = event == "start" and run not in self._runs
+            begins = event == "start" and run not in self._runs and run not in self._ends
             self._runs.setdefault(run, {})
             for env, count in enumerate(record.get("decisions", ())):
                 if count:
@@ -227,7 +237,8 @@ class Tally:
                     track.end = max(track.end, count)
                     track.begin = count if begins else track.begin
             if event == "end":
-                self._ends[run] = sum(record["decisions"])
+                self._close(run)
+                self._ends[run] = array("Q", record["decisions"])
 
     def _finish_episode(self, track: _Track) -> None:
         counts = track.covered, track.interventions, track.violations
@@ -249,14 +260,6 @@ class Tally:
     def _logs_passes(self, run: str) -> bool:
         return bool(self._log.starts.get(run, {}).get("every_step"))
 
-    def _row(self, tracks: list[_Track]) -> dict[str, Any]:
-        decisions: int | None = sum(track.end - track.begin for track in tracks)
-        if self._narrowed:
-            known = all(self._logs_passes(track.run) for track in tracks)
-            decisions = sum(track.covered for track in tracks) if known else None
-        interventions = sum(track.interventions for track in tracks)
-        return _figures(decisions, interventions, sum(track.violations for track in tracks))
-
     def _by_constraint(self, decisions: int | None) -> dict[str, dict[str, Any]]:
         names = [*self._constraints, *constraint_names(self._log), *self._model_errors]
         rows: dict[str, dict[str, Any]] = {}
@@ -269,6 +272,11 @@ class Tally:
                 "model_errors": self._model_errors[name],
             }
         return dict(sorted(rows.items(), key=lambda item: -item[1]["interventions"]))
+
+
+def _row(counts: Counter[str]) -> dict[str, Any]:
+    decisions = None if counts["unknown"] else counts["decisions"]
+    return _figures(decisions, counts["interventions"], counts["violations"])
 
 
 def _figures(decisions: int | None, interventions: int, violations: int) -> dict[str, Any]:
