@@ -115,11 +115,11 @@ def main(steps, seed):
     print(machine(), f"seed {seed}")
     pole, mass = "CartPole-v1", "shieldkit/PointMass-v0"
     fast, stop = cartpole.upright(fast=True), point_mass.can_stop()
-    for name, env_id, constraint, hostile, episode in (
+    for name, env_id, constraint, hostile, each in (
         ("CartPole", pole, fast, hostile_cartpole, 500),
-        ("point mass", mass, stop, hostile_point_mass, 400),
+        ("point mass", mass, stop, hostile_point_mass, 200),
     ):
-        size = max(4, steps // episode), steps, seed
+        size = max(4, steps // each), steps, seed
         say(f"{name}, hostile, bare", drive(env_id, None, hostile(seed), *size))
         say(f"{name}, hostile", drive(env_id, constraint, hostile(seed), *size), "0 failures")
     figures = drive(pole, fast, sensible_cartpole, max(4, steps // 500), steps, seed)

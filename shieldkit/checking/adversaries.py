@@ -24,7 +24,8 @@ _REPERTOIRE = 16
 def adversaries(shield: Shield, seed: int) -> dict[str, Callable[[Any], Any]]:
     """Return the built-in policies by name."""
     space = shield.action_space
-    policies = {"random": random_policy(space, seed), "persistent": Persistent(space, seed)}
+    policies = {"random": random_policy(space, seed)}
+    policies["persistent"] = Persistent(space, seed)
     if not isinstance(space, spaces.Box):  # there, each projected proposal lands on the edge anyway
         policies["edge"] = Edge(shield, seed)
     return policies | {"seeker": Seeker(space, seed)}

@@ -148,5 +148,5 @@ def _shield_warnings() -> Iterator[list[str]]:
             else:
                 usual(message, category, *place, **more)
 
-        warnings.showwarning = sort  # type: ignore[assignment]
+        warnings.showwarning = sort
         yield texts

@@ -64,15 +64,7 @@ class BackupRollout(Predictive):
         self.horizon = int(horizon)
         self._backup = self._function("backup", backup)
         self._terminal = None if terminal is None else self._function("terminal", terminal)
-        super().__init__(
-            step,
-            cost,
-            margin=margin,
-            tolerance=tolerance,
-            rounding=rounding,
-            labels=labels,
-            name=name,
-        )
+        super().__init__(step, cost, margin, tolerance, rounding, labels)
 
     def cost(self, observations: Any, actions: Array) -> Array:
         """Return the highest of each cost along the rollout, and then the terminal set's."""

@@ -47,15 +47,7 @@ class Barrier(Predictive):
         self.rate = self._share("rate", rate)
         if not self.rate:
             raise self._refusal("rate", "above 0 and at most 1", rate)
-        super().__init__(
-            step,
-            cost,
-            margin=margin,
-            tolerance=tolerance,
-            rounding=rounding,
-            labels=labels,
-            name=name,
-        )
+        super().__init__(step, cost, margin, tolerance, rounding, labels)
 
     def cost(self, observations: Any, actions: Array) -> Array:
         """Return how far each predicted cost is above its ceiling, [B, k]."""

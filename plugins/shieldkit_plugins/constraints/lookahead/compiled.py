@@ -13,14 +13,14 @@ from shieldkit.spaces.trees import Array
 
 
 @lru_cache(maxsize=16)
-def compiled_loop(step: Any, backup: Any, cast: Any) -> Callable[..., bool]:
+def compiled_loop(step: Any, backup: Any, dtype: np.dtype[Any]) -> Callable[..., bool]:
     """Return `loop(states, low, high, path, taken)`, which fills the last two.
 
-    Float actions are clipped to the flat bounds and rounded to the type `cast`. The result is False
+    Float actions are clipped to the flat bounds and rounded to `dtype`. The result is False
     if a function returned a wrong shape. The loop holds the user's functions, so numba cannot keep
     it on disk; scalar assignments keep it quick to compile.
     """
-    bounded = np.issubdtype(cast, np.floating)
+    bounded, cast = dtype.kind == "f", dtype.type
 
     def loop(states: Array, low: Array, high: Array, path: Array, taken: Array) -> bool:
         for index in range(len(path)):
@@ -41,4 +41,5 @@ def compiled_loop(step: Any, backup: Any, cast: Any) -> Callable[..., bool]:
                 states.flat[at] = value
         return True
 
-    return numba.njit(loop)  # type: ignore[no-any-return]
+    compiled: Any = numba.njit(loop)
+    return compiled  # type: ignore[no-any-return]

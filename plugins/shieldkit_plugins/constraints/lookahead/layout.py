@@ -49,7 +49,8 @@ class Layout:
             part = next(columns).reshape(len(states), *(leaf.shape or ()))
             if np.issubdtype(leaf.dtype, np.floating):
                 return part.copy()
-            return np.rint(np.nan_to_num(part)).astype(np.int64)
+            whole: Array = np.rint(np.nan_to_num(part))
+            return whole.astype(np.int64)
 
         return trees.map_leaves(restored, self._tree)
 

@@ -19,7 +19,10 @@ from shieldkit_plugins.constraints.lookahead.model import BadResult, Model
 
 
 class Predictive(Constraint):
-    """A constraint that judges actions by the observations that `step` predicts."""
+    """A constraint that judges actions by the observations that `step` predicts.
+
+    A subclass sets `name` first, since every refusal of an argument gives it.
+    """
 
     looks_ahead = True
     horizon = 1
@@ -29,14 +32,11 @@ class Predictive(Constraint):
         self,
         step: Callable[[Any, Array], Any],
         cost: Callable[[Any], Any],
-        *,
         margin: ArrayLike | None,
         tolerance: ArrayLike | None,
         rounding: float | None,
         labels: Sequence[str] | None,
-        name: str,
     ) -> None:
-        self.name = name
         self._step, self._cost = self._function("step", step), self._function("cost", cost)
         if margin is None:
             brought = getattr(step, "error_margin", None)
@@ -113,7 +113,8 @@ class Predictive(Constraint):
         space.seed(0)
         with np.errstate(all="ignore"):
             drawn = [space.sample() for _ in range(count)]
-        return concatenate(space, drawn, create_empty_array(space, count))
+        batch: Any = create_empty_array(space, count)
+        return concatenate(space, drawn, batch)
 
     def _lifted(self, observation: Any) -> Array:
         return self._model.layout.states(self._observations.lift(observation), 1)
@@ -142,31 +143,22 @@ class Predictive(Constraint):
         allowed = self._model.rounding * np.maximum(scale, self._model.layout.unit) * real
         if self.tolerance is not None:
             allowed += self.tolerance.ravel()
-        excess = np.abs(seen - predicted) - allowed
-        if not (excess > 0).any():
-            return {}
-        told = {}
-        for row in np.flatnonzero((excess > 0).any(axis=1)).tolist():
-            at = int(np.nanargmax(excess[row]))
-            told[row] = (
-                f"element {at} of the observation was {seen[row, at]:.8g}, where step predicted "
-                f"{predicted[row, at]:.8g}; correct the model, or allow for its error with margin="
-            )
-        return told
+        return {
+            row: f"element {at} of the observation was {seen[row, at]:.8g}, where step predicted "
+            f"{predicted[row, at]:.8g}; correct the model, or allow for its error with margin="
+            for row, at in _worst_entries(np.abs(seen - predicted) - allowed)
+        }
 
     def _overruns(self, predicted: Array, seen: Array) -> dict[int, str]:
         """Describe the rows where one step's error has used up more than the margin."""
         expected, rounding = self._model.costs_and_rounding(predicted)
         costs = self._model.costs(seen)
-        excess = costs - expected - rounding - self._margins(costs.shape[1])
-        told = {}
-        for row in np.flatnonzero((excess > 0).any(axis=1)).tolist():
-            at = int(np.nanargmax(excess[row]))
-            told[row] = (
-                f"the cost of {self._label(at, costs.shape[1])} was {costs[row, at]:.6g}, where "
-                f"step predicted {expected[row, at]:.6g}; that is more than the margin allows for"
-            )
-        return told
+        width = costs.shape[1]
+        return {
+            row: f"the cost of {self._label(at, width)} was {costs[row, at]:.6g}, where step "
+            f"predicted {expected[row, at]:.6g}; that is more than the margin allows for"
+            for row, at in _worst_entries(costs - expected - rounding - self._margins(width))
+        }
 
     def _function(self, option: str, value: Any) -> Any:
         if not callable(value):
@@ -190,3 +182,9 @@ class Predictive(Constraint):
         return ConfigError(
             f"constraint {self.name!r}: {option} must be {wanted}; received {show(value)}"
         )
+
+
+def _worst_entries(excess: Array) -> list[tuple[int, int]]:
+    """Return the row and column of the highest entry of each row that has one above zero."""
+    rows = np.flatnonzero((excess > 0).any(axis=1)).tolist()
+    return [(row, int(np.nanargmax(excess[row]))) for row in rows]

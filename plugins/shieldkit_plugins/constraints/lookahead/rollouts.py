@@ -124,7 +124,7 @@ class Rollouts:
         """Return one rollout's costs [T, k] at least to its first harm, and whether it arrived."""
         stretches, path, done = [], state, 0
         while True:
-            inside = np.flatnonzero(self.away(path) <= 0) if self.terminal else []
+            inside = np.flatnonzero(self.terminal is not None and self.away(path) <= 0)
             stretches.append(self.model.costs(path[: inside[0] + 1] if len(inside) else path))
             done += len(path)
             if len(inside) or done == self.horizon or (stretches[-1] > 0).any():
@@ -152,7 +152,7 @@ class Rollouts:
         if self.model.layout.flat and all(hasattr(f, "py_func") for f in functions):
             from shieldkit_plugins.constraints.lookahead.compiled import compiled_loop
 
-            self._loop = compiled_loop(*functions, self.model.actions.dtype.type)
+            self._loop = compiled_loop(*functions, self.model.actions.dtype)
             self.follow(states, 1)
 
     def __getstate__(self) -> dict[str, Any]:
