@@ -45,7 +45,7 @@ def compiled(function):
 
 
 def upright(fast=False):
-    """Return the constraint. With `fast`, it takes seconds to build and then steps much sooner."""
+    """Return the constraint. With `fast`, numba compiles its rollouts, which takes seconds."""
     model, controller = (compiled(step), compiled(backup)) if fast else (step, backup)
     labels = ["the cart's position", "the pole's angle"]
     return BackupRollout(model, cost, controller, horizon=200, terminal=calm, labels=labels)

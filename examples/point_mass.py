@@ -57,11 +57,9 @@ def main(steps=400, seed=0):
             crashes[name] += crashed(taken)
         print(f"{name}: {crashes[name]} crashes, total reward {returns.total_reward:.2f}")
 
-    for constraint in (can_stop(), walls()):
+    for constraint, speed in ((can_stop(), 1.38), (walls(), 0.8)):
         shield = sk.Shield(shielded.observation_space, shielded.action_space, [constraint])
-        decision = shield.filter(
-            [4.0, 1.5, 0.8 if constraint.name == "barrier" else 1.38, 0], [1, 0]
-        )
+        decision = shield.filter([4.0, 1.5, speed, 0.0], [1, 0])
         print(f"{constraint.name}: [1, 0] becomes {decision.action.round(3)}, {decision.details}")
     return crashes
 

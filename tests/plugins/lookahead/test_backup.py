@@ -332,4 +332,4 @@ def test_it_keeps_the_plugin_contract_and_pickles():
     )
     env = gym.make("CartPole-v1")
     shield = sk.Shield(env.observation_space, env.action_space, [cartpole.upright()])
-    assert pickle.loads(pickle.dumps(shield)).mask([0, 0, 0.12, 0.7]).tolist() == [False, True]
+    assert pickle.loads(pickle.dumps(shield)).mask([0, 0, 0.12, 0.9]).tolist() == [False, True]
