@@ -11,7 +11,9 @@ import numpy as np
 from timing import machine, side_by_side
 
 import shieldkit as sk
-from shieldkit_plugins import Clearance
+from shieldkit.envs.warehouse import Racer
+from shieldkit_plugins import Clearance, ManhattanHazard
+from shieldkit_policies import WarehouseExpert
 
 ID = "shieldkit/Warehouse-v0"
 JOB = {"size": 41, "taxis": 16, "on_crash": "continue"}
@@ -76,6 +78,25 @@ def batched():
     print(f"  {'grid, torch on the CPU':28}{rates({'': batch(device='cpu')})['']:7.2f} bare")
 
 
+def controlled(count=64):
+    env = gym.make_vec(ID, num_envs=count, **JOB)
+    safe, (observations, _) = sk.wrap(env, [Clearance(env)]), env.reset(seed=0)
+    expert, racer, actions = WarehouseExpert(env), Racer(env), env.action_space.sample()
+    cells = env.site.fleet(observations)[..., :2].reshape(-1, 2)
+    unused = sorted(set(map(tuple, np.argwhere(env.site.floor.reachable))) - set(map(tuple, cells)))
+    hazard = ManhattanHazard(unused[::20], env.site.braking_cells, batched=True)
+    mixed = sk.wrap(env, [Clearance(env), hazard])
+    jobs = {
+        "WarehouseExpert": lambda: expert(observations),
+        "Racer": lambda: racer(observations),
+        "Clearance": lambda: safe.shield.filter_batch(observations, actions),
+        "Clearance and a hazard": lambda: mixed.shield.filter_batch(observations, actions),
+    }
+    print(f"Deciding for {count} environments, M taxi-steps/s")
+    for name, seconds in side_by_side(jobs).items():
+        print(f"  {name:28}{count * JOB['taxis'] / seconds / 1e6:7.2f}")
+
+
 def growing():
     print("ns a taxi-step as the fleet grows (target: about level)")
     fleets = (16, 64, 256)
@@ -92,4 +113,5 @@ if __name__ == "__main__":
     print(machine())
     singly()
     batched()
+    controlled()
     growing()

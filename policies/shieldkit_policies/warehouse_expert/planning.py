@@ -89,7 +89,7 @@ def plan(
                 continue
             board.done[taxi] = 1
             route = distances[slots[row, taxi]]
-            mover, goal = taxi, np.int64(-1)
+            mover, goal = taxi, int(np.int64(-1))  # not a literal, or `_steer` compiles twice
             for _ in range(2):  # the taxi itself, and then whoever is to make way for it
                 thrust = thrusts[row, mover]
                 moved = _steer(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shieldkit.envs.warehouse import motion
-from shieldkit.envs.warehouse.observations import OFFSET, POSITION, VELOCITY
+from shieldkit.envs.warehouse.observations import LOADED, OFFSET, POSITION, VELOCITY
 from shieldkit.envs.warehouse.site import Site
 from shieldkit.envs.warehouse.timetable import NEVER, THRUSTS, Timetable
 from shieldkit.spaces.trees import Array
@@ -16,6 +16,7 @@ from shieldkit.spaces.trees import Array
 # How little a blocked taxi likes each turn, in eighths clockwise, and last, standing still.
 _TURNS = np.array([9, 0, 0.5, 3, 2.5, 3, 1.5, 1, 5])
 _BACK, _STAND = 4, 8
+_FURTHEST = 8  # steps added to a detour
 # The chance that a blocked taxi waits instead. Of two that meet head on, just one is heading down
 # or right; and a blocker that is moving will soon be gone.
 _WAITS_DOWN_OR_RIGHT, _WAITS_FOR_MOVER = 0.8, 0.9
@@ -32,6 +33,14 @@ class Racer:
         env: A warehouse environment, or its `Site`.
         seed: Seeds the steps aside, and the choice among equally quick routes.
     """
+
+    _cell: Array
+    _asked: Array
+    _heading: Array
+    _detour: Array
+    _best: Array
+    _loaded: Array
+    _stuck: Array
 
     def __init__(self, env: Any, seed: int = 0) -> None:
         self._site = Site.of(env)
@@ -61,6 +70,7 @@ class Racer:
         options = speed[:, None] + THRUSTS
         costs = times + self._generator.random(times.shape) / 2
 
+        self._note_progress(times.min(axis=1), driven[:, LOADED])
         blocked = (self._asked != 0) & (cell == self._cell).all(axis=1)
         if blocked.any() or self._detour.any():
             self._step_aside(fleet, cell, options, blocked, costs)
@@ -69,7 +79,7 @@ class Racer:
         self._cell, self._asked = cell, motion.action_of(np.sign(wanted))
         # After backing out of a lane it goes further aside, so as not to re-enter it at once.
         backing = (self._detour > 0) & (_turn(self._heading, self._asked) == _BACK)
-        self._detour = np.where(backing, 2 * self._aside + 1, np.maximum(self._detour - 1, 0))
+        self._detour = np.maximum(self._detour - 1, backing * (2 * self._aside + 1))
         actions = site.actions((cell + wanted - place - velocity).reshape(len(batch), -1, 2))
         return actions[0] if single else actions
 
@@ -77,6 +87,13 @@ class Racer:
         self._cell = np.zeros((taxis, 2), np.int64)
         # The direction last asked for, the one that was blocked, and the steps aside still to go.
         self._asked, self._heading, self._detour = np.zeros((3, taxis), np.int64)
+        # The least time to go so far on this leg, which leg it is, and the steps since that time.
+        self._best, self._loaded, self._stuck = np.full((3, taxis), -1)
+
+    def _note_progress(self, to_go: Array, loaded: Array) -> None:
+        gained = (to_go < self._best) | (loaded != self._loaded)
+        self._best, self._loaded = np.where(gained, to_go, self._best), loaded.copy()
+        self._stuck = np.where(gained, 0, self._stuck + 1)
 
     def _step_aside(
         self, fleet: Array, cell: Array, options: Array, blocked: Array, costs: Array
@@ -84,11 +101,13 @@ class Racer:
         """Begin detours for blocked taxis, and rewrite the `costs` [taxis, 9] of all on one."""
         taxis, draw = np.flatnonzero(blocked), self._generator.random
         way = THRUSTS[self._asked[taxis]]
-        standing = ~fleet[..., VELOCITY].any(axis=2)
+        standing = np.asarray(~fleet[..., VELOCITY].any(axis=2))
         held_up = self._occupied(fleet, standing, taxis, cell[taxis], way[:, None])[:, 0]
         patience = (2 * way[:, 0] + way[:, 1] > 0) * _WAITS_DOWN_OR_RIGHT
         taxis = taxis[draw(len(taxis)) >= np.where(held_up, patience, _WAITS_FOR_MOVER)]
-        self._heading[taxis], self._detour[taxis] = self._asked[taxis], self._aside
+        # The longer a taxi has gained nothing, the further it may go, which breaks up jams.
+        further = draw(len(taxis)) * np.minimum(self._stuck[taxis] // 2, _FURTHEST)
+        self._heading[taxis], self._detour[taxis] = self._asked[taxis], self._aside + further
 
         taxis = np.flatnonzero(self._detour)
         ways = np.sign(options[taxis])

@@ -95,7 +95,7 @@ def _picture(site: Site, moment: _Moment) -> Array:
         square(centre, 0.75, "crash" if moment.crashed[taxi] else own)
         if moment.loaded[taxi]:
             square(centre, 0.3, "load")
-    for taxi in np.flatnonzero(moment.blocked):
+    for taxi in np.flatnonzero(moment.blocked).tolist():
         for distance in (0.5, 0.6, 0.7):  # a stub that points the way of the proposal
             square(moment.position[taxi] + distance * moment.proposed[taxi], 0.25, "blocked")
     return image

@@ -6,6 +6,7 @@ draws, the scheduler and scripted traffic work in NumPy, which keeps all devices
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,8 +23,8 @@ from shieldkit.spaces import tensors
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
-#: The most taxis in all the environments of a batch.
-MAX_BATCH_TAXIS = 2**24
+#: The most numbers in a batch of observations.
+MAX_BATCH_NUMBERS = 2**28
 
 
 class Outcome(NamedTuple):
@@ -48,7 +49,8 @@ class Simulator:
     def __init__(self, settings: Settings, size: int, device: Device) -> None:
         self.settings, self.size, self.device = settings, size, device
         self.site = site = settings.site()
-        require_count("num_envs", size, MAX_BATCH_TAXIS // site.taxis, f" for {site.taxis} taxis")
+        most = MAX_BATCH_NUMBERS // math.prod(site.observation_shape)
+        require_count("num_envs", size, most, f" for observations of {site.observation_shape}")
         put, shape = device.put, (2, size, site.taxis)
         self.position = self.velocity = self.target = put(np.zeros(shape, np.float32))
         self._announced = self.position

@@ -125,7 +125,8 @@ class Site:
             actions = motion.action_of(thrusts)
         else:
             actions = np.maximum(np.stack([0.0 - thrusts, thrusts], axis=-1), 0).astype(np.float32)
-        return actions.reshape(len(thrusts), *self.action_shape)
+        shaped: Array = actions.reshape(len(thrusts), *self.action_shape)
+        return shaped
 
     def brakes(self, batch: Array) -> Array:
         """Return the actions that stop every driven taxi soonest."""
@@ -165,8 +166,8 @@ def sites_of(env: Any) -> list[Site]:
     inner = getattr(env, "unwrapped", env)
     found = [getattr(inner, "site", inner)]
     is_stack = isinstance(inner, VectorEnv) and hasattr(inner, "call")
-    if is_stack and all(inner.call("has_wrapper_attr", "site")):  # type: ignore[attr-defined]
-        found = inner.call("site")  # type: ignore[attr-defined]
+    if is_stack and all(inner.call("has_wrapper_attr", "site")):
+        found = inner.call("site")
     return [site for site in found if isinstance(site, Site)]
 
 

@@ -54,7 +54,7 @@ class WarehouseVectorEnv(VectorEnv[Any, Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Begin new episodes: in all rows, or where `options["reset_mask"]` is True."""
-        if np.ndim(seed):
+        if isinstance(seed, list | tuple | np.ndarray):
             raise InvalidInput(f"all rows share one seed, a whole number; received {show(seed)}")
         super().reset(seed=seed)
         options = dict(options or {})

@@ -31,17 +31,18 @@ Claim = tuple[float, float, float, float]
 CLEAR, EDGE, RACK, UNKNOWN = -1, -2, -3, -4
 _PLAY = 1 - motion.RACK_REACH
 _TAXI_REACH = motion.TAXI_REACH
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 
 
 def compiled(function: Function) -> Function:
     """Compile a function that allocates nothing, so that its arrays need no reference counts."""
-    return cast(Function, numba.njit(cache=True, error_model="numpy", _nrt=False)(function))
+    return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
 
 
 def inner(function: Function) -> Function:
     """As `compiled`, for a function that only compiled code calls."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    return cast(Function, numba.njit(error_model="numpy", _nrt=False, **options)(function))
+    return cast(Function, numba.njit(**_OPTIONS | options)(function))
 
 
 class Physics(NamedTuple):

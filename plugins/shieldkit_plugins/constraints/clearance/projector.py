@@ -18,6 +18,9 @@ from shieldkit_plugins.projectors.masking import Masking
 
 # Where other constraints object, each axis of a thruster's thrust is tried at these levels.
 _LEVELS = np.linspace(-1, 1, 9, dtype=np.float32)
+# Observations are repeated once for each trial; this bounds the copy.
+_REPEATED_BYTES = 2**24
+_MAX_SWEEPS = 16
 
 
 class RightOfWay(Projector):
@@ -62,9 +65,13 @@ class RightOfWay(Projector):
         wanted, actions, found = self._settle(problem.observations, problem.proposals)
         if problem.masked or not self._alone:
             found = problem.is_safe(self._joint(actions))
-            if len(rest := np.flatnonzero(~found)):
-                part = problem.take(rest)
-                actions[rest], found[rest] = self._search(part, actions[rest], wanted[rest])
+            rejected = np.flatnonzero(~found)
+            row_bytes = problem.observations[0].nbytes * len(self._options)
+            stride = max(1, _REPEATED_BYTES // row_bytes)
+            for start in range(0, len(rejected), stride):
+                rows = rejected[start : start + stride]
+                part = problem.take(rows)
+                actions[rows], found[rows] = self._search(part, actions[rows], wanted[rows])
         return Projection(self._joint(actions), found)
 
     def project_one(self, problem: SingleProblem) -> tuple[Any, dict[str, Any] | None]:
@@ -121,10 +128,11 @@ class RightOfWay(Projector):
     def _approach(self, problem: Problem, actions: Array, wanted: Array) -> Array:
         """Move accepted actions toward those wanted, until no single taxi can come nearer."""
         actions = self._sweep(problem, actions, wanted, self._options[:0])
-        while True:
+        for _ in range(_MAX_SWEEPS):
             before, actions = actions, self._sweep(problem, actions, wanted, self._options)
             if np.array_equal(before, actions):
-                return actions
+                break
+        return actions
 
     def _sweep(self, problem: Problem, actions: Array, wanted: Array, options: Array) -> Array:
         for agent in self._unhappy(actions, wanted):
