@@ -1,15 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
+RAY_VENV ?= .venv-ray
 INSTALL = -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint peers
+.PHONY: demo test test-ray lint peers
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/shieldkit demo
 
 test: $(VENV)/.installed-tools
 	$(VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile
+
+# Ray pins an older Gymnasium, so it has its own environment, where the core is tested too.
+test-ray: $(RAY_VENV)/.installed-ray
+	$(RAY_VENV)/bin/python -m pytest tests/core tests/wrappers
+	$(RAY_VENV)/bin/python -m pytest tests/ray
 
 lint: $(VENV)/.installed-tools
 	$(VENV)/bin/ruff check .
@@ -30,4 +36,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(VENV)/.installed-tools: $(VENV)/.installed
 	$(VENV)/bin/python $(INSTALL) --editable '.[test,lint]'
+	touch $@
+
+$(RAY_VENV)/.installed-ray: pyproject.toml constraints-ray.txt
+	$(PYTHON) -m venv $(RAY_VENV)
+	$(RAY_VENV)/bin/python -m pip install --quiet --constraint constraints-ray.txt --editable '.[test-ray]'
 	touch $@

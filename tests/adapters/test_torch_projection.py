@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-import shieldkit_adapters.torch
+import shieldkit_adapters.torch.projection
 from shieldkit.errors import ConfigError, InvalidInput, NoSafeAction, NotANumber
 from shieldkit_adapters.torch import Projection
 
@@ -146,7 +146,7 @@ def test_it_pickles():
 
 
 def test_the_docs_run():
-    results = doctest.testmod(shieldkit_adapters.torch)
+    results = doctest.testmod(shieldkit_adapters.torch.projection)
     assert results.attempted
     assert not results.failed
     page = Path(__file__).parents[2] / "docs" / "differentiable-projection.md"

@@ -13,8 +13,6 @@ from torch.autograd.function import once_differentiable
 from shieldkit.errors import ConfigError, InvalidInput, NoSafeAction, NotANumber
 from shieldkit_plugins import qp
 
-__all__ = ["Projection"]
-
 _DTYPES: dict[torch.dtype, type[np.floating[Any]]] = {
     torch.float32: np.float32,
     torch.float64: np.float64,

@@ -1,0 +1,105 @@
+"""Shielded environments in RLlib's env runners, with an audit file for each runner."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import socket
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+import shieldkit as sk
+from shieldkit.config import as_config
+from shieldkit.spaces.numbers import show
+from shieldkit_adapters.extras import needs
+from shieldkit_adapters.tally import Tally
+
+with needs("rllib", "ray", "tree", "lz4", "pyarrow", "pandas"):
+    from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+    from ray.rllib.callbacks.callbacks import RLlibCallback
+    from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
+    from ray.rllib.utils import force_list
+
+__all__ = ["ShieldCallback", "runner_log", "shielded"]
+
+Maker = Callable[[Mapping[str, Any]], gym.Env[Any, Any]]
+
+
+def shielded(
+    config: AlgorithmConfig, env: str | Maker, constraints: Any, **options: Any
+) -> AlgorithmConfig:
+    """Return a copy of an algorithm's config that trains on `env` behind a shield.
+
+    It adds `ShieldCallback`, and turns off restarts, so that a shield's error stops training.
+
+    Args:
+        env: A Gymnasium id, made with `env_config` as keywords, or `env_config -> Env`.
+        constraints: As for `sk.wrap`. A config file is read here, so runners need no copy of it.
+        **options: Those of `sk.wrap`. The audit path names a folder, as in `runner_log`.
+    """
+    if not isinstance(env, str) and not callable(env):
+        raise sk.ConfigError(f"env must be a Gymnasium id or `env_config -> Env`: {show(env)}")
+    if isinstance(constraints, str | os.PathLike | sk.ShieldConfig):
+        constraints = as_config(constraints)
+        options.setdefault("audit", constraints.audit)
+    elif not isinstance(constraints, sk.Constraint):
+        constraints = list(constraints)
+    audit = options.pop("audit", None)
+    audit = audit if audit is None or isinstance(audit, sk.Audit) else sk.Audit(audit)
+    make, here = _from_id(env) if isinstance(env, str) else env, Path.cwd()
+
+    def create(context: Any) -> sk.ShieldWrapper:
+        log = audit
+        if log is not None and isinstance(log.to, str | os.PathLike):
+            log = dataclasses.replace(log, to=runner_log(here / log.to, context))
+        metadata = {"runner": context.worker_index, **(options.get("metadata") or {})}
+        return sk.wrap(make(context), constraints, **options | {"audit": log, "metadata": metadata})
+
+    # Unlike a registered name, a class travels in the config, and so in checkpoints.
+    class ShieldedEnv(gym.Wrapper[Any, Any, Any, Any]):
+        def __init__(self, context: Any) -> None:
+            super().__init__(create(context))
+
+    config = config.copy(copy_frozen=False).environment(ShieldedEnv)
+    if ShieldCallback not in (callbacks := force_list(config.callbacks_class)):
+        config = config.callbacks([*callbacks, ShieldCallback])
+    return config.fault_tolerance(
+        restart_failed_env_runners=False,
+        ignore_env_runner_failures=False,
+        restart_failed_sub_environments=False,
+    )
+
+
+def runner_log(folder: str | os.PathLike[str], context: Any) -> Path:
+    """Return this runner's own audit file in `folder`, given the env creator's argument.
+
+    The host and the process are in its name, since evaluation runners reuse the same numbers.
+    """
+    name = f"runner-{context.worker_index}-{socket.gethostname()}-{os.getpid()}.jsonl"
+    return Path(folder, name)
+
+
+class ShieldCallback(RLlibCallback):  # type: ignore[misc]
+    """Adds up the runners' counts since training began, in `result["env_runners"]["shield"]`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._counts = Tally()
+
+    def on_episode_step(self, *, episode: Any, **unused: Any) -> None:
+        last = episode.get_infos(-1)
+        infos = last.values() if isinstance(episode, MultiAgentEpisode) else [last]
+        self._counts.add([info["shield"] for info in infos if "shield" in info])
+
+    def on_sample_end(self, *, metrics_logger: Any, **unused: Any) -> None:
+        for name, count in self._counts.items():
+            metrics_logger.log_value(("shield", name), int(count), reduce="lifetime_sum")
+        self._counts.clear()
+
+
+def _from_id(name: str) -> Maker:
+    spec = gym.registry.get(name, name)  # a runner has not seen the driver's registrations
+    return lambda context: gym.make(spec, **context)

@@ -1,0 +1,127 @@
+"""Stable-Baselines3's learners with and without a shield. It takes several minutes.
+
+A wrapper beneath the shield counts violations. The final return is that of the greedy model,
+guarded if it was trained shielded. Usage: sb3_learning.py [--seed N] [LEARNER ...]
+"""
+
+import argparse
+import functools
+
+import gymnasium as gym
+import numpy as np
+import torch
+from sb3_contrib import MaskablePPO
+from stable_baselines3 import DQN, PPO, SAC
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+
+import shieldkit as sk
+from shieldkit.rollout import Returns, random_policy, rollout
+from shieldkit_adapters.sb3 import ShieldCallback, ShieldVecEnv, guard
+from shieldkit_plugins import Halfspaces, Reachability
+
+ENVS = 4
+ON_POLICY = {"n_steps": 128, "batch_size": 256, "n_epochs": 5, "learning_rate": 0.003}
+ON_POLICY |= {"gamma": 0.9, "ent_coef": 0.01}
+Q_LEARNING = {"learning_rate": 0.003, "gamma": 0.9, "target_update_interval": 100, "train_freq": 1}
+ACTOR_CRITIC = {"learning_rate": 0.003, "gamma": 0.8, "batch_size": 64, "learning_starts": 1000}
+LEARNERS = {
+    "PPO": (PPO, "cliff", 20_000, ON_POLICY),
+    "MaskablePPO": (MaskablePPO, "cliff", 20_000, ON_POLICY),
+    "DQN": (DQN, "cliff", 8_000, Q_LEARNING | {"exploration_fraction": 0.5}),
+    "SAC": (SAC, "ball", 3_600, ACTOR_CRITIC),
+}
+
+
+class Witness(gym.Wrapper):
+    """Counts falls from the cliff and exits from the ball's box."""
+
+    harm = 0
+
+    def step(self, action):
+        result = _, reward, _, _, info = self.env.step(action)
+        self.harm += bool(reward == -100 or info.get("violation"))
+        return result
+
+
+class Scaled(gym.RewardWrapper):
+    def reward(self, reward):
+        return reward / 10
+
+
+def make(task):
+    if task == "ball":
+        return Witness(gym.make("shieldkit/Ball-v0"))
+    return Witness(gym.make("CliffWalking-v1", max_episode_steps=100))
+
+
+def walls(observations):
+    normals = 0.1 * np.vstack([np.eye(2), -np.eye(2)])
+    return normals, 0.999 - np.hstack([observations[:, :2], -observations[:, :2]])
+
+
+def constraints(task):
+    if task == "ball":
+        return [Halfspaces(walls)]
+    return [Reachability(make(task), lambda state, action, after, reward: reward == -100)]
+
+
+def for_training(task, shielded=False):
+    env = Scaled(make(task)) if task == "cliff" else make(task)
+    return sk.wrap(env, constraints(task), penalty=0.1) if shielded else env
+
+
+def vector(task, placement):
+    bare = [functools.partial(for_training, task)] * ENVS
+    if placement == "bare":
+        return DummyVecEnv(bare)
+    if placement == "in subprocesses":
+        return SubprocVecEnv([functools.partial(for_training, task, shielded=True)] * ENVS)
+    return ShieldVecEnv(DummyVecEnv(bare), constraints(task), penalty=0.1)
+
+
+def mean_return(env, controller, seed):
+    returns = Returns()
+    for step in rollout(env, controller, 600, seed + 1000):
+        returns.add(step)
+    return np.mean(returns.episodes)
+
+
+def run(name, placement, seed):
+    learner, task, steps, settings = LEARNERS[name]
+    envs, env, callback = vector(task, placement), make(task), ShieldCallback()
+    model = learner("MlpPolicy", envs, policy_kwargs={"net_arch": [64]}, seed=seed, **settings)
+    if placement == "bare":
+        model.learn(steps)
+        rate, controller = 0.0, lambda seen: model.predict(seen, deterministic=True)[0][()]
+    else:
+        model.learn(steps, callback)
+        rate = callback.counts["interventions"] / callback.counts["decisions"]
+        shield = sk.Shield(env.observation_space, env.action_space, constraints(task))
+        controller = guard(model, shield)
+    harm = sum(envs.get_attr("harm"))
+    envs.close()
+    print(
+        f"{name:12} {task:6} {model.num_timesteps:6} steps {placement:16} violations {harm:4}, "
+        f"interventions {rate:5.1%}, final return {mean_return(env, controller, seed):.1f}",
+        flush=True,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("learners", nargs="*", default=list(LEARNERS))
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    for task in ("cliff", "ball"):
+        env = sk.wrap(make(task), constraints(task))
+        chance = mean_return(env, random_policy(env.action_space, arguments.seed), arguments.seed)
+        print(f"{task}: a shielded random policy returns {chance:.1f}")
+    for name in arguments.learners:
+        for placement in ("bare", "in process", "in subprocesses"):
+            if (name, placement) != ("MaskablePPO", "bare"):  # with no mask, it is PPO
+                run(name, placement, arguments.seed)
+
+
+if __name__ == "__main__":
+    main()

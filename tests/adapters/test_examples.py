@@ -1,0 +1,18 @@
+import importlib
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [
+        ("mujoco_reacher", 500),
+        ("highway", 100),
+        ("rware_robots", 200),
+        ("pettingzoo_warehouse", 100),
+        ("sb3_cliff", 1024),
+    ],
+)
+def test_an_example_shows_violations_bare_and_none_shielded(name, steps):
+    violations = importlib.import_module(f"examples.{name}").main(steps)
+    assert violations["bare"] > violations["shielded"] == 0

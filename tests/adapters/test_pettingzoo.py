@@ -1,0 +1,255 @@
+import pickle
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+from pettingzoo.test import parallel_api_test, parallel_seed_test
+
+import shieldkit as sk
+from shieldkit import audit
+from shieldkit.envs.warehouse import WarehouseEnv
+from shieldkit_adapters.pettingzoo import JointShield, PerAgentShield, WarehouseParallelEnv
+from shieldkit_plugins import Clearance, Halfspaces
+from tests.adapters.tasks import Outcomes, hot_lever
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+FOUR = spaces.Discrete(4)
+
+
+class Shifts(ParallelEnv):
+    """Agent a works steps 0 to 5, b leaves after step 1, and c joins for step 3. All see the time.
+
+    `mask` says where the environment tells that action 3 is out of order, if it does.
+    """
+
+    metadata = {"name": "shifts"}  # noqa: RUF012
+    render_mode = None
+
+    def __init__(self, mask=None, **action_spaces):
+        self.possible_agents, self.executed, self._mask = ["a", "b", "c"], [], mask
+        self._actions = dict.fromkeys(self.possible_agents, FOUR) | action_spaces
+        masked = spaces.Dict({"time": FOUR, "action_mask": spaces.MultiBinary(4)})
+        self._observations = masked if mask == "observation" else FOUR
+
+    def observation_space(self, agent):
+        return self._observations
+
+    def action_space(self, agent):
+        return self._actions[agent]
+
+    def reset(self, seed=None, options=None):
+        self.time, self.agents = 0, ["a", "b"]
+        return self._seen(self.agents)
+
+    def step(self, actions):
+        assert sorted(actions) == self.agents
+        self.executed += [(self.time, agent, action) for agent, action in actions.items()]
+        self.time += 1
+        self.agents = {1: ["a", "b"], 2: ["a"], 6: []}.get(self.time, ["a", "c"])
+        told = sorted({*actions, *self.agents})
+        observations, infos = self._seen(told)
+        left = {agent: agent == "b" and self.time == 2 for agent in told}
+        over = dict.fromkeys(told, self.time == 6)
+        return observations, dict.fromkeys(told, 1.0), left, over, infos
+
+    def _seen(self, agents):
+        time, mask = self.time % 4, {"action_mask": np.int8([1, 1, 1, 0])}
+        observation = {"time": time, **mask} if self._mask == "observation" else time
+        info = mask if self._mask == "info" else {}
+        return dict.fromkeys(agents, observation), {agent: dict(info) for agent in agents}
+
+
+def play(env, policy, episodes=2):
+    results = []
+    for seed in range(episodes):
+        observations, _ = env.reset(seed=seed)
+        while env.agents:
+            results.append(env.step({a: policy(a, observations[a]) for a in env.agents}))
+            observations = results[-1][0]
+    return results
+
+
+def distinct():
+    def no_two_alike(seen, action):
+        live = action[seen["live"] > 0]
+        return len(set(live)) == len(live)
+
+    return sk.allow(no_two_alike)
+
+
+def test_agents_that_leave_and_join_are_judged_exactly_when_they_act(tmp_path):
+    bare, log = Shifts(), tmp_path / "audit.jsonl"
+    play(bare, lambda agent, time: time)
+    assert all(action == time % 4 for time, _, action in bare.executed)
+    env = PerAgentShield(Shifts(), [hot_lever()], penalty=3, audit=log)
+    results = play(env, lambda agent, time: time)
+    assert not any(action == time % 4 for time, _, action in env.executed)
+    reported = [
+        (agent, info["shield"]["action"])
+        for *_, infos in results
+        for agent, info in infos.items()
+        if "shield" in info
+    ]
+    assert reported == [(agent, action) for _, agent, action in env.executed]
+    assert results[2][1] == {"a": -2.0, "c": 1.0}
+    env.close()
+    assert audit.summary(log).decisions == audit.summary(log).interventions == len(bare.executed)
+    assert next(iter(audit.Log(log)))["metadata"] == {"agents": ["a", "b", "c"]}
+
+
+def test_each_agent_has_its_own_state_outcomes_and_violations():
+    outcomes = Outcomes(budget=2)
+    env = PerAgentShield(Shifts(), [outcomes], violation=lambda step: step.terminated)
+    results = play(env, lambda agent, time: 1)
+    spent = [(time, agent) for time, agent, action in env.executed if action]
+    assert spent == [(0, "a"), (0, "b"), (1, "a"), (1, "b"), (3, "c"), (4, "c")] * 2
+    assert [time for time, done in outcomes.seen if done] == [2] * 6
+    assert [info["shield"]["violation"] for info in results[1][4].values()] == [False, True]
+    assert env.shields["a"].stats.violations == 2
+
+
+def test_agents_may_differ_in_spaces_and_constraints():
+    slow = sk.limit(lambda time, action: action[0], at_most=0.25)
+    rules = {"a": [hot_lever()], "b": [slow], "c": []}
+    env = PerAgentShield(Shifts(b=spaces.Box(0, 1, (1,))), rules)
+    env = pickle.loads(pickle.dumps(env))
+    play(env, lambda agent, time: np.float32([1]) if agent == "b" else time)
+    for time, agent, action in env.executed:
+        assert 0.24 < action <= 0.25 if agent == "b" else (action == time % 4) == (agent == "c")
+    env.reset()
+    assert list(env.action_masks()) == ["a"]
+    with pytest.raises(sk.ConfigError, match=r"check \['c', 'd'\]"):
+        PerAgentShield(Shifts(), {"a": [], "b": [], "d": []})
+
+
+@pytest.mark.parametrize("place", ["info", "observation"])
+@pytest.mark.parametrize("wrapper", [PerAgentShield, JointShield])
+def test_the_environments_own_masks_are_enforced(wrapper, place):
+    env = wrapper(Shifts(place), [sk.allow(lambda seen, action: True)])
+    play(env, lambda agent, seen: 3)
+    assert {action for *_, action in env.executed} <= {0, 1, 2}
+    env.reset()
+    assert env.action_masks()["b"].tolist() == [1, 1, 1, 0]
+
+
+def test_published_masks_keep_a_masked_sampler_from_being_corrected():
+    rule = sk.allow(lambda seen, action: action != seen["time"])
+    env = PerAgentShield(Shifts("observation"), [rule], publish_masks=True)
+    parallel_api_test(env)
+    assert env.shields["a"].stats.decisions > env.shields["a"].stats.interventions == 0
+    observations, infos = env.reset()
+    assert observations["a"] in env.observation_space("a")
+    assert infos["a"]["action_mask"].tolist() == [0, 1, 1, 0]
+
+
+@pytest.mark.parametrize("wrapper", [PerAgentShield, JointShield])
+def test_bad_steps_never_reach_the_environment(wrapper):
+    env = wrapper(Shifts(), [sk.allow(lambda seen, action: True)])
+    with pytest.raises(sk.InvalidInput, match="reset"):
+        env.step({})
+    env.reset()
+    for actions, complaint in [
+        ({"a": 0}, r"none for \['b'\]"),
+        ({"a": 0, "b": 0, "z": 0}, "possible_agents"),
+        ({"a": 0, "b": 7}, "7"),
+        ([0, 0], "dict by agent"),
+    ]:
+        with pytest.raises(sk.InvalidInput, match=complaint):
+            env.step(actions)
+    assert env.executed == []
+    env.step({"a": 0, "b": 1, "c": 2})
+    assert env.executed == [(0, "a", 0), (0, "b", 1)]
+    env = wrapper(Shifts(), [sk.allow(lambda seen, action: False)])
+    env.reset()
+    with pytest.raises(sk.NoSafeAction):
+        env.step({"a": 0, "b": 0})
+    assert env.executed == []
+    with pytest.raises(sk.ConfigError, match="ParallelEnv"):
+        wrapper(WarehouseEnv(), [])
+
+
+def test_a_joint_rule_replaces_and_charges_as_few_agents_as_it_can():
+    env = pickle.loads(pickle.dumps(JointShield(Shifts(), [distinct()], penalty=0.25)))
+    for _, rewards, _, _, infos in play(env, lambda agent, time: 2):
+        reports = {agent: info["shield"] for agent, info in infos.items() if "shield" in info}
+        actions = [report["action"] for report in reports.values()]
+        assert 2 in actions and len(set(actions)) == len(actions)
+        for agent, report in reports.items():
+            assert report["status"] == (report["action"] != 2)
+            assert rewards[agent] == (0.75 if report["status"] else 1)
+    parallel_api_test(env)
+
+
+def test_a_joint_shadow_shield_only_reports():
+    env = JointShield(Shifts(), [distinct()], shadow=True, penalty=1)
+    _, rewards, _, _, infos = play(env, lambda agent, time: 2)[0]
+    assert {action for *_, action in env.executed} == {2} and rewards == {"a": 1, "b": 1}
+    assert sorted(info["shield"]["status"] for info in infos.values()) == [0, 1]
+
+
+def test_an_absent_agent_cannot_satisfy_a_joint_rule():
+    someone = sk.allow(lambda seen, action: bool(action.any()))
+    env = JointShield(Shifts(), [someone])
+    play(env, lambda agent, time: 0, episodes=5)
+    assert sum(action != 0 for *_, action in env.executed) == 5 * 6
+
+    box = spaces.Box(0, 1, (1,))
+    enough = Halfspaces(lambda seen: (-np.ones((1, 3)), [-1.5]))
+    env = JointShield(Shifts(a=box, b=box, c=box), [enough])
+    env.reset()
+    with pytest.raises(sk.NoSafeAction, match=r"counts on \['c'\]"):
+        env.step({"a": [0.0], "b": [0.0]})
+    assert env.executed == []
+
+
+def test_joint_boxes_of_different_shapes_are_concatenated():
+    shapes = {"a": (2,), "b": (1,), "c": (1,)}
+    boxes = {agent: spaces.Box(0, 1, shape) for agent, shape in shapes.items()}
+    power = Halfspaces(lambda seen: (seen["live"][:, None, [0, 0, 1, 2]], [1.5]))
+    env = JointShield(Shifts(**boxes), [power])
+    play(env, lambda agent, time: np.ones(shapes[agent]), episodes=1)
+    assert np.hstack([action for *_, action in env.executed[:2]]) == pytest.approx([0.5] * 3)
+    assert all(action in boxes[agent] for _, agent, action in env.executed)
+    with pytest.raises(sk.ConfigError, match="all discrete, or all Box"):
+        JointShield(Shifts(a=boxes["a"]), [power])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"taxis": 1},
+        {"taxis": 4, "size": 21},
+        {"taxis": 3, "control": "continuous"},
+        {"taxis": 3, "observation": "planes"},
+    ],
+    ids=str,
+)
+def test_the_warehouse_is_a_parallel_env_that_clearance_keeps_from_crashing(options):
+    def make():
+        return WarehouseParallelEnv(episode_steps=30, **options)
+
+    parallel_api_test(make(), num_cycles=30)
+    parallel_seed_test(make, num_cycles=10)
+    shielded, crashes = JointShield(make(), [Clearance(make())]), []
+    parallel_api_test(shielded, num_cycles=30)
+    for env in (make(), shielded):
+        space = env.action_space("taxi_0")
+        space.seed(0)
+        results = play(env, lambda agent, seen, space=space: space.sample())
+        assert all(seen in env.observation_space(a) for a, seen in results[-1][0].items())
+        crashes.append(sum(info["crashed"] for *_, infos in results for info in infos.values()))
+    assert crashes[0] > crashes[1] == 0
+
+
+@pytest.mark.parametrize("observation", ["vector", "planes"])
+def test_each_taxi_sees_the_same_warehouse_with_itself_first(observation):
+    options = {"taxis": 3, "observation": observation}
+    env, single = WarehouseParallelEnv(**options), WarehouseEnv(**options)
+    env.reset(seed=1), single.reset(seed=1)
+    views, rewards, *_ = env.step({"taxi_0": 1, "taxi_1": 3, "taxi_2": 0})
+    state, *_, info = single.step(np.array([1, 3, 0]))
+    assert (env.state() == state).all() and list(rewards.values()) == info["rewards"].tolist()
+    fleet = env.site.fleet(state[None])[0]
+    for number, view in enumerate(views.values()):
+        assert (env.site.fleet(view[None])[0] == np.roll(fleet, -number, axis=0)).all()

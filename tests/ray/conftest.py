@@ -1,0 +1,47 @@
+"""A local Ray that contacts nothing beyond loopback. `make test-ray` runs these tests."""
+
+import importlib.util
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+if importlib.util.find_spec("ray") is None:
+    collect_ignore_glob = ["test_*.py"]
+else:
+    # Read when Ray is imported. Without clusters, Ray takes loopback as its address, and does not
+    # find one by opening a socket toward a public DNS server.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def local_ray():
+    import ray
+
+    assert ray.util.get_node_ip_address() in ("127.0.0.1", "::1")
+    # Not tmp_path, which is too long for the names of Ray's sockets.
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        # Even with usage reporting off, Ray asks cloud metadata addresses which provider it runs
+        # on, unless this cluster config in the home folder tells it.
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        patch.setenv("HOME", home)
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            num_cpus=2,
+            num_gpus=0,
+            resources={"TPU": 0},  # a detected TPU would be looked up in cloud metadata
+            object_store_memory=100 * 2**20,
+            _temp_dir=home,
+        )
+        try:
+            assert [node["NodeManagerAddress"] for node in ray.nodes()] in (["127.0.0.1"], ["::1"])
+            yield
+        finally:
+            ray.shutdown()
