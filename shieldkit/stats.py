@@ -56,10 +56,11 @@ class Stats:
         }
 
     def add(self, decision: Decision) -> None:
-        self._counts[decision.status] += 1
-        if decision.status:
-            for name, cost in zip(decision._names, decision._costs, strict=False):
+        self._counts[status := decision.status] += 1
+        if status:
+            for index, cost in enumerate(decision._costs):
                 if cost is not None and not cost <= 0:
+                    name = decision._names[index]
                     self.by_constraint[name] = self.by_constraint.get(name, 0) + 1
 
     def add_batch(self, decisions: Decisions) -> None:

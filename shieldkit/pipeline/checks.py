@@ -88,11 +88,11 @@ class Check:
     def call(self, rows: Array | int, method: Callable[..., T], *arguments: Any) -> T:
         """Run code of the constraint's with the state of these rows. Pass it copies only."""
         if self.states is not None:
-            self.constraint.state = (
-                self.states[rows : rows + 1].copy()
-                if type(rows) is int
-                else self.states.take(rows, axis=0)
-            )
+            states = self.states
+            if type(rows) is not int:
+                self.constraint.state = states.take(rows, axis=0)
+            else:
+                self.constraint.state = (states if len(states) == 1 else states[rows, None]).copy()
         try:
             return method(*arguments)
         except Exception as error:
@@ -126,7 +126,7 @@ class Check:
             return float(self.worst(self.lift(frame), np.array([action]), np.array([row])).item())
         if self.states is not None:
             states = self.states
-            self.constraint.state = (states if len(states) == 1 else states[row : row + 1]).copy()
+            self.constraint.state = (states if len(states) == 1 else states[row, None]).copy()
         try:
             cost = self.constraint.cost_one(
                 frame if type(frame) is int else trees.copy(frame),

@@ -64,8 +64,10 @@ class Faults:
         )
 
     def _rejecting(self, costs: Costs) -> str:
-        reasons = Decision(None, Status.REFUSED, None, self._parts.names, costs).reasons
-        return " and ".join(f"{name!r} (cost {cost:g})" for name, cost in reasons)
+        listed = zip(self._parts.names, costs, strict=True)
+        return " and ".join(
+            [f"{n!r} (cost {c:g})" for n, c in listed if c is not None and not c <= 0]
+        )
 
 
 def _place(case: Case) -> str:

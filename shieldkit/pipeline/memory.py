@@ -42,9 +42,9 @@ class Memory:
             for check in parts.checks
             if offers(check.constraint, "observe")
         ]
-        self._foresights = [check.constraint.foresees for check, _ in self.observers]
+        self.foresights = [check.constraint.foresees for check, _ in self.observers]
         if not all(offers(check.constraint, "foresees", "observe") for check, _ in self.observers):
-            self._foresights = []
+            self.foresights = []
         self.size: int | None = None
         self.lost: dict[int, ComponentError] = {}
 
@@ -129,12 +129,12 @@ class Memory:
     def foreseen(self, before: int, action: int, after: int, reward: float, done: bool) -> bool:
         """Return whether every observer says that it has nothing to learn from this outcome."""
         try:
-            for foresees in self._foresights:
+            for foresees in self.foresights:
                 if not foresees(before, action, after, reward, done):
                     return False
         except Exception:
             return False  # only a shortcut failed: `observe` itself has the last word
-        return bool(self._foresights)
+        return True
 
     def observe(
         self, outcome: tuple[Any, ...], rows: Array | int

@@ -68,8 +68,7 @@ class Parts:
 
     def listed(self, costs: dict[str, Array], index: int) -> list[float | None]:
         """Return one row of a batch's costs in the order of `names`."""
-        row = trees.figures(costs, index)
-        return [row.get(name) for name in self.names]
+        return [trees.figures(costs[name], index) if name in costs else None for name in self.names]
 
     def scores(
         self, observations: Any, actions: Array, costs: dict[str, Array]

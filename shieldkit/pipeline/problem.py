@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, reduce
 from typing import Any
@@ -223,12 +224,12 @@ class SingleProblem:
             case.draw = self._parts.clock.draw(case.row)
         return case.draw
 
-    def safe_indices(self) -> list[int]:
+    def safe_indices(self) -> Sequence[int]:
         """Return the indices of the discrete actions that satisfy every constraint."""
         space, case = self._parts.actions, self._case
         assert isinstance(space, DiscreteActions)
         if case.mask is None:
-            indices = list(range(space.count))
+            indices: Sequence[int] = range(space.count)
         else:
             indices = np.flatnonzero(space.joint(case.mask[None], np.logical_and)).tolist()
         for position, check in enumerate(self._parts.checks):

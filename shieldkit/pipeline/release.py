@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from shieldkit.constraint import offers
 from shieldkit.decision import Decision, Decisions, Status
@@ -48,7 +50,7 @@ class Gate:
             if offers(check.constraint, "explain")
         ]
         self._warned: set[str] = set()
-        self._plain = not (shadow or self.memory.stateful or self.memory.observers)
+        self._plain = not (shadow or self.memory.stateful)
 
     def log_to(self, recorder: Recorder) -> None:
         self.recorder, self._plain = recorder, False
@@ -61,11 +63,14 @@ class Gate:
         else:
             decision = decide(self.parts, self.faults, case)
         if decision.status and self._explainers:
-            decision._details = partial(self._explain, self._states(), case, decision._costs)
+            states = self._states() if memory.stateful else None
+            decision._details = partial(self._explain, states, case, decision._costs)
         if self._plain and commit and decision.error is None:
-            # Nothing is to be shaded, remembered, logged or raised, so only the counts are left.
+            # No state, nothing to shade, log or raise: only the bookkeeping is left.
             self.stats.add(decision)
             self.parts.clock.tick[row] += 1
+            if memory.observers:
+                self._await(case, decision.action)
             return decision
         if self.shadow:
             _shade(decision)
@@ -93,10 +98,7 @@ class Gate:
             if lost is not None:
                 memory.lost[row] = lost
             if memory.observers:
-                action = decision.action
-                kept = action if type(action) is int else trees.copy(action)
-                self.awaited.pop(None, None)
-                self.awaited[row] = case.observation, kept, row
+                self._await(case, decision.action)
         return decision
 
     def release_batch(self, batch: Batch, where: Array | slice, commit: bool) -> Decisions:
@@ -153,16 +155,19 @@ class Gate:
                 self.awaited = {None: (batch.observations, decisions.action.copy(), batch.rows)}
         return decisions
 
+    def foresight(self) -> Callable[..., bool] | None:
+        """Return a test of single outcomes that need not be delivered, if there can be one."""
+        spaces = self.parts.observations.space, self.parts.actions.space
+        if self.recorder is not None and self.recorder.every_step:
+            return None
+        discrete = all(isinstance(space, Discrete) for space in spaces)
+        return self.memory.foreseen if discrete and self.memory.foresights else None
+
     def observe(self, key: int | None, next_observation: Any, reward: Any, done: Any) -> None:
         """Deliver the validated outcome of an awaited decision to the constraints."""
         observation, action, rows = self.awaited.pop(key)
-        reports, failure = [], None
-        if not (
-            type(observation) is type(action) is type(next_observation) is int
-            and self.memory.foreseen(observation, action, next_observation, reward, done)
-        ):
-            outcome = observation, action, next_observation, reward, done
-            reports, failure = self.memory.observe(outcome, rows)
+        outcome = observation, action, next_observation, reward, done
+        reports, failure = self.memory.observe(outcome, rows)
         recorder = self.recorder
         if recorder is not None and recorder.every_step:
             self.write(None, recorder.outcome, rows, next_observation, reward, done)
@@ -198,6 +203,12 @@ class Gate:
             self._warned.add(key)
             warnings.warn(message, ShieldWarning, stacklevel=4)
 
+    def _await(self, case: Case, action: Any) -> None:
+        if None in self.awaited:
+            del self.awaited[None]
+        kept = action if type(action) is int else trees.copy(action)
+        self.awaited[case.row] = case.observation, kept, case.row
+
     def _reads_rows(self, decisions: Decisions) -> bool:
         """Return whether state, the log or shadow mode needs this batch. They work in NumPy."""
         recorder = self.recorder
@@ -223,8 +234,8 @@ class Gate:
             return []
         return sorted(i for i, decision in decisions._alone.items() if decision.status == _REFUSED)
 
-    def _states(self) -> list[Array | None] | None:
-        return [check.states for _, check in self._explainers] if self.memory.stateful else None
+    def _states(self) -> list[Array | None]:
+        return [check.states for _, check in self._explainers]
 
     def _explain(self, states: list[Array | None] | None, case: Case, costs: Any) -> dict[str, str]:
         details = {}

@@ -27,6 +27,7 @@ class TableCheck(Check):
         self._table = np.ascontiguousarray(table)
         self._copies: dict[Any, Array] = {}  # by device
         self._first = first
+        self._first_action = self.actions.low.item(0)
         self.on_device = True
         self._explained: dict[tuple[Any, int], str | None] = {}
 
@@ -37,7 +38,10 @@ class TableCheck(Check):
         return worst
 
     def worst_one(self, frame: Any, action: Any, row: int) -> float:
-        cost: float = self._table.item(frame - self._first, self.actions.index_one(action))
+        index = (
+            action - self._first_action if type(action) is int else self.actions.index_one(action)
+        )
+        cost: float = self._table.item(frame - self._first, index)
         return cost
 
     def worst_all(self, frame: Any, rows: Array) -> Array:

@@ -14,6 +14,8 @@ from shieldkit.spaces.trees import Array
 
 def show(value: Any) -> str:
     """Describe a value in one short line, for an error message."""
+    if type(value) is int and abs(value) < 2**63:
+        return str(value)
     value = tensors.moved(value, None)
     if isinstance(value, np.ndarray) and value.size > 8:
         return f"an array of {value.dtype} with shape {value.shape}"

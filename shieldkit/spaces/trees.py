@@ -87,9 +87,11 @@ def row(batch: Any, index: int) -> Any:
 
 def figures(batch: Any, index: int) -> Any:
     """As `row`, for costs, rewards and the like: a lone float is a Python float too."""
-    return map_leaves(
-        lambda leaf: leaf if np.ndim(leaf) else np.asarray(leaf).item(), row(batch, index)
-    )
+    if type(batch) is np.ndarray:
+        return batch.item(index) if batch.ndim == 1 else batch[index]
+    if tensors.is_tensor(batch):
+        return figures(tensors.moved(batch[index][None], None), 0)
+    return map_leaves(lambda leaf: figures(tensors.as_array(leaf), index), batch)
 
 
 def size(batch: Any) -> int:

@@ -36,6 +36,7 @@ class ShieldWrapper(Watching, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         self._mask_in_observation = self._masked and own_mask.in_observation(env.observation_space)
         self._mask_method = own_mask.mask_method(env) if self._masked else None
         self._observes = self.shield.observes
+        self._foreseen = self.shield._gate.foresight()
         self._mask: Any = None
 
     def reset(
@@ -51,7 +52,9 @@ class ShieldWrapper(Watching, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         self, action: Any, *, values: ArrayLike | None = None, metric: ArrayLike | None = None
     ) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         """Filter the action and execute the result. `values` and `metric` go to the shield."""
-        before, shield = self._current(), self.shield
+        before, shield = self._observation, self.shield
+        if before is None:
+            self._current()
         if self._advice is not None:
             values, metric = self._advised(values, metric)
         mask = self._mask if self._mask_method is None else self._own_mask()
@@ -62,13 +65,18 @@ class ShieldWrapper(Watching, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         observation, reward, terminated, truncated, info = self.env.step(
             executed if type(executed) is int else trees.copy(executed)
         )
-        self._see(observation, info)
+        if type(observation) is int and own_mask.KEY not in info:
+            self._observation, self._mask = observation, None
+        else:
+            self._see(observation, info)
         report = {"status": decision.status, "action": executed}
         if self._recipe.violation is not None:
             step = Step(before, executed, observation, float(reward), terminated, truncated, info)
             report["violation"] = self._recipe.judge(shield, step, 0)
         if self._observes:
-            shield.observe(observation, reward, terminated or truncated)
+            done, foreseen = terminated or truncated, self._foreseen
+            if not (foreseen and foreseen(before, executed, observation, reward, done)):
+                shield.observe(observation, reward, done)
         if self._penalty and decision.status:
             reward = float(reward) - self._penalty
         return observation, reward, terminated, truncated, {**info, "shield": report}
@@ -99,7 +107,7 @@ class ShieldWrapper(Watching, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
 
     def _see(self, observation: Any, info: dict[str, Any]) -> None:
         # Copies, since the environment may reuse its buffers and the policy may edit them.
-        self._observation = observation if type(observation) is int else trees.copy(observation)
+        self._observation = trees.copy(observation)
         if self._masked and own_mask.KEY in info:
             self._mask = trees.copy(info[own_mask.KEY])
         else:

@@ -33,4 +33,8 @@ class Masking(Projector):
         if self._actions.shape or not problem.plain:
             return super().project_one(problem)
         safe = problem.safe_indices()  # with nothing to rank by, only the draw is left
-        return self._actions.listed[safe[int(problem.draw * len(safe))]] if safe else None, None
+        if not safe:
+            return None, None
+        return self._actions.listed[
+            safe[int(problem.draw * len(safe)) if len(safe) > 1 else 0]
+        ], None
