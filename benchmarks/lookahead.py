@@ -1,5 +1,8 @@
 """Hostile policies against BackupRollout on CartPole and the point mass, and the time of a step.
 
+    python benchmarks/lookahead.py [--steps 100000]
+
+The full 100,000 steps take minutes, so the default is a fifth of them.
 Failures are the environments' own terminations. No fallback is declared, so a dead end would raise.
 """
 
@@ -136,6 +139,6 @@ def main(steps, seed):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=100_000)
+    parser.add_argument("--steps", type=int, default=20_000)
     parser.add_argument("--seed", type=int, default=0)
     main(**vars(parser.parse_args()))
