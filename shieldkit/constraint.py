@@ -174,7 +174,7 @@ class Constraint(ABC):
     ) -> bool:
         """Return True if `observe` would neither report this outcome nor change the state.
 
-        It spares a wrapped single step that call, where both spaces are `Discrete`. `state` is not set.
+        It spares a wrapped step that call, where both spaces are `Discrete`. `state` is not set.
         """
         return False
 

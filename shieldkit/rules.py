@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from shieldkit.bounds import Bounds
 from shieldkit.constraint import Constraint, Context, Linearization
 from shieldkit.differences import differentiate, gentlest_slopes
 from shieldkit.errors import ComponentError, ConfigError
@@ -19,8 +20,6 @@ from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
 RuleFunction = Callable[[Any, Any], Any]
-
-_LARGEST = 1e308
 
 
 class _Rule(Constraint):
@@ -48,14 +47,10 @@ class _Rule(Constraint):
         bound._box = context.actions if isinstance(context.actions, BoxActions) else None
         return bound
 
-    def cost(self, observations: Any, actions: Array) -> Array:
-        return self._costs(observations, actions)
-
-    def cost_one(self, observation: Any, action: Any) -> float:
-        if self.batched:
-            lifted = self._observations.lift(observation), np.asarray(action)[None]
-            return float(np.max(tensors.moved(self.cost(*lifted), None), initial=-np.inf))
-        return self._judge(observation, action)
+    def _cost_lifted(self, observation: Any, action: Any) -> float:
+        """Return the worst cost of one action, by way of a batch of one."""
+        costs = self.cost(self._observations.lift(observation), np.asarray(action)[None])
+        return float(np.max(tensors.moved(costs, None), initial=-np.inf))
 
     def safe_action(self, observations: Any) -> ArrayLike | None:
         if self._safe is None:
@@ -66,13 +61,6 @@ class _Rule(Constraint):
         if self.batched:
             return np.asarray(tensors.moved(self._safe(observations), None))
         return [self._safe(trees.row(observations, row)) for row in rows]
-
-    @abstractmethod
-    def _costs(self, observations: Any, actions: Array) -> Array: ...
-
-    @abstractmethod
-    def _judge(self, observation: Any, action: Any) -> float:
-        """Return the worst cost of one action, from a function that is not batched."""
 
     def _results(self, observations: Any, actions: Array) -> Array:
         """Return the function's results as [B, k]."""
@@ -113,14 +101,16 @@ class Allow(_Rule):
     _kinds = "b"
     _needs = "sk.allow needs True (allowed) or False"
 
-    def _costs(self, observations: Any, actions: Array) -> Array:
+    def cost(self, observations: Any, actions: Array) -> Array:
         allowed = self._results(observations, actions)
         if allowed.shape[1] != 1:
             raise self._ambiguous(allowed.shape[1])
         costs: Array = tensors.cast(~allowed[:, 0], np.float64)
         return costs
 
-    def _judge(self, observation: Any, action: Any) -> float:
+    def cost_one(self, observation: Any, action: Any) -> float:
+        if self.batched:
+            return self._cost_lifted(observation, action)
         allowed = self.function(observation, action)
         if type(allowed) is not bool and type(allowed) is not np.bool_:
             allowed = self._checked(allowed)
@@ -143,81 +133,52 @@ class Limit(_Rule):
 
     _kinds = "fiu"
     _needs = "sk.limit needs a number or a vector of numbers; for True or False, use sk.allow"
-    _at_most: Array | None = None
-    _at_least: Array | None = None
-    _equals: Array | None = None
-    _tolerance: Array | None = None
-    _unbounded = False
+    bounds: Bounds
 
-    def _costs(self, observations: Any, actions: Array) -> Array:
-        if self._equals is None:
-            return self._sides(self._values(observations, actions))
-        if self._tolerance is not None:
-            values, tolerance = self._values(observations, actions), self._tolerance
+    def cost(self, observations: Any, actions: Array) -> Array:
+        target, tolerance = self.bounds.equals, self.bounds.tolerance
+        if target is None:
+            return self.bounds.excess(self._values(observations, actions))
+        if tolerance is None:
+            values, tolerance = self._values_and_rounding(observations, actions, target)
         else:
-            values, tolerance = self._values_and_rounding(observations, actions, self._equals)
-        gaps = abs(values - tensors.beside(self._equals, values))
+            values = self._values(observations, actions)
+        gaps = abs(values - tensors.beside(target, values))
         costs: Array = gaps - tensors.beside(tolerance, values)
         return costs
 
-    def linearize(self, observations: Any, actions: Array) -> Linearization:
-        assert self._box is not None
-        exact = self._equals is not None and self._tolerance is None
-
-        def smooth_costs(rows: Array, points: Array) -> Array:
-            values: Array = tensors.moved(
-                self._values(trees.take(observations, rows), points), None
-            )
-            if self._equals is None:
-                return self._sides(values)
-            gaps = values - self._equals
-            # |gap| has a kink where it matters most, so give its two smooth sides instead.
-            return gaps if exact else np.hstack([gaps - self._tolerance, -gaps - self._tolerance])
-
-        at = tensors.moved(actions, None)
-        return Linearization(*differentiate(smooth_costs, at, self._box), exact)
-
-    def _judge(self, observation: Any, action: Any) -> float:
-        if self._equals is not None:
-            costs = self.cost(self._observations.lift(observation), np.asarray(action)[None])
-        else:
-            value = self._checked(self.function(observation, action))
-            costs = self._sides(self._matched(value.reshape(1, -1)))
+    def cost_one(self, observation: Any, action: Any) -> float:
+        bounds = self.bounds
+        if self.batched or bounds.equals is not None:
+            return self._cost_lifted(observation, action)
+        value = self.function(observation, action)
+        if bounds.lone is not None and isinstance(value, float):
+            sign, bound = bounds.lone
+            return sign * (float(value) - bound)
+        costs = bounds.excess(bounds.matched(self._checked(value).reshape(1, -1)))
         return float(costs.item() if costs.size == 1 else costs.max(initial=-np.inf))
 
+    def linearize(self, observations: Any, actions: Array) -> Linearization:
+        assert self._box is not None
+        target, tolerance = self.bounds.equals, self.bounds.tolerance
+
+        def smooth_costs(rows: Array, points: Array) -> Array:
+            near = self._values(trees.take(observations, rows), points)
+            values: Array = tensors.moved(near, None)
+            if target is None:
+                return self.bounds.excess(values)
+            gaps = values - target
+            # |gap| has a kink where it matters most, so give its two smooth sides instead.
+            return gaps if tolerance is None else np.hstack([gaps - tolerance, -gaps - tolerance])
+
+        costs, gradients = differentiate(smooth_costs, tensors.moved(actions, None), self._box)
+        return Linearization(costs, gradients, target is not None and tolerance is None)
+
     def _values(self, observations: Any, actions: Array) -> Array:
-        return self._matched(self._results(observations, actions))
+        return self.bounds.matched(self._results(observations, actions))
 
     def _evened(self, rows: list[Array]) -> Array:
-        for row in rows:
-            self._matched(row[None])
-        # A repeated value changes no worst cost, and an empty row is as safe as the bound itself.
-        bound = next(b for b in (self._equals, self._at_most, self._at_least) if b is not None)
-        width = max(map(len, rows))
-        return np.array([np.resize(row if len(row) else bound, width) for row in rows])
-
-    def _matched(self, values: Array) -> Array:
-        for bound in (self._at_most, self._at_least, self._equals, self._tolerance):
-            if bound is not None and bound.size not in (1, values.shape[1]):
-                raise ComponentError(
-                    f"rule {self.name!r} returned {values.shape[1]} values for one action, but "
-                    f"its bound has {bound.size}"
-                )
-        wide: Array = tensors.cast(values, np.float64)
-        return wide
-
-    def _sides(self, values: Array) -> Array:
-        if self._unbounded:  # an infinite bound is off, even for an infinite value
-            values = values.clip(-_LARGEST, _LARGEST)
-        sides = []
-        if self._at_most is not None:
-            sides.append(values - tensors.beside(self._at_most, values))
-        if self._at_least is not None:
-            sides.append(tensors.beside(self._at_least, values) - values)
-        costs: Array = (
-            sides[0] if len(sides) == 1 else tensors.namespace(values).concat(sides, axis=1)
-        )
-        return costs
+        return self.bounds.evened(rows)
 
     def _values_and_rounding(
         self, observations: Any, actions: Array, target: Array
@@ -228,7 +189,7 @@ class Limit(_Rule):
         def values_at(rows: Array, points: Array) -> Array:
             results = self._results(trees.take(observations, rows), points)
             whole.append(tensors.kind(results) != "f")
-            return np.asarray(tensors.moved(self._matched(results), None))
+            return np.asarray(tensors.moved(self.bounds.matched(results), None))
 
         if box is None:
             values = values_at(np.arange(len(actions)), actions)
@@ -286,34 +247,5 @@ def limit(
     function's scale. The other options are those of `allow`.
     """
     rule = Limit(function, name, batched, static, safe_action)
-    if (equals is None) == (at_most is None and at_least is None):
-        raise ConfigError(f"rule {rule.name!r} needs at_most, at_least or both; or else equals")
-    if tolerance is not None and equals is None:
-        raise ConfigError(f"rule {rule.name!r} has a tolerance, which only goes with equals")
-    rule._at_most = _bound(rule.name, "at_most", at_most)
-    rule._at_least = _bound(rule.name, "at_least", at_least)
-    rule._equals = _bound(rule.name, "equals", equals)
-    rule._tolerance = _bound(rule.name, "tolerance", tolerance)
-    rule._unbounded = any(
-        b is not None and np.isinf(b).any() for b in (rule._at_most, rule._at_least)
-    )
-    if rule._tolerance is not None and (rule._tolerance < 0).any():
-        raise ConfigError(f"rule {rule.name!r} has a negative tolerance")
-    if rule._equals is not None and np.isinf(rule._equals).any():
-        raise ConfigError(f"rule {rule.name!r}: equals must be finite")
-    if rule._at_most is not None and rule._at_least is not None:
-        sizes = {rule._at_most.size, rule._at_least.size} - {1}
-        if len(sizes) > 1 or (rule._at_least > rule._at_most).any():
-            raise ConfigError(
-                f"rule {rule.name!r} can never hold: at_least={at_least!r}, at_most={at_most!r}"
-            )
+    rule.bounds = Bounds(rule.name, at_most, at_least, equals, tolerance)
     return rule
-
-
-def _bound(rule: str, option: str, value: ArrayLike | None) -> Array | None:
-    if value is None:
-        return None
-    array = np.asarray(value)
-    if array.dtype.kind not in "fiu" or not array.size or np.isnan(array).any():
-        raise ConfigError(f"rule {rule!r}: {option} must be numbers; received {show(value)}")
-    return array.astype(np.float64).ravel()

@@ -205,6 +205,15 @@ def test_a_small_safe_set_is_found_from_its_safe_action_only():
         assert action == pytest.approx([0.301, 0.301], abs=1e-5)
 
 
+def test_a_limit_with_one_value_for_each_visible_obstacle():
+    def gaps(obs, action):
+        return [(k + 1) * action @ action for k in range(obs)]
+
+    shield = shield_of(sk.limit(gaps, at_most=0.25))
+    actions = shield.filter_batch([0, 1, 4], [[2.0, 0.0], [1.0, 0.0], [0.2501, 0.0]]).action
+    assert actions[:, 0] == pytest.approx([1, 0.5, 0.25])
+
+
 def test_a_flat_cost_is_searched_too():
     steps = sk.limit(lambda obs, action: np.floor(4 * action[0]), at_most=1)
     assert both_ways(shield_of(steps), [0.9, 0.5]) == pytest.approx([0.5, 0.5], abs=1e-4)

@@ -35,7 +35,7 @@ class Rows:
         for name, (costs, gradients, equality) in (linearized or {}).items():
             assert at is not None
             gradients = np.where(np.isneginf(costs)[..., None], 0.0, gradients)
-            blocks[name] = gradients, np.einsum("bkn,bn->bk", gradients, at) - costs, equality
+            blocks[name] = gradients, excess(gradients, costs, at), equality
         self.counts = {name: block[1].shape[1] for name, block in blocks.items()}
         self.normals = _stacked([block[0] for block in blocks.values()], (1, 0, box.size))
         self.offsets = _stacked([block[1] for block in blocks.values()], (1, 0))
@@ -72,6 +72,12 @@ class Rows:
         """Split multipliers [B, m + n] by constraint. The last n belong to the bounds."""
         parts = np.split(multipliers, np.cumsum(list(self.counts.values()), dtype=int), axis=1)
         return dict(zip([*self.counts, self.box.limit], parts, strict=True))
+
+
+def excess(normals: Array, offsets: Array, points: Array) -> Array:
+    """Return `G @ point - h` for each problem, [B, m]."""
+    over: Array = np.einsum("bmn,bn->bm", normals, points) - offsets
+    return over
 
 
 def squared_distances(points: Array, targets: Array, metric: Array | None) -> Array:

@@ -11,16 +11,16 @@ import copy
 
 import numpy as np
 
-from shieldkit import Problem
+from shieldkit import Linearization, Problem
 from shieldkit.spaces import BoxActions
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.projectors.quadratic import Rows, squared_distances
+from shieldkit_plugins.projectors.cuts import Cuts
+from shieldkit_plugins.projectors.quadratic import Rows, excess, squared_distances
 
 _ITERATIONS = 60
 _SETTLING_STEPS = 12
 # Smooth problems converge in this many steps once they are near; at a kink, more only circle.
 _NEAR_STEPS = 4
-_CUTS = 3
 _EARLY_STEPS = 3
 
 
@@ -34,13 +34,21 @@ def nearest_nonlinear(
         live = descent.step(live)
         if not len(live):
             break
-    return _settle(problem, box, descent.points, graded), descent.layout.by_name(
-        descent.multipliers
-    )
+    multipliers = descent.layout.by_name(descent.multipliers)
+    return _settle(problem, box, descent.points, graded), multipliers
 
 
-def _rows_at(problem: Problem, box: BoxActions, points: Array) -> Rows:
-    return Rows(box, problem.halfspaces(), problem.linearize(points), points)
+def _rows_at(
+    problem: Problem, box: BoxActions, points: Array, counts: dict[str, int] | None = None
+) -> Rows:
+    """Linearise. A constraint that gives fewer rows than `counts` is filled up with idle ones."""
+    linearized = problem.linearize(points)
+    for name, (costs, gradients, equality) in linearized.items():
+        if counts is not None and (missing := counts[name] - costs.shape[1]) > 0:
+            padding = (0, 0), (0, missing), (0, 0)
+            padded = np.pad(costs, padding[:2]), np.pad(gradients, padding)
+            linearized[name] = Linearization(*padded, equality)
+    return Rows(box, problem.halfspaces(), linearized, points)
 
 
 class _Descent:
@@ -60,10 +68,7 @@ class _Descent:
         self.reach = np.ones(size)  # the share of the full step to try next
         self.tolerance = max(float(np.finfo(box.dtype).eps), 1e-9)
         self.steps, self.near_steps = 0, np.zeros(size, int)
-        # The worst row of each of the latest failed trials, and which row it was. Where a cost has
-        # a kink, these are the sides that the gradient at the current point cannot see.
-        self.cut_normals, self.cut_offsets = np.zeros((size, _CUTS, n)), np.zeros((size, _CUTS))
-        self.cut_rows, self.cuts = np.zeros((size, _CUTS), int), np.zeros(size, int)
+        self.cuts = Cuts(size, n)
 
     def step(self, live: Array) -> Array:
         """Advance these rows, and return those that are not finished."""
@@ -79,7 +84,7 @@ class _Descent:
             return live
 
         trials = points + self.reach[live, None] * (goals - points)
-        there = _rows_at(self.problem.take(live), self.box, trials)
+        there = _rows_at(self.problem.take(live), self.box, trials, self.layout.counts)
         prices = self.multipliers[live, : len(self.layout.equal)]
         # Weights that kept falling would let two points each seem better than the other.
         self.steps += 1
@@ -95,7 +100,7 @@ class _Descent:
         near = (np.abs(goals - points) <= 1e-4 * scale[moving]).all(axis=1) & np.isfinite(after)
         better = (after <= before) | near
         self.near_steps[live] += near
-        cut = self._cut(live, trials, there, ~better)
+        cut = self.cuts.add(live, points, self._excess(live), trials, there, ~better)
         self._learn(live[~cut], moved[~cut], change[~cut])
         kept = live[better]
         self.points[kept] = trials[better]
@@ -105,63 +110,38 @@ class _Descent:
         )
         return live
 
-    def _cut(self, live: Array, trials: Array, there: Rows, failed: Array) -> Array:
-        """Remember the worst row of the failed trials that it rules out, and return which."""
-        excess = np.einsum("bmn,bn->bm", there.normals, trials) - there.offsets
-        each, worst = np.arange(len(live)), np.where(there.equal, -np.inf, excess).argmax(axis=1)
-        normals, offsets = there.normals[each, worst], there.offsets[each, worst]
-        # A plane well above the row at the current point comes from a concave cost, not from a kink.
-        here = (normals * self.points[live]).sum(axis=1) - offsets
-        own = (self.normals[live, worst] * self.points[live]).sum(axis=1) - self.offsets[
-            live, worst
-        ]
-        cut: Array = failed & (excess[each, worst] > 0) & ~there.equal[worst]
-        cut &= (here - own < excess[each, worst] / 2) & (self.cuts[live] < 4 * _CUTS)
-        rows = live[cut]
-        slot = rows, self.cuts[rows] % _CUTS
-        self.cut_normals[slot], self.cut_offsets[slot] = normals[cut], offsets[cut]
-        self.cut_rows[slot] = worst[cut]
-        self.cuts[rows] += 1
-        return cut
-
     def _goals(self, live: Array) -> tuple[Array, Array]:
         """Solve each row's quadratic model. Where it has no solution, ask for less progress."""
-        rows, points = copy.copy(self.layout), self.points[live]
-        count, owners = len(rows.equal), self.cut_rows[live]
-        # A cut may say no worse of the current point than its own row does there.
-        now = np.einsum("bmn,bn->bm", self.normals[live], points) - self.offsets[live]
-        floor = np.einsum("bmn,bn->bm", self.cut_normals[live], points)
-        floor -= np.take_along_axis(now, owners, axis=1)
-        cuts = np.maximum(self.cut_offsets[live], floor)
-        cuts[np.arange(_CUTS) >= self.cuts[live, None]] = np.inf
-        rows.normals = np.concatenate([self.normals[live], self.cut_normals[live]], axis=1)
-        rows.offsets = np.concatenate([self.offsets[live], cuts], axis=1)
-        rows.equal = np.concatenate([rows.equal, np.zeros(_CUTS, bool)])
-        curvature = self.curvature[live]
+        points, curvature = self.points[live], self.curvature[live]
+        normals, offsets = self.cuts.planes(live, points, self._excess(live))
+        rows = copy.copy(self.layout)
+        rows.normals = np.hstack([self.normals[live], normals])
+        rows.offsets = np.hstack([self.offsets[live], offsets])
+        rows.equal = np.pad(rows.equal, (0, offsets.shape[1]))
         pull = np.einsum("bij,bj->bi", self.metric[live], self.targets[live] - points)
         targets = points + np.linalg.solve(curvature, pull[..., None])[..., 0]
         goals, solved, multipliers = rows.nearest(targets, curvature, rounded=False)
-        if not solved.all():
-            excess = np.einsum("bmn,bn->bm", rows.normals, points) - rows.offsets
-            excess = np.where(rows.equal, excess, np.maximum(excess, 0))
-            excess[:, : rows.exact] = 0
-            for forgiven in (1e-5, 1e-3, 0.03, 0.5, 0.9, 0.99):
-                offsets = rows.offsets + forgiven * excess
-                eased, now, prices = rows.nearest(targets, curvature, False, offsets)
-                now &= ~solved
-                goals[now], multipliers[now], solved = eased[now], prices[now], solved | now
-                if solved.all():
-                    break
-        np.add.at(
-            multipliers, (np.arange(len(live))[:, None], owners), multipliers[:, count:][:, :_CUTS]
-        )
-        multipliers = np.delete(multipliers, np.s_[count : count + _CUTS], axis=1)
+        for forgiven in (1e-5, 1e-3, 0.03, 0.5, 0.9, 0.99):
+            if solved.all():
+                break
+            over = excess(rows.normals, rows.offsets, points)
+            over = np.where(rows.equal, over, np.maximum(over, 0))
+            over[:, : rows.exact] = 0
+            eased, now, prices = rows.nearest(
+                targets, curvature, False, rows.offsets + forgiven * over
+            )
+            now &= ~solved
+            goals[now], multipliers[now], solved = eased[now], prices[now], solved | now
+        multipliers = self.cuts.folded(live, multipliers, len(self.layout.equal))
         self.multipliers[live[solved]] = multipliers[solved]
         return goals, solved
 
+    def _excess(self, live: Array) -> Array:
+        return excess(self.normals[live], self.offsets[live], self.points[live])
+
     def _merit(self, live: Array, points: Array, normals: Array, offsets: Array) -> Array:
-        excess = np.einsum("bmn,bn->bm", normals, points) - offsets
-        violation = np.where(self.layout.equal, np.abs(excess), np.maximum(excess, 0))
+        over = excess(normals, offsets, points)
+        violation = np.where(self.layout.equal, np.abs(over), np.maximum(over, 0))
         distance = squared_distances(points, self.targets[live], self.metric[live]) / 2
         merit: Array = distance + (self.weights[live] * violation).sum(axis=1)
         return merit
