@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from shieldkit.audit.encoding import Record
-from shieldkit.audit.reading import Damage, Log, Progress, Source
+from shieldkit.audit.finding import Source, named
+from shieldkit.audit.reading import Damage, Log, Progress
 from shieldkit.audit.selection import Selection
 from shieldkit.audit.wording import brief, mapping, moment, place, verdict
 from shieldkit.cli.output import printable
@@ -167,9 +167,8 @@ def _decision(record: Record) -> Iterator[str]:
 
 
 def _one_file(source: Source, log: Log) -> Path:
-    names = [source] if isinstance(source, str | os.PathLike) else list(source)
-    if len(names) == 1 and (path := Path(names[0]).expanduser()).is_file():
-        return path
+    if len(paths := named(source)) == 1 and paths[0].is_file():
+        return paths[0]
     if len(log.files) > 1:
         raise InvalidInput(f"a line number needs one file, and there are {len(log.files)}")
     return log.files[0]
@@ -182,5 +181,5 @@ def _none_found(log: Log, asked: dict[str, Any]) -> str:
     for damaged in log.damage.lines:
         if damaged["line"] == asked["line"]:
             return "{file} line {line} is damaged: {problem}".format_map(damaged)
-    partial = not all(start["every_step"] for start in log.starts.values())
+    partial = not all(map(log.logs_passes, log.starts))
     return f"{log} holds no decision with {given}" + "; passes were not logged" * partial

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import codecs
 import gzip
-import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from importlib.resources import files
 from operator import itemgetter
@@ -16,11 +15,11 @@ from typing import Any
 import orjson
 
 from shieldkit.audit.encoding import FORMAT, STATUSES, Record
-from shieldkit.audit.rotation import lineage, rotated_from
+from shieldkit.audit.finding import Source, log_files
+from shieldkit.audit.rotation import gaps
 from shieldkit.errors import AuditError, suggest
 from shieldkit.spaces.numbers import show
 
-Source = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 #: Called with the fraction of the logs' bytes that has been read.
 Progress = Callable[[float], None]
 
@@ -29,7 +28,6 @@ MAX_LINE = 2**28
 #: How many damaged lines are listed. All are counted.
 MAX_LISTED = 100
 _BLOCK = 2**18
-_SUFFIXES = (".jsonl", ".jsonl.gz", ".ndjson", ".ndjson.gz")
 _DECISION = itemgetter(
     "env", "episode", "step", "decision", "reasons", "observation", "proposed", "executed"
 )
@@ -76,16 +74,19 @@ class Log:
     def __init__(
         self, source: Source, run: str | None = None, progress: Progress | None = None
     ) -> None:
-        self.files = _files(source)
+        self.files = log_files(source)
         self.starts: dict[str, Record] = {}
         self.damage = Damage()
         self.file, self.line = self.files[0], 0
+        self._begun: dict[tuple[str, str], Path] = {}  # the file of each start record
         self._progress = None
         self._run = None if run is None else self._named_run(run)
         self._progress = progress
 
     def __iter__(self) -> Iterator[Record]:
-        self.starts, self.damage = {}, Damage()
+        self.starts, self.damage, self._begun = {}, Damage(), {}
+        for missing in gaps(self.files):
+            self.pass_over("this rotated file is missing, so counts are off", (str(missing), 1))
         found, only = False, self._run
         for lines in self._blocks():
             for line in lines:
@@ -126,6 +127,10 @@ class Log:
         if len(self.damage.lines) < MAX_LISTED:
             self.damage.lines.append({"file": file, "line": line, "problem": problem})
 
+    def logs_passes(self, run: str) -> bool:
+        """Return whether a run's start record has been read, and says that it logs every step."""
+        return bool(self.starts.get(run, {}).get("every_step"))
+
     def __str__(self) -> str:
         others = len(self.files) - 1
         return f"{self.files[-1]}" + (f" (and {others} more)" if others else "")
@@ -145,7 +150,17 @@ class Log:
             if not all(type(c["name"]) is str for c in record["config"]["constraints"]):
                 raise TypeError
             if self._run in (None, record["run"]):
+                self._require_new(record)
                 self.starts.setdefault(record["run"], record)
+
+    def _require_new(self, start: Record) -> None:
+        key = start["run"], start["time"]
+        if key in self._begun:
+            raise AuditError(
+                f"{self.file} line {self.line}: run {start['run']} would be counted twice, since "
+                f"{self._begun[key]} has the same records; leave out the copy"
+            )
+        self._begun[key] = self.file
 
     def _named_run(self, name: str) -> str:
         began: dict[str, str] = {}
@@ -215,39 +230,3 @@ def _problem(error: Exception) -> str:
     if isinstance(error, orjson.JSONDecodeError):
         return "not a whole JSON record"
     return "not an audit record: a key is missing or has the wrong type"
-
-
-def _files(source: Source) -> list[Path]:
-    found: dict[Path, Path] = {}
-    for name in [source] if isinstance(source, str | os.PathLike) else source:
-        path = Path(name).expanduser()
-        if path.is_dir():
-            listed = [p for p in path.rglob("*") if p.name.endswith(_SUFFIXES) and p.is_file()]
-            problem = "holds no .jsonl or .jsonl.gz file"
-        else:
-            live = path.resolve() if path.is_symlink() else path
-            listed = rotated_from(live) if live.parent.is_dir() else []
-            listed += [path] if path.exists() else []
-            problem = "does not exist"
-        if not listed:
-            raise AuditError(f"the audit log {path} {problem}")
-        for file in listed:
-            found.setdefault(file.resolve(), file)
-    if not found:
-        raise AuditError("give at least one audit log")
-    # `gzip --keep` leaves the same records twice.
-    return sorted(
-        (file for real, file in found.items() if not _is_second_copy(real, found)),
-        key=lambda file: (lineage(file.resolve()), file.suffix != ".gz"),
-    )
-
-
-def _is_second_copy(path: Path, found: dict[Path, Path]) -> bool:
-    """Return whether a gzip file is a copy of the plain one beside it, or of its beginning."""
-    if path.suffix != ".gz" or (plain := path.with_suffix("")) not in found:
-        return False
-    try:
-        with gzip.open(path) as packed, plain.open("rb") as file:
-            return packed.readline(_BLOCK) == file.readline(_BLOCK)  # it names the run and time
-    except (OSError, EOFError, zlib.error):
-        return False

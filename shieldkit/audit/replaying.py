@@ -16,17 +16,20 @@ import numpy as np
 
 from shieldkit.audit.changes import Change, Replay
 from shieldkit.audit.encoding import STATUSES, Record, describe_space, plain
-from shieldkit.audit.observations import NotWhole, restored
-from shieldkit.audit.reading import Log, Progress, Source
+from shieldkit.audit.finding import Source
+from shieldkit.audit.observations import NotWhole
+from shieldkit.audit.reading import Log, Progress
+from shieldkit.audit.steps import MISFITS, LoggedStep, rebuilt_outcome, rebuilt_step
 from shieldkit.audit.wording import mapping, verdict
 from shieldkit.constraint import offers
 from shieldkit.decision import Decision
-from shieldkit.errors import AuditError, InvalidInput, ShieldWarning
-from shieldkit.spaces import DiscreteActions
+from shieldkit.errors import AuditError, ComponentError, InvalidInput, ShieldWarning
+from shieldkit.pipeline.inputs import Case
 from shieldkit.wrappers import wrap
 
 _NOT_WHOLE = "the observation was not logged whole"
-_NO_HISTORY = "a constraint keeps state, and earlier steps of the episode are not in the log"
+_NO_HISTORY = "a constraint keeps state, and earlier steps or outcomes are not in the log"
+_MISSING = "their records are missing from these files"
 # A batch and a single step may round differently, which is no change of mind.
 _CLOSE = {"rtol": 1e-6, "atol": 1e-9}
 
@@ -61,26 +64,14 @@ def replay(
 
 
 @dataclass(slots=True)
-class _Step:
-    """A logged decision, with its values as the shield takes them."""
-
-    record: Record
-    where: tuple[str, int]
-    observation: Any
-    proposed: Any
-    executed: Any
-    options: dict[str, Any]
-    violated: bool = False
-
-
-@dataclass(slots=True)
 class _Track:
     """One logged environment. A step waits here for the records that say what followed it."""
 
     row: int
     episode: int | None = None
     next_step: int = 0
-    waiting: _Step | None = None
+    next_decision: int = 0
+    waiting: LoggedStep | None = None
 
     def expects(self, record: Record) -> bool:
         return (record["episode"], record["step"]) == (self.episode, self.next_step)
@@ -111,23 +102,29 @@ class _Replayer:
                 self._read_decision(record)
             elif event in ("outcome", "violation"):
                 self._read_aftermath(record)
+            elif event == "end":
+                for env, count in enumerate(record["decisions"]):
+                    self._reached(record["run"], env, count)
         for track in self._tracks.values():
-            self._decide(track, None)
+            self._decide(track)
         return self._finished()
 
-    def _read_decision(self, record: Record) -> None:
-        key = record["run"], record["env"]
+    def _reached(self, run: str, env: int, decision: int) -> _Track:
+        """Return an environment's track, having counted the decisions that it jumps over."""
+        key = run, env
         track = self._tracks.get(key) or self._tracks.setdefault(key, _Track(len(self._tracks)))
-        step = self._restored(record)
-        guess = None
-        if (
-            step
-            and track.expects(record)
-            and self._observes
-            and not self._logs_outcomes(record["run"])
-        ):
-            guess, self._guessed = (step.observation, nan, False), True
-        self._decide(track, guess)
+        if decision > track.next_decision and self._log.logs_passes(run):
+            self._skipped[_MISSING] += decision - track.next_decision
+        track.next_decision = decision
+        return track
+
+    def _read_decision(self, record: Record) -> None:
+        track = self._reached(record["run"], record["env"], record["decision"])
+        track.next_decision += 1
+        step = self._rebuilt(record)
+        if step and self._observes and track.expects(record):
+            self._find_outcome(track, step)
+        self._decide(track)
         if step is None:
             return
         if self._stateful and not track.expects(record):
@@ -138,6 +135,17 @@ class _Replayer:
         track.episode, track.waiting = record["episode"], step
         track.next_step = record["step"] + (step.executed is not None)
 
+    def _find_outcome(self, track: _Track, following: LoggedStep) -> None:
+        """Deal with a waiting step that was executed, and has no outcome in the log."""
+        step, run = track.waiting, following.record["run"]
+        if step is None or step.executed is None or step.outcome is not None:
+            return
+        start = self._log.starts.get(run)
+        if start and not any(c.get("observes") for c in start["config"]["constraints"]):
+            step.outcome, self._guessed = (following.observation, nan, False), True
+        elif self._log.damage.count or not self._log.logs_passes(run):
+            track.episode = None  # the logged shield may have had it, so the state is unknown
+
     def _read_aftermath(self, record: Record) -> None:
         self._result.violations += record["event"] == "violation"
         track = self._tracks.get((record["run"], record["env"]))
@@ -147,52 +155,22 @@ class _Replayer:
             track.waiting.violated = True
         elif self._observes:
             try:
-                after = self._observation(record, "next_observation")
-                outcome = after, float(record["reward"]), bool(record["done"])
-            except (NotWhole, AttributeError, LookupError, TypeError, ValueError, OverflowError):
+                track.waiting.outcome = rebuilt_outcome(self._shield, record)
+            except (NotWhole, *MISFITS):
                 self._log.pass_over("its outcome cannot be rebuilt")
-                track.episode, outcome = None, None  # the state is unknown from here on
-            self._decide(track, outcome)
+                track.episode = None  # the state is unknown from here on
 
-    def _restored(self, record: Record) -> _Step | None:
-        actions = self._shield._actions
-        options: dict[str, Any] = {}
+    def _rebuilt(self, record: Record) -> LoggedStep | None:
+        where = str(self._log.file), self._log.line
         try:
-            observation = self._observation(record, "observation")
-            proposed, executed = (self._action(record[key]) for key in ("proposed", "executed"))
-            if "draw" in record:
-                options["draw"] = float(record["draw"])
-            if "values" in record and isinstance(actions, DiscreteActions):
-                options["values"] = np.array(record["values"], float).reshape(actions.sizes)
-            if "metric" in record:
-                options["metric"] = np.array(record["metric"], float)
-            if "mask" in record and self._masked:
-                options["mask"] = np.array(record["mask"], bool)
+            return rebuilt_step(self._shield, record, where, self._masked)
         except NotWhole:
             self._skipped[_NOT_WHOLE] += 1
-            return None
-        except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
+        except MISFITS as error:
             self._log.pass_over(f"its values do not fit the environment's spaces: {error}")
-            return None
-        where = str(self._log.file), self._log.line
-        return _Step(record, where, observation, proposed, executed, options)
+        return None
 
-    def _observation(self, record: Record, key: str) -> Any:
-        value = restored(record[key], self._shield.observation_space, record.get("dtype"))
-        return self._shield._observations.one(value)
-
-    def _action(self, value: Any) -> Any:
-        if value is None:
-            return None
-        actions = self._shield._actions
-        array = np.array(value)
-        if array.dtype.kind == "U":  # it holds "NaN" or "Infinity"
-            array = np.array(value, float)
-        elif isinstance(actions, DiscreteActions):
-            array = array.astype(np.int64)
-        return actions.parse_one(array, "the action")
-
-    def _decide(self, track: _Track, outcome: tuple[Any, float, bool] | None) -> None:
+    def _decide(self, track: _Track) -> None:
         step, track.waiting = track.waiting, None
         if step is None:
             return
@@ -203,18 +181,33 @@ class _Replayer:
             decision = shield.filter(
                 step.observation, step.proposed, commit=commit, row=row, **step.options
             )
-            if self._stateful and step.executed is not None:
-                if not commit:
+            if self._stateful and not commit:
+                decision = self._tried(step, decision, track.row)
+                if step.executed is not None:
                     shield.filter(step.observation, step.executed, row=row)
-                if outcome is not None:
-                    shield.observe(*outcome)
+            if step.outcome is not None:
+                shield.observe(*step.outcome, row=row)
         except InvalidInput as error:
             self._log.pass_over(str(error), step.where)
             track.episode = None
             return
         self._compare(step, decision)
 
-    def _compare(self, step: _Step, decision: Decision) -> None:
+    def _tried(self, step: LoggedStep, decision: Decision, row: int) -> Decision:
+        """Return what a live shield makes of a decision once it has tried to commit it."""
+        gate, observation = self._shield._gate, step.observation
+        try:
+            if decision.would_execute is not None:
+                gate.memory.stage_one(observation, decision.would_execute, row)
+        except ComponentError as error:
+            case = Case(observation, step.proposed, row, **step.options)
+            decision = gate.faults.resolve(case, decision._costs, error)
+            decision.would_execute = decision.action
+            if step.record["status"] == "fallback":  # the logged run went on without its state
+                gate.memory.lost[row] = error
+        return decision
+
+    def _compare(self, step: LoggedStep, decision: Decision) -> None:
         result, record = self._result, step.record
         result.replayed += 1
         before, after = record["status"], STATUSES[decision.status]
@@ -257,14 +250,10 @@ class _Replayer:
                     "environment, or choose another run"
                 )
 
-    def _logs_outcomes(self, run: str) -> bool:
-        start = self._log.starts.get(run)
-        return start is None or any(c.get("observes") for c in start["config"]["constraints"])
-
     def _finished(self) -> Replay:
         result, starts = self._result, self._log.starts
         runs = {run for run, _ in self._tracks} | starts.keys()
-        partial = not all(starts.get(run, {}).get("every_step") for run in runs)
+        partial = not all(map(self._log.logs_passes, runs))
         others = {str(start.get("env_id") or self._env_id) for start in starts.values()}
         others -= {str(self._env_id)}
         result.blocked_by = dict(self._blocked_by.most_common())

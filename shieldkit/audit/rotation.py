@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from itertools import pairwise
 from pathlib import Path
 
 _NUMBERED = re.compile(r"(.*)\.part-(\d{6,12})(\.[^.]*)?")
@@ -26,4 +27,17 @@ def rotated_from(path: Path) -> list[Path]:
 def next_name(path: Path) -> Path:
     """Return the name that the live file is to be given when it is full."""
     number = int(max((lineage(old)[1] for old in rotated_from(path)), default=0)) + 1
-    return path.with_name(f"{path.stem}.part-{number:06}{path.suffix}")
+    return _numbered(path, number)
+
+
+def gaps(files: list[Path]) -> list[Path]:
+    """Return the first name in each gap between rotated files, which are given in order."""
+    return [
+        _numbered(live, int(number) + 1)
+        for (live, number), (other, later) in pairwise(map(lineage, files))
+        if live == other and number + 1 < later < float("inf")
+    ]
+
+
+def _numbered(live: Path, number: int) -> Path:
+    return live.with_name(f"{live.stem}.part-{number:06}{live.suffix}")

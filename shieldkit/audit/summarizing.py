@@ -10,7 +10,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from shieldkit.audit.encoding import STATUSES, Record
-from shieldkit.audit.reading import Damage, Log, Progress, Source
+from shieldkit.audit.finding import Source
+from shieldkit.audit.reading import Damage, Log, Progress
 from shieldkit.audit.selection import Selection, constraint_names
 from shieldkit.errors import InvalidInput
 
@@ -175,9 +176,10 @@ class Tally:
     def summary(self) -> Summary:
         log, selection = self._log, self._selection
         selection.require_known(log, self._constraints)
-        open_runs = [run for run in self._runs if not self._logs_passes(run)]
+        open_runs = [run for run in self._runs if not self._log.logs_passes(run)]
         for run in list(self._runs):
             self._close(run)
+        headless = len(self._by_run.keys() - log.starts.keys())
         total = _row(sum(self._by_run.values(), Counter()))
         decisions = total["decisions"]
         passed = None if decisions is None or self._picky else decisions - total["interventions"]
@@ -196,7 +198,7 @@ class Tally:
             last=self._last or None,
             files=[str(file) for file in log.files],
             damage=log.damage,
-            notes=_notes(len(open_runs), decisions is None, shadow),
+            notes=_notes(len(open_runs), headless, decisions is None, shadow),
         )
 
     def _track(self, run: str, env: int) -> _Track:
@@ -214,7 +216,8 @@ class Tally:
             if self._selection.env in (None, track.env):
                 counts = {
                     "decisions": track.covered if self._narrowed else track.end - track.begin,
-                    "unknown": self._narrowed and not self._logs_passes(run),
+                    "unknown": run not in self._log.starts
+                    or (self._narrowed and not self._log.logs_passes(run)),
                     "interventions": track.interventions,
                     "violations": track.violations,
                 }
@@ -252,13 +255,10 @@ class Tally:
             return
         decisions: int | None = track.end - max(track.begin, track.episode_begin)
         if self._timed:
-            decisions = counts[0] - before[0] if self._logs_passes(track.run) else None
+            decisions = counts[0] - before[0] if self._log.logs_passes(track.run) else None
         place = {"run": track.run, "env": track.env, "episode": episode}
         entry = (*rank, place | _figures(decisions, rank[1], rank[0]))
         (heapq.heapreplace if full else heapq.heappush)(self._episodes, entry)
-
-    def _logs_passes(self, run: str) -> bool:
-        return bool(self._log.starts.get(run, {}).get("every_step"))
 
     def _by_constraint(self, decisions: int | None) -> dict[str, dict[str, Any]]:
         names = [*self._constraints, *constraint_names(self._log), *self._model_errors]
@@ -288,10 +288,12 @@ def _figures(decisions: int | None, interventions: int, violations: int) -> dict
     }
 
 
-def _notes(open_runs: int, unknown: bool, shadow: bool) -> list[str]:
+def _notes(open_runs: int, headless: int, unknown: bool, shadow: bool) -> list[str]:
     notes = {
         "The log holds interventions only, so the number of decisions within these filters is "
-        "unknown. Log every step to get it.": unknown,
+        "unknown. Log every step to get it.": unknown and not headless,
+        f"{headless:,} run(s) have no start record here, so the beginning of the log is missing "
+        "and the number of decisions is unknown.": headless,
         f"{open_runs:,} run(s) have no end record here: they are still going or were killed. "
         "Passes after their last record are not counted, so rates may be too high.": (
             open_runs and not unknown

@@ -139,9 +139,11 @@ def test_a_log_with_no_intervention_has_a_page(log, page, shield_for):
 
 def test_the_report_never_replaces_a_log(tmp_path, shield_for):
     shield_for(tmp_path / "log").close()
-    for name in ("log", "another.jsonl"):
+    shield_for(tmp_path / "log.html").close()
+    (tmp_path / "link.html").symlink_to("another.log")
+    for name in ("log", "log.html", "link.html", "another.jsonl", "old.jsonl.gz", "shield.toml"):
         with pytest.raises(sk.InvalidInput, match="place of a log"):
-            audit.report(tmp_path / "log", tmp_path / name)
+            audit.report([tmp_path / "log", tmp_path / "log.html"], tmp_path / name)
 
 
 def assert_inert(shown):

@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -189,7 +191,7 @@ def test_a_lost_line_skips_the_rest_of_its_episode(log):
     lines = log.read_bytes().splitlines(keepends=True)
     log.write_bytes(b"".join([*lines[:6], b"torn\n", *lines[7:]]))
     result = audit.replay(log, [Budget(2)], cliff())
-    assert (result.replayed, result.changed, [*result.skipped.values()]) == (30, 0, [19])
+    assert (result.replayed, result.changed, [*result.skipped.values()]) == (30, 0, [1, 19])
 
 
 def test_a_digest_cannot_be_replayed(log):
@@ -213,3 +215,66 @@ def test_the_wrong_environment_is_refused(log):
     drive(cliff(), [], log, 1)
     with pytest.raises(sk.AuditError, match="CliffWalking-v1 with another observation space"):
         audit.replay(log, [], gym.make("FrozenLake-v1"))
+
+
+def test_environments_that_await_outcomes_together_each_get_their_own(log):
+    constraints = [Shaken(lambda outcome: outcome.reward < -1)]
+    env, to = cliff(), sk.Audit(log, every_step=True)
+    with sk.Shield(env.observation_space, env.action_space, constraints, audit=to) as shield:
+        for _ in range(3):
+            for row in (0, 1, 2):  # the outcomes of the last never come
+                shield.filter(36, 1, row=row)
+            for row in (0, 1):
+                shield.observe(36, -100 * row, False, row=row)
+    assert_unchanged(log, constraints, env)
+
+
+@pytest.mark.parametrize("every_step", [False, True])
+def test_a_missing_outcome_skips_the_rest_of_its_episode(log, every_step):
+    constraints = [EDGE, Shaken(lambda outcome: outcome.reward < -1)]
+    env, to = cliff(), sk.Audit(log, every_step)
+    with sk.Shield(env.observation_space, env.action_space, constraints, audit=to) as shield:
+        for cell in (36, 24):
+            assert shield.filter(cell, 1).status == sk.Status.CORRECTED
+            shield.observe(24, -100, False)
+    log.write_bytes(log.read_bytes().replace(b'{"event":"outcome"', b"torn"))
+    result = audit.replay(log, constraints, env)
+    assert (result.replayed, result.changed, [*result.skipped.values()]) == (1, 0, [1])
+
+
+def test_a_violation_that_is_reported_after_the_outcome_counts(log):
+    shaken = Shaken(lambda outcome: outcome.reward < -1)
+    env, to = cliff(), sk.Audit(log, every_step=True)
+    with sk.Shield(env.observation_space, env.action_space, [shaken], audit=to) as shield:
+        shield.filter(25, 2)
+        shield.observe(36, -100, False)
+        shield.report_violation({})
+    assert audit.replay(log, [shaken, LEDGE], env).violations_blocked == 1
+
+
+@pytest.mark.filterwarnings("ignore::shieldkit.ShieldWarning")
+@pytest.mark.parametrize("options", [{}, {"fallback": 3}, {"fallback": 3, "shadow": True}])
+def test_a_commit_that_raised_raises_again(log, options):
+    class Brittle(Budget):
+        def commit(self, observations, actions):
+            assert (actions != 2).all()
+            return super().commit(observations, actions)
+
+    env, to = cliff(), sk.Audit(log, every_step=True)
+    spaces = env.observation_space, env.action_space
+    with sk.Shield(*spaces, [Brittle(9)], audit=to, **options) as shield:
+        for action in (0, 2, 0, None, 0):
+            with suppress(sk.ComponentError):
+                shield.reset() if action is None else shield.filter(36, action)
+    assert_unchanged(log, [Brittle(9)], env, **options)
+    assert audit.replay(log, [Budget(9)], env, **options).newly_allowed == 1 + bool(options)
+
+
+@pytest.mark.parametrize("lost", [slice(3, 5), slice(9, 11)])
+def test_steps_that_were_cut_out_make_a_replay_incomplete(log, lost):
+    drive(cliff(), [EDGE], log, 10)
+    lines = log.read_bytes().splitlines(keepends=True)
+    del lines[lost]
+    log.write_bytes(b"".join(lines))
+    result = audit.replay(log, [EDGE], cliff())
+    assert (result.replayed, result.complete, [*result.skipped.values()]) == (8, False, [2])

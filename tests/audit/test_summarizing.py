@@ -1,3 +1,4 @@
+import shutil
 from collections import Counter
 from datetime import UTC, datetime, timedelta, timezone
 
@@ -114,3 +115,42 @@ def test_a_mistaken_filter_is_an_error_and_not_an_empty_result(log, shield_for, 
     shield_for(log).close()
     with pytest.raises(sk.ShieldError, match=message):
         audit.summary(log, **filters)
+
+
+def in_parts(log, shield_for):
+    """Log 40 decisions, every fourth one blocked, in several files. Return the rotated ones."""
+    with shield_for(sk.Audit(log, max_bytes=1200)) as shield:
+        for at in range(40):
+            shield.filter(at, int(at % 4 == 0))
+    return sorted(log.parent.glob("*.part-*"))
+
+
+def test_files_that_something_else_renamed_are_read_oldest_first(log, shield_for):
+    for age, part in enumerate(reversed(in_parts(log, shield_for)), 1):
+        part.rename(f"{log}.{age}")  # as logrotate and RotatingFileHandler name them
+    result = audit.summary(sorted(log.parent.iterdir()))
+    assert (result.decisions, result.rate, result.notes) == (40, 0.25, [])
+
+
+def test_a_missing_file_is_named(log, shield_for):
+    first, second, *_ = in_parts(log, shield_for)
+    second.unlink()
+    assert second.name in audit.summary(log).damage.messages()[0]
+    first.unlink()  # to delete the oldest is no damage
+    assert audit.summary(log).damage.count == 0
+
+
+def test_a_copy_of_a_log_is_not_counted_again(log, shield_for):
+    shutil.copy(in_parts(log, shield_for)[1], log.with_name("backup.jsonl"))
+    with pytest.raises(sk.AuditError, match="counted twice"):
+        audit.summary(log.parent)
+
+
+def test_the_tail_of_a_log_has_no_rate(log, shield_for):
+    with shield_for(log) as shield:
+        for at in range(10):
+            shield.filter(at, 1)
+    log.write_bytes(b"".join(log.read_bytes().splitlines(keepends=True)[-3:]))
+    result = audit.summary(log)
+    assert (result.interventions, result.decisions, result.rate) == (2, None, None)
+    assert "no start record" in " ".join(result.notes)

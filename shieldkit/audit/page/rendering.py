@@ -10,9 +10,10 @@ import jinja2
 
 from shieldkit.audit import wording
 from shieldkit.audit.explaining import aftermath
+from shieldkit.audit.finding import Source
 from shieldkit.audit.page import maps, timelines
 from shieldkit.audit.page.collecting import NO_REASON, Collector
-from shieldkit.audit.reading import Log, Progress, Source
+from shieldkit.audit.reading import Log, Progress
 from shieldkit.audit.selection import Selection
 from shieldkit.audit.summarizing import Summary, Tally
 from shieldkit.cli.output import printable
@@ -45,8 +46,9 @@ def report(
     selection = Selection.of(filters)
     records = Log(log, selection.run, progress)
     target = Path(out).expanduser()
-    if target.suffix == ".jsonl" or target.resolve() in map(Path.resolve, records.files):
-        raise InvalidInput(f"the report would take the place of a log, {out}; name an .html file")
+    real = target.resolve()
+    if real.suffix.lower() not in (".html", ".htm") or real in map(Path.resolve, records.files):
+        raise InvalidInput(f"the report could take the place of a log at {out}; name an .html file")
     tally, found = Tally(records, selection, _EPISODES), Collector(records, x, y)
     for record in records:
         if tally.add(record):
