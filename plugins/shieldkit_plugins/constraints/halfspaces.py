@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shieldkit import ConfigError, Context, InvalidInput, LinearConstraint
-from shieldkit.spaces import BoxActions, Observations, tensors, trees
+from shieldkit.spaces import BoxActions, Observations, trees
 from shieldkit.spaces.numbers import numbers
 
 
@@ -64,11 +64,16 @@ class Halfspaces(LinearConstraint):
 
     def explain(self, observation: Any, action: Any) -> str:
         assert self._observations is not None
-        observations = trees.moved(self._observations.lift(observation), self._device)
-        normals, offsets = (tensors.moved(part, None) for part in self.halfspaces(observations))
-        excess = (np.matmul(normals, action.ravel()) - offsets).ravel()
-        row = excess.argmax()
-        return f"row {row} of G @ action <= h fails by {excess.item(row):g}"
+        if self._function is None:
+            rows: Any = self._fixed
+        elif self._device is None:
+            rows = self._function(self._observations.lift(observation))
+        else:
+            observations = trees.moved(self._observations.lift(observation), self._device)
+            rows = trees.moved(tuple(self._function(observations)), None)
+        excess = (np.matmul(rows[0], action.ravel()) - rows[1]).ravel().tolist()
+        worst = max(excess)
+        return f"row {excess.index(worst)} of G @ action <= h fails by {worst:g}"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
