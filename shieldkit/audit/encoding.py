@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 from math import isfinite
 from typing import Any
 
@@ -39,6 +39,13 @@ def plain(value: Any) -> Any:
     text = value.isoformat() if isinstance(value, datetime) else str(value)
     # A lone surrogate, as in an undecodable file name, has no UTF-8 form.
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def stamp(time: Any) -> str:
+    """Return a time as the log writes it, so that the two compare as text. The default is UTC."""
+    parsed = time if isinstance(time, datetime) else datetime.fromisoformat(str(time).strip())
+    utc = parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+    return utc.isoformat(timespec="microseconds")
 
 
 def describe_space(space: spaces.Space[Any]) -> dict[str, Any]:

@@ -41,6 +41,7 @@ class Explanation:
         aftermath: The violations and model errors of the same step.
         file, line: Where the record is.
         damage: The damaged lines that were met on the way.
+        cut: Whether the step's decision may be in a part of the log that was not read.
     """
 
     record: Record
@@ -48,6 +49,7 @@ class Explanation:
     line: int
     aftermath: list[Record] = field(default_factory=list)
     damage: Damage = field(default_factory=Damage)
+    cut: bool = False
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self) | {"text": str(self)}
@@ -62,6 +64,8 @@ class Explanation:
         yield ""
         if record["event"] in _DECISIONS:
             yield from _decision(record)
+        elif self.cut:
+            yield "This step's decision is not here. Look in an earlier file, or on a damaged line."
         else:
             yield "No intervention is logged for this step, so the proposal was executed."
         for event in self.aftermath:
@@ -118,7 +122,7 @@ def explain(
     if found is None:
         selection.require_known(records)
         raise AuditError(_none_found(records, selection.given() | {"line": line, "step": step}))
-    found.damage = records.damage
+    found.damage, found.cut = records.damage, _is_cut(records, found.record)
     return found
 
 
@@ -164,6 +168,15 @@ def _decision(record: Record) -> Iterator[str]:
     if extras := [key for key in labels if record.get(key)]:
         yield ""
         yield from (f"{labels[key]}: {brief(record[key])}" for key in extras)
+
+
+def _is_cut(log: Log, record: Record) -> bool:
+    run, env = record["run"], record["env"]
+    if record["event"] in _DECISIONS:
+        return False
+    if run not in log.starts or log.logs_passes(run) or log.damage.count:
+        return True
+    return bool(record["decision"] < sum(log.starts[run].get("decisions", [])[env : env + 1]))
 
 
 def _one_file(source: Source, log: Log) -> Path:

@@ -14,7 +14,7 @@ from typing import Any
 
 import orjson
 
-from shieldkit.audit.encoding import FORMAT, STATUSES, Record
+from shieldkit.audit.encoding import FORMAT, STATUSES, Record, stamp
 from shieldkit.audit.finding import Source, log_files
 from shieldkit.audit.rotation import gaps
 from shieldkit.errors import AuditError, suggest
@@ -94,8 +94,10 @@ class Log:
                 try:
                     record = orjson.loads(line)
                     event = record["event"]
-                    if type(record["run"]) is not str or type(record["time"]) is not str:
+                    if type(record["run"]) is not str or type(time := record["time"]) is not str:
                         raise TypeError
+                    if time[26:] != "+00:00":  # a logger's processor or an export changed it
+                        record["time"] = stamp(time)
                     if event == "intervention" or event == "step":
                         env, episode, step, decision, reasons, _, _, _ = _DECISION(record)
                         if (
@@ -109,7 +111,7 @@ class Log:
                             float(reason["cost"])
                     else:
                         self._check(event, record)
-                except (KeyError, TypeError, ValueError) as error:
+                except (KeyError, TypeError, ValueError, OverflowError) as error:
                     if line.strip():
                         self.pass_over(_problem(error))
                     continue

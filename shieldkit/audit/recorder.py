@@ -145,7 +145,7 @@ class Recorder:
         A record is written out before the next is made, or the garbage collector would take over.
         """
         run, clock, rows = self._run, self._clock, batch.rows.take(logged)
-        time, names, alone = now().isoformat(), list(decisions.costs), decisions._alone
+        time, names, alone = now(), list(decisions.costs), decisions._alone
         explain = decisions._details if self._details else None
         dtype = self._observations.dtype(batch.observations)
         optional = {

@@ -8,7 +8,9 @@ import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import lru_cache
 from itertools import chain
+from time import time_ns
 from typing import Any
 
 from shieldkit.audit.encoding import FORMAT, Record
@@ -20,10 +22,15 @@ from shieldkit.spaces.trees import Array
 _RUNS: weakref.WeakSet[Run] = weakref.WeakSet()
 
 
-def now() -> datetime:
-    time = datetime.now(UTC)
-    # A whole second would be written without its fraction, and pandas wants a single format.
-    return time if time.microsecond else time.replace(microsecond=1)
+def now() -> str:
+    """Return the time as the log has it: always with its fraction, as pandas wants one format."""
+    digits = str(time_ns()).zfill(10)
+    return f"{_second(digits[:-9])}.{digits[-9:-3]}+00:00"
+
+
+@lru_cache(1)
+def _second(digits: str) -> str:
+    return f"{datetime.fromtimestamp(int(digits), UTC):%Y-%m-%dT%H:%M:%S}"
 
 
 class Run:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from datetime import UTC, datetime
 from typing import Any
 
-from shieldkit.audit.encoding import STATUSES, Record
+from shieldkit.audit.encoding import STATUSES, Record, stamp
 from shieldkit.audit.reading import Log
 from shieldkit.decision import Status
 from shieldkit.errors import InvalidInput, suggest
@@ -88,14 +87,9 @@ def constraint_names(log: Log) -> list[str]:
 
 
 def _stamp(time: Any, name: str) -> str | None:
-    """Return a time as the log writes it, so that the two compare as text."""
-    if time is None:
-        return None
     try:
-        parsed = time if isinstance(time, datetime) else datetime.fromisoformat(str(time).strip())
-        utc = parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+        return None if time is None else stamp(time)
     except (ValueError, OverflowError):
         raise InvalidInput(
             f"{name} must be a time such as 2026-03-01 or 2026-03-01T14:30; received {show(time)}"
         ) from None
-    return utc.isoformat(timespec="microseconds")

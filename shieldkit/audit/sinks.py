@@ -63,7 +63,10 @@ class FileSink(structlog.BoundLoggerBase):
         self.close = file.close
 
     def write(self, records: Any) -> None:
-        self.file.write(self._process_event("write", records, {})[0][0])
+        if type(records) is list and len(records) == 1:  # a control loop is waiting
+            self.file.write(_line(records[0]))
+        else:
+            self.file.write(self._process_event("write", records, {})[0][0])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FileSink, (self.file,)
@@ -88,7 +91,7 @@ class LoggerSink:
         bound = self._logger.bind()  # each time, since the host may configure structlog later
         processors = [p for p in bound._processors if p is not structlog.stdlib.filter_by_level]
         logger = _Unfiltered(bound._logger, processors, structlog.get_context(bound))
-        for line in _as_lines(None, "warning", {"event": records}).splitlines():
+        for line in list(map(_line, records)):
             logger.record(orjson.loads(line))  # plain values, which any renderer can take
 
     def close(self) -> None:
@@ -163,14 +166,18 @@ def _as_lines(logger: Any, method: str, event: Any) -> bytearray:
     """Return the records as lines of strict JSON."""
     lines = bytearray()  # orjson's results have spare room, so a list of them takes far more
     for record in event["event"]:
-        try:
-            line = orjson.dumps(record, _listed, _LINE)
-        except TypeError:
-            line = b"null"
-        if line.find(b"null") >= 0:  # which is what orjson makes of NaN and infinity
-            line = orjson.dumps(plain(record), None, _LINE)
-        lines += line
+        lines += _line(record)
     return lines
+
+
+def _line(record: Record) -> bytes:
+    try:
+        line = orjson.dumps(record, _listed, _LINE)
+        if line.find(b"null") < 0:  # which is what orjson makes of NaN and infinity
+            return line
+    except TypeError:
+        pass
+    return orjson.dumps(plain(record), None, _LINE)
 
 
 def _as_text(logger: Any, method: str, record: Any) -> str:

@@ -31,7 +31,7 @@ class Summary:
             `by_episode` has those with the most violations, and then the most interventions.
         violations: Steps that the `violation` function flagged.
         violations_passed: Those of them whose proposal every constraint had allowed.
-        shadow: Whether any run was in shadow mode, where an intervention changes nothing.
+        shadow_runs: How many runs were in shadow mode, where an intervention changes nothing.
         first, last: The times of the earliest and the latest record that was counted.
         notes: What limits these figures, in words.
     """
@@ -48,7 +48,7 @@ class Summary:
     violations: int
     violations_passed: int
     model_errors: int
-    shadow: bool
+    shadow_runs: int
     first: str | None
     last: str | None
     files: list[str]
@@ -168,7 +168,7 @@ class Tally:
             return False
         elif event == "violation":
             track.violations += 1
-            self._violations_passed += decision != track.blocked
+            self._violations_passed += track.begin <= decision != track.blocked
         else:
             self._model_errors[record["constraint"]] += 1
         return True
@@ -180,6 +180,7 @@ class Tally:
         for run in list(self._runs):
             self._close(run)
         headless = len(self._by_run.keys() - log.starts.keys())
+        shadow = sum(bool(start["config"].get("shadow")) for start in log.starts.values())
         total = _row(sum(self._by_run.values(), Counter()))
         decisions = total["decisions"]
         passed = None if decisions is None or self._picky else decisions - total["interventions"]
@@ -193,12 +194,12 @@ class Tally:
             by_episode=[entry[-1] for entry in sorted(self._episodes, reverse=True)],
             violations_passed=self._violations_passed,
             model_errors=self._model_errors.total(),
-            shadow=(shadow := any(s["config"].get("shadow") for s in log.starts.values())),
+            shadow_runs=shadow,
             first=self._first if self._last else None,
             last=self._last or None,
             files=[str(file) for file in log.files],
             damage=log.damage,
-            notes=_notes(len(open_runs), headless, decisions is None, shadow),
+            notes=_notes(len(open_runs), headless, decisions is None, shadow, len(self._by_run)),
         )
 
     def _track(self, run: str, env: int) -> _Track:
@@ -288,7 +289,7 @@ def _figures(decisions: int | None, interventions: int, violations: int) -> dict
     }
 
 
-def _notes(open_runs: int, headless: int, unknown: bool, shadow: bool) -> list[str]:
+def _notes(open_runs: int, headless: int, unknown: bool, shadow: int, runs: int) -> list[str]:
     notes = {
         "The log holds interventions only, so the number of decisions within these filters is "
         "unknown. Log every step to get it.": unknown and not headless,
@@ -299,7 +300,9 @@ def _notes(open_runs: int, headless: int, unknown: bool, shadow: bool) -> list[s
             open_runs and not unknown
         ),
         "In shadow mode nothing was blocked: an intervention is what the shield would have done.": (
-            shadow
+            0 < shadow == runs
         ),
+        f"{shadow:,} of the {runs:,} runs were in shadow mode, and their interventions blocked "
+        "nothing. The others were live; choose one with --run.": 0 < shadow < runs,
     }
     return [note for note, applies in notes.items() if applies]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -24,31 +25,39 @@ audit = typer.Typer(
 )
 
 Logs = Annotated[list[Path], typer.Argument(metavar="LOG...", help="Files, folders or .gz files.")]
-Constraint = Annotated[str | None, typer.Option(help="Only what this constraint blocked.")]
-Status = Annotated[str | None, typer.Option(help="Only corrected, fallback or refused.")]
-Env = Annotated[int | None, typer.Option(min=0, help="Only the environment with this number.")]
-Episode = Annotated[int | None, typer.Option(min=0, help="Only the episodes with this number.")]
 Run = Annotated[str | None, typer.Option(help="Only this run: the start of its id, or 'last'.")]
-Since = Annotated[str | None, typer.Option(help="From this UTC time, such as 2026-03-01T14:30.")]
-Until = Annotated[str | None, typer.Option(help="Before this UTC time.")]
 Top = Annotated[int, typer.Option(min=0, help="How many rows to list in each long table.")]
+_FILTERS = {
+    "constraint": Annotated[str | None, typer.Option(help="Only what this constraint blocked.")],
+    "status": Annotated[str | None, typer.Option(help="Only corrected, fallback or refused.")],
+    "env": Annotated[int | None, typer.Option(min=0, help="Only the environment of this number.")],
+    "episode": Annotated[int | None, typer.Option(min=0, help="Only the episodes of this number.")],
+    "run": Run,
+    "since": Annotated[str | None, typer.Option(help="From this UTC time, as 2026-03-01T14:30.")],
+    "until": Annotated[str | None, typer.Option(help="Before this UTC time.")],
+}
+
+
+def _filtered(command: Any) -> Any:
+    """Have Typer see an option for each filter in place of a command's `**filters`."""
+    *own, rest = inspect.signature(command, eval_str=True).parameters.values()
+    shared = [
+        inspect.Parameter(name, rest.KEYWORD_ONLY, default=None, annotation=option)
+        for name, option in _FILTERS.items()
+    ]
+    command.__signature__ = inspect.Signature([*own, *shared])
+    return command
 
 
 @audit.command()
+@_filtered
 def summary(
     logs: Logs,
-    constraint: Constraint = None,
-    status: Status = None,
-    env: Env = None,
-    episode: Episode = None,
-    run: Run = None,
-    since: Since = None,
-    until: Until = None,
     top: Top = 10,
     as_json: AsJson = False,
+    **filters: Any,
 ) -> None:
     """Counts and rates by constraint, status, environment, run and episode."""
-    filters = _filters(constraint, status, env, episode, run, since, until)
     with _reading() as advance:
         result = tools.summary(logs, top=top, progress=advance, **filters)
     _warn_of(result.damage)
@@ -59,21 +68,15 @@ def summary(
 
 
 @audit.command()
+@_filtered
 def explain(
     logs: Logs,
     line: Annotated[int | None, typer.Option(min=1, help="The record on this line.")] = None,
     step: Annotated[int | None, typer.Option(min=0, help="This step of an episode.")] = None,
-    constraint: Constraint = None,
-    status: Status = None,
-    env: Env = None,
-    episode: Episode = None,
-    run: Run = None,
-    since: Since = None,
-    until: Until = None,
     as_json: AsJson = False,
+    **filters: Any,
 ) -> None:
     """One decision in plain words: the first that the options select."""
-    filters = _filters(constraint, status, env, episode, run, since, until)
     with _reading() as advance:
         result = tools.explain(logs, line=line, step=step, progress=advance, **filters)
     _warn_of(result.damage)
@@ -109,21 +112,15 @@ def replay(
 
 
 @audit.command()
+@_filtered
 def report(
     logs: Logs,
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("report.html"),
     x: Annotated[str | None, typer.Option(help="The map's x: 0, or a path such as pos.0.")] = None,
     y: Annotated[str | None, typer.Option(help="The map's y.")] = None,
-    constraint: Constraint = None,
-    status: Status = None,
-    env: Env = None,
-    episode: Episode = None,
-    run: Run = None,
-    since: Since = None,
-    until: Until = None,
+    **filters: Any,
 ) -> None:
     """Write one self-contained HTML page."""
-    filters = _filters(constraint, status, env, episode, run, since, until)
     with _reading() as advance:
         page = tools.report(logs, out, x=x, y=y, progress=advance, **filters)
     print(f"Wrote {printable(page)}")
@@ -133,11 +130,6 @@ def report(
 def schema() -> None:
     """Print the JSON Schema of a log's lines."""
     print_json(tools.schema())
-
-
-def _filters(*values: Any) -> dict[str, Any]:
-    names = "constraint", "status", "env", "episode", "run", "since", "until"
-    return dict(zip(names, values, strict=True))
 
 
 @contextmanager

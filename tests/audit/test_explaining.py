@@ -68,3 +68,13 @@ def test_a_violation_is_explained_though_its_pass_was_not_logged(log, shield_for
     assert "No intervention is logged" in str(audit.explain(log, step=1))
     with pytest.raises(sk.AuditError, match="passes were not logged"):
         audit.explain(log, step=2)
+
+
+def test_a_violation_is_not_put_down_to_a_pass_if_its_decision_is_in_another_file(log, shield_for):
+    shield = shield_for(sk.Audit(log, max_bytes=1))
+    shield.filter(0, 1)
+    shield.report_violation({})
+    assert "in an earlier file" in str(audit.explain(log, line=2))
+    assert "blocked it" in str(audit.explain(log))
+    alone = log.rename(log.with_name("alone.jsonl"))
+    assert (audit.summary(alone).violations, audit.summary(alone).violations_passed) == (1, 0)

@@ -181,3 +181,14 @@ def test_chromium_draws_the_page_and_requests_nothing(log, shield_for, tmp_path)
 
     pixels = np.asarray(Image.open(tmp_path / "page.png").convert("RGB"))
     assert (pixels == [0x2F, 0x78, 0xD2]).all(axis=-1).sum() > 1000  # the bars' blue
+
+
+def test_live_runs_are_not_shown_as_shadow_because_another_run_was(log, shield_for, tmp_path):
+    def text():
+        return audit.report(log, tmp_path / "page.html").read_text("utf-8")
+
+    shield_for(log, shadow=True).filter(0, 1)
+    assert "interventions, in shadow" in text()
+    shield_for(log).filter(0, 1)
+    assert "interventions, in shadow" not in text()
+    assert "1 of the 2 runs were in shadow mode" in text()

@@ -1,5 +1,6 @@
 import gzip
 import json
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 import gymnasium as gym
@@ -135,3 +136,11 @@ def test_reading_imports_nothing_that_the_log_names(log, tmp_path, monkeypatch):
     assert audit.explain(log).line
     assert audit.report(log, tmp_path / "report.html").exists()
     assert "named_in_log" in audit.replay(log, [], gym.make("CliffWalking-v1")).notes[0]
+
+
+def test_times_with_another_offset_are_read_as_utc(log, records):
+    india, moved = timezone(timedelta(hours=5.5)), records(FIXTURE)
+    for record in moved:
+        record["time"] = datetime.fromisoformat(record["time"]).astimezone(india).isoformat()
+    log.write_text("\n".join(map(json.dumps, moved)))
+    assert list(audit.Log(log)) == list(audit.Log(FIXTURE))

@@ -95,6 +95,20 @@ def test_the_log_holds_the_true_values_when_a_rule_edits_its_arguments(log, reco
     assert record["multipliers"]
 
 
+@pytest.mark.parametrize(
+    ("nanoseconds", "text"),
+    [
+        (1_772_375_400_000_000_999, "2026-03-01T14:30:00.000000"),
+        (1_772_375_401_001_234_567, "2026-03-01T14:30:01.001234"),
+        (5_000, "1970-01-01T00:00:00.000005"),  # a board whose clock has not been set
+    ],
+)
+def test_times_have_one_format(log, records, shield_for, monkeypatch, nanoseconds, text):
+    monkeypatch.setattr("shieldkit.audit.run.time_ns", lambda: nanoseconds)
+    shield_for(log).filter(0, 1)
+    assert {record["time"] for record in records(log)} == {f"{text}+00:00"}
+
+
 def test_an_uncommitted_decision_is_not_logged(log, records, shield_for):
     shield_for(log).filter(0, 1, commit=False)
     assert records(log, "intervention") == []

@@ -71,7 +71,8 @@ def _contents(log: Log, summary: Summary, found: Collector) -> dict[str, Any]:
         style: (group[0] if len(group) == 1 else "others", [found.names[name] for name in group])
         for style, group in gathered.items()
     }
-    verb = "would execute" if summary.shadow else "executed"
+    shadow = 0 < summary.shadow_runs == len(summary.by_run)
+    verb = "would execute" if shadow else "replacement" if summary.shadow_runs else "executed"
     bars = []
     if found.series:
         single = len(summary.by_run) == 1
@@ -87,6 +88,7 @@ def _contents(log: Log, summary: Summary, found: Collector) -> dict[str, Any]:
         "timelines": [chart for chart in bars if chart],
         "places": maps.places(found),
         "actions": maps.actions(found, verb),
+        "shadow": shadow,
         "verb": verb,
         "worst": found.worst(),
         "faults": found.faults,
