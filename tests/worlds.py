@@ -13,6 +13,7 @@ from shieldkit_plugins import GridMoves, ManhattanHazard
 CLIFF_MOVES = [(-1, 0), (0, 1), (1, 0), (0, -1)]
 LAKE_MOVES = [(0, -1), (1, 0), (0, 1), (-1, 0)]
 LAKE = MAPS["8x8"]
+TAXI = next(name for name in ("Taxi-v4", "Taxi-v3") if name in gym.registry)
 
 CLIFF_TOML = """\
 format = 1

@@ -9,7 +9,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import shieldkit as sk
-from tests.worlds import CLIFF_TOML, Counter, Fuel, cliff_hazard, forbid, records
+from tests.worlds import CLIFF_TOML, TAXI, Counter, Fuel, cliff_hazard, forbid, records
 
 
 def cliff(constraints=None, **options):
@@ -31,7 +31,7 @@ def test_the_spaces_are_unchanged_and_the_info_says_what_happened():
 
 
 @pytest.mark.filterwarnings("ignore:.*different from the unwrapped version")
-@pytest.mark.parametrize("env_id", ["CliffWalking-v1", "FrozenLake-v1", "Taxi-v4", "Blackjack-v1"])
+@pytest.mark.parametrize("env_id", ["CliffWalking-v1", "FrozenLake-v1", TAXI, "Blackjack-v1"])
 def test_it_passes_check_env(env_id):
     env = sk.wrap(gym.make(env_id), [forbid(1), Fuel(10**6)], fallback=0, penalty=0.5)
     check_env(env, skip_render_check=True)
@@ -150,7 +150,7 @@ def test_a_reused_buffer_and_a_meddling_policy_change_nothing(tmp_path):
 
 def test_taxis_own_mask_is_enforced_unless_switched_off():
     for options, expected in (({}, 0), ({"env_mask": False}, 1)):
-        env = sk.wrap(gym.make("Taxi-v4"), [], **options)
+        env = sk.wrap(gym.make(TAXI), [], **options)
         _, info = env.reset(seed=0)
         illegal = 0
         for action in np.random.default_rng(0).integers(6, size=150):

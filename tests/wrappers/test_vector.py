@@ -6,7 +6,7 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import shieldkit as sk
-from tests.worlds import Counter, Fuel, forbid, records
+from tests.worlds import TAXI, Counter, Fuel, forbid, records
 
 each_mode = pytest.mark.parametrize("mode", AutoresetMode)
 
@@ -111,7 +111,7 @@ def test_own_masks_follow_each_sub_environment(mode):
             assert self.unwrapped.action_mask(self.unwrapped.s)[action]
             return self.env.step(action)
 
-    makers = [lambda n=n: Strict(gym.make("Taxi-v4", max_episode_steps=n)) for n in (3, 4, 5)]
+    makers = [lambda n=n: Strict(gym.make(TAXI, max_episode_steps=n)) for n in (3, 4, 5)]
     env = sk.wrap(SyncVectorEnv(makers, autoreset_mode=mode), [])
     drive(env, mode, 100)
     assert env.shield.stats.by_constraint["action_mask"] > 20
@@ -160,7 +160,8 @@ def test_shields_inside_spawned_workers_keep_fixed_types():
 
 
 def test_a_pickled_vector_env_goes_on_alike():
-    env = sk.wrap(gym.make_vec("CliffWalking-v1", 3), [sk.allow(lambda obs, action: action != 1)])
+    inner = SyncVectorEnv([lambda: gym.make("CliffWalking-v1")] * 3)
+    env = sk.wrap(inner, [sk.allow(lambda obs, action: action != 1)])
     env.reset(seed=[1, 2, 3])
     twin = pickle.loads(pickle.dumps(env))
     for _ in range(20):
