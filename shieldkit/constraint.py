@@ -134,6 +134,10 @@ class Constraint(ABC):
         """Return what `shieldkit check` should tell the user of this constraint, once bound."""
         return []
 
+    def unsafe_start(self, observation: Any) -> str | None:
+        """Say why no guarantee holds from this first observation. `shieldkit check` asks."""
+        return None
+
     def projector(self) -> Projector | None:
         """Return the projector that suits this constraint, if the default one does not."""
         return None
