@@ -13,6 +13,7 @@ from shieldkit.rollout import random_policy, rollout
 from shieldkit.spaces import action_set, observation_set
 from shieldkit.spaces.numbers import show
 from shieldkit.transitions import Transitions, layout
+from shieldkit.wrappers import ShieldWrapper
 
 
 def record(
@@ -67,6 +68,24 @@ def record(
     )
 
 
+def _is_shielded(env: gym.Env[Any, Any]) -> bool:
+    """Return whether a shield replaces actions. Raise if it reports them in other terms."""
+    changer = None
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, ShieldWrapper):
+            if changer is not None:
+                raise InvalidInput(
+                    f"{type(changer).__name__} changes actions before the shield sees them, so "
+                    "what was executed cannot be logged in this environment's terms; apply "
+                    "sk.wrap after that wrapper, or record the environment inside it"
+                )
+            return not env.shield.shadow
+        if isinstance(env, gym.ActionWrapper) or env.action_space != env.env.action_space:
+            changer = env
+        env = env.env
+    return False
+
+
 class _Explorer:
     """The controller, with a share of its actions replaced by random ones."""
 
@@ -78,9 +97,7 @@ class _Explorer:
         self._random = random_policy(env.action_space, seed)
         self._draw = np.random.default_rng([seed, 2]).random
         self._actions = action_set(env.action_space)
-        self._shielded = (
-            env.has_wrapper_attr("shield") and not env.get_wrapper_attr("shield").shadow
-        )
+        self._shielded = _is_shielded(env)
 
     def reset(self) -> None:
         if callable(reset := getattr(self._controller, "reset", None)):

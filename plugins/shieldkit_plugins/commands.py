@@ -68,9 +68,10 @@ def fit(
     time: Annotated[str | None, _columns("numbers or ISO dates, to sort by")] = None,
     reward: Annotated[str | None, _columns("what the action earned")] = None,
     terminated: Annotated[str | None, _columns("whether it ended the episode")] = None,
+    truncated: Annotated[str | None, _columns("whether the episode was cut short")] = None,
     decimal: Annotated[str, typer.Option(help="For a table: its decimal mark.")] = ".",
     env_id: Annotated[
-        str | None, typer.Option("--env", help="For a table: take the spaces from this env.")
+        str | None, typer.Option("--env", help="Take the spaces from this env.")
     ] = None,
     env_arguments: EnvArguments = None,
     force: Annotated[bool, typer.Option("--force", help="Replace an existing file.")] = False,
@@ -79,6 +80,7 @@ def fit(
     """Fit a model to logged steps, and report its quality on held-out episodes."""
     if kind not in KINDS:
         raise typer.BadParameter(f"unknown kind {kind!r}; {suggest(kind, KINDS)}")
+    out, logs = out.expanduser(), [log.expanduser() for log in logs]
     if out.exists() and any(log.exists() and out.samefile(log) for log in logs):
         raise typer.BadParameter(f"{out} is one of the logs; choose another name for the model")
     if out.exists() and not force:
@@ -92,13 +94,15 @@ def fit(
         "time": time,
         "reward": reward,
         "terminated": terminated,
+        "truncated": truncated,
         "decimal": decimal,
     }
+    spaces = {}
     if env_id is not None:
         with closing(make_env(env_id, env_arguments)) as env:
-            table |= {"observation_space": env.observation_space, "action_space": env.action_space}
+            spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
 
-    log = Transitions.concatenate(_read(path, table) for path in logs)
+    log = Transitions.concatenate(_read(path, table, spaces) for path in logs)
     model = KINDS[kind](log, Request(function, miss_rate, seed, device))
     model.save(out)
     if as_json:
@@ -111,10 +115,10 @@ def _names(text: str | None) -> list[str]:
     return [name.strip() for name in (text or "").split(",") if name.strip()]
 
 
-def _read(path: Path, table: dict[str, Any]) -> Transitions:
+def _read(path: Path, table: dict[str, Any], spaces: dict[str, Any]) -> Transitions:
     named = table["observation"] and table["action"]
     if path.suffix.lower() == ".npz" or not (named or path.suffix.lower() in (".csv", ".tsv")):
-        return Transitions.load(path)
+        return Transitions.load(path, **spaces)
     if not named:
         raise typer.BadParameter(f"name the columns of {path} with --observation and --action")
-    return Transitions.from_table(path, **table)
+    return Transitions.from_table(path, **table, **spaces)

@@ -29,7 +29,7 @@ def record(
     as_json: AsJson = False,
 ) -> None:
     """Log a policy's steps, to fit a model to."""
-    if out.exists() and not force:
+    if out.expanduser().exists() and not force:
         raise typer.BadParameter(f"{out} exists; choose another name, or give --force")
     with closing(make_env(env_id, env_arguments)) as bare:
         controller = load_policy(policy, bare, seed)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -55,6 +56,13 @@ class Columns:
         codes = np.array([seen.setdefault(label, len(seen)) for label in labels])
         for blank in seen.keys() & {"", "nan", "None", "<NA>"}:
             self.refuse(name, labels.index(blank), "names no episode; label every row")
+        # A row that a slip moved to a run of its own would leave a step that spans two moments.
+        spellings: dict[str, str] = {}
+        for label in seen:
+            first = spellings.setdefault(_folded(label).rstrip("."), label)
+            if first != label:
+                remedy = "spell one run's label one way, and two runs' labels clearly apart"
+                self.refuse(name, labels.index(label), f"is nearly {first!r}; {remedy}")
         return codes
 
     def times(self, name: str) -> Array:
@@ -113,11 +121,21 @@ def read_columns(table: Any, names: Sequence[str], decimal: str) -> Columns:
             f"a table must be a data frame, a dict of columns or a path; received {show(table)}"
         )
     places = zip(names, _places(names, present), strict=True)
-    cells = {name: np.asarray(table[present[place]]) for name, place in places}
+    cells = {name: _cells(table[present[place]]) for name, place in places}
     shapes = {name: column.shape for name, column in cells.items()}
     if len(set(shapes.values())) > 1 or cells[names[0]].ndim != 1:
         raise InvalidInput(f"columns must be flat and equally long; received shapes {shapes}")
     return Columns(cells, decimal)
+
+
+def _cells(column: Any) -> Array:
+    # As objects, so that a masked or misshapen cell is refused, with its row, if a step needs it.
+    if np.ma.is_masked(column):
+        return np.array(column.tolist(), object)
+    try:
+        return np.asarray(column)
+    except ValueError:
+        return np.fromiter(column, object)
 
 
 def _places(names: Sequence[str], present: Sequence[Any]) -> list[int]:
@@ -142,7 +160,7 @@ def _place(name: str, present: Sequence[Any]) -> int:
 
 
 def _folded(label: Any) -> str:
-    return str(label).strip().casefold()
+    return unicodedata.normalize("NFKC", str(label)).strip().casefold()
 
 
 def _read_csv(path: Path, names: Sequence[str], decimal: str) -> Columns:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,16 @@ Space = spaces.Space[Any]
 #: Whole numbers that span more than this are taken for measurements, and not for choices.
 MAX_GUESSED_ACTIONS = 32
 MAX_GUESSED_STATES = 2**16
+
+
+def batched(values: Any, size: int) -> Any:
+    """Return observations that were gathered step by step, as by `zip(*steps)`, as one batch."""
+    if not isinstance(values, list | tuple) or len(values) != size:
+        return values
+    if all(isinstance(row, dict) and row.keys() == values[0].keys() for row in values):
+        return {key: batched([row[key] for row in values], size) for key in values[0]}
+    are_parts = all(isinstance(row, Mapping) or length_hint(row) == size for row in values)
+    return values if are_parts else list(values)
 
 
 def guess_observation_space(before: Any, after: Any) -> Space:
@@ -92,6 +103,8 @@ def conform(values: Any, space: Space, size: int, what: str) -> Any:
         array = array.reshape(shape)  # a table's columns have no shape of their own
     if array.shape != shape:
         raise InvalidInput(f"{what} must have shape {shape}; received shape {array.shape}")
+    if np.ma.is_masked(values):
+        array = np.where(np.ma.getmaskarray(values).reshape(shape), np.nan, array)
     require_rows(np.isfinite(array), array, f"{what} must be finite")
     if not isinstance(space, spaces.Box):
         start = np.asarray(getattr(space, "start", 0))
@@ -149,20 +162,19 @@ def _parts(space: spaces.Dict | spaces.Tuple[Any]) -> list[tuple[Any, Space]]:
 
 def space_from(described: Mapping[str, Any]) -> Space:
     """Return the space that `describe_space` described."""
-    match described["type"]:
-        case "Discrete":
-            return spaces.Discrete(described["n"], start=described["start"])
-        case "MultiDiscrete":
-            return spaces.MultiDiscrete(described["nvec"], start=described["start"])
-        case "MultiBinary":
-            shape = described["shape"]
+    match described:  # by its fields, since a subclass of a space has a type name of its own
+        case {"n": choices, "start": start}:
+            return spaces.Discrete(choices, start=start)
+        case {"nvec": choices, "start": start}:
+            return spaces.MultiDiscrete(choices, start=start)
+        case {"shape": shape, "dtype": name, "low": low, "high": high}:
+            dtype = np.dtype(name)
+            low, high = (np.full(shape, np.array(bound, dtype)) for bound in (low, high))
+            return spaces.Box(low, high, tuple(shape), dtype.type)
+        case {"shape": shape}:
             return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
-        case "Box":
-            shape, dtype = tuple(described["shape"]), np.dtype(described["dtype"])
-            low, high = (np.full(shape, np.array(described[b], dtype)) for b in ("low", "high"))
-            return spaces.Box(low, high, shape, dtype.type)
-        case "Dict":
-            return spaces.Dict([(k, space_from(part)) for k, part in described["spaces"].items()])
-        case "Tuple":
-            return spaces.Tuple(map(space_from, described["spaces"]))
+        case {"spaces": dict(parts)}:
+            return spaces.Dict([(key, space_from(part)) for key, part in parts.items()])
+        case {"spaces": parts}:
+            return spaces.Tuple(map(space_from, parts))
     raise ValueError(f"it has a space of the unknown type {described['type']!r}")

@@ -33,7 +33,7 @@ class Transitions:
     """Logged steps, one row each, in read-only arrays.
 
     Args:
-        observations: [N, ...], or a dict or tuple of such arrays.
+        observations: [N, ...], a dict or tuple of such arrays, or a list of N dicts.
         actions: [N, ...], as they were executed.
         next_observations: What followed each action, before any reset.
         rewards: [N]. NaN where they are not known, which is the default.
@@ -63,6 +63,9 @@ class Transitions:
     ) -> None:
         guessed = layout.guess_action_space(actions)
         size = len(np.asarray(actions))
+        if not isinstance(observation_space, spaces.Tuple):
+            observations = layout.batched(observations, size)
+            next_observations = layout.batched(next_observations, size)
         self.action_space = guessed if action_space is None else action_space
         if observation_space is None:
             observation_space = layout.guess_observation_space(observations, next_observations)
@@ -93,6 +96,7 @@ class Transitions:
         time: str | None = None,
         reward: str | None = None,
         terminated: str | None = None,
+        truncated: str | None = None,
         next_observation: str | Sequence[str] | None = None,
         observation_space: Space | None = None,
         action_space: Space | None = None,
@@ -108,6 +112,7 @@ class Transitions:
             time: Numbers or dates that order each run. No step is made across a gap in them.
             reward: What the row's action earned.
             terminated: Whether the row's action ended the episode.
+            truncated: Whether the episode was cut short after the row's action.
             next_observation: The outcome, if each row holds its own.
             decimal: The decimal mark of numbers that are written as text.
         """
@@ -119,6 +124,7 @@ class Transitions:
             time,
             reward,
             terminated,
+            truncated,
         )
         steps = tables.read_steps(frame, names, decimal)
         return cls(**steps, observation_space=observation_space, action_space=action_space)
@@ -143,9 +149,20 @@ class Transitions:
         return cls(**fields, **logs[0]._spaces())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Transitions:
-        """Read what `save` wrote, or any npz file with arrays named as this class's arguments."""
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
+    ) -> Transitions:
+        """Read what `save` wrote, or any npz file with arrays named as this class's arguments.
+
+        A space that is given takes the place of the one that is stored or would be guessed.
+        """
+        given = {"observation_space": observation_space, "action_space": action_space}
         arguments = npz.read(path, FIELDS)
+        arguments.update((key, space) for key, space in given.items() if space is not None)
         try:
             return cls(**arguments)
         except InvalidInput as error:

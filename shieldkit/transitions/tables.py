@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shieldkit.errors import InvalidInput
+from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit.transitions.columns import Columns, read_columns
 
@@ -26,6 +27,7 @@ class Names(NamedTuple):
     time: str | None
     reward: str | None
     terminated: str | None
+    truncated: str | None
 
 
 def listed(names: Any) -> list[str]:
@@ -40,6 +42,9 @@ def read_steps(table: Any, names: Names, decimal: str) -> dict[str, Any]:
         raise InvalidInput("name at least one observation column and one action column")
     if names.next_observation and len(names.next_observation) != len(names.observation):
         raise InvalidInput("next_observation must name as many columns as observation")
+    for option, name in list(names._asdict().items())[3:]:
+        if name is not None and listed(name) != [name]:
+            raise InvalidInput(f"{option} must name one column; received {show(name)}")
     wanted = list(dict.fromkeys(name for group in names for name in listed(group)))
     try:
         return _steps(read_columns(table, wanted, decimal), names)
@@ -58,32 +63,37 @@ def _steps(columns: Columns, names: Names) -> dict[str, Any]:
         parts = [columns.numbers(name, rows) for name in group]
         return parts[0] if len(parts) == 1 else np.stack(parts, axis=1)
 
+    def flags(name: str | None, rows: Array) -> Array:
+        if name is None:
+            return np.zeros(len(rows), bool)
+        values = columns.numbers(name, rows)
+        for row in rows[(values != 0) & (values != 1)]:
+            columns.refuse(name, row, "is not true or false, 1 or 0")
+        return values.astype(bool)
+
     if names.next_observation:
         kept, last = np.arange(len(order)), np.append(~joined, True)
         after = block(names.next_observation, order)
     else:
-        if names.terminated is not None:
-            # What follows a terminal step is a new start, unless it is all that is left of the run.
-            ended = np.zeros(len(joined), bool)
-            ended[joined] = columns.numbers(names.terminated, order[:-1][joined]) != 0
-            joined &= ~ended | (np.append(~joined[1:], True) & (names.episode is not None))
-            runs = np.concatenate([[0], np.cumsum(~joined)])
+        # What follows an ending step is a new start, unless it is all that the run has left.
+        ended, leading = np.zeros(len(joined), bool), order[:-1][joined]
+        ended[joined] = flags(names.terminated, leading) | flags(names.truncated, leading)
+        joined &= ~ended | (np.append(~joined[1:], True) & (names.episode is not None))
+        runs = np.concatenate([[0], np.cumsum(~joined)])
         kept = np.flatnonzero(joined)
         if not len(kept):
             raise InvalidInput("no episode has two rows, so it holds no step")
         last = np.append(~joined[1:], True)[kept]
         after = block(names.observation, order[kept + 1])
     rows = order[kept]
-    terminated = np.zeros(len(rows))
-    if names.terminated is not None:
-        terminated = columns.numbers(names.terminated, rows)
+    terminated = flags(names.terminated, rows)
     return {
         "observations": block(names.observation, rows),
         "actions": block(names.action, rows),
         "next_observations": after,
         "rewards": None if names.reward is None else columns.numbers(names.reward, rows),
         "terminated": terminated,
-        "truncated": last & (terminated == 0),
+        "truncated": flags(names.truncated, rows) | (last & ~terminated),
         "episodes": runs[kept],
     }
 

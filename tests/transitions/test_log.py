@@ -44,6 +44,23 @@ def test_dict_observations_are_joined_by_key_and_not_by_order():
     assert (first + second).observations["a"].tolist() == [[1], [1]]
 
 
+@pytest.mark.parametrize(
+    "form", [lambda x: np.array([x, -x]), lambda x: {"at": [x, -x], "more": {"side": x}}]
+)
+def test_steps_may_be_gathered_one_by_one(form):
+    steps = [(form(x), 0.5, form(x + 1)) for x in (0.0, 1.0, 2.0)]
+    log = sk.Transitions(*zip(*steps, strict=True))
+    assert trees.leaves(log.next_observations)[0].tolist() == [[1, -1], [2, -2], [3, -3]]
+
+
+def test_a_subclass_of_a_space_survives_a_file(tmp_path):
+    class Levels(spaces.Box):
+        pass
+
+    sk.Transitions(**LINE, observation_space=Levels(0, 9, (1,))).save(tmp_path / "log.npz")
+    assert sk.Transitions.load(tmp_path / "log.npz").observation_space == spaces.Box(0, 9, (1,))
+
+
 def test_a_log_owns_its_arrays():
     actions = np.array([0.5, 1, 0, 1])
     log = sk.Transitions(**LINE | {"actions": actions})
@@ -59,6 +76,7 @@ def test_a_log_owns_its_arrays():
         ({"observations": [0.0, 1, 2]}, r"observations must have shape \(4, 1\)"),
         ({"observations": [0, 1, np.nan, 3]}, "must be finite.* row 2"),
         ({"observation_space": spaces.Dict(x=spaces.Discrete(9))}, "a dict with keys"),
+        ({"observations": np.ma.masked_values([0, -999, 2, 3], -999)}, "must be finite.* row 1"),
         ({"actions": []}, "one row for each step"),
         ({"actions": list("abab")}, "must be numbers"),
         ({"action_space": spaces.Discrete(2, start=1)}, "must be in Discrete.* row 0"),
@@ -98,6 +116,8 @@ def test_the_first_format_still_opens():
 def test_a_plain_npz_file_opens(tmp_path):
     np.savez(tmp_path / "own.npz", **LINE)
     assert sk.Transitions.load(tmp_path / "own.npz").action_space == spaces.Discrete(2)
+    wider = spaces.Discrete(3)
+    assert sk.Transitions.load(tmp_path / "own.npz", action_space=wider).action_space == wider
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,16 @@ def test_exploration_goes_through_the_environments_shield():
     assert not ((safe.observations == 36) & (safe.actions == 1)).any()
 
 
+def test_actions_are_never_logged_in_another_wrappers_units():
+    rule, half = sk.limit(lambda observation, action: action[0], at_most=1.5), np.float32(2)
+    ball = gym.make("shieldkit/Ball-v0")
+    with pytest.raises(sk.InvalidInput, match="RescaleAction changes actions before the shield"):
+        sk.record(gym.wrappers.RescaleAction(sk.wrap(ball, [rule]), -half, half), lambda _: [2, 0])
+    env = sk.wrap(gym.wrappers.RescaleAction(ball, -half, half), [rule])
+    log = sk.record(gym.wrappers.TimeLimit(env, 9), lambda _: [2.0, 0.0], 1)
+    assert log.actions[0] == pytest.approx([1.5, 0], abs=1e-4)
+
+
 def test_a_reused_buffer_and_an_editing_controller_do_not_reach_the_log():
     buffer = np.zeros(4, np.float32)
 
@@ -71,8 +81,9 @@ def test_bad_arguments_are_named(options, message):
         sk.record(**{"env": gym.make("CartPole-v1"), "controller": lambda _: 0} | options)
 
 
-def test_the_command_writes_a_log_and_does_not_overwrite_one(tmp_path, capsys):
-    command = ["record", str(tmp_path / "log.npz"), "--env", "CartPole-v1", "--json", "--steps"]
+def test_the_command_writes_a_log_and_does_not_overwrite_one(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    command = ["record", "~/log.npz", "--env", "CartPole-v1", "--json", "--steps"]
     assert main([*command, "50"]) == 0
     figures = json.loads(capsys.readouterr().out)
     assert main([*command, "9"]) == 2

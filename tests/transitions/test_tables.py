@@ -52,6 +52,26 @@ def test_a_terminal_step_never_leads_to_the_next_start():
     assert log.terminated.tolist() == [False, False, True]
 
 
+def test_a_truncated_step_never_leads_to_the_next_start():
+    table = {"x": [0.0, 1, 5, 6, 8, 9], "u": [0.5] * 6, "end": np.eye(6)[1], "cut": np.eye(6)[3]}
+    log = sk.Transitions.from_table(table, "x", "u", terminated="end", truncated="cut")
+    assert steps(log) == [[0, 0.5, 1], [5, 0.5, 6], [8, 0.5, 9]]
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "message"),
+    [
+        ({"x": np.ma.masked_values([0.0, -999, 2], -999)}, {}, "row 1, column 'x'"),
+        ({"x": [0.0, [1, 2], 2]}, {}, "row 1, column 'x'"),
+        ({"end": [0, 7, 0]}, {"terminated": "end"}, "row 1, column 'end': 7 is not true or false"),
+        ({}, {"episode": ["x", "u"]}, "episode must name one column"),
+    ],
+)
+def test_a_bad_frame_is_named(columns, options, message):
+    with pytest.raises(sk.InvalidInput, match=message):
+        sk.Transitions.from_table({"x": [0.0, 1, 2], "u": [0.5] * 3} | columns, "x", "u", **options)
+
+
 def test_rows_may_hold_their_own_outcome():
     table = {"x": [0.0, 1], "y": [1.0, 3], "u": [0.5, 1], "r": [2, 3]}
     log = sk.Transitions.from_table(table, "x", "u", next_observation="y", reward="r")
@@ -89,6 +109,7 @@ def test_a_decimal_comma_is_asked_for_and_never_guessed(tmp_path):
         (CSV.replace("2.0", "2 m"), "line 3, column 'x': '2 m' is not a plain number"),
         (CSV.replace("2.0", "2,0"), "line 3 has 5 cells"),
         (CSV.replace("a,1", ",1"), "line 3, column 'run': '' names no episode"),
+        (CSV.replace("a,1", "A,1"), "line 3, column 'run': 'A' is nearly 'a'"),
         (CSV.replace("b,", "a,"), "column 't': '0' occurs twice"),
         (CSV.replace("run", "runs"), "no column 'run'; did you mean 'runs'"),
         (CSV.replace("u\n", "u,x\n"), "more than one column is named 'x'"),

@@ -23,6 +23,7 @@ cost = "examples.learned_ball:walls"
 @pytest.fixture(autouse=True)
 def logs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
     log = sk.record(gym.make("shieldkit/Ball-v0"), follow, 300, explore=0.5)
     log.save("log.npz")
     table = np.column_stack([log.episodes, log.observations, log.actions])
@@ -53,6 +54,8 @@ def test_a_fitted_file_guards_the_ball_from_a_config(source, steps, capsys):
         (["log.npz", "--out", "m"], "needs --cost"),
         (["log.npz", *FIT, "--kind", "learned"], "did you mean 'learned_linear'"),
         (["log.npz", *FIT, "--out", "log.npz", "--force"], "is one of the logs"),
+        (["log.npz", *FIT, "--out=~/log.npz", "--force"], "is one of the logs"),
+        (["log.npz", *FIT, "--env", "CartPole-v1"], "log.npz: actions must have shape"),
         (["log.npz", *FIT, "--out", "log.csv"], "--force"),
         (["log.npz", *FIT, "--miss-rate", "0.001"], "log more steps"),
         (["absent.npz", *FIT], "absent.npz: cannot read it"),
