@@ -31,6 +31,13 @@ def torch_device(device: Any) -> torch.device:
         ) from None
 
 
+def forward(layers: list[tuple[torch.Tensor, torch.Tensor]], inputs: torch.Tensor) -> torch.Tensor:
+    """Run ReLU networks side by side. Weights are [members, in, out], biases [members, 1, out]."""
+    for depth, (weight, bias) in enumerate(layers):
+        inputs = torch.baddbmm(bias, inputs.relu() if depth else inputs, weight)
+    return inputs
+
+
 class Ensemble:
     """ReLU networks with two hidden layers, which differ in their starts and in their batches.
 
@@ -49,9 +56,7 @@ class Ensemble:
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         """Map [members, B, inputs] to [members, B, outputs]."""
-        for depth, (weight, bias) in enumerate(self._layers):
-            inputs = torch.baddbmm(bias, inputs.relu() if depth else inputs, weight)
-        return inputs
+        return forward(self._layers, inputs)
 
     def train(
         self,

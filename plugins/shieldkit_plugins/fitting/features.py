@@ -1,4 +1,4 @@
-"""Observations and actions as rows of numbers, for a network to read."""
+"""Observations and actions as rows of numbers, for a network to read. Tensors stay tensors."""
 
 from __future__ import annotations
 
@@ -7,28 +7,41 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from shieldkit.spaces import Actions, DiscreteActions
+from shieldkit.spaces import Actions, DiscreteActions, tensors
 from shieldkit.spaces.trees import Array
+
+# A column that varies by less than this share of its size holds only float64's rounding.
+_ROUNDING = 1e-13
 
 
 def observation_features(space: spaces.Space[Any], observations: Any) -> Array:
     """Return [B, features] in float64. `Discrete` parts are one-hot, and the rest is flattened."""
     if type(space) is not spaces.Box:  # asked first, because a decision waits for this
         if isinstance(space, spaces.Discrete):
-            states = np.arange(space.n) + space.start
-            return np.asarray(observations[:, None] == states, np.float64)
+            states = tensors.beside(np.arange(space.n) + space.start, observations)
+            encoded: Array = tensors.cast(observations[:, None] == states, np.float64)
+            return encoded
         if isinstance(space, spaces.Dict | spaces.Tuple):
             keys: Any = space.keys() if isinstance(space, spaces.Dict) else range(len(space))
-            return np.hstack([observation_features(space[key], observations[key]) for key in keys])
-    flat: Array = np.array(observations, np.float64, order="C")
+            parts = [observation_features(space[key], observations[key]) for key in keys]
+            joined: Array = tensors.namespace(parts[0]).concat(parts, axis=1)
+            return joined
+    if tensors.device_of(observations) is None:
+        flat: Array = np.array(observations, np.float64, order="C")
+    else:
+        flat = tensors.cast(observations, np.float64)
     return flat if flat.ndim == 2 else flat.reshape(len(flat), int(np.prod(space.shape or ())))
 
 
-def one_hot(space: DiscreteActions, actions: Array) -> Array:
-    """Return [B, sum(sizes)], with a 1 for the choice on each axis."""
-    choices = (actions - space.low).reshape(len(actions), len(space.sizes))
-    encoded = np.zeros((len(actions), sum(space.sizes)))
-    np.put_along_axis(encoded, choices + np.cumsum((0, *space.sizes[:-1])), 1.0, axis=1)
+def one_hot(space: DiscreteActions, actions: Array, skip: int = 0) -> Array:
+    """Return [B, sum(sizes)], with a 1 for the choice on each axis, less its first `skip`."""
+    axes = np.repeat(np.arange(len(space.sizes)), np.subtract(space.sizes, skip))
+    choices = np.concatenate([np.arange(skip, size) for size in space.sizes])
+    axes, choices = (tensors.beside(a, actions) for a in (axes, choices + space.low.ravel()[axes]))
+    flat = actions.reshape(len(actions), len(space.sizes))
+    encoded: Array = tensors.cast(
+        tensors.namespace(flat).take(flat, axes, axis=1) == choices, np.float64
+    )
     return encoded
 
 
@@ -39,7 +52,7 @@ def action_features(space: Actions, actions: Array) -> Array:
     """
     if not isinstance(space, DiscreteActions):
         return actions.reshape(len(actions), -1).astype(np.float64)
-    return np.delete(one_hot(space, actions), np.cumsum((0, *space.sizes[:-1])), axis=1)
+    return one_hot(space, actions, skip=1)
 
 
 def standardised(features: Array) -> tuple[Array, Array, Array]:
@@ -48,6 +61,6 @@ def standardised(features: Array) -> tuple[Array, Array, Array]:
     A constant column's factor is 0: the log says nothing about it, so it must have no influence.
     """
     mean, deviation = features.mean(axis=0), features.std(axis=0)
-    varies = np.ptp(features, axis=0) > 0
+    varies = (np.ptp(features, axis=0) > _ROUNDING * np.abs(mean)) & (deviation > 0)
     factor = np.divide(1.0, deviation, out=np.zeros_like(deviation), where=varies)
     return (features - mean) * factor, mean, factor

@@ -42,7 +42,7 @@ def require_variety(log: Transitions, seed: int = 0, device: Any = "cpu") -> Non
         which = f"element {element} of the action" if flat.shape[1] > 1 else "the action"
         raise InvalidInput(f"{which} is always {flat[0, element]:g} in this log. {_REMEDY}")
 
-    if isinstance(log.observation_space, spaces.Discrete):
+    if isinstance(log.observation_space, spaces.Discrete) and isinstance(space, DiscreteActions):
         varied = all(_varies_in_a_state(log.observations, column) for column in flat.T[free])
     elif isinstance(space, DiscreteActions):
         taken, guessed = _imitate(log, one_hot(space, log.actions), seed, device)

@@ -28,3 +28,9 @@ def test_elements_that_move_together_are_refused():
     log = sk.record(gym.make("shieldkit/Ball-v0"), lambda _: np.full(2, draw(-1, 1)), 600)
     with pytest.raises(sk.InvalidInput, match="from each other"):
         require_variety(log)
+
+
+def test_elements_that_move_together_are_refused_on_a_grid_too():
+    cells, moves = np.random.default_rng(0).integers(3, size=(2, 100))
+    with pytest.raises(sk.InvalidInput, match="from each other"):
+        require_variety(sk.Transitions(cells, np.outer(moves, [1.0, 1.0]), cells + moves))

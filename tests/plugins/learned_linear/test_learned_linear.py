@@ -1,4 +1,6 @@
 import pickle
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -12,9 +14,11 @@ from benchmarks import learned_linear_quality as quality
 from examples import learned_ball
 from examples.learned_ball import walls
 from shieldkit.constraint import is_linear
+from shieldkit.spaces import trees
 from shieldkit.testing import check_constraint
 from shieldkit_plugins import LearnedLinear
 from shieldkit_plugins.constraints.learned_linear import kernel
+from tests.core.test_tensors import assert_alike, device, on  # noqa: F401
 
 PLANE, STICK = spaces.Box(-1, 1, (2,), np.float64), spaces.Box(0, 4, (1,), np.float64)
 
@@ -93,6 +97,24 @@ def test_a_column_that_was_constant_in_the_log_has_no_influence(network):
     assert np.isfinite(costs).all() and costs[0] == costs[1]
 
 
+def test_a_column_that_varied_only_by_rounding_has_no_influence():
+    log = drawn(curved, size=200)
+    before = log.observations.copy()
+    before[:, 1] = (before[:, 0] + 0.1) - before[:, 0]
+    assert np.ptp(before[:, 1]) > 0
+    log = sk.Transitions(before, log.actions, log.next_observations)
+    learned = LearnedLinear.fit(log, top, 0.05, updates=60)
+    costs = learned.cost([[0.2, 0.1], [0.2, np.float32(0.1)]], [[1.0], [1.0]])
+    assert costs[0] == costs[1]
+
+
+@pytest.mark.parametrize("bound", [1e4, np.finfo(np.float64).max])
+def test_bounds_that_stand_in_for_infinity_do_not_swell_the_margin(bound):
+    log, wide = drawn(straight, size=200), spaces.Box(-bound, bound, (1,), np.float64)
+    log = sk.Transitions(log.observations, log.actions, log.next_observations, action_space=wide)
+    assert LearnedLinear.fit(log, top, 0.05).report.signals[0].margin == pytest.approx(0.01, 0.05)
+
+
 def test_an_infinite_observation_is_never_safe(network):
     with pytest.raises(sk.ShieldError):
         sk.Shield(PLANE, STICK, [network]).filter([-np.inf, 0.1], [0.0])
@@ -156,11 +178,44 @@ def test_one_compiled_kernel_serves_every_fit_and_every_decision(line, network):
     assert len(kernel.evaluate.signatures) == 1
 
 
-def test_tensors_may_be_filtered_and_returned_by_the_cost(line):
+@pytest.mark.parametrize(
+    ("actions", "change"),
+    [
+        (STICK, straight),
+        (STICK, curved),
+        (spaces.Discrete(3, start=-1), lambda x, u: 0.2 * u * (1 + x**2)),
+        (spaces.MultiDiscrete([3, 1, 2]), lambda x, u: 0.1 * (u[:, 0] == 1) - 0.2 * u[:, 2]),
+    ],
+)
+def test_tensors_stay_on_their_device_and_decide_as_arrays_do(device, actions, change):  # noqa: F811
+    log, received = drawn(change, actions, 300), []
+    mode = np.arange(300) % 2 + 1
+    before, after = ({"mode": mode, "x": x} for x in (log.observations, log.next_observations))
+    log = sk.Transitions(before, log.actions, after, action_space=actions)
+
+    def cost(observations):
+        received.append(trees.device_of(observations))
+        return observations["x"][:, [0, 0]] - 0.5
+
+    learned = LearnedLinear.fit(log, cost, 0.05, updates=60)
+    made = partial(sk.Shield, log.observation_space, actions, [learned], fallback=log.actions[0])
+    assert_alike(made, device, before, log.actions)
+    shield = made()
+    # Each of the margin's terms decides in turn, and each new fit must reach the device.
+    for terms in ((2.0, 0.01, 0, 0), (0, 0, 1.0, 1e6), (0, 0, 1e6, 0.2)):
+        model = learned.fitted.model.with_margins(np.full(2, 1e-6), *terms)
+        learned.fitted, received[:] = replace(learned.fitted, model=model), []
+        costs = shield.filter_batch(on(device, before), on(device, log.actions)).costs
+        assert {place.type for place in received} == {device}
+        expected = learned.cost(before, log.actions).max(axis=1)
+        np.testing.assert_allclose(costs[learned.name].tolist(), expected, atol=1e-12)
+    assert b"_rebuild_tensor" not in pickle.dumps(shield)
+
+
+def test_a_cost_may_answer_arrays_with_tensors(line):
     learned = LearnedLinear(line.fitted, lambda x: top(torch.as_tensor(x)))
-    observations, actions = torch.tensor([[0.45, 0.1], [0, 0.1]]), torch.full((2, 1), 4.0)
-    decisions = sk.Shield(PLANE, STICK, [learned]).filter_batch(observations, actions)
-    assert decisions.action.ravel().tolist() == pytest.approx([2.31, 4], abs=1e-5)
+    decision = sk.Shield(PLANE, STICK, [learned]).filter([0.45, 0.1], [4.0])
+    assert decision.action == pytest.approx([2.31], abs=1e-6)
 
 
 def test_a_seed_repeats_and_torch_is_left_alone():
@@ -182,6 +237,13 @@ def test_cartpoles_position_points_to_the_look_ahead_constraints():
     log = sk.record(gym.make("CartPole-v1"), lambda _: 0, 2000, explore=1.0)
     with pytest.raises(sk.InvalidInput, match="no measurable effect on signal 1.*BackupRollout"):
         LearnedLinear.fit(log, lambda x: x[:, [1, 0]] - 2.4, updates=100)
+
+
+def test_gains_that_the_networks_find_in_noise_are_no_effect():
+    noise = np.random.default_rng(0).normal
+    log = drawn(lambda x, u: noise(0, 0.01, len(x)), size=200)
+    with pytest.raises(sk.InvalidInput, match="no measurable effect on signal 0"):
+        LearnedLinear.fit(log, top, 0.05, updates=100)
 
 
 def test_a_drift_that_overpowers_the_action_is_warned_of():

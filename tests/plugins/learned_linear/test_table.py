@@ -6,6 +6,7 @@ import shieldkit as sk
 from shieldkit.rollout import random_policy, rollout
 from shieldkit.testing import check_constraint
 from shieldkit_plugins import LearnedLinear
+from tests.core.test_tensors import assert_alike, device, on, transfers  # noqa: F401
 
 HOLES = np.array([5, 7, 11, 12])
 RIGHT, DOWN = 2, 1
@@ -40,6 +41,15 @@ def test_a_random_walker_no_longer_falls(log, tmp_path):
 
     assert falls(lake()) > 100
     assert falls(sk.wrap(lake(), [learned])) == 0
+
+
+def test_tensors_are_looked_up_on_their_device(log, device, transfers):  # noqa: F811
+    learned = LearnedLinear.fit(log, near_hole)
+    cells, moves = log.observations[:50], log.actions[:50]
+    mask = shield_of(learned).mask(on(device, cells))
+    assert not transfers
+    assert mask.tolist() == shield_of(learned).mask(cells).tolist()
+    assert_alike(lambda: shield_of(learned), device, cells, moves)
 
 
 def test_on_ice_the_mask_is_that_of_the_true_transitions():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from abc import abstractmethod
 from math import isnan, nan
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shieldkit import Constraint, Context, LinearConstraint
-from shieldkit.spaces import DiscreteActions, trees
+from shieldkit.spaces import DiscreteActions, tensors, trees
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.learned_linear.signals import finite_signals, signals
 from shieldkit_plugins.fitting.features import action_features, observation_features
@@ -21,12 +22,18 @@ if TYPE_CHECKING:
 class Bound(Constraint):
     """What the three forms share. `source` is the `LearnedLinear` that was given to the shield."""
 
+    on_device = True
+
     def __init__(self, source: LearnedLinear, context: Context) -> None:
         self.name = source.name
         self.source = source
         self._observations = context.observations
         self._actions = context.actions
+        self._placed: tuple[Any, Any, Any] = None, None, None
         self._prepare()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_placed": (None, None, None)}  # a copy may have no such device
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -35,6 +42,15 @@ class Bound(Constraint):
     @abstractmethod
     def _prepare(self) -> None:
         """Compile or precompute, so that no decision has to."""
+
+    def _beside(self, arrays: Any, tensor: Any) -> Any:
+        """Return an array, or a tuple of them, on the tensor's device. They are sent there once."""
+        source, device, placed = self._placed
+        if source is not arrays or device != tensor.device:
+            plain = tuple(arrays) if isinstance(arrays, tuple) else arrays
+            placed = trees.moved(plain, tensor.device)
+            self._placed = arrays, tensor.device, placed
+        return placed
 
     def bind(self, context: Context) -> Constraint:
         return self.source.bind(context)
@@ -78,7 +94,11 @@ class _FromGains(Bound):
         fit = self.source.fitted
         features = observation_features(fit.observation_space, observations)
         now = signals(self.source.signal, observations)
-        return self._evaluate(features, now, *fit.model)
+        if type(features) is np.ndarray:
+            return self._evaluate(features, now, *fit.model)
+        from shieldkit_plugins.constraints.learned_linear import on_device  # loads torch
+
+        return on_device.evaluate(features, now, self._beside(fit.model, features))
 
 
 class BoxBound(_FromGains, LinearConstraint):
@@ -93,13 +113,14 @@ class ChoiceBound(_FromGains):
     def _prepare(self) -> None:
         super()._prepare()
         sizes = self._actions.sizes
-        # Where each axis's first choice belongs among the gains, which leave it out.
-        self._firsts = np.cumsum((0, *sizes[:-1])) - np.arange(len(sizes))
+        # For each choice on each axis, its place in [0, *gains]. A first choice has no gain.
+        firsts = np.cumsum((0, *sizes[:-1])) - np.arange(len(sizes))
+        self._columns = np.insert(np.arange(sum(sizes) - len(sizes)) + 1, firsts, 0)
 
     def cost(self, observations: Any, actions: Array) -> Array:
         normals, offsets = self.halfspaces(observations)
         chosen = action_features(self._actions, actions)
-        costs: Array = np.einsum("bkn,bn->bk", normals, chosen) - offsets
+        costs: Array = tensors.namespace(normals).einsum("bkn,bn->bk", normals, chosen) - offsets
         return costs
 
     def cost_one(self, observation: Any, action: Any) -> float:
@@ -115,12 +136,14 @@ class ChoiceBound(_FromGains):
 
     def cost_all(self, observations: Any) -> Array:
         normals, offsets = self.halfspaces(observations)
-        size, count, width = normals.shape
-        if len(self._firsts) == 1:
-            joint = np.concatenate([np.zeros((size, count, 1)), normals], axis=2)
-        else:
-            gains = np.insert(normals.reshape(size * count, width), self._firsts, 0.0, axis=1)
-            joint = self._actions.joint(gains, np.add).reshape(size, count, self._actions.count)
+        xp, (size, count) = tensors.namespace(normals), offsets.shape
+        joint = xp.concat([xp.zeros_like(normals[:, :, :1]), normals], axis=2)
+        if len(self._actions.sizes) > 1:
+            gains = xp.take(joint, tensors.beside(self._columns, joint), axis=2)
+            joint = self._actions.joint(
+                gains.reshape(size * count, len(self._columns)), operator.add
+            )
+            joint = joint.reshape(size, count, self._actions.count)
         costs: Array = (joint - offsets[:, :, None]).swapaxes(1, 2)
         return costs
 
@@ -145,9 +168,8 @@ class TableBound(Bound):
         self._fit = fit
 
     def cost(self, observations: Any, actions: Array) -> Array:
-        if self._fit is not self.source.fitted:
-            self._prepare()
-        costs: Array = self._costs[observations - self._first, self._actions.index(actions)]
+        table = self._table_for(observations)
+        costs: Array = table[observations - self._first, self._actions.index(actions)]
         return costs
 
     def cost_one(self, observation: Any, action: Any) -> float:
@@ -163,7 +185,11 @@ class TableBound(Bound):
         return costs
 
     def cost_all(self, observations: Any) -> Array:
+        costs: Array = trees.take(self._table_for(observations), observations - self._first)
+        return costs
+
+    def _table_for(self, observations: Any) -> Any:
         if self._fit is not self.source.fitted:
             self._prepare()
-        costs: Array = self._costs.take(observations - self._first, axis=0)
-        return costs
+        on_host = tensors.device_of(observations) is None
+        return self._costs if on_host else self._beside(self._costs, observations)

@@ -62,7 +62,8 @@ class LearnedLinear(Constraint):
 
         Args:
             cost: `cost(observations[B]) -> [B] or [B, k]`, where `<= 0` is safe. Each column is a
-                signal. It must depend on the observation alone.
+                signal. It must depend on the observation alone. It gets NumPy arrays here, and
+                tensors when a shield is given tensors.
             miss_rate: The share of steps like the log's on which some signal may rise by more than
                 predicted, margin included. The log needs `2 / miss_rate` steps.
             device: Where the networks train: `"cpu"`, `"cuda"` or `"auto"`.

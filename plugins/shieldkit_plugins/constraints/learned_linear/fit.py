@@ -38,6 +38,10 @@ RESERVE = 0.05
 CAUTION, CAUTION_CAP = 20.0, 0.5
 #: A signal is refused if the action's effect is no more than this share of its change.
 MIN_EFFECT = 0.05
+#: An effect counts only if held-out steps bear it out, by this many standard errors.
+MIN_EVIDENCE = 2.0
+#: Bounds of which the logged actions span less than this share only stand in for infinite ones.
+MIN_SPAN = 0.01
 #: Fitting warns if a signal cannot be kept from rising in this share of the steps near its limit.
 MAX_UNSTOPPABLE = 0.2
 #: The most pairs of a `Discrete` observation and an action in a table.
@@ -139,7 +143,7 @@ def _require_control(qualities: tuple[SignalQuality, ...], warn: bool) -> None:
             raise InvalidInput(
                 f"the action has no measurable effect on signal {index} within one step: it "
                 f"accounts for {signal.effect / signal.change:.1%} of the change, so a one-step "
-                f"shield would act too late. {LOOK_AHEAD}"
+                f"shield would act too late. {LOOK_AHEAD}. If noise hides it, log more steps"
             )
     for index, signal in enumerate(qualities):
         if warn and signal.unstoppable > MAX_UNSTOPPABLE:
@@ -177,7 +181,7 @@ def _networks(
         _require_every_choice(space, log.actions[train])
         # Gains count from the first choice, which may be one extreme, so they span twice the reach.
         reach = np.outer([-0.5, 0.5], np.ones(actions.shape[1]))
-    elif np.isfinite(space.high - space.low).all():
+    elif (reach[1] - reach[0] >= MIN_SPAN * space.high - MIN_SPAN * space.low).all():
         reach = np.stack([space.low, space.high])
     training = Training(settings.hidden, settings.updates, settings.seed, device, progress)
     bare = fit_gains(features[train], actions[train], changes[train], reach, training)
@@ -186,6 +190,10 @@ def _networks(
     predicted = bare.changes(unseen, taken)
     others = np.random.default_rng(settings.seed).permutation(taken)
     effect = root_mean_square(predicted - bare.changes(unseen, others)) / np.sqrt(2)
+    # Networks find gains in pure noise too, so knowing the action must make for better predictions.
+    blind = bare.changes(unseen, np.broadcast_to(taken.mean(axis=0), taken.shape))
+    benefit = np.square(changes[held] - blind) - np.square(changes[held] - predicted)
+    effect *= benefit.mean(axis=0) > MIN_EVIDENCE * benefit.std(axis=0) / np.sqrt(len(held))
     # Errors are measured against what the training steps and the ensemble lead one to expect, so
     # one bound serves all the signals together.
     usual = root_mean_square(changes[train] - bare.changes(features[train], actions[train]))
@@ -212,7 +220,8 @@ def _require_every_choice(space: DiscreteActions, actions: Array) -> None:
             where = f" on axis {axis}" if len(counts) > 1 else ""
             raise InvalidInput(
                 f"action {first + count.argmin()}{where} is never taken in the steps that are "
-                "trained on, so its effect is unknown; record with explore=0.3"
+                "trained on, so its effect is unknown; record with explore=0.3. If the actions are "
+                "amounts, and not choices, give the log a Box as its action_space"
             )
 
 
