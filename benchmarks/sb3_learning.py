@@ -6,6 +6,7 @@ guarded if it was trained shielded. Usage: sb3_learning.py [--seed N] [LEARNER .
 
 import argparse
 import functools
+import multiprocessing
 
 import gymnasium as gym
 import numpy as np
@@ -113,6 +114,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    multiprocessing.set_forkserver_preload(["sb3_contrib", "numba"])  # or each worker loads them
     for task in ("cliff", "ball"):
         env = sk.wrap(make(task), constraints(task))
         chance = mean_return(env, random_policy(env.action_space, arguments.seed), arguments.seed)

@@ -57,7 +57,7 @@ def room_left(cars, throttle):
     return np.min(theirs[in_the_way], initial=1000.0) - ours
 
 
-def main(steps=2_000, seed=0):
+def main(steps=1_000, seed=0):
     brake = np.array([-1.0], np.float32)
     rule = sk.limit(room_left, at_least=ROOM, safe_action=brake)
     # A car that cuts in can leave too little room. Then nothing is verified, and the car brakes.

@@ -40,7 +40,7 @@ def too_fast(step):
     return bool(np.abs(step.next_observation[6:8]).max() > TOP_SPEED)
 
 
-def main(steps=10_000, seed=0):
+def main(steps=5_000, seed=0):
     shielded = sk.wrap(gym.make("Reacher-v5"), [Halfspaces(speed_limit, name="speed")])
     violations = {}
     for name, env in {"bare": gym.make("Reacher-v5"), "shielded": shielded}.items():

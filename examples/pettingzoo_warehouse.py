@@ -13,7 +13,7 @@ def make():
     return WarehouseParallelEnv(size=21, taxis=8, on_crash="continue")
 
 
-def main(steps=5_000, seed=0):
+def main(steps=2_000, seed=0):
     shielded, crashes = JointShield(make(), [Clearance(make())]), {}
     for name, env in {"bare": make(), "shielded": shielded}.items():
         draw, crashes[name], reward = np.random.default_rng(seed), 0, 0.0

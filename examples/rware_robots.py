@@ -67,7 +67,7 @@ def wanderer(robots, seed):
     return lambda observation: draw.choice(len(Action), robots, p=[0, 0.6, 0.15, 0.15, 0.1])
 
 
-def main(steps=10_000, seed=0):
+def main(steps=2_000, seed=0):
     bare, cancelled = Fleet(), {}
     shielded = sk.wrap(Fleet(), [right_of_way(*bare.unwrapped.grid_size)])
     for name, env in {"bare": bare, "shielded": shielded}.items():

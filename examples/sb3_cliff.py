@@ -15,19 +15,25 @@ with needs("sb3", "stable_baselines3"):
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
 
+SETTINGS = {"n_steps": 128, "batch_size": 256, "n_epochs": 5, "learning_rate": 0.003, "gamma": 0.9}
+
 
 def make():
     return gym.make("CliffWalking-v1", max_episode_steps=200)
 
 
-def main(steps=60_000, seed=0):
+def fell(step):
+    return step.reward == -100
+
+
+def main(steps=20_000, seed=0):
     cliff = Reachability(make(), lambda state, action, after, reward: reward == -100)
     falls = {}
     for name, shadow in {"bare": True, "shielded": False}.items():  # a shadow shield only watches
-        envs = make_vec_env(make, 8)
-        envs = ShieldVecEnv(envs, [cliff], shadow=shadow, violation=lambda s: s.reward == -100)
+        envs = make_vec_env(make, 4)
+        envs = ShieldVecEnv(envs, [cliff], shadow=shadow, penalty=1, violation=fell)
         callback = ShieldCallback()
-        model = PPO("MlpPolicy", envs, n_steps=128, gamma=0.95, ent_coef=0.01, seed=seed)
+        model = PPO("MlpPolicy", envs, seed=seed, **SETTINGS)
         model.learn(steps, callback)
         falls[name] = callback.counts["violations"]
         print(f"{name} training: {callback.counts}")

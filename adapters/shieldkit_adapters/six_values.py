@@ -91,7 +91,7 @@ class CostFromInfo(_SixValues, gym.Wrapper[Any, Any, Any, Any], gym.utils.Record
         gym.Wrapper.__init__(self, env)
 
 
-class VectorCostFromInfo(_SixValues, gym.vector.VectorWrapper):
+class VectorCostFromInfo(_SixValues, gym.vector.VectorWrapper):  # type: ignore[misc]
     """Made by `wrap`: a shielded vector environment that returns six values again."""
 
 

@@ -7,7 +7,7 @@ import pytest
     ("name", "steps"),
     [
         ("mujoco_reacher", 500),
-        ("highway", 100),
+        ("highway", 110),
         ("rware_robots", 200),
         ("pettingzoo_warehouse", 100),
         ("sb3_cliff", 1024),

@@ -152,15 +152,19 @@ def test_maskable_ppo_drives_a_fleet_behind_normalisation():
         assert info["crashes"] == 0
 
 
-def test_a_table_is_read_from_the_sub_environments_and_checked_against_them(tmp_path):
-    def fell(state, action, after, reward):
-        return reward == -100
+def fell(state, action, after, reward):
+    return reward == -100
 
+
+def test_a_table_is_read_from_the_sub_environments_and_checked_against_them(tmp_path):
     cliff = Reachability(gym.make("CliffWalking-v1"), fell)
     with pytest.raises(sk.ConfigError, match="differ"):
         ShieldVecEnv(make_vec_env("CliffWalkingSlippery-v1", 2), [cliff])
-    envs = ShieldVecEnv(make_vec_env("CliffWalking-v1", 2), [cliff])
+    config = tmp_path / "shield.toml"
+    config.write_text(f'[[constraints]]\ntype = "reachability"\nunsafe = "{__name__}:fell"\n')
+    envs = ShieldVecEnv(FORKED([lambda: gym.make("CliffWalking-v1")] * 2), config)
     assert play(envs, lambda states: np.ones(2, int), 1)[1].tolist() == [-1, -1]
+    envs.close()
 
 
 def test_setups_that_cannot_work_are_refused():

@@ -64,7 +64,8 @@ class PerAgentShield(CloudPickled, BaseParallelWrapper[Any, Any, Any]):
 
     def action_masks(self) -> ByAgent:
         """Return the safe choices of each live agent with discrete actions, as int8."""
-        live, masks = set(self.env.agents), {}
+        live = set(self.env.agents)
+        masks: ByAgent = {}
         for group in self._groups:
             if not isinstance(group.rows.single_action_space, spaces.Box):
                 rows = zip(group.members, group.wrapper.action_masks().astype(np.int8), strict=True)

@@ -96,7 +96,9 @@ class ShieldVecEnv(VecEnvWrapper):
         return self.venv.env_method(method_name, *args, indices=indices, **kwargs)
 
     def close(self) -> None:
-        self._wrapper.close()
+        # Not through the presented environment, which Gymnasium 1.2 closes when it is collected.
+        with self.shield:
+            self.venv.close()
 
 
 class _AsVectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
@@ -139,9 +141,6 @@ class _AsVectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
 
     def get_attr(self, name: str) -> list[Any]:
         return self.venv.get_attr(name)
-
-    def close_extras(self, **kwargs: Any) -> None:
-        self.venv.close()
 
     def _masks(self, infos: list[dict[str, Any]]) -> dict[str, Any]:
         present = [KEY in info for info in infos]
