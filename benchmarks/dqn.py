@@ -56,7 +56,7 @@ def main():
     torch.set_num_threads(1)
     print(machine())
     name = "CartPole-v1"
-    everything = {"double": True, "dueling": True, "n_step": 5, "prioritised": True}
+    everything = {"double": True, "dueling": True, "n_step": 10, "prioritised": True}
     vector = sb3.common.vec_env.DummyVecEnv([lambda: gym.make(name)] * ENVS)
     seconds = side_by_side(
         {
@@ -71,7 +71,7 @@ def main():
     for label, mine, peer, target in (
         ("one environment", "ours", "theirs", "target 1.5x"),
         (f"{ENVS} environments", "ours, vector", "theirs, vector", "no target"),
-        ("ours double, dueling, 5-step, prioritised", "all options", "theirs", "no target"),
+        ("ours double, dueling, 10-step, prioritised", "all options", "theirs", "no target"),
     ):
         print(
             f"{label}: {STEPS / seconds[mine]:,.0f} steps/s, Stable-Baselines3 "

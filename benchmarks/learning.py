@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import gymnasium as gym
-import numba
 import numpy as np
 import torch
 
@@ -52,8 +51,7 @@ def cartpole_return(agent, episodes=100):
 def train_cartpole(seed, steps, shielded, stop):
     env = failures = Failures(gym.make("CartPole-v1"))
     if shielded:
-        compiled = numba.njit(cartpole.step), numba.njit(cartpole.backup)
-        env = sk.wrap(env, [cartpole.upright(*compiled)])
+        env = sk.wrap(env, [cartpole.upright(fast=True)])
     solved_at = []
 
     def evaluate(agent):

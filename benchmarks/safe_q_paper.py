@@ -123,7 +123,10 @@ def report(world, results):
         rows.append((method, late.mean(), paper, *deviations, *figures))
     deviations = ["paper's sd", "sd of mean curve", "sd in a run", "sd, all episodes"]
     print()
-    print_table(rows, [world, "return", *deviations, "violations", "restricted", "greedy path: steps in runs"])
+    print_table(
+        rows,
+        [world, "return", *deviations, "violations", "restricted", "greedy path: steps in runs"],
+    )
     *others, safe = rows
     print(
         f"targets: 0 violations {safe[6] == 0}; best return {safe[1] > max(r[1] for r in others)}; "

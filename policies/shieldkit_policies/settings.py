@@ -48,7 +48,7 @@ class SafeQSettings(TabularSettings):
 class DeepSettings(Settings):
     hidden: Annotated[tuple[Width, ...], Field(min_length=1, max_length=32)] = (128, 128)
     encoder: Literal["auto", "dense", "image"] = "auto"
-    learning_rate: Rate = 5e-4
+    learning_rate: Rate = 1e-3
     batch_size: Annotated[int, Field(ge=1, le=2**16)] = 64
     replay_size: Annotated[int, Field(ge=8, le=2**30)] = 100_000
     warmup: Count = 1000
@@ -66,7 +66,7 @@ class DeepSettings(Settings):
 class DQNSettings(EpsilonGreedy, DeepSettings):
     epsilon: Share = 0.02
     epsilon_steps: Annotated[int, Field(ge=0)] = 10_000
-    n_step: Annotated[int, Field(ge=1, le=1000)] = 5
+    n_step: Annotated[int, Field(ge=1, le=1000)] = 10
     train_every: Period = 4
     double: bool = True
     dueling: bool = True
@@ -75,7 +75,6 @@ class DQNSettings(EpsilonGreedy, DeepSettings):
 class ContinuousSettings(DeepSettings):
     hidden: Annotated[tuple[Width, ...], Field(min_length=1, max_length=32)] = (64, 64)
     discount: Share = 0.9
-    learning_rate: Rate = 1e-3
     noise: Spread = 0.3
     noise_start: Spread = 1.0
     noise_steps: Annotated[int, Field(ge=0)] = 20_000

@@ -18,7 +18,7 @@ from shieldkit_policies.settings import DQNSettings
 
 
 class DQN(OffPolicyLearner[DQNSettings]):
-    """DQN for discrete actions: double, dueling and 5-step by default, and optionally prioritised.
+    """DQN for discrete actions: double, dueling and 10-step by default, and optionally prioritised.
 
     A blocked action is never tried, so its value is never corrected. The network therefore also
     learns to predict the shield's mask, and the trained agent picks among the actions that it

@@ -102,7 +102,11 @@ class Replay:
 
     def arrays(self) -> dict[str, Array]:
         """Return the contents, for a checkpoint."""
-        links: dict[str, Array] = {"successor": self._successor, "reward": self._reward, "factor": self._factor}
+        links: dict[str, Array] = {
+            "successor": self._successor,
+            "reward": self._reward,
+            "factor": self._factor,
+        }
         arrays = {name: array[: self.size] for name, array in (self.columns | links).items()}
         if self.priorities is not None:
             arrays["priorities"] = self.priorities.array(self.size)
