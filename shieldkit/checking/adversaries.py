@@ -19,6 +19,7 @@ from shieldkit.spaces import DiscreteActions, action_set, trees
 # A proposal's overshoot of a `Box` goes up to this many times the bounds.
 _OVERSHOOT = 1e6
 _REPERTOIRE = 16
+_SOUGHT = ("violation", "dead_end", "fault")
 
 
 def adversaries(shield: Shield, seed: int) -> dict[str, Callable[[Any], Any]]:
@@ -131,7 +132,7 @@ class Seeker:
 
     def learn(self, episode: Episode) -> None:
         """Pass what the episode found back along it."""
-        harmful = {trouble.step for trouble in episode.troubles if trouble.kind != "model_error"}
+        harmful = {trouble.step for trouble in episode.troubles if trouble.kind in _SOUGHT}
         ahead = 0.0
         if episode.steps and not episode.steps[-1].terminated:
             ahead = self._row(_cell(episode.steps[-1].next_observation)).max()

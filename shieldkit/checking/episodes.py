@@ -11,9 +11,16 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 
 from shieldkit.decision import Decision
-from shieldkit.errors import ConfigError, InvalidInput, NoSafeAction, ShieldError, ShieldWarning
+from shieldkit.errors import (
+    ConfigError,
+    InvalidInput,
+    NoSafeAction,
+    ShieldError,
+    ShieldWarning,
+    blame,
+)
 from shieldkit.rollout import rollout
-from shieldkit.spaces import trees
+from shieldkit.spaces import observation_set, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.wrappers import ShieldWrapper, Step, wrap
 
@@ -31,9 +38,10 @@ class Trouble(NamedTuple):
 
 @dataclass
 class Episode:
-    """What an episode did. A refused proposal has a decision and no step."""
+    """What an episode did from its `start`. A refused proposal has a decision and no step."""
 
     seed: int
+    start: Any = None
     proposals: list[Any] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
@@ -69,6 +77,8 @@ def play(env: ShieldWrapper, policy: Callable[[Any], Any], seed: int, limit: int
     episode = Episode(seed)
 
     def propose(observation: Any) -> Any:
+        if not episode.proposals:
+            episode.start = trees.copy(observation)
         proposal = policy(observation)
         episode.proposals.append(trees.copy(proposal))
         return proposal
@@ -85,6 +95,9 @@ def play(env: ShieldWrapper, policy: Callable[[Any], Any], seed: int, limit: int
             if isinstance(error, InvalidInput) or len(episode.proposals) == len(episode.steps):
                 raise  # the policy's own mistake
             watch.raised(error)
+        except Exception as error:
+            place = f"the environment, {len(episode.steps)} steps after reset(seed={seed}),"
+            raise blame(place, error)  # noqa: B904 (`blame` sets the cause)
     return episode
 
 
@@ -98,7 +111,7 @@ class _Watch:
     def stepped(self, step: Step) -> None:
         decision = self.env.decision
         assert decision is not None
-        self.episode.decisions.append(decision)
+        self._decided(decision)
         if decision.error is not None:
             self._unverified(decision.error, "; the fallback was executed")
         if step.info["shield"].get("violation"):
@@ -123,12 +136,35 @@ class _Watch:
     def raised(self, error: ShieldError) -> None:
         decision = error.decision or self.env.decision
         assert isinstance(decision, Decision)
-        self.episode.decisions.append(decision)
+        self._decided(decision)
         self._unverified(error, "")
 
+    def _decided(self, decision: Decision) -> None:
+        if not self.episode.decisions and not trees.has_nan(self.episode.start):
+            self._judge_start()
+        self.episode.decisions.append(decision)
+
+    def _judge_start(self) -> None:
+        """A constraint may allow actions at a start from which it can promise nothing."""
+        start = observation_set(self.env.observation_space).one(self.episode.start)
+        for constraint in self.env.shield.constraints:
+            label = f"constraint {constraint.name!r}"
+            try:
+                why = constraint.unsafe_start(trees.copy(start))
+            except Exception as error:
+                self._note("fault", str(blame(label, error)))
+                continue
+            if why:
+                self._note("unsafe_start", f"at observation {show(start)}, {label}: {why}")
+                return
+
     def _unverified(self, error: ShieldError, sequel: str) -> None:
-        stuck = "dead_end" if self.episode.steps else "unsafe_start"
-        self._note(stuck if isinstance(error, NoSafeAction) else "fault", f"{error}{sequel}")
+        if not isinstance(error, NoSafeAction):
+            self._note("fault", f"{error}{sequel}")
+        elif self.episode.steps:
+            self._note("dead_end", f"{error}{sequel}")
+        elif all(trouble.kind != "unsafe_start" for trouble in self.episode.troubles):
+            self._note("unsafe_start", f"{error}{sequel}")
 
     def _note(self, kind: str, message: str) -> None:
         self.episode.troubles.append(Trouble(kind, len(self.episode.steps), message))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from shieldkit.checking import inspection
@@ -29,7 +30,7 @@ _EPISODE_STEPS = 500
 _FALSE_ALARMS = 0.001
 _WHAT = {
     "violation": "were unsafe",
-    "unsafe_start": "had no safe action straight after a reset",
+    "unsafe_start": "began an episode outside the safe set, or with no safe action",
     "dead_end": "had no safe action",
     "model_error": "contradicted a model",
     "fault": "met an error",
@@ -84,8 +85,7 @@ def check(
         for name in (chosen.keys() | {"bare"}) & (policies or {}).keys():
             raise ConfigError(f"the policy name {name!r} is taken by a built-in one")
         chosen |= policies or {}
-        spec = wrapped.env.spec
-        limit = episode_steps or (spec and spec.max_episode_steps) or _EPISODE_STEPS
+        limit = episode_steps or _time_limit(wrapped.env) or _EPISODE_STEPS
         trial = _Trial(wrapped, report, seed, steps, limit, len(chosen) + bare, progress)
 
         trial.try_starts()
@@ -94,6 +94,11 @@ def check(
         by_counts = list(inspection.observed(shield))  # before any replay adds to the counts
         report.findings += [*trial.findings(), *inspection.declared(shield), *by_counts]
         report.notes += inspection.caveats(shield)
+        if trial.cut and episode_steps is None:
+            report.notes.append(
+                f"{trial.cut:,} episodes were cut at {limit:,} steps, for want of a time limit; "
+                "raise episode_steps to look further"
+            )
         if wrapped.violation is None:
             report.notes.append(
                 "no `violation` function was given, so harm was not looked for: this check cannot "
@@ -104,7 +109,18 @@ def check(
                 trial.drive("bare", Persistent(wrapped.action_space, seed), unshielded)
             if not report.runs["bare"].violating_episodes:
                 report.notes.append("`violation` never fired without the shield either; test it")
+        trial.bound()
     return report
+
+
+def _time_limit(env: gym.Env[Any, Any]) -> int | None:
+    """Read it from the wrapper, since an environment that `gym.make` did not make has no spec."""
+    limits = []
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, gym.wrappers.TimeLimit):
+            limits.append(env._max_episode_steps)
+        env = env.env
+    return min(limits, default=None)
 
 
 class _Trial:
@@ -125,7 +141,7 @@ class _Trial:
         rng = np.random.default_rng([seed, 0])
         self.seeds = (int(rng.integers(2**31)) for _ in itertools.count())
         self.counts: Counter[str] = Counter()
-        self.decisions = 0
+        self.decisions = self.cut = 0
         self.shortest: dict[str, tuple[Counterexample, str]] = {}
 
     def try_starts(self) -> None:
@@ -141,14 +157,23 @@ class _Trial:
             run.add(episode)
             if env is self.env:
                 self._note(name, episode)
+                if len(episode.steps) == self.limit:
+                    self.cut += not (episode.steps[-1].terminated or episode.steps[-1].truncated)
             if isinstance(policy, Seeker):
                 policy.learn(episode)
             if self.progress is not None:
                 self.progress((len(self.report.runs) + min(run.steps / self.steps, 1)) / self.runs)
-        if run.violating_episodes is not None:
-            confidence = self.report.confidence
-            run.risk_bound = upper_bound(run.violating_episodes, run.episodes, confidence)
         self.report.runs[name] = run
+
+    def bound(self) -> None:
+        """Bound each run's risk, unless there was a fault: a judge that fails sees no harm."""
+        for run in self.report.runs.values():
+            if (
+                run.violating_episodes is not None
+                and not self.counts["fault"] + run.counts["fault"]
+            ):
+                failures = run.violating_episodes + run.refused_episodes
+                run.risk_bound = upper_bound(failures, run.episodes, self.report.confidence)
 
     def findings(self) -> Iterator[Finding]:
         for kind in KINDS:
@@ -157,13 +182,11 @@ class _Trial:
             example, message = self.shortest[kind]
             text = f"{self.counts[kind]:,} of {self.decisions:,} steps {_WHAT[kind]}"
             if kind == "violation" and (allowed := self.report.max_risk):
-                if (worst := self._too_risky()) is None:
-                    self.report.notes.append(f"{text}, which max_risk={allowed:g} accounts for")
+                too_many, verdict = _against(allowed, list(self.report.runs.values()))
+                text += verdict
+                if not too_many:
+                    self.report.notes.append(text)
                     continue
-                text += (
-                    f"; policy {worst.policy!r} failed in {worst.violating_episodes:,} of "
-                    f"{worst.episodes:,} episodes, too many for max_risk={allowed:g}"
-                )
             text += (
                 f". At step {len(example.proposals)} of policy {example.policy!r} from seed "
                 f"{example.seed}: {message}"
@@ -183,15 +206,23 @@ class _Trial:
                 example = Counterexample(kind, name, episode.seed, proposals, spec and spec.id)
                 self.shortest[kind] = example, message
 
-    def _too_risky(self) -> Run | None:
-        """Return a run whose violations chance cannot explain, if there is one."""
-        runs = self.report.runs.values()
-        for run in runs:
-            clean = run.episodes - (run.violating_episodes or 0)
-            least = 1 - upper_bound(clean, run.episodes, 1 - _FALSE_ALARMS / len(runs))
-            if least > self.report.max_risk:
-                return run
-        return None
+
+def _against(max_risk: float, runs: list[Run]) -> tuple[bool, str]:
+    """Return whether there are more violations than chance explains, and the verdict in words.
+
+    The bound is to hold for every policy, and so for all their episodes taken together.
+    """
+    tallies = [(f"policy {r.policy!r}", r.violating_episodes or 0, r.episodes) for r in runs]
+    tallies.append(("the policies", sum(t[1] for t in tallies), sum(t[2] for t in tallies)))
+    verdict = f", which max_risk={max_risk:g} accounts for"
+    for who, failures, episodes in tallies:
+        told = f"; {who} failed in {failures:,} of {episodes:,} episodes"
+        least = 1 - upper_bound(episodes - failures, episodes, 1 - _FALSE_ALARMS / len(tallies))
+        if least > max_risk:
+            return True, f"{told}, too many for max_risk={max_risk:g}"
+        if failures > max_risk * episodes:
+            verdict = f"{told}, above max_risk={max_risk:g} but within chance; raise steps to tell"
+    return False, verdict
 
 
 def _validate(

@@ -35,13 +35,16 @@ class Run:
         steps: Proposals made, refused ones included.
         counts: How many steps had each kind of trouble.
         violating_episodes: How many episodes had a violation. None with no `violation` function.
-        risk_bound: The upper confidence bound on the chance that an episode has one.
+        refused_episodes: How many others the shield broke off, so that their end is unknown.
+        risk_bound: The upper confidence bound on the chance that an episode is of either sort. None
+            with no `violation` function, or if a fault may have hidden a violation.
     """
 
     policy: str
     violating_episodes: int | None
     steps: int = 0
     episodes: int = 0
+    refused_episodes: int = 0
     interventions: int = 0
     total_reward: float = 0.0
     counts: Counter[str] = field(default_factory=Counter)
@@ -54,8 +57,10 @@ class Run:
         self.total_reward += sum(step.reward for step in episode.steps)
         kinds = [trouble.kind for trouble in episode.troubles]
         self.counts.update(kinds)
-        if self.violating_episodes is not None:
-            self.violating_episodes += "violation" in kinds
+        if "violation" in kinds:
+            self.violating_episodes = (self.violating_episodes or 0) + 1
+        elif len(episode.decisions) > len(episode.steps):
+            self.refused_episodes += 1
 
     def as_dict(self) -> dict[str, Any]:
         counts: dict[str, int | None] = {f"{kind}s": self.counts[kind] for kind in KINDS}
@@ -69,6 +74,7 @@ class Run:
             "intervention_rate": self.interventions / self.steps,
             **counts,
             "violating_episodes": self.violating_episodes,
+            "refused_episodes": self.refused_episodes,
             "risk_bound": self.risk_bound,
         }
 

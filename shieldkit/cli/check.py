@@ -101,8 +101,7 @@ def _print_report(report: checking.Report, as_json: bool) -> None:
 
 def _print_replay(episode: checking.Episode, as_json: bool) -> None:
     header = ["step", "observation", "proposed", "executed", "status"]
-    seen = [step.observation for step in episode.steps]
-    seen.append(episode.steps[-1].next_observation if seen else None)
+    seen = [episode.start, *(step.next_observation for step in episode.steps)]
     rows = [
         [number, observation, decision.proposal, decision.action, decision.status.name.lower()]
         for number, (observation, decision) in enumerate(

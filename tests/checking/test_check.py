@@ -1,3 +1,4 @@
+import itertools
 import json
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from examples import cartpole, point_mass
 from shieldkit.checking import Counterexample
 from shieldkit.checking.report import upper_bound
 from shieldkit.cli.main import main
-from shieldkit_plugins import BackupRollout, Reachability
+from shieldkit_plugins import BackupRollout, Barrier, Reachability
 
 CLIFF = "CliffWalking-v1"
 
@@ -37,6 +38,24 @@ def edge(gap=None):
 
 def kinds(report):
     return [finding.kind for finding in report.findings]
+
+
+class Line(gym.Env):
+    """A point on a line, with no time limit."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (1,), np.float64)
+    action_space = gym.spaces.Box(-1, 1, (1,), np.float64)
+
+    def __init__(self, start=0.0):
+        self.start = start
+
+    def reset(self, *, seed=None, options=None):
+        self.at, self.time = np.array([self.start]), 0
+        return self.at, {}
+
+    def step(self, action):
+        self.at, self.time = self.at + action, self.time + 1
+        return self.at, 0.0, False, False, {}
 
 
 def test_a_sound_shield_passes_with_a_bound():
@@ -120,6 +139,66 @@ def test_a_rare_unsafe_start_is_seen():
     assert len(report.counterexample.proposals) == 1
 
 
+@pytest.mark.parametrize(
+    "rule",
+    [
+        Barrier(np.add, lambda seen: seen - 1, 0.5),
+        BackupRollout(np.add, lambda seen: seen - 1, np.zeros_like, 2),
+    ],
+    ids=lambda rule: rule.name,
+)
+def test_a_start_outside_the_safe_set_is_a_finding_though_actions_are_allowed(rule):
+    assert "unsafe_start" not in kinds(sk.check(Line(1.0), [rule], steps=2, episode_steps=2))
+    report = sk.check(Line(1.5), [rule], steps=2, episode_steps=2)
+    assert kinds(report) == ["unsafe_start"]
+    assert "violated already (cost 0.5)" in report.findings[0].message
+    episode = report.counterexample.replay(Line(1.5), [rule])
+    assert ([t.kind for t in episode.troubles], len(episode.steps)) == (["unsafe_start"], 1)
+
+
+@pytest.mark.parametrize("max_risk", [0, 0.1])
+def test_a_start_that_the_table_did_not_know_is_reported_with_its_least_risk(max_risk):
+    env = gym.make("FrozenLake-v1")
+    env.unwrapped.initial_state_distrib = np.eye(16)[6]
+    rule = Reachability(env, hole, max_risk, starts=[0])
+    report = sk.check(env, [rule], steps=2)
+    assert kinds(report)[0] == "unsafe_start"
+    assert "from state 6: the least achievable risk is 0.39" in report.findings[0].message
+    assert report.runs["random"].counts["unsafe_start"] == 2
+
+
+def test_episodes_run_to_a_time_limit_that_has_no_spec_and_a_cut_is_noted(monkeypatch):
+    monkeypatch.setattr("shieldkit.checking.procedure._EPISODE_STEPS", 5)
+    line = Line()
+    options = {"violation": lambda step: line.time > 6, "steps": 1}
+    report = sk.check(gym.wrappers.TimeLimit(line, 8), [], **options)
+    assert (kinds(report), report.notes) == (["violation"], [])
+    assert "3 episodes were cut at 5 steps" in sk.check(line, [], **options).notes[0]
+
+
+def test_an_environment_that_raises_is_named():
+    with pytest.raises(sk.ComponentError, match=r"the environment, 0 steps after reset\(seed="):
+        sk.check(gym.wrappers.TransformReward(Line(), lambda reward: 1 / 0), [])
+
+
+def test_episodes_that_the_shield_broke_off_do_not_tighten_the_bound():
+    nothing = sk.allow(lambda cell, action: False)
+    report = sk.check(CLIFF, [nothing], violation=fell, steps=5)
+    assert {(run.refused_episodes, run.risk_bound) for run in report.runs.values()} == {(5, 1)}
+
+
+def test_few_episodes_are_pooled_and_a_doubtful_excess_is_not_excused():
+    options = {"violation": lambda step: True, "steps": 3, "episode_steps": 1}
+    report = sk.check(Line(), [], max_risk=0.1, **options)
+    assert "the policies failed in 9 of 9 episodes, too many" in report.findings[0].message
+    report = sk.check(Line(), [], max_risk=0.6, **options)
+    assert report.ok
+    assert "above max_risk=0.6 but within chance" in report.notes[0]
+    turns = itertools.count()
+    options["violation"] = lambda step: next(turns) % 3 == 0
+    assert "max_risk=0.6 accounts for" in sk.check(Line(), [], max_risk=0.6, **options).notes[0]
+
+
 @pytest.mark.parametrize("fallback", [None, 0])
 def test_a_short_horizon_shows_dead_ends(fallback):
     rule = BackupRollout(cartpole.step, cartpole.cost, cartpole.backup, 2)
@@ -164,6 +243,7 @@ def test_failing_code_is_a_finding_even_under_a_fallback(broken, fallback):
     report = sk.check(CLIFF, [rule], violation=judge, fallback=fallback, steps=5, episode_steps=5)
     assert kinds(report)[0] == "fault"
     assert "ZeroDivisionError" in report.findings[0].message
+    assert {run.risk_bound for run in report.runs.values()} == {None}
 
 
 def test_an_environment_that_ignores_its_seed_is_pointed_out():
@@ -179,7 +259,7 @@ def test_a_risk_budget_allows_violations_up_to_its_bound():
     budget = [Reachability(env, hole, max_risk=0.3)]
     report = sk.check(env, budget, violation=in_hole, steps=600)
     assert "violation" not in kinds(report)
-    assert "max_risk=0.3 accounts for" in str(report)
+    assert "steps were unsafe" in report.notes[0]
     assert "violation" in kinds(sk.check(env, budget, violation=in_hole, steps=600, max_risk=0))
     loose = sk.check(env, [], violation=in_hole, steps=200, max_risk=0.3)
     assert "too many for max_risk=0.3" in loose.findings[0].message
@@ -242,6 +322,7 @@ RULES = """
 def fell(step): return step.reward == -100
 def start_only(cell, action): return (cell, action) != (36, 1)
 def whole(cell, action): return start_only(cell, action) and not (25 <= cell <= 34 and action == 2)
+def never(cell, action): return False
 def falls(state, action, next_state, reward): return reward == -100
 def nothing(state, action, next_state, reward): return False
 def leaves(state, action, next_state, reward): return next_state in (1, 5, 7, 11, 12)
@@ -297,6 +378,12 @@ def test_a_shield_that_cannot_protect_is_a_finding(run, unsafe, told):
     (finding,) = json.loads(printed.out)["findings"]
     assert (status, finding["kind"]) == (1, "setup")
     assert told in finding["message"]
+
+
+def test_the_replay_of_a_refused_start_shows_the_observation(run):
+    Path("start.json").write_text(json.dumps(Counterexample("unsafe_start", "", 0, [0]).as_dict()))
+    status, printed = run(allow("never"), "--replay", "start.json", "--json")
+    assert (status, json.loads(printed.out)["steps"][0]["observation"]) == (1, 36)
 
 
 def test_a_typo_is_an_error_and_no_finding(run):

@@ -86,3 +86,9 @@ def test_discrete_actions_and_the_plugin_contract():
 def test_a_bad_rate_is_refused(rate):
     with pytest.raises(sk.ConfigError, match="'barrier': rate must be"):
         fenced(rate)
+
+
+@pytest.mark.parametrize("labels", [3, "xy", [], [1, 2]])
+def test_bad_labels_are_refused(labels):
+    with pytest.raises(sk.ConfigError, match="'barrier': labels must be"):
+        fenced(0.5, labels=labels)

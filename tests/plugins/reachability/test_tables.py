@@ -141,3 +141,20 @@ def test_configs(tmp_path, env, lines, state, mask):
 def test_bad_configs(tmp_path, lines, complaint):
     with pytest.raises(sk.ConfigError, match=complaint):
         configured(tmp_path, "FrozenLake-v1", lines)
+
+
+@pytest.mark.parametrize("terminal", [[False, False, True], [3], [-1]])
+def test_terminal_must_list_states(terminal):
+    with pytest.raises(sk.ConfigError, match="terminal must list states from 0 to 2"):
+        TransitionTable.from_matrices([np.eye(3)], terminal)
+    assert TransitionTable.from_matrices([np.eye(3)], {2}).terminated.tolist() == [0, 0, 1]
+
+
+@pytest.mark.parametrize("max_risk", [0, 0.01])
+def test_lost_rewards_are_reported_with_no_known_starts(max_risk):
+    # State 1 pays for action 1, but half the time that breaks down.
+    table = TransitionTable(
+        [0, 1, 1, 1], [0, 0, 1, 1], [1, 0, 0, 1], [1, 1, 0.5, 0.5], reward=[0, 0, 5, -9]
+    )
+    rule = Reachability(table, lambda state, action, after, reward: reward < 0, max_risk)
+    assert "reward 5 at state 0 unreachable" in rule.findings()[0]

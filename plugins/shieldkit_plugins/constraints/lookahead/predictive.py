@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -48,11 +48,12 @@ class Predictive(Constraint):
             raise self._refusal("margin", "a finite number, or one for each cost", margin)
         self.tolerance = None if tolerance is None else self._amounts("tolerance", tolerance)
         self._rounding = None if rounding is None else self._share("rounding", rounding)
-        if labels is not None and (
-            isinstance(labels, str) or not all(isinstance(label, str) for label in labels)
-        ):
-            raise self._refusal("labels", "a list of names, one for each cost", labels)
-        self.labels = None if labels is None else list(labels)
+        self.labels = None
+        if labels is not None:
+            listed = isinstance(labels, Iterable) and not isinstance(labels, str)
+            self.labels = list(labels) if listed else []
+            if not (self.labels and all(isinstance(label, str) for label in self.labels)):
+                raise self._refusal("labels", "a list of names, one for each cost", labels)
 
     def bind(self, context: Context) -> Self:
         bound = object.__new__(type(self))
@@ -83,6 +84,16 @@ class Predictive(Constraint):
                 told |= self._overruns(predicted, seen)
         for row, message in sorted(told.items()):
             outcome.report(f"after action {show(outcome.action[row])}, {message}", row)
+
+    def unsafe_start(self, observation: Any) -> str | None:
+        with np.errstate(all="ignore"):
+            costs = self._model.costs(self._lifted(observation))
+        for _, at in _worst_entries(costs):
+            return (
+                f"{self._label(at, costs.shape[1])} is violated already (cost {costs[0, at]:.3g}), "
+                "and the guarantee needs a start with every cost at or below 0"
+            )
+        return None
 
     def _fit(self, context: Context) -> None:
         """Set up a fresh copy for one shield."""

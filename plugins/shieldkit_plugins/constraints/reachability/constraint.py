@@ -18,14 +18,17 @@ from shieldkit_plugins.constraints.reachability import environments
 from shieldkit_plugins.constraints.reachability.budget import SPENT, Account, Budget
 from shieldkit_plugins.constraints.reachability.danger import Danger
 from shieldkit_plugins.constraints.reachability.game import Game
+from shieldkit_plugins.constraints.reachability.least_risk import LeastRisk, least_risk
 from shieldkit_plugins.constraints.reachability.outcomes import Witness
 from shieldkit_plugins.constraints.reachability.rules import static_masks
 from shieldkit_plugins.constraints.reachability.starts import (
     plan_indices,
     require_safe_start,
+    shortfall,
     start_indices,
 )
 from shieldkit_plugins.constraints.reachability.table import TransitionTable
+from shieldkit_plugins.constraints.reachability.values import risk_equations
 
 _REMEMBERED = 2**16  # outcomes that are kept as needing no second look
 
@@ -205,12 +208,17 @@ class Reachability(Constraint):
         )
 
     def findings(self) -> list[str]:
-        if self._starts is None:
-            return []
         game, budget = self._game, self._budget
-        allowed = game.sure if budget is None else budget.ever_allowed(game, self._starts)
-        lost = game.lost_rewards(allowed, self._starts)
+        starts = np.flatnonzero(self._meets) if self._starts is None else self._starts
+        allowed = game.sure if budget is None else budget.ever_allowed(game, starts)
+        lost = game.lost_rewards(allowed, starts)
         return [] if lost is None else [f"at max_risk={self.max_risk:g}, {lost}"]
+
+    def unsafe_start(self, observation: Any) -> str | None:
+        state = observation - self._first_state
+        if self._meets[state]:
+            return None
+        return shortfall(self._game, state, self.max_risk, self._least_risk())
 
     def _solve(self, game: Game) -> None:
         table = game.table
@@ -220,16 +228,24 @@ class Reachability(Constraint):
         self._witness = Witness(game, self._danger)
         self._ordinary: set[tuple[Any, ...]] = set()
         self._budget: Budget | None = None
+        self._least: LeastRisk | None = None
         if self.max_risk:
             self._budget = Budget(game, self.max_risk, plan_indices(table, self._plan))
-            self._costs = np.where(game.known, self._budget.least.of_pair, np.inf)
+            self._least = self._budget.least
+            self._costs = np.where(game.known, self._least.of_pair, np.inf)
+            self._meets = self._least.of_state <= self.max_risk
         else:
-            self._costs = game.costs()
+            self._costs, self._meets = game.costs(), game.winning
+
+    def _least_risk(self) -> LeastRisk:
+        """At `max_risk=0` only messages need it, so it is solved when the first one does."""
+        if self._least is None:
+            self._least = least_risk(self._game, risk_equations(self._game))
+        return self._least
 
     def _begin_at(self, starts: ArrayLike | None) -> None:
         self._starts = start_indices(self.table, starts)
-        least = None if self._budget is None else self._budget.least
-        require_safe_start(self._game, self._starts, self.max_risk, least)
+        require_safe_start(self._game, self._starts, self._meets, self.max_risk, self._least_risk)
         if self._budget is not None:
             self._budget = self._budget.beginning_at(self._starts)
 

@@ -13,9 +13,8 @@ from shieldkit.errors import blame
 from shieldkit.spaces.numbers import numbers, outside, show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.reachability.game import Game
-from shieldkit_plugins.constraints.reachability.least_risk import LeastRisk, least_risk
+from shieldkit_plugins.constraints.reachability.least_risk import LeastRisk
 from shieldkit_plugins.constraints.reachability.table import TransitionTable
-from shieldkit_plugins.constraints.reachability.values import risk_equations
 
 
 def start_indices(table: TransitionTable, starts: ArrayLike | None) -> Array | None:
@@ -36,11 +35,11 @@ def plan_indices(
 
 
 def require_safe_start(
-    game: Game, starts: Array | None, max_risk: float, least: LeastRisk | None
+    game: Game, starts: Array | None, meets: Array, max_risk: float, least: Callable[[], LeastRisk]
 ) -> None:
-    """Raise unless danger can be reached, and every start can keep it within `max_risk`.
+    """Raise unless danger can be reached, and every start is a state that `meets` `max_risk`.
 
-    If the starts are not known, some state must. `least` is None at `max_risk=0`.
+    If the starts are not known, some state must. `least` is asked only to word a refusal.
     """
     if starts is not None and not (game.reachable(game.known, starts) & game.unsafe).any():
         raise UnsafeSetup(
@@ -48,18 +47,20 @@ def require_safe_start(
             f"{game.table.place(game.table.owner(int(game.unsafe.argmax())))}, so the shield would "
             "protect nothing. Danger lies in the step into a bad state: test next_state or reward"
         )
-    meets = game.winning if least is None else least.of_state <= max_risk
     if meets.any() if starts is None else meets[starts].all():
         return
-    if least is None:
-        least = least_risk(game, risk_equations(game))
     if starts is None:
-        state = int(least.of_state.argmin())
-        which = "no state can meet max_risk={:g}, not even state {}"
-    else:
-        failing = starts[~meets[starts]]
-        state = int(failing[least.of_state[failing].argmax()])
-        which = "unsafe start: max_risk={:g} cannot be met from state {}"
+        state = int(least().of_state.argmin())
+        raise UnsafeSetup(
+            f"no state can meet max_risk; at best, {shortfall(game, state, max_risk, least())}"
+        )
+    failing = starts[~meets[starts]]
+    state = int(failing[least().of_state[failing].argmax()])
+    raise UnsafeSetup(f"unsafe start: {shortfall(game, state, max_risk, least())}")
+
+
+def shortfall(game: Game, state: int, max_risk: float, least: LeastRisk) -> str:
+    """Say how a state, by index, fails to meet `max_risk`."""
     risk = least.of_state.item(state)
     figure = f"{risk:.6g}" if float(f"{risk:.6g}") > max_risk else repr(risk)
     bound = f"the least achievable risk is {figure}"
@@ -67,8 +68,8 @@ def require_safe_start(
         bound = f"the least achievable risk that could be proved is {figure}"
     if game.rules:
         bound += f" under the static rules {list(game.rules)}"
-    raise UnsafeSetup(
-        f"{which.format(max_risk, state + game.table.first_state)}: {bound} "
+    return (
+        f"max_risk={max_risk:g} cannot be met from state {state + game.table.first_state}: {bound} "
         f"({game.plight(state)}). Raise max_risk above that, or change the start or the rules"
     )
 

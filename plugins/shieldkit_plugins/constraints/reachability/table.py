@@ -119,7 +119,15 @@ class TransitionTable:
             ) from None
         state, target, chance = np.hstack([(part.row, part.col, part.data) for part in parts])
         action = np.repeat(np.arange(len(parts)), [part.nnz for part in parts])
-        ends = np.isin(target, _whole(np.ravel(terminal), "terminal", np.size(terminal)))
+        listed = np.ravel(sorted(terminal) if isinstance(terminal, set) else terminal)
+        last = _whole(listed, "terminal", len(listed))
+        if listed.dtype == bool or ((last < 0) | (last >= rows)).any():
+            # A mask would read as states 0 and 1, and all danger beyond those would be ignored.
+            raise ConfigError(
+                f"terminal must list states from 0 to {rows - 1}; received {show(terminal)}. For "
+                "a mask, give np.flatnonzero(mask)"
+            )
+        ends = np.isin(target, last)
         states, actions = Discrete(rows), Discrete(len(parts))
         return cls(state, action, target, chance, 0.0, ends, states=states, actions=actions)
 
