@@ -23,12 +23,12 @@ from shieldkit_plugins import Halfspaces, Reachability
 ENVS = 4
 ON_POLICY = {"n_steps": 128, "batch_size": 256, "n_epochs": 5, "learning_rate": 0.003}
 ON_POLICY |= {"gamma": 0.9, "ent_coef": 0.01}
-Q_LEARNING = {"learning_rate": 0.003, "gamma": 0.9, "target_update_interval": 100, "train_freq": 1}
+Q_LEARNING = {"learning_rate": 0.002, "gamma": 0.97, "target_update_interval": 100, "train_freq": 1}
 ACTOR_CRITIC = {"learning_rate": 0.003, "gamma": 0.8, "batch_size": 64, "learning_starts": 1000}
 LEARNERS = {
     "PPO": (PPO, "cliff", 20_000, ON_POLICY),
     "MaskablePPO": (MaskablePPO, "cliff", 20_000, ON_POLICY),
-    "DQN": (DQN, "cliff", 8_000, Q_LEARNING | {"exploration_fraction": 0.5}),
+    "DQN": (DQN, "cliff", 12_000, Q_LEARNING | {"exploration_fraction": 0.5, "batch_size": 128}),
     "SAC": (SAC, "ball", 3_600, ACTOR_CRITIC),
 }
 

@@ -12,13 +12,29 @@ import numpy as np
 import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
-from timing import machine, side_by_side
+from stable_baselines3.common.vec_env import VecEnvWrapper
+from timing import machine
 
 import shieldkit as sk
 from shieldkit_adapters.sb3 import ShieldVecEnv
 from shieldkit_plugins import Reachability
 
-ENVS, STEPS, ROUNDS = 16, 64, 21
+ENVS, STEPS, ROUNDS = 16, 32, 31
+
+
+class Timed(VecEnvWrapper):
+    """Adds up the time in `step`, the only part that a shield changes. It has far less noise."""
+
+    seconds = 0.0
+
+    def reset(self):
+        return self.venv.reset()
+
+    def step_wait(self):
+        start = time.process_time()
+        result = self.venv.step_wait()
+        self.seconds += time.process_time() - start
+        return result
 
 
 def make():
@@ -33,29 +49,25 @@ def main():
         "ShieldVecEnv": ShieldVecEnv(make_vec_env(make, ENVS), [cliff]),
         "sk.wrap on each": make_vec_env(lambda: sk.wrap(make(), [cliff]), ENVS),
     }
-    models = {name: PPO("MlpPolicy", env, n_steps=STEPS, seed=0) for name, env in envs.items()}
-    seconds = {name: [] for name in models}
+    models = {name: PPO("MlpPolicy", Timed(envs[name]), n_steps=STEPS, seed=0) for name in envs}
+    seconds, stepping = {name: [] for name in models}, {name: [] for name in models}
     for _ in range(ROUNDS + 1):
         for name, model in models.items():
-            start = time.process_time()
+            model.env.seconds, start = 0.0, time.process_time()
             model.learn(ENVS * STEPS, reset_num_timesteps=False)
             seconds[name].append(time.process_time() - start)
-
-    # The difference above is near the noise, so also time the only part that differs.
-    actions = np.random.default_rng(0).integers(4, size=(200, ENVS))
-    jobs = {name: lambda env=env: [env.step(row) for row in actions] for name, env in envs.items()}
-    stepping = {name: total / len(actions) for name, total in side_by_side(jobs).items()}
+            stepping[name].append(model.env.seconds)
 
     print(machine())
-    bare = np.array(seconds.pop("bare")[1:])
-    whole = np.median(bare) / STEPS
-    print(f"bare: {ENVS / whole:,.0f} steps/s; {stepping['bare'] * 1e6:.0f} µs a batch of {ENVS}")
+    bare, bare_stepping = np.array(seconds.pop("bare")[1:]), np.array(stepping["bare"][1:])
+    print(f"bare: {ENVS * STEPS / np.median(bare):,.0f} steps/s")
     for name, own in seconds.items():
         low, middle, high = statistics.quantiles(own[1:] / bare - 1)
-        added = stepping[name] - stepping["bare"]
+        added = stepping[name][1:] - bare_stepping
         print(
-            f"{name}: training {middle:+.1%} (quartiles {low:+.1%}, {high:+.1%}); target under 5%. "
-            f"It adds {added * 1e6:.0f} µs to a batch of random actions: {added / whole:.1%}"
+            f"{name}: training {middle:+.1%} (quartiles {low:+.1%}, {high:+.1%}); target under 5%\n"
+            f"  inside step(): {np.median(added) / STEPS * 1e6:+.0f} µs a batch of {ENVS}, "
+            f"or {np.median(added / bare):.1%} of bare training"
         )
 
 

@@ -126,7 +126,7 @@ class _AsVectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         observations, rewards, dones, infos = self.venv.step(actions)
         truncated, last = np.zeros(self.num_envs, bool), np.empty(self.num_envs, object)
         current = list(infos)
-        for row in np.flatnonzero(dones).tolist():
+        for row in dones.nonzero()[0].tolist():
             truncated[row] = infos[row].get("TimeLimit.truncated", False)
             last[row] = infos[row].get("terminal_observation")
             current[row] = self.venv.unwrapped.reset_infos[row]
