@@ -5,6 +5,7 @@ import pytest
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 from pettingzoo.test import parallel_api_test, parallel_seed_test
+from pettingzoo.utils.wrappers import BaseParallelWrapper
 
 import shieldkit as sk
 from shieldkit import audit
@@ -14,7 +15,7 @@ from shieldkit_plugins import Clearance, Halfspaces
 from tests.adapters.tasks import Outcomes, hot_lever
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-FOUR = spaces.Discrete(4)
+FOUR, UNIT = spaces.Discrete(4), spaces.Box(0, 1, (1,))
 
 
 class Shifts(ParallelEnv):
@@ -112,7 +113,7 @@ def test_each_agent_has_its_own_state_outcomes_and_violations():
 def test_agents_may_differ_in_spaces_and_constraints():
     slow = sk.limit(lambda time, action: action[0], at_most=0.25)
     rules = {"a": [hot_lever()], "b": [slow], "c": []}
-    env = PerAgentShield(Shifts(b=spaces.Box(0, 1, (1,))), rules)
+    env = PerAgentShield(Shifts(b=UNIT), rules)
     env = pickle.loads(pickle.dumps(env))
     play(env, lambda agent, time: np.float32([1]) if agent == "b" else time)
     for time, agent, action in env.executed:
@@ -121,6 +122,39 @@ def test_agents_may_differ_in_spaces_and_constraints():
     assert list(env.action_masks()) == ["a"]
     with pytest.raises(sk.ConfigError, match=r"check \['c', 'd'\]"):
         PerAgentShield(Shifts(), {"a": [], "b": [], "d": []})
+
+
+def test_agents_with_nearly_equal_bounds_keep_their_own():
+    wide, narrow = spaces.Box(0, 1_000_005, (1,)), spaces.Box(0, 1_000_000, (1,))
+    env = PerAgentShield(Shifts(a=wide, b=narrow, c=narrow), [])
+    play(env, lambda agent, time: np.float32([2e6]), episodes=1)
+    assert all(action == env.action_space(agent).high for _, agent, action in env.executed)
+
+
+class Vanishing(Shifts):
+    """Gives an agent that leaves no last observation."""
+
+    def step(self, actions):
+        observations, *rest = super().step(actions)
+        return {agent: observations[agent] for agent in self.agents}, *rest
+
+
+def test_no_observation_is_made_up_for_an_agent_that_vanishes():
+    env = PerAgentShield(Vanishing(), [hot_lever()])
+    assert len(play(env, lambda agent, time: time)) == 12
+    for options in ({"constraints": [Outcomes()]}, {"constraints": [], "violation": bool}):
+        with pytest.raises(sk.InvalidInput, match=r"no observation for \['b'\]"):
+            play(PerAgentShield(Vanishing(), **options), lambda agent, time: 0)
+
+
+def test_a_refusal_names_the_agent_and_not_only_its_row():
+    rule = sk.allow(lambda time, action: action != 3)
+    for rules in ([rule], {"a": [], "b": [rule], "c": [rule]}, {"b": [rule], "a": [], "c": []}):
+        env = PerAgentShield(Shifts(), rules)
+        env.reset()
+        with pytest.raises(sk.NotANumber, match=r"^refused for \['b'\]; row"):
+            env.step({"a": 0, "b": np.nan})
+        assert env.executed == []
 
 
 @pytest.mark.parametrize("place", ["info", "observation"])
@@ -152,7 +186,7 @@ def test_bad_steps_never_reach_the_environment(wrapper):
     for actions, complaint in [
         ({"a": 0}, r"none for \['b'\]"),
         ({"a": 0, "b": 0, "z": 0}, "possible_agents"),
-        ({"a": 0, "b": 7}, "7"),
+        ({"a": 0, "b": 7}, "of 'b'.*7"),
         ([0, 0], "dict by agent"),
     ]:
         with pytest.raises(sk.InvalidInput, match=complaint):
@@ -194,13 +228,76 @@ def test_an_absent_agent_cannot_satisfy_a_joint_rule():
     play(env, lambda agent, time: 0, episodes=5)
     assert sum(action != 0 for *_, action in env.executed) == 5 * 6
 
-    box = spaces.Box(0, 1, (1,))
-    enough = Halfspaces(lambda seen: (-np.ones((1, 3)), [-1.5]))
-    env = JointShield(Shifts(a=box, b=box, c=box), [enough])
+    env = JointShield(Shifts(), [sk.allow(lambda seen, action: action[2] > 0)], env_mask=False)
     env.reset()
-    with pytest.raises(sk.NoSafeAction, match=r"counts on \['c'\]"):
+    with pytest.raises(sk.UnsafeSetup, match=r"counts on \['c'\]"):
+        env.step({"a": 0, "b": 0})
+    assert env.executed == []
+
+
+class Quota(sk.Constraint):
+    """The episode's actions must add up to 1.5 or more, from its first step on."""
+
+    name = "quota"
+
+    def initial_state(self):
+        return 0.0
+
+    def cost(self, observations, actions):
+        return 1.5 - self.commit(observations, actions)
+
+    def commit(self, observations, actions):
+        return self.state + actions.sum((1, 2))
+
+
+@pytest.mark.parametrize(
+    "enough",
+    [Quota(), Halfspaces(lambda seen: (-np.ones((1, 3)), [-1.5]))],
+    ids=["stateful", "stateless"],
+)
+def test_a_correction_that_counts_on_an_absent_agent_is_neither_executed_nor_logged(
+    enough, tmp_path
+):
+    env = JointShield(Shifts(a=UNIT, b=UNIT, c=UNIT), [enough], audit=tmp_path / "audit.jsonl")
+    env.reset()
+    with pytest.raises(sk.UnsafeSetup, match=r"counts on \['c'\]"):
         env.step({"a": [0.0], "b": [0.0]})
     assert env.executed == []
+    env.step({"a": [1.0], "b": [1.0]})
+    env.close()
+    summary = audit.summary(tmp_path)
+    assert (summary.decisions, summary.interventions) == (1, 0)
+
+
+class Quarters(sk.Projector):
+    name = "quarters"
+
+    def project(self, problem):
+        return sk.Projection(np.full_like(problem.proposals, 0.25))
+
+
+def test_a_correction_may_move_an_absent_entry_that_does_not_matter(tmp_path):
+    slow = sk.limit(lambda seen, action: action[0, 0], at_most=0.5)
+    env = JointShield(Shifts(a=UNIT, b=UNIT, c=UNIT), [slow], projector=Quarters())
+    play(env, lambda agent, time: [1.0], episodes=1)
+    assert {action.item() for *_, action in env.executed} == {0.25}
+    never = sk.limit(lambda seen, action: action[0, 0], at_most=-1)
+    env = JointShield(Shifts(a=UNIT, b=UNIT, c=UNIT), [never], audit=tmp_path / "audit.jsonl")
+    env.reset()
+    with pytest.raises(sk.NoSafeAction):
+        env.step({"a": [0.0], "b": [0.0]})
+    assert [r["status"] for r in audit.Log(tmp_path) if "status" in r] == ["refused"]
+
+
+@pytest.mark.parametrize("outer", [PerAgentShield, JointShield])
+@pytest.mark.parametrize("inner", [PerAgentShield, JointShield])
+def test_only_one_of_two_stacked_shields_may_enforce(inner, outer):
+    with pytest.raises(sk.UnsafeSetup, match=f"the inner {inner.__name__}"):
+        outer(BaseParallelWrapper(inner(Shifts(), [])), [])
+    for shadow in (False, True):
+        env = outer(inner(Shifts(), [], shadow=shadow), [], shadow=not shadow)
+        play(env, lambda agent, time: 1, episodes=1)
+        assert {action for *_, action in env.unwrapped.executed} == {1}
 
 
 def test_joint_boxes_of_different_shapes_are_concatenated():

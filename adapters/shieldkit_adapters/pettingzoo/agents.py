@@ -44,6 +44,16 @@ def live_proposals(env: Parallel, known: list[Any], actions: Any) -> ByAgent:
     return {agent: actions[agent] for agent in live}
 
 
+def observed(observations: ByAgent, wanted: list[Any]) -> ByAgent:
+    """Return these agents' observations. Nothing may stand in for one that will be judged."""
+    if unseen := [agent for agent in wanted if observations.get(agent) is None]:
+        raise sk.InvalidInput(
+            f"the environment gave no observation for {unseen}; it must return one for each agent "
+            "that is live or has just left"
+        )
+    return {agent: observations[agent] for agent in wanted}
+
+
 def own_mask(observation: Any, info: Mapping[str, Any]) -> Any:
     """Return the mask in an agent's info, else that in its observation, else None."""
     if KEY in info:

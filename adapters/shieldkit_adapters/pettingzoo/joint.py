@@ -7,22 +7,23 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from pettingzoo.utils.wrappers import BaseParallelWrapper
 
 import shieldkit as sk
-from shieldkit.pickling import CloudPickled
-from shieldkit.spaces import DiscreteActions, trees
+from shieldkit.spaces import DiscreteActions
+from shieldkit.spaces.trees import Array
 from shieldkit.wrappers.own_mask import KEY
 from shieldkit_adapters.pettingzoo import agents
 from shieldkit_adapters.pettingzoo.agents import ByAgent, Parallel, Results
 from shieldkit_adapters.pettingzoo.joint_actions import JointActions
+from shieldkit_adapters.pettingzoo.wrapper import ParallelShield, naming, reported
 
 
-class JointShield(CloudPickled, BaseParallelWrapper[Any, Any, Any]):
+class JointShield(ParallelShield):
     """Shields the joint action, in which `action[i]` belongs to `possible_agents[i]`.
 
     Each agent that acted finds its `status` and executed `action` in `info["shield"]`. The status
     is `CORRECTED`, and the penalty is charged, only where that agent's own action was replaced.
+    A fallback counts for them all.
 
     Args:
         constraints: As for `sk.wrap`.
@@ -40,9 +41,10 @@ class JointShield(CloudPickled, BaseParallelWrapper[Any, Any, Any]):
             raise sk.ConfigError("use_state needs an environment with state() and a state_space")
         use_state = hasattr(env, "state_space") if use_state is None else use_state
         self._team = _Team(env, self._known, use_state)
-        options["metadata"] = {"agents": self._known, **(options.get("metadata") or {})}
-        self._wrapper = self._team.wrapper = sk.wrap(self._team, constraints, **options)
+        self._wrapper = sk.wrap(self._team, constraints, **naming(self._known, options))
+        self._team.wrapper = self._wrapper
         self.shield = self._wrapper.shield
+        self._require_last_word([self.shield])
 
     @property
     def decision(self) -> sk.Decision | None:
@@ -55,21 +57,20 @@ class JointShield(CloudPickled, BaseParallelWrapper[Any, Any, Any]):
 
     def step(self, actions: ByAgent) -> Results:
         proposals, joint = agents.live_proposals(self.env, self._known, actions), self._team.actions
-        report = self._wrapper.step(joint.joined(proposals))[-1]["shield"]
-        observations, rewards, terminated, truncated, infos = self._team.results
-        rewards, infos, decision = dict(rewards), dict(infos), self.decision
+        proposal = joint.joined(proposals)
+        self._team.rehearse(proposal)
+        report = self._wrapper.step(proposal)[-1]["shield"]
+        decision = self.decision
         assert decision is not None
         executed, replaced = joint.split(decision.action), set(proposals)
         if decision.status == sk.Status.CORRECTED:
             chosen = decision.would_execute if self.shield.shadow else decision.action
             replaced = joint.differing(decision.proposal, chosen)
+        reports = {}
         for agent in proposals:
             status = decision.status if agent in replaced else sk.Status.PASSED
-            own = {**report, "status": status, "action": executed[agent]}
-            infos[agent] = {**infos.get(agent, {}), "shield": own}
-            if status and self._wrapper.penalty:
-                rewards[agent] = rewards.get(agent, 0.0) - self._wrapper.penalty
-        return observations, rewards, terminated, truncated, infos
+            reports[agent] = {**report, "status": status, "action": executed[agent]}
+        return reported(self._team.results, reports, self._wrapper.penalty)
 
     def action_masks(self) -> ByAgent:
         """Return each live agent's choices that occur in some safe joint action, as int8.
@@ -102,17 +103,17 @@ class _Team(gym.Env[Any, Any]):
         if hasattr(env.unwrapped, "site"):
             self.site = env.unwrapped.site  # for `Clearance`
         self.results: Any = None
-        self._judged: Any = None
+        self._harmless: Any = None  # a correction that is safe without its absent entries
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self.results = self._env.reset(seed=seed, options=options)
         return self._joined(*self.results)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        each = self.actions.split(action)
-        executed = {agent: each[agent] for agent in self._env.agents}
-        if len(executed) < len(each):
-            self._require_safe_without_absent(action, self.actions.joined(executed))
+        absent = self._absent_moved(self.wrapper.decision)
+        if absent and not np.array_equal(action, self._harmless):
+            raise _counting_on(absent)
+        executed = self._live(action)
         self.results = observations, rewards, _, truncated, infos = self._env.step(executed)
         observation, info = self._joined(observations, infos)
         over = not self._env.agents
@@ -122,34 +123,63 @@ class _Team(gym.Env[Any, Any]):
     def close(self) -> None:
         self._env.close()
 
-    def _require_safe_without_absent(self, verified: Any, real: Any) -> None:
-        """Raise if a correction was safe only through the entry of an agent that will not act."""
-        shield, decision = self.wrapper.shield, self.wrapper.decision
-        assert decision is not None
-        if shield.shadow or decision.status != sk.Status.CORRECTED:
+    def rehearse(self, proposal: Array) -> None:
+        """Raise if the correction would be safe only through the entry of an absent agent.
+
+        This comes before the decision, which moves constraints' state on and is logged as executed.
+        A mask holds absent agents' discrete entries, so they need no rehearsal.
+        """
+        self._harmless = None
+        if self._all_live() or not isinstance(self.action_space, spaces.Box):
             return
-        absent = self.actions.differing(verified, real)
-        if absent and shield.filter(self._judged, real, commit=False).status:
-            raise sk.NoSafeAction(
-                f"the correction counts on {sorted(absent, key=str)}, who will not act; have the "
-                "constraints ignore the entries of agents that are not live"
-            )
+        trial = self._trial(proposal)
+        if trial is not None and (absent := self._absent_moved(trial)):
+            real = self._trial(self.actions.joined(self._live(trial.action)))
+            if real is None or real.status:
+                raise _counting_on(absent)
+            self._harmless = trial.action
+
+    def _trial(self, action: Array) -> sk.Decision | None:
+        observation = self.wrapper.current_observation
+        try:
+            return self.wrapper.shield.filter(observation, action, commit=False)
+        except sk.ShieldError:
+            return None  # the step itself raises, and logs the refusal
+
+    def _absent_moved(self, decision: sk.Decision | None) -> set[Any]:
+        """Return the absent agents whose entries a correction has changed."""
+        assert decision is not None
+        if self._all_live() or decision.status != sk.Status.CORRECTED or self.wrapper.shield.shadow:
+            return set()
+        real = self.actions.joined(self._live(decision.action))
+        return self.actions.differing(decision.action, real)
+
+    def _all_live(self) -> bool:
+        return len(self._env.agents) == len(self._known)
+
+    def _live(self, action: Any) -> ByAgent:
+        each = self.actions.split(action)
+        return {agent: each[agent] for agent in self._env.agents}
 
     def _joined(self, observations: ByAgent, infos: ByAgent) -> tuple[Any, dict[str, Any]]:
-        live = self._env.agents
-        if unseen := [agent for agent in live if agent not in observations]:
-            raise sk.InvalidInput(f"the environment gave no observation for the live {unseen}")
+        live = agents.observed(observations, self._env.agents)
         info: dict[str, Any] = {"agents": infos}
         if isinstance(self.actions.whole, DiscreteActions):
-            masks = {a: agents.own_mask(observations[a], infos.get(a, {})) for a in live}
-            if len(live) < len(self._known) or any(mask is not None for mask in masks.values()):
+            masks = {a: agents.own_mask(seen, infos.get(a, {})) for a, seen in live.items()}
+            if not self._all_live() or any(mask is not None for mask in masks.values()):
                 info[KEY] = self.actions.joined_mask(masks)
-        observation: Any
         if self._use_state:
-            observation = self._env.state()
-        else:
-            each = tuple(map(observations.get, self._known, self._placeholders))
-            flags = np.array([agent in live for agent in self._known], np.int8)
-            observation = {"live": flags, "observations": each}
-        self._judged = trees.copy(observation)
-        return observation, info
+            return self._env.state(), info
+        each = tuple(
+            filler if (seen := observations.get(agent)) is None else seen
+            for agent, filler in zip(self._known, self._placeholders, strict=True)
+        )
+        flags = np.array([agent in live for agent in self._known], np.int8)
+        return {"live": flags, "observations": each}, info
+
+
+def _counting_on(absent: set[Any]) -> sk.UnsafeSetup:
+    return sk.UnsafeSetup(
+        f"the correction counts on {sorted(absent, key=str)}, who will not act; have the "
+        "constraints ignore the entries of agents that are not live"
+    )

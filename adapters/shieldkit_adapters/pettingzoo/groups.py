@@ -1,0 +1,141 @@
+"""Agents that one shield decides as a batch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_space
+
+import shieldkit as sk
+from shieldkit.spaces import action_set, trees
+from shieldkit.spaces.trees import Array
+from shieldkit.wrappers.own_mask import KEY
+from shieldkit_adapters.pettingzoo import agents
+from shieldkit_adapters.pettingzoo.agents import ByAgent, Parallel, Results
+from shieldkit_adapters.pettingzoo.wrapper import naming, reported
+
+
+class Group:
+    """Shields some agents, and hands all the actions on to `inner`: the next group, or `env`."""
+
+    def __init__(
+        self, env: Parallel, inner: Any, members: list[Any], source: Any, options: dict[str, Any]
+    ) -> None:
+        self.members = members
+        self._rows = _AgentRows(env, inner, members)
+        self.wrapper = sk.wrap(self._rows, source, **naming(members, options))
+        self._rows.watched = self.wrapper.violation is not None or self.wrapper.shield.observes
+        self._actions = action_set(self._rows.single_action_space)
+        self._filler = self._actions.neutral()
+
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[ByAgent, ByAgent]:
+        self._rows.options = options
+        self.wrapper.reset(seed=seed)
+        self.wrapper.discard_next(self._rows.absent())
+        return self._rows.results[0], self._rows.results[-1]
+
+    def step(self, actions: ByAgent) -> Results:
+        self._rows.pending = actions
+        proposals = [actions.get(agent, self._filler) for agent in self.members]
+        try:
+            batch = self.wrapper.step(proposals)[-1]["shield"]
+        except sk.ShieldError as error:
+            if self._rows.pending:  # else it came from further in
+                self._name_the_agent(error, actions)
+            raise
+        reports = {}
+        for row, agent in enumerate(self.members):
+            if agent in actions:
+                report = {key: trees.row(batch[key], row) for key in batch if key[0] != "_"}
+                reports[agent] = {**report, "status": sk.Status(report["status"])}
+        return reported(self._rows.results, reports, self.wrapper.penalty)
+
+    def _name_the_agent(self, error: sk.ShieldError, actions: ByAgent) -> None:
+        """The shield speaks of rows, which the caller has never seen."""
+        acting = [agent for agent in self.members if agent in actions]
+        if isinstance(error, sk.InvalidInput):
+            for agent in acting:
+                self._actions.parse(actions[agent], None, f"the action of {agent!r}")
+        elif isinstance(error.decision, sk.Decisions):
+            statuses = zip(acting, error.decision.status, strict=True)
+            if refused := [agent for agent, status in statuses if status == sk.Status.REFUSED]:
+                error.args = (f"refused for {refused}; {error}",)
+
+
+class _AgentRows(gym.vector.VectorEnv[Any, Any, Any]):
+    """Agents as the rows of a next-step vector environment. An absent agent's row stays ended.
+
+    Attributes:
+        watched: Whether anything looks at the observation that follows an agent's last action.
+        options: What the next `reset` passes on.
+        pending: Every live agent's action, until `step` passes them on.
+        results: What `inner` last returned.
+    """
+
+    def __init__(self, env: Parallel, inner: Any, members: list[Any]) -> None:
+        self._env, self._inner, self._members = env, inner, members
+        self.num_envs = len(members)
+        self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
+        self.single_observation_space = env.observation_space(members[0])
+        self.single_action_space = env.action_space(members[0])
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        self._placeholder = agents.placeholder(self.single_observation_space)
+        self.watched = False
+        self.options: Any = None
+        self.pending: ByAgent = {}
+        self.results: Any = None
+
+    def absent(self) -> Array:
+        live = set(self._env.agents)
+        return np.array([agent not in live for agent in self._members])
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self.results = observations, infos = self._inner.reset(seed=seed, options=self.options)
+        return self._as_rows(observations, infos, {})
+
+    def step(self, actions: Array) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        everyone, self.pending = self.pending, {}
+        executed = {
+            agent: trees.row(actions, row)
+            for row, agent in enumerate(self._members)
+            if agent in everyone
+        }
+        self.results = self._inner.step(everyone | executed)
+        observations, rewards, terminated, truncated, infos = self.results
+        batch, batch_infos = self._as_rows(observations, infos, executed if self.watched else {})
+        # An agent that is live will act, whatever its flags say, so its row must be judged.
+        gone = self.absent()
+        cut = gone & self._column(truncated, False, bool)
+        ended = gone & (self._column(terminated, False, bool) | ~cut)
+        return batch, self._column(rewards, 0.0, float), ended, cut, batch_infos
+
+    def _as_rows(
+        self, observations: ByAgent, infos: ByAgent, acted: ByAgent
+    ) -> tuple[Any, dict[str, Any]]:
+        needed = {*self._env.agents, *acted}
+        observed = agents.observed(observations, [a for a in self._members if a in needed])
+        seen = [observed.get(agent, self._placeholder) for agent in self._members]
+        own = self._column(infos, {}, object)
+        masks = list(map(agents.own_mask, seen, own))
+        batch_infos = {"final_info": own}
+        if any(present := [mask is not None for mask in masks]):
+            batch_infos |= {KEY: np.fromiter(masks, object), f"_{KEY}": np.array(present)}
+        return _stacked(self.single_observation_space, seen), batch_infos
+
+    def _column(self, values: ByAgent, default: Any, dtype: type) -> Array:
+        column: Array = np.fromiter((values.get(a, default) for a in self._members), dtype)
+        return column
+
+
+def _stacked(space: gym.Space[Any], values: list[Any]) -> Any:
+    """Return a batch for the shield to validate. Gymnasium's `concatenate` would cast it."""
+    if isinstance(space, spaces.Dict):
+        return {key: _stacked(part, [one[key] for one in values]) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_stacked(part, [one[i] for one in values]) for i, part in enumerate(space))
+    return values
