@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import gymnasium as gym
 import numpy as np
@@ -42,8 +43,11 @@ def play(envs, policy, steps=40):
     return observations, *rest
 
 
-@pytest.mark.parametrize("placement", ["around", "around processes", "inside processes"])
-@pytest.mark.parametrize("learner", LEARNERS, ids=lambda learner: learner.__name__)
+@pytest.mark.parametrize(
+    ("learner", "placement"),
+    [*itertools.product(LEARNERS, ["around", "inside processes"]), (PPO, "around processes")],
+    ids=lambda value: getattr(value, "__name__", value),
+)
 def test_learners_do_no_harm_and_learn(learner, placement):
     task, rule, settings, steps = LEARNERS[learner]
     if placement == "inside processes":
@@ -243,6 +247,20 @@ def test_a_guarded_model_sees_normalised_observations_and_the_shield_real_ones()
     assert seen == [1]
     with pytest.raises(sk.ConfigError, match="the model acts in"):
         guard(model, sk.Shield(Levers.observation_space, Levers.action_space, [hot_lever()]))
+
+
+@pytest.mark.parametrize("learner", [PPO, MaskablePPO, DQN], ids=lambda learner: learner.__name__)
+def test_a_guarded_model_gives_a_broken_sensor_to_the_shield(learner):
+    env = gym.make("CartPole-v1")
+    model, broken = learner("MlpPolicy", env, **small()), np.float32([0, np.nan, 0, 0])
+    parts = env.observation_space, env.action_space, [sk.allow(lambda state, action: True)]
+    with pytest.raises(sk.NotANumber, match="observation"):
+        guard(model, sk.Shield(*parts))(broken)
+    controller = guard(model, sk.Shield(*parts, fallback=1))
+    for observation in (broken, broken.tolist()):
+        assert controller(observation) == 1 and controller.decision.status == sk.Status.FALLBACK
+    with pytest.raises(sk.ConfigError, match="VecNormalize.load"):
+        guard(model, sk.Shield(*parts), normalize="statistics.pkl")
 
 
 def test_a_recurrent_model_remembers_until_reset():

@@ -48,6 +48,11 @@ def guard(
             f"the model acts in {model.action_space}, and the shield judges {shield.action_space}; "
             "build the shield for the model's own actions"
         )
+    if normalize is not None and not isinstance(normalize, VecNormalize):
+        raise sk.ConfigError(
+            f"normalize must be a VecNormalize; received {show(normalize)}. For a saved one, use "
+            "VecNormalize.load(path, venv)"
+        )
     require_zero_start(model.action_space)
     normalize = model.get_vec_normalize_env() if normalize is None else normalize
     return ModelGuard(shield, _Predictor(model, deterministic, normalize))
@@ -62,6 +67,10 @@ class ModelGuard(sk.Guard):
         """Return the action to execute. `mask` is the environment's own, if it has one."""
         shield, predictor = self.shield, self.controller
         shield.observe(observation, math.nan, False)
+        if not shield.shadow and trees.has_nan(observation):
+            # torch would raise inside the policy, before the shield could name it or fall back.
+            self.decision = shield.filter(observation, predictor.stand_in, mask=mask)
+            return self.decision.action
         options = {}
         if predictor.masked is not None:
             joint = shield.mask(observation, mask=mask).reshape(1, -1)
@@ -80,6 +89,7 @@ class _Predictor:
         self._model, self._deterministic, self._normalize = model, deterministic, normalize
         self._memory: Any = None
         actions = action_set(model.action_space)
+        self.stand_in = actions.neutral()
         takes_masks = "action_masks" in inspect.signature(model.predict).parameters
         self.masked = actions if takes_masks and isinstance(actions, DiscreteActions) else None
 
