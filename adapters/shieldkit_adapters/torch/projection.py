@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shieldkit.errors import ConfigError, InvalidInput, NoSafeAction, NotANumber
+from shieldkit.spaces.numbers import numbers
 from shieldkit_plugins import qp
 
 _DTYPES: dict[torch.dtype, type[np.floating[Any]]] = {
@@ -40,7 +41,7 @@ class Projection(torch.nn.Module):
         self, low: ArrayLike = -np.inf, high: ArrayLike = np.inf, equal: ArrayLike | None = None
     ) -> None:
         super().__init__()
-        self.low, self.high = np.array(low, np.float64), np.array(high, np.float64)
+        self.low, self.high = _float64("low", low), _float64("high", high)
         self.equal = None if equal is None else np.array(equal)
         shapes = {self.low.shape, self.high.shape} - {()}
         if len(shapes) > 1 or any(len(shape) > 1 for shape in shapes):
@@ -86,17 +87,17 @@ class Projection(torch.nn.Module):
             raise _wrong_shape("proposal", "[n] or [B, n]", proposal.shape)
         targets = torch.atleast_2d(proposal)
         batch, n = targets.shape
-        rows = _as_tensor(G, targets)
+        rows = _as_tensor("G", G)
         if rows.ndim not in (2, 3):
             raise _wrong_shape("G", f"[m, {n}] or [{batch}, m, {n}]", rows.shape)
         m = rows.shape[-2]
         inputs = [
             targets,
             _batched("G", rows, batch, (m, n)),
-            _batched("h", _as_tensor(h, targets), batch, (m,)),
+            _batched("h", _as_tensor("h", h), batch, (m,)),
             targets.new_empty((0, n, n))
             if metric is None
-            else _batched("metric", _as_tensor(metric, targets), batch, (n, n)),
+            else _batched("metric", _as_tensor("metric", metric), batch, (n, n)),
         ]
         equal = np.zeros(m, bool) if self.equal is None else self.equal
         if equal.shape != (m,):
@@ -213,10 +214,15 @@ def _wrong_shape(name: str, expected: str, received: tuple[int, ...]) -> Invalid
     return InvalidInput(f"Projection expects {name} of shape {expected}, received {list(received)}")
 
 
-def _as_tensor(value: Tensor | ArrayLike, like: Tensor) -> Tensor:
-    """Return `value` on the device of `like`. Python numbers keep their full precision."""
-    tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, np.float64))
-    return tensor.to(like.device)
+def _float64(name: str, value: ArrayLike) -> NDArray[np.float64]:
+    return numbers(value, None, f"Projection's {name}").astype(np.float64)
+
+
+def _as_tensor(name: str, value: Tensor | ArrayLike) -> Tensor:
+    """Return a float tensor. Anything else becomes float64, where float32 could round it."""
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value
+    return torch.from_numpy(_float64(name, value))
 
 
 def _batched(name: str, tensor: Tensor, batch: int, shape: tuple[int, ...]) -> Tensor:
@@ -239,10 +245,16 @@ def _inward(
 
 
 def _to_host(tensors: list[Tensor]) -> list[Tensor]:
-    """Return the tensors in float64 on the CPU. One copy moves them all, as does one backward."""
-    flat = torch.cat([tensor.reshape(-1) for tensor in tensors]).cpu().double()
-    parts = flat.split([tensor.numel() for tensor in tensors])
-    return [
-        (part if tensor.requires_grad else part.detach()).view(tensor.shape)
-        for part, tensor in zip(parts, tensors, strict=True)
-    ]
+    """Return the tensors in float64 on the CPU.
+
+    One copy moves all that are on the first one's device, as does one backward.
+    """
+    device = tensors[0].device
+    together = [tensor for tensor in tensors if tensor.device == device]
+    flat = torch.cat([tensor.reshape(-1) for tensor in together]).cpu().double()
+    parts = iter(flat.split([tensor.numel() for tensor in together]))
+    moved = []
+    for tensor in tensors:
+        part = next(parts).view(tensor.shape) if tensor.device == device else tensor.cpu().double()
+        moved.append(part if tensor.requires_grad else part.detach())
+    return moved
