@@ -113,6 +113,9 @@ def main():
     parser.add_argument("learners", nargs="*", default=list(LEARNERS))
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    if unknown := set(arguments.learners) - LEARNERS.keys():
+        parser.error(f"no learner {min(unknown)!r}; choose from {', '.join(LEARNERS)}")
+    print("targets under the shield: 0 violations, and a final return above the random policy's")
     torch.set_num_threads(1)
     multiprocessing.set_forkserver_preload(["sb3_contrib", "numba"])  # or each worker loads them
     for task in ("cliff", "ball"):

@@ -31,6 +31,8 @@ def wrap(env: Any, constraints: Any, **options: Any) -> CostFromInfo | VectorCos
 
 def costly(step: sk.Step) -> bool:
     """A `violation` function: whether the step's cost is above zero, or is NaN."""
+    if "cost" not in step.info:
+        raise sk.ComponentError("costly found no info['cost']; use it with six_values.wrap")
     return not (numbers(step.info["cost"], None, "the cost") <= 0).all()
 
 

@@ -40,9 +40,20 @@ def test_the_cost_survives_and_is_the_violation_signal():
     assert env.step(state, values=values)[5]["shield"]["action"] == (state + 1) % 4
 
 
-def test_an_episodes_last_cost_counts_in_a_vector():
+class FinalInfoByRow(gym.vector.VectorWrapper):
+    """Keeps the last infos in an array of dicts, as Gymnasium did before 1.0."""
+
+    def step(self, actions):
+        *rest, infos = self.env.step(actions)
+        if "final_info" in infos:
+            infos["final_info"] = np.array([{} if end else None for end in infos["_final_info"]])
+        return *rest, infos
+
+
+@pytest.mark.parametrize("infos", [gym.vector.VectorWrapper, FinalInfoByRow])
+def test_an_episodes_last_cost_counts_in_a_vector(infos):
     vector = SyncVectorEnv([Levers] * 3, autoreset_mode=AutoresetMode.SAME_STEP)
-    envs = six_values.wrap(CostlyVector(vector), [hot_lever()], violation=six_values.costly)
+    envs = six_values.wrap(infos(CostlyVector(vector)), [hot_lever()], violation=six_values.costly)
     states, _ = envs.reset(seed=0)
     for _ in range(20):
         states, _, costs, _, _, infos = envs.step(states)
@@ -53,6 +64,8 @@ def test_an_episodes_last_cost_counts_in_a_vector():
 
 def test_an_unknown_cost_is_a_violation_and_five_values_are_refused():
     assert six_values.costly(sk.Step(*[None] * 6, {"cost": np.nan}))
+    with pytest.raises(sk.ComponentError, match="six_values.wrap"):
+        six_values.costly(sk.Step(*[None] * 6, {}))
     env = six_values.wrap(Levers(), [hot_lever()])
     env.reset(seed=0)
     with pytest.raises(sk.InvalidInput, match="5 values.*use sk.wrap"):
