@@ -1,9 +1,9 @@
 """The audit log: its options, and the tools that read it."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from shieldkit.audit.options import Audit
-from shieldkit.hookspecs import resolved
+from shieldkit.lazy import lazy_names
 
 if TYPE_CHECKING:
     from shieldkit.audit.changes import Change, Replay
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from shieldkit.audit.page.rendering import report
     from shieldkit.audit.reading import Damage, Log, schema
     from shieldkit.audit.replaying import replay
+    from shieldkit.audit.setups import logged_config
     from shieldkit.audit.summarizing import Summary, summary
 
 # Loaded on first use: `import shieldkit` comes through here.
@@ -22,6 +23,7 @@ _LAZY = {
     "Replay": "changes",
     "Summary": "summarizing",
     "explain": "explaining",
+    "logged_config": "setups",
     "replay": "replaying",
     "report": "page.rendering",
     "schema": "reading",
@@ -37,6 +39,7 @@ __all__ = [
     "Replay",
     "Summary",
     "explain",
+    "logged_config",
     "replay",
     "report",
     "schema",
@@ -44,8 +47,4 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _LAZY:
-            raise AttributeError(f"module 'shieldkit.audit' has no attribute {name!r}")
-        return resolved(f"shieldkit.audit.{_LAZY[name]}:{name}")
+    __getattr__, __dir__ = lazy_names(__name__, _LAZY)

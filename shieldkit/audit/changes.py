@@ -41,6 +41,8 @@ class Replay:
         replaced_differently: Those still blocked, but with another action or status.
         blocked_by, allowed_by: The first two, by the constraints that block or used to.
         skipped: The logged steps that could not be decided again, by reason.
+        allowed_if_unchanged: The steps that were skipped for want of a constraint's state, and
+            would be newly allowed if the constraints that keep state cost what the log says.
         violations: The real violations in the log.
         violations_blocked: Those at whose step the config would have executed something else.
         complete: Whether every decision of every run was logged, read and decided again.
@@ -55,6 +57,7 @@ class Replay:
     blocked_by: dict[str, int] = field(default_factory=dict)
     allowed_by: dict[str, int] = field(default_factory=dict)
     skipped: dict[str, int] = field(default_factory=dict)
+    allowed_if_unchanged: int = 0
     violations: int = 0
     violations_blocked: int = 0
     complete: bool = True

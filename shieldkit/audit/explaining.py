@@ -11,6 +11,7 @@ from shieldkit.audit.encoding import Record
 from shieldkit.audit.finding import Source, named
 from shieldkit.audit.reading import Damage, Log, Progress
 from shieldkit.audit.selection import Selection
+from shieldkit.audit.setups import described
 from shieldkit.audit.wording import brief, mapping, moment, place, verdict
 from shieldkit.cli.output import printable
 from shieldkit.errors import AuditError, InvalidInput
@@ -42,6 +43,7 @@ class Explanation:
         file, line: Where the record is.
         damage: The damaged lines that were met on the way.
         cut: Whether the step's decision may be in a part of the log that was not read.
+        constraints: What each constraint was as the run began, by name.
     """
 
     record: Record
@@ -50,6 +52,7 @@ class Explanation:
     aftermath: list[Record] = field(default_factory=list)
     damage: Damage = field(default_factory=Damage)
     cut: bool = False
+    constraints: dict[str, str] = field(default_factory=dict)
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self) | {"text": str(self)}
@@ -63,7 +66,7 @@ class Explanation:
         yield f"({self.file} line {self.line})"
         yield ""
         if record["event"] in _DECISIONS:
-            yield from _decision(record)
+            yield from _decision(record, self.constraints)
         elif self.cut:
             yield "This step's decision is not here. Look in an earlier file, or on a damaged line."
         else:
@@ -123,6 +126,8 @@ def explain(
         selection.require_known(records)
         raise AuditError(_none_found(records, selection.given() | {"line": line, "step": step}))
     found.damage, found.cut = records.damage, _is_cut(records, found.record)
+    if start := records.starts.get(found.record["run"]):
+        found.constraints = described(start)
     return found
 
 
@@ -139,7 +144,7 @@ def aftermath(event: Record) -> str:
     ).format_map(told)
 
 
-def _decision(record: Record) -> Iterator[str]:
+def _decision(record: Record, constraints: dict[str, str]) -> Iterator[str]:
     yield f"At observation {brief(record['observation'])}"
     yield f"the policy proposed {brief(record['proposed'])}."
     shadow = "would_execute" in record
@@ -159,6 +164,10 @@ def _decision(record: Record) -> Iterator[str]:
             said = "blocks" if name in blocking else "allows"
             why = f": {details[name]}" if name in details else ""
             yield f"  {name:{names}}  {cost:>{numbers}}  {said}{why}"
+    if known := [name for name in blocking if name in constraints]:
+        yield ""
+        yield "What blocked it, as set up when the run began:"
+        yield from (f"  {name}: {constraints[name]}" for name in known)
     labels = {
         "scores": "The replacement's risk scores",
         "multipliers": "The projector's multipliers",

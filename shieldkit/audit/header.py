@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from functools import cache
 from importlib.metadata import version
-from numbers import Integral
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
 from shieldkit.audit.encoding import Record, describe_space, plain
-from shieldkit.constraint import offers
+from shieldkit.constraint import Constraint, offers
 from shieldkit.pipeline.parts import Parts
 
 if TYPE_CHECKING:
     from shieldkit.pipeline.release import Gate
+
+_MOST_NUMBERS = 16  # in one setting
 
 
 def describe_shield(parts: Parts, gate: Gate, env: Any, metadata: Any) -> Record:
@@ -28,6 +31,7 @@ def describe_shield(parts: Parts, gate: Gate, env: Any, metadata: Any) -> Record
             "class": type(check.constraint).__name__,
             "stateful": check.states is not None,
             "observes": offers(check.constraint, "observe"),
+            "settings": _settings(check.constraint),
         }
         for check in parts.checks
     ]
@@ -49,6 +53,24 @@ def describe_shield(parts: Parts, gate: Gate, env: Any, metadata: Any) -> Record
     }
     described: Record = plain(header)
     return described
+
+
+def _settings(constraint: Constraint) -> dict[str, Any]:
+    """Return the public attributes that are a few numbers. Text might be anything, so it is not."""
+    return {
+        key: value
+        for key, value in vars(constraint).items()
+        if not key.startswith("_") and _is_few_numbers(value)
+    }
+
+
+def _is_few_numbers(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "fiu" and 0 < value.size <= _MOST_NUMBERS
+    items = value if isinstance(value, list | tuple) else [value]
+    return 0 < len(items) <= _MOST_NUMBERS and all(
+        isinstance(item, Real) and not isinstance(item, bool) for item in items
+    )
 
 
 def _grid(env: Any, space: spaces.Space[Any]) -> tuple[int, ...] | None:

@@ -6,24 +6,30 @@ constraint's state follows the action that was really executed, whatever the new
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from math import nan
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from shieldkit.audit.changes import Change, Replay
-from shieldkit.audit.encoding import STATUSES, Record, describe_space, plain
+from shieldkit.audit.encoding import STATUSES, Record, plain
 from shieldkit.audit.finding import Source
 from shieldkit.audit.observations import NotWhole
 from shieldkit.audit.reading import Log, Progress
+from shieldkit.audit.spaces import GIVE_ENV, LoggedSpaces, require_spaces
 from shieldkit.audit.steps import MISFITS, LoggedStep, rebuilt_outcome, rebuilt_step
 from shieldkit.audit.wording import mapping, verdict
+from shieldkit.config import ShieldConfig, read_toml
 from shieldkit.constraint import offers
 from shieldkit.decision import Decision
-from shieldkit.errors import AuditError, ComponentError, InvalidInput, ShieldWarning
+from shieldkit.errors import ComponentError, ConfigError, InvalidInput, ShieldWarning
 from shieldkit.pipeline.inputs import Case
 from shieldkit.wrappers import wrap
 
@@ -37,7 +43,7 @@ _CLOSE = {"rtol": 1e-6, "atol": 1e-9}
 def replay(
     log: Source,
     config: Any,
-    env: Any,
+    env: Any = None,
     *,
     run: str | None = None,
     top: int | None = 10,
@@ -49,18 +55,31 @@ def replay(
     Args:
         log: Files, folders or gzip files.
         config: The new shield, as `wrap` takes it: a TOML file, a `ShieldConfig` or constraints.
-        env: An environment like the logged one, for its spaces and for constraints to read.
+        env: An environment like the logged one, for constraints that read from it. Without one,
+            the spaces are those of the log's first run.
         run: Only this run: the start of its id, or `"last"`.
         top: How many changes of each kind to list. None lists all.
         progress: Called now and then with the fraction that has been read.
         **options: Options of `wrap`, such as `fallback`.
     """
-    records = Log(log, run, progress)
-    # In shadow mode a shield gives its verdict, and then lets state follow what it was handed.
-    wrapped = wrap(env, config, **options | {"audit": None, "shadow": True})
+    if isinstance(config, str | os.PathLike):
+        tables = read_toml(Path(config))
+        tables.pop("violation", None)  # nothing is stepped, so its module need not be at hand
+        config = ShieldConfig(tables, Path(config))
+    source = Log(log, run, progress)
+    records = iter(source)
+    first = next(records)
+    where = LoggedSpaces(first) if env is None else env
+    try:
+        # In shadow mode a shield gives its verdict, and then lets state follow what it was handed.
+        wrapped = wrap(where, config, **options | {"audit": None, "shadow": True})
+    except (ConfigError, ComponentError) as error:
+        if env is None:
+            raise type(error)(f"{error}. If it reads the environment, {GIVE_ENV}") from error
+        raise
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ShieldWarning)  # each shows as a change, with its error
-        return _Replayer(records, wrapped, top).run()
+        return _Replayer(source, wrapped, top).run(chain([first], records))
 
 
 @dataclass(slots=True)
@@ -84,7 +103,7 @@ class _Replayer:
         self._env_id = getattr(wrapped.env.spec, "id", None)
         self._masked = wrapped._recipe.env_mask
         stateful = [c for c in shield.constraints if c.initial_state() is not None]
-        self._stateful = bool(stateful)
+        self._stateful = frozenset(constraint.name for constraint in stateful)
         self._observes = any(offers(constraint, "observe") for constraint in stateful)
         self._tracks: dict[tuple[str, int], _Track] = {}
         self._guessed = self._strayed = False
@@ -93,11 +112,11 @@ class _Replayer:
         self._skipped: Counter[str] = Counter()
         self._result = Replay()
 
-    def run(self) -> Replay:
-        for record in self._log:
+    def run(self, records: Iterable[Record]) -> Replay:
+        for record in records:
             event = record["event"]
             if event == "start":
-                self._require_spaces(record)
+                require_spaces(record, self._shield)
             elif event in ("step", "intervention"):
                 self._read_decision(record)
             elif event in ("outcome", "violation"):
@@ -130,10 +149,25 @@ class _Replayer:
         if self._stateful and not track.expects(record):
             if record["step"]:
                 self._skipped[_NO_HISTORY] += 1
+                self._result.allowed_if_unchanged += self._would_pass(step, track.row)
                 return
             self._shield.reset([track.row])
         track.episode, track.waiting = record["episode"], step
         track.next_step = record["step"] + (step.executed is not None)
+
+    def _would_pass(self, step: LoggedStep, row: int) -> bool:
+        """Return whether a blocked step now passes. Stateful constraints keep their logged cost."""
+        logged = mapping(step.record.get("costs"))
+        if step.record["status"] == "passed" or not self._stateful <= logged.keys():
+            return False
+        try:
+            costs = self._shield.filter(
+                step.observation, step.proposed, commit=False, row=row, **step.options
+            ).costs | {name: float(logged[name]) for name in self._stateful}
+        except MISFITS:
+            return False
+        asked = all(constraint.name in costs for constraint in self._shield.constraints)
+        return asked and all(cost <= 0 for cost in costs.values())
 
     def _find_outcome(self, track: _Track, following: LoggedStep) -> None:
         """Deal with a waiting step that was executed, and has no outcome in the log."""
@@ -176,7 +210,7 @@ class _Replayer:
             return
         shield, record = self._shield, step.record
         row = track.row if self._stateful else None
-        commit = self._stateful and record["proposed"] == record["executed"]
+        commit = bool(self._stateful) and record["proposed"] == record["executed"]
         try:
             decision = shield.filter(
                 step.observation, step.proposed, commit=commit, row=row, **step.options
@@ -240,16 +274,6 @@ class _Replayer:
             )
             result.changes.append(change)
 
-    def _require_spaces(self, start: Record) -> None:
-        for key in ("observation_space", "action_space"):
-            space = getattr(self._shield, key)
-            if _layout(start[key]) != _layout(describe_space(space)):
-                raise AuditError(
-                    f"run {start['run']} was logged in {start.get('env_id') or 'an environment'} "
-                    f"with another {key.replace('_', ' ')} than {space}; replay it in that "
-                    "environment, or choose another run"
-                )
-
     def _finished(self) -> Replay:
         result, starts = self._result, self._log.starts
         runs = {run for run, _ in self._tracks} | starts.keys()
@@ -272,6 +296,12 @@ class _Replayer:
         }
         result.notes = [note for note, applies in notes.items() if applies]
         result.notes += [f"{n:,} step(s) were skipped: {why}." for why, n in result.skipped.items()]
+        if result.allowed_if_unchanged:
+            result.notes.append(
+                f"{result.allowed_if_unchanged:,} of the skipped steps would be newly allowed, "
+                f"going by the logged costs of {', '.join(map(repr, sorted(self._stateful)))}. "
+                "That holds if you have changed no constraint that keeps state."
+            )
         return result
 
 
@@ -292,12 +322,3 @@ def _side(status: str, action: Any, reasons: Any, error: Any) -> dict[str, Any]:
         {"status": status, "action": action, "reasons": reasons, "error": error}
     )
     return side
-
-
-def _layout(space: Any) -> Any:
-    """Return what two described spaces must share for values to pass from one to the other."""
-    space = mapping(space)
-    parts = space.get("spaces")
-    nested = enumerate(parts) if isinstance(parts, list) else mapping(parts).items()
-    sizes = [space.get(key) for key in ("type", "shape", "n", "nvec", "start")]
-    return sizes, {key: _layout(part) for key, part in nested}

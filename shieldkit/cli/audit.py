@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,7 +13,7 @@ import typer
 
 from shieldkit import audit as tools
 from shieldkit.audit.wording import brief, moment, percent, place
-from shieldkit.cli.arguments import AsJson, EnvArguments, EnvId, make_env
+from shieldkit.cli.arguments import AsJson, EnvArguments, make_env
 from shieldkit.cli.output import print_json, print_table, printable, progress
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def summary(
     as_json: AsJson = False,
     **filters: Any,
 ) -> None:
-    """Counts and rates by constraint, status, environment, run and episode."""
+    """Counts and rates by constraint, run and episode."""
     with _reading() as advance:
         result = tools.summary(logs, top=top, progress=advance, **filters)
     _warn_of(result.damage)
@@ -87,10 +87,20 @@ def explain(
 
 
 @audit.command()
+def config(logs: Logs, run: Run = "last") -> None:
+    """Print a run's config as TOML, to change and replay."""
+    with _reading() as advance:
+        text = tools.logged_config(logs, run=run or "last", progress=advance)
+    print(text, end="")
+
+
+@audit.command()
 def replay(
     logs: Logs,
     config: Annotated[Path, typer.Option(help="The new shield's TOML file.")],
-    env_id: EnvId,
+    env_id: Annotated[
+        str | None, typer.Option("--env", help="A Gymnasium id, for constraints that read from it.")
+    ] = None,
     env_arguments: EnvArguments = None,
     run: Run = None,
     top: Top = 10,
@@ -99,8 +109,11 @@ def replay(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Decide the logged steps again, and show what would be newly blocked or allowed."""
-    with closing(make_env(env_id, env_arguments)) as env, _reading() as advance:
+    """Show what another config would newly block or allow."""
+    if env_arguments and env_id is None:
+        raise typer.BadParameter("--env-arg needs --env")
+    with ExitStack() as stack, _reading() as advance:
+        env = None if env_id is None else stack.enter_context(make_env(env_id, env_arguments))
         result = tools.replay(logs, config, env, run=run, top=top, progress=advance)
     _warn_of(result.damage)
     if as_json:
@@ -189,6 +202,11 @@ def _print_replay(result: Replay) -> None:
         ["newly allowed", result.newly_allowed, by(result.allowed_by)],
         ["replaced differently", result.replaced_differently, ""],
     ]
+    if result.skipped:
+        passing = f"{result.allowed_if_unchanged:,} of them newly allowed; see below"
+        rows.append(
+            ["skipped", sum(result.skipped.values()), passing * bool(result.allowed_if_unchanged)]
+        )
     if result.violations:
         blocked = f"{result.violations_blocked:,} at a step where something else is now executed"
         rows.append(["real violations", result.violations, blocked])

@@ -16,7 +16,7 @@ name = "cliff\\u001b[2J"
 hazards = [[3, 1]]
 grid = { shape = [4, 12], moves = [[-1, 0], [0, 1], [1, 0], [0, -1]] }
 """
-REPLAY = "replay audit.jsonl --config new.toml --env CliffWalking-v1"
+REPLAY = "replay audit.jsonl --config new.toml"
 
 
 @pytest.fixture
@@ -51,6 +51,19 @@ def test_replay(run, log):
     assert "real violations 1 1 at a step" in words
     assert json.loads(run(f"{REPLAY} --json --check", status=1).out)["changed"] == 1
     assert log.read_bytes() == FIXTURE.read_bytes()
+
+
+def test_a_log_alone_is_enough_to_try_a_looser_rule(run, log):
+    log.unlink()
+    Path("harm.py").write_text("fell = lambda step: step.reward == -100")
+    Path("new.toml").write_text(f'violation = "harm:fell"{CLIFF}min_distance = 2\n')
+    assert main(["run", "new.toml", "--env", "CliffWalking-v1", "--steps", "200"]) == 0
+    Path("harm.py").unlink()
+    assert "min_distance = 2" in run("explain audit.jsonl").out
+    Path("new.toml").write_text(text := run("config audit.jsonl").out)
+    assert json.loads(run(f"{REPLAY} --json").out)["changed"] == 0
+    Path("new.toml").write_text(text.replace("min_distance = 2", "min_distance = 1"))
+    assert json.loads(run(f"{REPLAY} --json").out)["newly_allowed"] > 0
 
 
 def test_report_and_schema(run):

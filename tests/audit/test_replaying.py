@@ -90,7 +90,7 @@ def assert_unchanged(log, constraints, env, **options):
 def test_the_same_config_changes_nothing(log, env_id, constraints, shadow):
     options = {"fallback": "least_unsafe", "shadow": shadow}
     drive(gym.make(env_id, max_episode_steps=40), constraints, log, 150, seed=5, **options)
-    assert_unchanged(log, constraints, gym.make(env_id), **options)
+    assert_unchanged(log, constraints, None, **options)
 
 
 @pytest.mark.parametrize("mode", [*gym.vector.AutoresetMode][:2])
@@ -127,7 +127,7 @@ def test_values_metrics_dtypes_images_and_refusals_come_back(tmp_path):
                 shield.filter(observation, actions.sample(), **extra)
             with pytest.raises(sk.NotANumber):
                 shield.filter(observation, [np.nan, 0])
-        assert_unchanged(log, limit, Spaces(space, actions))
+        assert_unchanged(log, limit, None)
 
 
 def test_a_changed_rule_shows_what_is_newly_blocked_and_allowed(log):
@@ -184,6 +184,44 @@ def test_a_log_of_interventions_only_says_so_and_guesses_no_state(log):
     assert result.replayed + sum(result.skipped.values()) == logged > result.replayed
     assert "interventions only" in result.notes[0]
     assert audit.replay(log, [], cliff()).newly_allowed == logged
+
+
+def test_a_looser_rule_beside_a_stateful_one_is_judged_without_the_passes(tmp_path):
+    def shield(at_most):
+        return [sk.limit(lambda o, a: o[2] * a[0], at_most=at_most, name="power"), ActionRate(2.5)]
+
+    results = []
+    for every_step in (True, False):
+        log = tmp_path / f"{every_step}.jsonl"
+        drive(gym.make("Pendulum-v1", max_episode_steps=50), shield(1), log, 150, every_step)
+        results.append(audit.replay(log, shield(3)))
+        assert audit.replay(log, shield(1)).allowed_if_unchanged == 0
+    whole, partial = results
+    assert whole.complete and whole.allowed_if_unchanged == 0
+    assert partial.newly_allowed + partial.allowed_if_unchanged == whole.newly_allowed
+    assert 5 < partial.allowed_if_unchanged < sum(partial.skipped.values())
+    assert "logged costs of 'action_rate'" in partial.notes[-1]
+    # The log says nothing of a constraint that the run did not have.
+    assert audit.replay(log, [ActionRate(2.5, name="new")]).allowed_if_unchanged == 0
+
+
+def test_the_environment_is_asked_for_where_the_log_cannot_stand_in(log):
+    drive(cliff(), [EDGE], log, 5)
+    reading = sk.ShieldConfig({"constraints": [{"type": "reachability", "unsafe_reward": -100}]})
+    with pytest.raises(sk.ConfigError, match="no transition table.*with --env"):
+        audit.replay(log, reading)
+    assert audit.replay(log, reading, cliff()).replayed == 5
+
+    start, *rest = log.read_text().splitlines(keepends=True)
+    huge = '"shape":[99999,99999],"dtype":"float32","low":0,"high":1'
+    for first, why in [
+        ("", "does not begin with its spaces"),
+        (start.replace('"n":48', '"repr":"Graph"'), "cannot be rebuilt"),
+        (start.replace('"n":48', huge), "more than 67,108,864 elements"),
+    ]:
+        log.write_text("".join([first, *rest]))
+        with pytest.raises(sk.AuditError, match=f"{why}.*with --env"):
+            audit.replay(log, [EDGE])
 
 
 def test_a_lost_line_skips_the_rest_of_its_episode(log):
