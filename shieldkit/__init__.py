@@ -1,6 +1,6 @@
 """A runtime safety shield between any policy and any Gymnasium environment."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from shieldkit import envs
 from shieldkit.audit.options import Audit
@@ -18,7 +18,8 @@ from shieldkit.errors import (
     UnsafeSetup,
 )
 from shieldkit.guard import Guard
-from shieldkit.hookspecs import Factory, hookimpl, resolved
+from shieldkit.hookspecs import Factory, hookimpl
+from shieldkit.lazy import lazy_names
 from shieldkit.pipeline.problem import Problem, SingleProblem
 from shieldkit.projector import Projection, Projector, RiskScorer
 from shieldkit.rules import allow, limit
@@ -41,8 +42,10 @@ _LAZY = {
     "ShieldConfig": "config",
     "Transitions": "transitions",
     "check": "checking",
+    "checking": "checking",
     "load_config": "config",
     "record": "recording",
+    "testing": "testing",
 }
 
 __all__ = [
@@ -93,8 +96,6 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _LAZY:
-            raise AttributeError(f"module 'shieldkit' has no attribute {name!r}")
-        return resolved(f"shieldkit.{_LAZY[name]}:{name}")
+    __getattr__, __dir__ = lazy_names(
+        __name__, _LAZY, "the built-in constraints, projectors and scorers are in shieldkit_plugins"
+    )

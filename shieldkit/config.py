@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 import os
 import re
 import tomllib
@@ -15,8 +17,9 @@ from pydantic import BeforeValidator, Field, StrictBool, ValidationInfo
 from shieldkit import registry
 from shieldkit.audit.config import AuditConfig
 from shieldkit.errors import ConfigError, suggest
-from shieldkit.hookspecs import Factory, resolved
-from shieldkit.options import Config, Function, import_option, validate
+from shieldkit.hookspecs import Factory
+from shieldkit.imports import import_object
+from shieldkit.options import Config, Function, import_option, keys_of, options_of, validate
 from shieldkit.spaces.numbers import show
 
 FORMAT = 1
@@ -139,18 +142,36 @@ class ShieldConfig:
         if name is not None and not (isinstance(name, str) and name.strip()):
             raise ConfigError(f"{where}name must be text, and not empty; received {show(name)}")
         try:
-            factory = registry.find(kind, chosen.strip(), extra)
-            model = resolved(factory.config) or Config
+            if ":" in chosen:
+                factory = self._imported(chosen.strip(), options, renamed=name is not None)
+            else:
+                factory = registry.find(kind, chosen.strip(), extra)
+            model = options_of(factory)
         except ConfigError as error:
             raise ConfigError(f"{where}{error}") from None
-        except (ImportError, AttributeError) as error:
+        except (ImportError, AttributeError, ValueError) as error:
             raise ConfigError(f"{where}cannot load {chosen!r}: {error}") from error
-        for key in options.keys() & _File.model_fields.keys() - model.model_fields.keys():
+        for key in options.keys() & _File.model_fields.keys() - keys_of(model).keys():
             raise ConfigError(f"{where}{key!r} belongs above the first [table] of the file")
-        if name is not None and "name" in model.model_fields:
+        if name is not None and "name" in keys_of(model):
             options["name"] = name
         valid = validate(model, options, self._folder, where)
-        return _Choice(where, factory, dict(valid), name and name.strip())
+        keywords = copy.deepcopy(options) if factory.config is None else dict(valid)
+        return _Choice(where, factory, keywords, name and name.strip())
+
+    def _imported(self, reference: str, options: dict[str, Any], renamed: bool) -> Factory:
+        """Return a factory for a class, a function that makes a component, or a ready one."""
+        value = import_object(reference, self._folder)
+        if not callable(value):
+            return Factory(reference, lambda: copy.copy(value) if renamed else value)
+        if inspect.isfunction(value) and not options:
+            parameters = inspect.signature(value).parameters.values()
+            if sum(p.default is p.empty and p.name != "env" for p in parameters) == 2:
+                raise ConfigError(
+                    f"{reference!r} looks like a rule; write type = 'allow' or 'limit', and "
+                    f"function = {reference!r}"
+                )
+        return Factory(reference, value)
 
 
 def load_config(path: str | os.PathLike[str], plugins: Iterable[object] = ()) -> ShieldConfig:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+import inspect
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shieldkit.decision import Decision, Decisions
@@ -52,15 +53,34 @@ def blame(component: str, error: Exception) -> ComponentError:
     """Return the error that names `component` as the source of `error`, chained to it."""
     if isinstance(error, ComponentError):
         return error
-    blamed = ComponentError(f"{component} raised {type(error).__name__}: {error}")
+    text = f"{component} raised {type(error).__name__}: {error}"
+    if isinstance(error, AttributeError) and hasattr(error.obj, "_fields"):  # such as a `Step`
+        text += f"; {suggest(str(error.name), error.obj._fields)}"
+    blamed = ComponentError(text)
     blamed.__cause__ = error
     return blamed
+
+
+def require_arguments(function: Callable[..., Any], component: str, *arguments: str) -> None:
+    """Raise now if `function` cannot take these arguments, and not at the first step."""
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return  # compiled functions may not say
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        raise ConfigError(
+            f"{component} takes ({', '.join(signature.parameters)}), but is called with "
+            f"({', '.join(arguments)})"
+        ) from None
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:
     """Return the end of a message about a misspelt name: the nearest valid one, or them all."""
     names = sorted(valid)
-    nearest = difflib.get_close_matches(word.lower(), names, n=1)
+    lowered = {name.lower(): name for name in names}
+    nearest = difflib.get_close_matches(word.lower(), lowered, n=1)
     if nearest:
-        return f"did you mean {nearest[0]!r}?"
+        return f"did you mean {lowered[nearest[0]]!r}?"
     return f"choose from {', '.join(names)}" if names else "none is available"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import pluggy
 
-from shieldkit.errors import ShieldError, blame
+from shieldkit.errors import ConfigError, ShieldError, blame
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -35,12 +35,25 @@ class Factory:
         name: The `type` by which a config selects it.
         build: Called with the config's fields as keywords, and with `env` if it has a parameter of
             that name. Returns the component.
-        config: A pydantic model of the options, best an `sk.Config`. None if there are none.
+        config: A pydantic model of the options, best an `sk.Config`. With None, the options are
+            `build`'s parameters, and their values are passed on as the config has them.
     """
 
     name: str
     build: Callable[..., Any] | str
     config: type[BaseModel] | str | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.build, str) or callable(self.build)):
+            raise ConfigError(
+                f"factory {self.name!r} needs the class, or a function that makes one; received an "
+                f"instance of {type(self.build).__name__}"
+            )
+        if not (isinstance(self.config, str | None) or hasattr(self.config, "model_fields")):
+            raise ConfigError(
+                f"factory {self.name!r} needs an sk.Config class as its third argument, as in "
+                "sk.Factory(name, build, config)"
+            )
 
     def create(self, options: Mapping[str, Any], env: Any) -> Any:
         """Make the component from options that are already valid."""

@@ -16,8 +16,18 @@ _SHARED = {*sys.stdlib_module_names, "__main__", "shieldkit"}
 
 
 def import_callable(reference: str, folder: Path) -> Any:
-    """Return the callable named `module:attribute`. A module in `folder` is tried first."""
+    """As `import_object`, for something that will be called."""
+    value = import_object(reference, folder)
+    if not callable(value):
+        raise ConfigError(f"{reference!r} is not callable")
+    return value
+
+
+def import_object(reference: str, folder: Path) -> Any:
+    """Return what `module:attribute` names. A module in `folder` is tried first."""
     module_name, colon, path = (part.strip() for part in reference.partition(":"))
+    if module_name.partition(" ")[0] == "lambda":
+        raise ConfigError(f"{reference!r} is code; put it in a module, and write 'module:function'")
     if not (module_name and colon and path):
         raise ConfigError(f"{reference!r} must have the form 'module:attribute'")
     if module_name.endswith(".py"):
@@ -25,16 +35,15 @@ def import_callable(reference: str, folder: Path) -> Any:
     try:
         value: Any = _import(module_name, folder)
     except Exception as error:
-        raise ConfigError(
-            f"cannot import {module_name!r}: {type(error).__name__}: {error}"
-        ) from error
+        why = f"{type(error).__name__}: {error}"
+        if isinstance(error, ModuleNotFoundError) and error.name == module_name:
+            why = f"it is neither in {folder} nor installed"
+        raise ConfigError(f"cannot import {module_name!r}: {why}") from error
     for attribute in path.split("."):
         if not hasattr(value, attribute):
             public = [name for name in dir(value) if not name.startswith("_")]
             raise ConfigError(f"{reference!r} does not exist; {suggest(attribute, public)}")
         value = getattr(value, attribute)
-    if not callable(value):
-        raise ConfigError(f"{reference!r} is not callable")
     return value
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args
@@ -11,11 +12,14 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     ValidationError,
     ValidationInfo,
+    create_model,
 )
 
 from shieldkit.errors import ConfigError, suggest
+from shieldkit.hookspecs import Factory, resolved
 from shieldkit.imports import import_callable
 from shieldkit.spaces.numbers import show
 
@@ -43,10 +47,33 @@ Function = Annotated[Callable[..., Any], BeforeValidator(import_option)]
 ConfigPath = Annotated[Path, AfterValidator(lambda path, info: _folder(info) / path.expanduser())]
 
 
+def options_of(factory: Factory) -> type[BaseModel]:
+    """Return the model of a factory's options: its own, or else one made from its parameters."""
+    if factory.config is not None:
+        own: type[BaseModel] = resolved(factory.config)
+        return own
+    build = resolved(factory.build)
+    parameters = inspect.signature(build).parameters.values()
+    fields: dict[str, Any] = {
+        # By alias, since a parameter may have a name that pydantic keeps for itself.
+        f"option_{p.name}": (Any, Field(... if p.default is p.empty else p.default, alias=p.name))
+        for p in parameters
+        if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name != "env"
+    }
+    open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    settings = ConfigDict(extra="allow" if open_ended else "forbid")
+    return create_model("Options", __config__=settings, __doc__=build.__doc__, **fields)
+
+
+def keys_of(model: type[BaseModel]) -> dict[str, Any]:
+    """Return a model's fields by the keys that a config writes."""
+    return {field.alias or name: field for name, field in model.model_fields.items()}
+
+
 def validate(model: type[Model], data: Mapping[str, Any], folder: Path, where: str = "") -> Model:
     """Validate options, or raise a one-line `ConfigError` that begins with `where`."""
     # Checked here, since a plugin's model may ignore unknown keys, and a typo would then be silent.
-    valid = [field.alias or name for name, field in model.model_fields.items()]
+    valid = keys_of(model)
     if model.model_config.get("extra") != "allow":
         for key in data:
             if key not in valid:

@@ -16,7 +16,7 @@ import pluggy
 
 from shieldkit import hookspecs
 from shieldkit.errors import ConfigError, suggest
-from shieldkit.hookspecs import Factory
+from shieldkit.hookspecs import Factory, resolved
 
 GROUP = "shieldkit"
 HOOKS = {
@@ -24,6 +24,7 @@ HOOKS = {
     "projector": "shieldkit_projectors",
     "scorer": "shieldkit_risk_scorers",
 }
+_GIVEN = "this program"
 
 
 @dataclass
@@ -41,8 +42,7 @@ class Plugin:
 def plugins(extra: Iterable[object] = ()) -> Iterator[Plugin]:
     """Yield the built-in plugins, then the objects in `extra`, then those that are installed."""
     yield from _built_in()
-    for source in extra:
-        yield _load(getattr(source, "__name__", type(source).__name__), "this program", source)
+    yield from map(_load_given, extra)
     for point in sorted(metadata.entry_points(group=GROUP), key=lambda point: point.name):
         if point.dist is None or point.dist.name != GROUP:
             yield _load_point(point)
@@ -54,17 +54,20 @@ def find(kind: str, name: str, extra: Iterable[object] = ()) -> Factory:
         if factory := plugin.factories.get(kind, {}).get(name):
             return factory
     loaded = list(plugins(extra))
-    offered = [(p.name, f) for p in loaded for f in p.factories.get(kind, {}).values()]
-    matches = [(owner, f) for owner, f in offered if name in (f.name, f"{owner}.{f.name}")]
+    offered = [(p, f) for p in loaded for f in p.factories.get(kind, {}).values()]
+    matches = [(p, f) for p, f in offered if name in (f.name, f"{p.name}.{f.name}")]
+    # What the program hands over still means the same once a plugin is installed, be it that one.
+    matches = [(p, f) for p, f in matches if p.origin == _GIVEN] or matches
     if len(matches) == 1:
         return matches[0][1]
     if matches:
-        choices = " or ".join(f"'{owner}.{factory.name}'" for owner, factory in matches)
+        choices = " or ".join(f"'{plugin.name}.{factory.name}'" for plugin, factory in matches)
         raise ConfigError(f"several plugins offer the {kind} {name!r}; write {choices}")
-    broken = "".join(f" (plugin {p.name!r} did not load: {p.error})" for p in loaded if p.error)
-    raise ConfigError(
-        f"unknown {kind} {name!r}; {suggest(name, {f.name for _, f in offered})}{broken}"
-    )
+    hint = suggest(name, {factory.name for _, factory in offered})
+    if not hint.endswith("?"):
+        hint += "; or install its plugin, or name a class as 'module:Class'"
+    broken = "".join(f"plugin {p.name!r} did not load: {p.error}; " for p in loaded if p.error)
+    raise ConfigError(f"unknown {kind} {name!r}; {broken}{hint}")
 
 
 @cache
@@ -78,6 +81,11 @@ def _built_in() -> tuple[Plugin, ...]:
     return tuple(_load_point(point) for point in points)
 
 
+def _load_given(source: object) -> Plugin:
+    name = source if isinstance(source, str) else getattr(source, "__name__", type(source).__name__)
+    return _load(name, _GIVEN, source)
+
+
 def _load_point(point: metadata.EntryPoint) -> Plugin:
     origin = "unknown" if point.dist is None else f"{point.dist.name} {point.dist.version}"
     return _load(point.name, origin, point)
@@ -88,11 +96,12 @@ def _load(name: str, origin: str, source: object) -> Plugin:
     manager = pluggy.PluginManager(GROUP)
     manager.add_hookspecs(hookspecs)
     try:
-        module = source.load() if isinstance(source, metadata.EntryPoint) else source
+        module = source.load() if isinstance(source, metadata.EntryPoint) else resolved(source)
         manager.register(module, name)
         _check_hooks(manager, module)
         for kind, hook in HOOKS.items():
-            factories = [f for result in getattr(manager.hook, hook)() for f in result]
+            results = getattr(manager.hook, hook)()
+            factories = [f for r in results for f in (r if isinstance(r, Iterable) else [r])]
             if not all(isinstance(factory, Factory) for factory in factories):
                 raise ConfigError(f"{hook} must return a list of sk.Factory")
             plugin.factories[kind] = {factory.name: factory for factory in factories}

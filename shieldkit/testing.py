@@ -11,13 +11,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
 from shieldkit.constraint import Constraint, Context, offers
 from shieldkit.decision import Status
 from shieldkit.differences import differentiate
-from shieldkit.errors import ComponentError, NoSafeAction, ShieldError
+from shieldkit.errors import ComponentError, NoSafeAction, ShieldError, blame
 from shieldkit.pipeline.checks import Check
 from shieldkit.pipeline.inputs import Batch
 from shieldkit.pipeline.problem import Problem
@@ -26,6 +27,7 @@ from shieldkit.shield import Shield
 from shieldkit.spaces import BoxActions, DiscreteActions, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
+from shieldkit.wrappers.recipe import single_spaces
 
 __all__ = ["CheckFailed", "check_constraint", "check_projector", "check_scorer"]
 
@@ -38,9 +40,10 @@ class CheckFailed(ShieldError, AssertionError):
 
 def check_constraint(
     constraint: Constraint,
-    observation_space: Space,
-    action_space: Space,
+    observation_space: Space | gym.Env[Any, Any],
+    action_space: Space | None = None,
     *,
+    ignores_action: bool = False,
     observations: Sequence[Any] | None = None,
     samples: int = 256,
     seed: int = 0,
@@ -48,10 +51,17 @@ def check_constraint(
     """Check a constraint's costs, its shortcuts, its safe action, and that it pickles.
 
     Costs must be numbers, the same when asked again, and independent of the batch's other rows.
-    Some sampled action must be allowed, and some blocked.
+    Some sampled action must be allowed, and some blocked. The action must matter, unless
+    `ignores_action` says that the constraint is a tripwire. An environment may be given in place
+    of the two spaces.
     """
     with _failing():
-        shield = Shield(observation_space, action_space, [constraint])
+        if isinstance(env := observation_space, spaces.Space):
+            if action_space is None:
+                raise CheckFailed("give the action space too, or an environment in place of both")
+            shield = Shield(env, action_space, [constraint])
+        else:
+            shield = Shield(*single_spaces(env), [constraint], env=env)
         sample = _Sample(shield, observations, samples, seed)
         seen, actions, rows = sample.observations, sample.actions, sample.rows
         # Take one step, so that any state is not merely the one that episodes start with.
@@ -64,7 +74,7 @@ def check_constraint(
         check = Check(shield.constraints[0], Context(shield._observations, shield._actions))
         check.states = shield._parts.checks[0].states
 
-        costs = check.worst(seen, actions, rows)
+        costs = _first_costs(check, sample)
         sample.require(~np.isnan(costs), "the cost is NaN")
         sample.agree(costs, check.worst(seen, actions, rows), "cost changes when asked again")
         alone = [check.worst(trees.take(seen, i), actions[i], i).item() for i in rows[:, None]]
@@ -87,7 +97,10 @@ def check_constraint(
             if check.states is not None:
                 check.constraint.state = check.states[index : index + 1].copy()
             action = check.actions.argument_one(trees.row(actions, index))
-            check.constraint.explain(trees.copy(trees.row(seen, index)), action)
+            try:
+                check.constraint.explain(trees.copy(trees.row(seen, index)), action)
+            except Exception as error:
+                raise blame("explain, which is given one observation,", error)  # noqa: B904
 
         twin = sample.pickled()._parts.checks[0]
         sample.agree(costs, twin.worst(twin.frame(seen, rows), actions, rows), "a copy disagrees")
@@ -95,6 +108,12 @@ def check_constraint(
             raise CheckFailed(
                 f"{check.label} {'allows' if costs[0] <= 0 else 'blocks'} all {len(costs)} samples;"
                 " a cost <= 0 means safe. If that is right, pass observations= near the boundary"
+            )
+        others = (check.worst(seen, np.roll(actions, n, axis=0), rows) for n in range(1, 33))
+        if not ignores_action and all(np.array_equal(costs, other) for other in others):
+            raise CheckFailed(
+                f"the cost of {check.label} does not depend on the action, so where it blocks one "
+                "it blocks all. Judge where the action leads, or pass ignores_action=True"
             )
 
 
@@ -235,6 +254,18 @@ class _Sample:
                 f"{complaint}, for observation {show(observation)} and action {show(action)}"
                 + (f": {told}" if told else "")
             )
+
+
+def _first_costs(check: Check, sample: _Sample) -> Array:
+    """Return the samples' costs. The likeliest reason to fail is a cost written for one row."""
+    try:
+        return check.worst(sample.observations, sample.actions, sample.rows)
+    except ComponentError as error:
+        shapes = trees.map_leaves(lambda leaf: str(leaf.shape), sample.observations)
+        raise CheckFailed(
+            f"{str(error).strip()}; cost is given batches, here observations of shape {shapes} and "
+            f"actions of shape {sample.actions.shape}"
+        ) from error
 
 
 def _check_linearization(check: Check, box: BoxActions, sample: _Sample) -> None:

@@ -20,6 +20,7 @@ EnvArguments = Annotated[
     list[str] | None,
     typer.Option("--env-arg", metavar="KEY=VALUE", help="An argument for gym.make; repeatable."),
 ]
+ConfigFile = Annotated[Path, typer.Argument(help="The shield's TOML file.")]
 Policy = Annotated[str, typer.Option(help="'random', a saved agent's file, or module:attribute.")]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds the environment and the policy.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -44,7 +45,14 @@ def load_policy(name: str, env: gym.Env[Any, Any], seed: int) -> Callable[[Any],
     if name == "random":
         return random_policy(env.action_space, seed)
     if Path(name).is_file() or ":" not in name:
-        return _saved_policy(Path(name))
+        saved = _saved_policy(Path(name))
+        for key in ("observation_space", "action_space"):
+            if (own := getattr(saved, key, None)) not in (None, getattr(env, key)):
+                raise ConfigError(
+                    f"the policy {name} has the {key.replace('_', ' ')} {own}, but the environment "
+                    f"has {getattr(env, key)}; give the --env and --env-arg it was trained with"
+                )
+        return saved
     policy = import_callable(name, Path.cwd())
     try:
         return policy() if isinstance(policy, type) else policy  # type: ignore[no-any-return]
@@ -53,6 +61,8 @@ def load_policy(name: str, env: gym.Env[Any, Any], seed: int) -> Callable[[Any],
 
 
 def _saved_policy(path: Path) -> Callable[[Any], Any]:
+    if path.suffix == ".py":
+        raise ConfigError(f"the policy {str(path)!r} is a module; write {path.stem}:FUNCTION")
     if not path.is_file():
         raise ConfigError(f"the policy {str(path)!r} is not 'random', a file or module:attribute")
     failure: ShieldError = ConfigError(f"no plugin can load the policy {path}")

@@ -9,7 +9,15 @@ from typing import Annotated
 import typer
 
 from shieldkit import checking
-from shieldkit.cli.arguments import AsJson, EnvArguments, EnvId, Seed, load_policy, make_env
+from shieldkit.cli.arguments import (
+    AsJson,
+    ConfigFile,
+    EnvArguments,
+    EnvId,
+    Seed,
+    load_policy,
+    make_env,
+)
 from shieldkit.cli.output import print_json, print_table, printable, progress
 from shieldkit.config import load_config
 from shieldkit.imports import import_callable
@@ -21,7 +29,7 @@ _LAST_STEPS = 20
 
 
 def check(
-    config: Annotated[Path, typer.Argument(help="The shield's TOML file.")],
+    config: ConfigFile,
     env_id: EnvId,
     env_arguments: EnvArguments = None,
     violation: Annotated[

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -21,10 +23,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            warnings.showwarning = _warn
             status = _app(arguments[0])(arguments, prog_name="shieldkit", standalone_mode=False)
     except typer.TyperException as error:
-        _say("error", getattr(error, "format_message", error.__str__)())
+        context = getattr(error, "ctx", None)
+        see = f" (see {context.command_path} --help)" if context else ""
+        _say("error", getattr(error, "format_message", error.__str__)() + see)
         return 2
     except BrokenPipeError:
         return 1  # the reader has gone, as with `| head`
@@ -50,10 +54,15 @@ def _app(wanted: str) -> typer.Typer:
             _say("warning", f"the command {name!r} did not load: {error}")
             continue
         if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name)
+            app.add_typer(command, name=name, short_help=_summary(command.info.help))
         else:
-            app.command(name)(command)
+            app.command(name, short_help=_summary(inspect.getdoc(command)))(command)
     return app
+
+
+def _summary(text: object) -> str | None:
+    """Return a help text's first line, which Typer would otherwise cut off in mid-sentence."""
+    return text.partition("\n")[0] if isinstance(text, str) else None
 
 
 def _show_version(asked: bool) -> None:
@@ -68,6 +77,10 @@ def _root(
     ] = False,
 ) -> None:
     """A runtime safety shield between any policy and any Gymnasium environment."""
+
+
+def _warn(message: object, *_: Any, **__: Any) -> None:
+    _say("warning", re.sub(r"\x1b\[\d+m(WARN: )?", "", str(message)))  # Gymnasium colours its own
 
 
 def _say(kind: str, message: object) -> None:

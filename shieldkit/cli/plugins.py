@@ -41,15 +41,17 @@ def plugins(as_json: AsJson = False) -> None:
 
 
 def _described(factory: Factory, plugin: registry.Plugin) -> dict[str, Any]:
+    from shieldkit.options import keys_of, options_of  # loads pydantic
+
     described = {"name": factory.name, "plugin": plugin.name, "from": plugin.origin}
     try:
-        model = resolved(factory.config)
-        summary = (model and model.__doc__) or resolved(factory.build).__doc__ or ""
+        model = options_of(factory)
+        summary = model.__doc__ or resolved(factory.build).__doc__ or ""
     except Exception as error:
         return described | {"summary": f"It does not load: {error}", "options": {}}
     options = {
         name: {"required": field.is_required()}
         | ({} if field.is_required() else {"default": field.get_default(call_default_factory=True)})
-        for name, field in (model.model_fields if model else {}).items()
+        for name, field in keys_of(model).items()
     }
     return described | {"summary": inspect.cleandoc(summary).partition("\n")[0], "options": options}

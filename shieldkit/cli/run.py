@@ -10,7 +10,16 @@ from typing import Annotated, Any
 import typer
 
 from shieldkit.audit.options import Audit
-from shieldkit.cli.arguments import AsJson, EnvArguments, EnvId, Policy, Seed, load_policy, make_env
+from shieldkit.cli.arguments import (
+    AsJson,
+    ConfigFile,
+    EnvArguments,
+    EnvId,
+    Policy,
+    Seed,
+    load_policy,
+    make_env,
+)
 from shieldkit.cli.output import print_json, print_table, progress
 from shieldkit.config import load_config
 from shieldkit.rollout import Returns, rollout
@@ -18,7 +27,7 @@ from shieldkit.wrappers import wrap
 
 
 def run(
-    config: Annotated[Path, typer.Argument(help="The shield's TOML file.")],
+    config: ConfigFile,
     env_id: EnvId,
     env_arguments: EnvArguments = None,
     policy: Policy = "random",

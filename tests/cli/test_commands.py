@@ -9,6 +9,7 @@ from shieldkit.cli.main import main
 from tests.worlds import CLIFF_TOML, records
 
 RUN = ["run", "shield.toml", "--env", "CliffWalking-v1", "--steps", "500"]
+AGENT = str(Path(__file__).parents[1] / "fixtures" / "cliff-agent.safetensors")
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +49,11 @@ def test_the_example_config_runs(capsys):
     assert result["violations"] is None
 
 
+def test_gymnasiums_warnings_lose_their_colours(capsys):
+    assert main([*RUN, "--env", "CliffWalking"]) == 0
+    assert capsys.readouterr().err.startswith("shieldkit: warning: Using the latest version")
+
+
 def test_names_cannot_drive_the_terminal(capsys):
     Path("shield.toml").write_text(CLIFF_TOML.replace('"cliff"', '"[red]\\u001b[2J"'))
     assert main(RUN) == 0
@@ -64,10 +70,13 @@ def test_names_cannot_drive_the_terminal(capsys):
         ([*RUN, "--policy", "mine:rigth"], "did you mean 'right'"),
         ([*RUN, "--policy", "mine:bad"], "the policy raised ZeroDivisionError"),
         ([*RUN, "--policy", "rando"], "is not 'random', a file or module:attribute"),
+        ([*RUN, "--policy", "mine.py"], "is a module; write mine:FUNCTION"),
+        ([*RUN, "--policy", AGENT, "--env", "FrozenLake-v1"], "Discrete(48), but the environment"),
         ([*RUN, "--audit", "."], "cannot write the audit log"),
         ([*RUN, "--steps", "0"], "--steps"),
         (["run", "shield.toml"], "Missing option '--env'"),
         (["rnu"], "No such command"),
+        (["audit", "log.jsonl"], "see shieldkit audit --help"),
     ],
 )
 def test_a_mistake_ends_with_one_line(capsys, arguments, message):
@@ -96,5 +105,6 @@ print([name for name in ("torch", "numba", "matplotlib") if name in sys.modules]
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stderr == "" and result.stdout.endswith("[]\n")
+    assert "...\n" not in result.stdout.partition("Commands:")[2]
     for command in ("demo", "run", "check", "plugins", "record", "fit", "train", "audit"):
         assert f"\n  {command} " in result.stdout

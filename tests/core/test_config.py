@@ -1,5 +1,6 @@
 import pickle
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -91,6 +92,73 @@ def test_a_module_that_the_program_can_import_is_shared_with_it(write, tmp_path,
     assert env.action_masks().tolist() == [True, True, False, True]
 
 
+OWN = """
+import shieldkit as sk
+
+class Cap(sk.Constraint):
+    name = "cap"
+
+    def __init__(self, top, copy=0):
+        self.top = top + copy
+
+    def cost(self, observations, actions):
+        return actions - self.top
+
+def last(env):
+    return sk.allow(lambda obs, action, n=env.action_space.n: action == n - 1)
+
+def keep(obs, action):
+    return action != 1
+
+ready = sk.allow(keep)
+"""
+
+
+@pytest.mark.parametrize(
+    ("table", "name", "allowed"),
+    [
+        ('type = "own:Cap"\ntop = 1', "cap", [0, 1]),
+        ('type = "own:Cap"\ntop = 1\ncopy = 1\nname = "mine"', "mine", [0, 1, 2]),
+        ('type = "own:last"\nname = "last"', "last", [3]),
+        ('type = "own:ready"', "keep", [0, 2, 3]),
+    ],
+)
+def test_a_type_may_name_code_that_is_no_plugin(write, table, name, allowed):
+    write(OWN, "own.py")
+    env = pickle.loads(pickle.dumps(cliff(write(f"[[constraints]]\n{table}"))))
+    assert np.flatnonzero(env.action_masks()).tolist() == allowed
+    assert env.shield.constraints[0].name == name
+
+
+def test_naming_a_ready_constraint_leaves_the_original_alone(write):
+    write(OWN, "own.py")
+    env = cliff(write('constraints = [{ type = "own:ready", name = "other" }, "own:ready"]'))
+    assert [constraint.name for constraint in env.shield.constraints] == ["other", "keep"]
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ('type = "own:Cap"\ntpo = 1', "unknown key 'tpo'; did you mean 'top'"),
+        ('type = "own:Cap"', "'top' is missing"),
+        ('type = "own:cap"', "did you mean 'Cap'"),
+        ('type = "own:keep"', "looks like a rule; write type = 'allow'"),
+        ('type = "speed"', "or install its plugin, or name a class"),
+    ],
+)
+def test_a_mistake_in_naming_code_is_named(write, table, message):
+    write(OWN, "own.py")
+    with pytest.raises(sk.ConfigError, match=message):
+        cliff(write(f"[[constraints]]\n{table}"))
+
+
+def test_the_first_format_still_loads():
+    path = Path(__file__).parents[1] / "fixtures" / "config-format-1.toml"
+    env = cliff(path, audit=None)
+    assert (env.step(1)[1], env.decision.multipliers["cliff"]) == (-3, 0.5)
+    assert sk.load_config(path).audit.max_bytes == 10**8
+
+
 def test_continuous_built_ins(write):
     config = """
 projector = { type = "lagrangian", metric = [1, 4] }
@@ -125,7 +193,8 @@ max_change = 0.5
         ('audit = { path = "a", every_stp = true }\n' + CLIFF_TOML, "did you mean 'every_step'"),
         ('shadow = "false"\n' + CLIFF_TOML, "shadow: .*boolean"),
         ("", "'constraints' is missing"),
-        (RULE, "cannot import 'rules'"),
+        (RULE, "cannot import 'rules': it is neither in /.* nor installed"),
+        (RULE.replace("rules:keep", "lambda o, a: True"), "is code; put it in a module"),
         (RULE.replace("rules:keep", "math:isnam"), "did you mean 'isnan'"),
         (RULE.replace("rules:keep", "rules.keep"), "must have the form 'module:attribute'"),
         ("seed =\xa01", r"not valid TOML.*line 1.*'seed =\\xa01'"),

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import pytest
@@ -93,6 +94,39 @@ def test_a_plugin_need_not_be_installed_and_may_ask_for_the_env():
             return [sk.Factory("last_action", last_action)]
 
     assert allowed("last_action", plugins=[Local()]) == [False, False, False, True]
+
+
+def test_a_plugin_that_is_handed_over_means_the_same_once_it_is_installed(install):
+    install("first", offering("only", 0))
+    install("second", offering("only", 3))
+    assert allowed("only", plugins=["second"]) == [False, False, False, True]
+    assert allowed("only", plugins=[sys.modules["first"]]) == [True, False, False, False]
+
+
+def only(action, other=None):
+    return sk.allow(lambda obs, proposal: proposal in (action, other))
+
+
+def giving(result):
+    return [SimpleNamespace(shieldkit_constraints=sk.hookimpl(result))]
+
+
+def test_a_factory_with_no_config_takes_its_parameters_and_needs_no_list():
+    plugins = giving(lambda: sk.Factory("only", only))
+    assert allowed({"type": "only", "action": 2}, plugins=plugins) == [False, False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (lambda: [only], "must return a list of sk.Factory"),
+        (lambda: [sk.Factory("only", only(0))], "needs the class.*instance of Allow"),
+        (lambda: [sk.Factory("only", sk.Config, only)], "sk.Config class as its third argument"),
+    ],
+)
+def test_a_mistaken_factory_is_named(result, message):
+    with pytest.raises(sk.ConfigError, match=f"did not load: .*{message}"):
+        allowed("only", plugins=giving(result))
 
 
 def test_the_example_plugin_installs_and_works_from_a_config(tmp_path):

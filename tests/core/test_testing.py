@@ -3,6 +3,7 @@
 import itertools
 import threading
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
@@ -35,6 +36,13 @@ def test_the_built_ins_pass():
     check_scorer(Margin(), *CLIFF, [cliff_hazard()])
 
 
+def test_an_environment_may_stand_for_its_spaces_and_a_tripwire_may_ignore_the_action():
+    check_constraint(cliff_hazard(), gym.make("CliffWalking-v1"))
+    check_constraint(constraint(cost=lambda s, o, a: o - 24), *CLIFF, ignores_action=True)
+    with pytest.raises(CheckFailed, match="give the action space too"):
+        check_constraint(cliff_hazard(), CLIFF[0])
+
+
 TICKS = itertools.count()
 
 
@@ -56,7 +64,9 @@ TICKS = itertools.count()
         ({"cost_all": lambda s, o: np.zeros((len(o), 4))}, CLIFF, "cost_all disagrees"),
         ({"cost_each": lambda s, o: [0.0] * 4}, CLIFF, "cost_each disagrees"),
         ({"safe_action": lambda s, o: np.full(len(o), 3)}, CLIFF, "never safe"),
-        ({"explain": lambda s, o, a: 1 / 0}, CLIFF, "ZeroDivisionError"),
+        ({"explain": lambda s, o, a: 1 / 0}, CLIFF, "explain, .* raised ZeroDivisionError"),
+        ({"cost": lambda s, o, a: o[0] + a[:, 0]}, PLANE, r"given batches, .* shape \(256, 2\)"),
+        ({"cost": lambda s, o, a: o - 24}, CLIFF, "does not depend on the action"),
         ({"lock": threading.Lock()}, CLIFF, "does not pickle"),
         (
             {"linearize": lambda s, o, a: (a[:, :1] - 0.5, -np.ones((len(a), 1, 2)))},
