@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import gymnasium as gym
 import shieldkit as sk
 from shieldkit.config import as_config
 from shieldkit.spaces.numbers import show
+from shieldkit.wrappers.recipe import Recipe
 from shieldkit_adapters.extras import needs
 from shieldkit_adapters.tally import Tally
 
@@ -42,24 +43,25 @@ def shielded(
     """
     if not isinstance(env, str) and not callable(env):
         raise sk.ConfigError(f"env must be a Gymnasium id or `env_config -> Env`: {show(env)}")
+    _require_shielded_evaluation(config)
     if isinstance(constraints, str | os.PathLike | sk.ShieldConfig):
         constraints = as_config(constraints)
         options.setdefault("audit", constraints.audit)
-    elif not isinstance(constraints, sk.Constraint):
+    elif isinstance(constraints, Iterator):
         constraints = list(constraints)
-    audit = options.pop("audit", None)
-    audit = audit if audit is None or isinstance(audit, sk.Audit) else sk.Audit(audit)
-    make, here = _from_id(env) if isinstance(env, str) else env, Path.cwd()
+    Recipe(constraints, options)  # a bad option raises here, and not in a runner that then dies
+    audit = _with_absolute_folder(options.pop("audit", None))
+    make = _from_id(env) if isinstance(env, str) else env
 
     def create(context: Any) -> sk.ShieldWrapper:
         log = audit
-        if log is not None and isinstance(log.to, str | os.PathLike):
-            log = dataclasses.replace(log, to=runner_log(here / log.to, context))
+        if log is not None and isinstance(log.to, Path):
+            log = dataclasses.replace(log, to=runner_log(log.to, context))
         metadata = {"runner": context.worker_index, **(options.get("metadata") or {})}
         return sk.wrap(make(context), constraints, **options | {"audit": log, "metadata": metadata})
 
     # Unlike a registered name, a class travels in the config, and so in checkpoints.
-    class ShieldedEnv(gym.Wrapper[Any, Any, Any, Any]):
+    class ShieldedEnv(_Shielded):
         def __init__(self, context: Any) -> None:
             super().__init__(create(context))
 
@@ -92,12 +94,47 @@ class ShieldCallback(RLlibCallback):  # type: ignore[misc]
     def on_episode_step(self, *, episode: Any, **unused: Any) -> None:
         last = episode.get_infos(-1)
         infos = last.values() if isinstance(episode, MultiAgentEpisode) else [last]
-        self._counts.add([info["shield"] for info in infos if "shield" in info])
+        reports = [info["shield"] for info in infos if "shield" in info]
+        # An agent that has only just joined has no report.
+        if not reports and not isinstance(episode, MultiAgentEpisode):
+            raise sk.UnsafeSetup(
+                "ShieldCallback found an environment with no shield; call shielded() after "
+                "config.environment(...), which replaces the shielded one"
+            )
+        self._counts.add(reports)
 
     def on_sample_end(self, *, metrics_logger: Any, **unused: Any) -> None:
         for name, count in self._counts.items():
             metrics_logger.log_value(("shield", name), int(count), reduce="lifetime_sum")
         self._counts.clear()
+
+
+class _Shielded(gym.Wrapper[Any, Any, Any, Any]):
+    """Marks the environment classes that `shielded` makes."""
+
+
+def _require_shielded_evaluation(config: AlgorithmConfig) -> None:
+    env = (config.evaluation_config or {}).get("env")
+    if env is not None and not (isinstance(env, type) and issubclass(env, _Shielded)):
+        raise sk.UnsafeSetup(
+            f"evaluation would run on {show(env)} with no shield; in evaluation_config, change "
+            "only env_config, or take the env from another shielded(...).env"
+        )
+
+
+def _with_absolute_folder(audit: Any) -> sk.Audit | None:
+    """Return the audit options for runners, which do not share the driver's working folder."""
+    if audit is None:
+        return None
+    options = audit if isinstance(audit, sk.Audit) else sk.Audit(audit)
+    if not isinstance(options.to, str | os.PathLike):
+        return options
+    folder = Path(options.to).expanduser().absolute()
+    if folder.is_file():
+        raise sk.ConfigError(
+            f"audit: {folder} is a file; name a folder, since each runner writes a file of its own"
+        )
+    return dataclasses.replace(options, to=folder)
 
 
 def _from_id(name: str) -> Maker:

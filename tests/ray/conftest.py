@@ -14,12 +14,15 @@ else:
     # find one by opening a socket toward a public DNS server.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Outside the fixture, a call to Ray must fail, and not start a Ray with the defaults.
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 
 
 @pytest.fixture(scope="session", autouse=True)
 def local_ray():
     import ray
 
+    assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER, "Ray was imported before this file"
     assert ray.util.get_node_ip_address() in ("127.0.0.1", "::1")
     # Not tmp_path, which is too long for the names of Ray's sockets.
     with (

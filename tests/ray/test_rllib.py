@@ -96,6 +96,36 @@ def test_a_config_file_and_the_users_callbacks_travel_in_the_config(tmp_path):
     assert audit.summary(tmp_path / "logs").decisions == sum(map(len, episodes))
 
 
+def test_mistakes_are_named_on_the_driver(tmp_path):
+    with pytest.raises(sk.ConfigError, match="did you mean 'penalty'"):
+        shielded(small(2), "CliffWalking-v1", [], penality=1)
+    (tmp_path / "audit.jsonl").touch()
+    with pytest.raises(sk.ConfigError, match="name a folder"):
+        shielded(small(2), "CliffWalking-v1", [], audit=tmp_path / "audit.jsonl")
+
+
+def test_no_environment_runs_without_its_shield():
+    bare = small(0).evaluation(evaluation_config={"env": "CliffWalking-v1"})
+    with pytest.raises(sk.UnsafeSetup, match="evaluation would run"):
+        shielded(bare, "CliffWalking-v1", [])
+    other = shielded(small(0), "CliffWalking-v1", [])
+    shielded(small(0).evaluation(evaluation_config={"env": other.env}), "CliffWalking-v1", [])
+    runner = SingleAgentEnvRunner(config=other.environment("CliffWalking-v1"))
+    with pytest.raises(sk.UnsafeSetup, match="no shield"):
+        runner.sample(num_timesteps=2)
+    runner.stop()
+
+
+def test_a_log_folder_may_be_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    config = shielded(small(0), lambda context: Levers(), [hot_lever()], audit="~/logs")
+    monkeypatch.undo()  # Ray's own home keeps it from asking for cloud metadata
+    runner = SingleAgentEnvRunner(config=config)
+    steps = sum(map(len, runner.sample(num_timesteps=40)))
+    runner.stop()
+    assert audit.summary(tmp_path / "logs").decisions == steps
+
+
 def test_agents_of_a_parallel_env_are_counted_one_by_one(tmp_path):
     def create(context):
         env = WarehouseParallelEnv(taxis=3)
