@@ -1,7 +1,8 @@
 """Controllers and learners that run under a shield. Each is loaded on first use."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from shieldkit.lazy import lazy_names
 
 if TYPE_CHECKING:
     from shieldkit_policies.catalogue import load_agent as load_agent
@@ -26,8 +27,4 @@ else:
         "load_agent": "catalogue",
     }
     __all__ = list(_HOMES)
-
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    __getattr__, __dir__ = lazy_names(__name__, _HOMES)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
 from shieldkit import ConfigError, InvalidInput
 from shieldkit.spaces import DiscreteActions, action_set
@@ -33,7 +32,11 @@ def listed_actions(space: gym.Space[Any], learner: str) -> DiscreteActions:
 
 def allowed_by(mask: Any, actions: DiscreteActions) -> Array:
     """Return a caller's mask over the joint actions as flat bools."""
-    flat: Array = numbers(mask, None, "mask").ravel() > 0
-    if len(flat) != actions.count:
-        raise InvalidInput(f"mask must have shape {actions.sizes}; received {np.shape(mask)}")
+    joint = numbers(mask, None, "mask")
+    # By shape, since a per-axis mask can have as many entries as a joint one.
+    if joint.shape != tuple(actions.sizes):
+        raise InvalidInput(
+            f"mask must have shape {actions.sizes}, as joint_mask() has; received {joint.shape}"
+        )
+    flat: Array = joint.ravel() > 0
     return flat

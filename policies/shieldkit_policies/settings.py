@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+import math
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, FiniteFloat
+from pydantic import BeforeValidator, Field, FiniteFloat, model_validator
 
 from shieldkit.options import Config
 
@@ -15,6 +16,8 @@ Count = Annotated[int, Field(ge=1, le=2**40)]
 Spread = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Period = Annotated[float, Field(ge=1e-3, allow_inf_nan=False)]
 Width = Annotated[int, Field(ge=1, le=2**14)]
+#: TOML has no None, so `inf` also means no limit.
+Limit = Annotated[Positive | None, BeforeValidator(lambda v: None if v == math.inf else v)]
 
 
 class Settings(Config):
@@ -36,6 +39,12 @@ class TabularSettings(EpsilonGreedy, Settings):
     learning_rate: Rate = 0.1
     initial_value: FiniteFloat = 0.0
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.epsilon_steps and self.epsilon_start not in (1.0, self.epsilon):
+            raise ValueError("epsilon_start needs epsilon_steps, the steps over which it falls")
+        return self
+
 
 class SarsaSettings(TabularSettings):
     trace_decay: Share = 0.0
@@ -56,7 +65,7 @@ class DeepSettings(Settings):
     target_every: Count = 100
     n_step: Annotated[int, Field(ge=1, le=1000)] = 1
     loss: Literal["squared", "huber"] = "squared"
-    max_gradient_norm: Positive | None = 10.0
+    max_gradient_norm: Limit = 10.0
     prioritised: bool = False
     priority_exponent: Share = 0.6
     importance_exponent: Share = 0.4
@@ -82,6 +91,14 @@ class ContinuousSettings(DeepSettings):
 
     def noise_at(self, step: int) -> float:
         return _between(self.noise_start, self.noise, step, self.noise_steps)
+
+
+#: Every hyperparameter of any learner.
+SETTING_NAMES = frozenset(
+    name
+    for model in (SarsaSettings, SafeQSettings, DQNSettings, ContinuousSettings)
+    for name in model.model_fields
+)
 
 
 def _between(first: float, last: float, step: int, steps: int) -> float:

@@ -7,6 +7,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from shieldkit.errors import ConfigError
+from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
 DT = 0.1
@@ -24,6 +26,8 @@ class BallEnv(gym.Env[Array, Array]):
     """
 
     def __init__(self, dimensions: int = 2) -> None:
+        if not isinstance(dimensions, int | np.integer) or dimensions < 1:
+            raise ConfigError(f"the ball needs 1 or more dimensions; received {show(dimensions)}")
         reach = np.repeat([WALL + DT, _TARGETS_WITHIN], dimensions).astype(np.float32)
         self.observation_space = gym.spaces.Box(-reach, reach)
         self.action_space = gym.spaces.Box(-1.0, 1.0, (dimensions,))

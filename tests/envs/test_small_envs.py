@@ -15,6 +15,20 @@ def test_check_env(env_id):
     check_env(gym.make(env_id).unwrapped, skip_render_check=True)
 
 
+def test_the_ball_ends_its_episode_on_leaving_the_box():
+    env = gym.make("shieldkit/Ball-v0", dimensions=3)
+    start, _ = env.reset(seed=0)
+    for count in range(1, 20):
+        seen, reward, terminated, _, info = env.step(np.float32([1, 0, 0]))
+        assert seen[:3] == pytest.approx(start[:3] + np.array([0.1 * count, 0, 0]), abs=1e-5)
+        assert terminated == info["violation"] == (seen[0] > 1)
+        if terminated:
+            break
+    assert terminated and reward == 0
+    with pytest.raises(sk.ConfigError, match="1 or more dimensions"):
+        gym.make("shieldkit/Ball-v0", dimensions=0)
+
+
 def test_the_point_mass_moves_as_physics_says_and_brakes_to_rest():
     state = np.zeros(4)
     for _ in range(20):

@@ -1,9 +1,11 @@
+from contextlib import closing
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
 
 import shieldkit as sk
@@ -139,6 +141,48 @@ def test_fallbacks_inside_a_vector_env_are_stored(mode):
     agent = DQN(SyncVectorEnv(makers, autoreset_mode=mode), **RANDOM | {"warmup": 99}).learn(30)
     slots = agent.replay.sample(500, 1, np.random.default_rng(0)).slots
     assert set(agent.replay.columns["action"][slots]) == {2} and agent.interventions == agent.steps
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_violation_function_overrules_the_environment_at_an_episodes_end_too(mode):
+    envs = SyncVectorEnv([lambda: Levers(terminates=True)], autoreset_mode=mode)
+    env = guarded(envs, last=1, violation=lambda step: step.reward == -2)
+    agent = DQN(env, **RANDOM | {"warmup": 99}).learn(20)
+    assert 0 < agent.violations == envs.envs[0].pulls[0] < 20
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_n_step_returns_stop_at_each_rows_own_end(mode):
+    envs = SyncVectorEnv([lambda: Counter(2, True), lambda: Counter(4, False)], autoreset_mode=mode)
+    agent = DQN(envs, **RANDOM | {"warmup": 99}).learn(40)
+    sample = agent.replay.sample(500, 3, np.random.default_rng(0))
+    counts = agent.replay.columns["features"][:, 0]
+    old = sample.slots < 20  # whose episodes are over
+    drawn = np.stack([counts[sample.slots], sample.returns, sample.discounts], axis=1)[old]
+    terminated = {(0, 1 + 2 / 2, 0), (1, 2, 0)}
+    truncated = {(0, 2.75, 1 / 8), (1, 4.5, 1 / 8), (2, 3 + 4 / 2, 1 / 4), (3, 4, 1 / 2)}
+    assert set(map(tuple, drawn.tolist())) == terminated | truncated
+
+
+@pytest.mark.parametrize(("importance", "low", "high"), [(1.0, 0.5, 1.5), (0.0, 2.0, 5.0)])
+def test_importance_weights_undo_the_bias_of_prioritised_draws(importance, low, high):
+    class Lottery(Levers):
+        """Pays 10 at every tenth pull: a mean of 1, with large errors that are drawn often."""
+
+        def step(self, action):
+            self.payouts = [10.0 * (self.pulls[0] % 10 == 0)]
+            return super().step(action)
+
+    options = {"importance_exponent": importance, "importance_steps": 10**9, "priority_exponent": 1}
+    settings = RANDOM | options | {"prioritised": True, "batch_size": 128}
+    assert low < DQN(Lottery([0.0], True), **settings).learn(100).values([0]).item() < high
+
+
+def test_shields_inside_worker_processes():
+    envs = AsyncVectorEnv([lambda: guarded(TimeLimit(Levers(), 3))] * 2)
+    with closing(envs):
+        agent = DQN(envs, **RANDOM).learn(30)
+    assert agent.violations == agent.interventions == 0 and agent.restricted == agent.steps == 30
 
 
 def test_the_update_ratio_counts_transitions_in_any_number_of_environments():

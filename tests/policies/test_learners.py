@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from gymnasium.wrappers import RescaleAction
+from gymnasium.vector import SyncVectorEnv
+from gymnasium.wrappers import RescaleAction, TransformAction
 
 import shieldkit as sk
 from examples.safe_q_learning import greedy_path, shielded
@@ -31,8 +32,13 @@ def cliff():
     return shielded(gym.make("shieldkit/Cliff-v0", max_episode_steps=12))
 
 
-def ball():
-    return sk.wrap(gym.make("shieldkit/Ball-v0", max_episode_steps=12), [Halfspaces([1, 1], 0)])
+def ball(**options):
+    env = gym.make("shieldkit/Ball-v0", max_episode_steps=12)
+    return sk.wrap(env, [Halfspaces([1, 1], 0)], **options)
+
+
+def mirrored(env):
+    return TransformAction(env, lambda action: 3 - action, env.action_space)
 
 
 LEARNERS = pytest.mark.parametrize(
@@ -163,7 +169,16 @@ def test_the_wrappers_violation_function_counts():
         (lambda: DQN(gym.make_vec("CartPole-v1", 8), replay_size=16), "at least 32"),
         (lambda: ContinuousQLearning(Levers()), "use DQN"),
         (lambda: ContinuousQLearning(RescaleAction(ball(), *np.float32([0, 1]))), "apply it first"),
-        (lambda: ContinuousQLearning(gym.vector.SyncVectorEnv([ball])), "one shield for all"),
+        (lambda: ContinuousQLearning(SyncVectorEnv([ball])), "one shield for all"),
+        (lambda: ContinuousQLearning(ball(penalty=1)), "penalty=0"),
+        (lambda: ContinuousQLearning(sk.wrap(ball(), [Halfspaces([1, 0], 0)])), "wraps another"),
+        (lambda: QLearning(guarded(guarded(Levers()), shadow=True)), "wraps another"),
+        (lambda: DQN(guarded(SyncVectorEnv([cliff]), shadow=True)), "wraps another"),
+        (lambda: DQN(SyncVectorEnv([lambda: mirrored(cliff())])), "apply it first"),
+        (lambda: DQN(SyncVectorEnv([Levers, lambda: guarded(Levers())])), "only some"),
+        (lambda: DQN(Levers(), prioritised=True).update(), "call learn first"),
+        (lambda: DQN(Cue(spaces.Box(0, 1), [])).act([[0.0], [np.nan]]), "NaN"),
+        (lambda: QLearning(Cue(spaces.Discrete(10**12), [])).q, "visited rows"),
     ],
 )
 def test_mistakes_are_named(attempt, message):

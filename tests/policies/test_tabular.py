@@ -111,7 +111,10 @@ def test_joint_actions_obey_the_joint_mask():
     levers = Levers([0.0, 1.0, 2.0, 9.0], terminates=True)
     env = TransformAction(levers, lambda pair: 2 * pair[0] + pair[1], pairs)
     env = sk.wrap(env, [sk.allow(lambda _, pair: pair.sum() < 2)])
-    assert SafeQLearning(env, epsilon=1).learn(100)(0).tolist() == [1, 0]
+    agent = SafeQLearning(env, epsilon=1).learn(100)
+    assert agent(0).tolist() == agent(0, mask=env.joint_mask()).tolist() == [1, 0]
+    with pytest.raises(sk.InvalidInput, match="joint_mask"):
+        agent(0, mask=env.action_masks())  # four entries too, but per axis
     assert levers.pulls[3] == env.shield.stats.interventions == 0
 
 

@@ -72,6 +72,11 @@ class ContinuousQLearning(OffPolicyLearner[ContinuousSettings]):
                 f"{type(self).__name__} projects whole batches, so it needs one shield for all "
                 "sub-environments; call sk.wrap on the vector environment"
             )
+        if driver.shielded and driver.wrapper.penalty:
+            raise ConfigError(
+                f"{type(self).__name__} learns from the executed action, which the shield's "
+                f"penalty of {driver.wrapper.penalty} would punish for being safe; pass penalty=0"
+            )
         super()._connect(env)
         constraints = driver.wrapper.shield.constraints if driver.shielded else ()
         self._stateful = any(each.initial_state() is not None for each in constraints)

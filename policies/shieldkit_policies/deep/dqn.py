@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shieldkit import NotANumber
 from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
 from shieldkit_policies.choices import allowed_by, listed_actions
@@ -47,6 +48,8 @@ class DQN(OffPolicyLearner[DQNSettings]):
 
     def _outputs_for(self, observations: Any) -> Array:
         batch = self._validator.many(observations, self._validator.batch_size(observations) or 1)
+        if trees.has_nan(batch):
+            raise NotANumber(f"{type(self).__name__}: NaN in the observations")
         return self._predict(features(self.observation_space, batch))
 
     def _outputs(self) -> int:

@@ -126,9 +126,11 @@ class VectorDriver:
         if self._mode is AutoresetMode.NEXT_STEP:
             self._idle = ended
         reached, executed, replaced = self._observations, actions.copy(), np.zeros_like(taken)
+        # Under same-step autoreset, a sub-environment's last info is filed apart. A shield around
+        # all rows has read it already, if it has a `violation` function.
+        overruled = self.wrapper is not None and self.wrapper.violation is not None
         verdicts = []
-        # Under same-step autoreset, a sub-environment's last info is filed apart.
-        for info in (infos, infos.get("final_info", {})):
+        for info in (infos, {} if overruled else infos.get("final_info", {})):
             if (violated := violation_in(info)) is not None:
                 verdicts.append(violated)
             if self.shielded and "shield" in info:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shieldkit import ConfigError
+from shieldkit import ConfigError, InvalidInput
 from shieldkit.spaces.trees import Array
 from shieldkit_policies.deep.priorities import Priorities
 
@@ -88,6 +88,8 @@ class Replay:
         self, count: int, n_step: int, generator: np.random.Generator, importance: float = 1.0
     ) -> Sample:
         """Draw transitions, with replacement. `importance` is the exponent of their weights."""
+        if not self.transitions:
+            raise InvalidInput("the replay holds no step to learn from yet; call learn first")
         if self.priorities is None:
             slots, weights = self._uniform(count, generator), None
         else:
@@ -124,7 +126,6 @@ class Replay:
             self._column(name, values)[: self.size] = values
 
     def _uniform(self, count: int, generator: np.random.Generator) -> Array:
-        assert self.transitions, "there is nothing to draw"
         slots = np.empty(0, np.int64)
         while len(slots) < count:
             drawn = (generator.random(2 * count) * self.size).astype(np.int64)

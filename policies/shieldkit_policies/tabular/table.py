@@ -12,6 +12,9 @@ from shieldkit import ConfigError, InvalidInput
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
+#: The most entries in the whole table as one array. Learning has no such limit.
+MAX_DENSE = 2**28
+
 
 class Row:
     """One state. Lists, since a NumPy call costs more than a whole update.
@@ -63,6 +66,11 @@ class Table:
         return self.rows.get(state) or self.rows.setdefault(state, self.blank())
 
     def dense(self) -> Array:
+        if self.states * len(self.actions) > MAX_DENSE:
+            raise InvalidInput(
+                f"q would have {self.states:,} rows, and more than {MAX_DENSE:,} entries; save the "
+                "agent, whose file holds the visited rows alone"
+            )
         values = np.full((self.states, len(self.actions)), self._initial)
         for state, row in self.rows.items():
             values[state] = row.values
