@@ -1,41 +1,36 @@
-"""A training run on disk: agents, checkpoints and metrics for each seed, and one plot of them."""
+"""A training run: each seed in turn, with checkpoints and progress, and one plot of them all."""
 
 from __future__ import annotations
 
-import json
 import math
 import time
-from collections.abc import Callable
-from contextlib import closing
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from shieldkit import ConfigError, wrap
 from shieldkit.audit.encoding import plain
-from shieldkit.files import atomic_write
 from shieldkit.hookspecs import resolved
 from shieldkit_policies.catalogue import LEARNERS
 from shieldkit_policies.learner import Learner
+from shieldkit_policies.run_folder import RunFolder, folders_in
 from shieldkit_policies.shielding import find_shield
 from shieldkit_policies.training_config import TrainingConfig
 
-AGENT, CHECKPOINT, METRICS = "agent.safetensors", "checkpoint.safetensors", "metrics.jsonl"
-CURVE = "curve.png"
-METRICS_FORMAT = 1
 #: The longest time between checkpoints, unless the config counts steps.
 CHECKPOINT_SECONDS = 60.0
 #: A summary's mean return is over this many last episodes.
 RECENT = 100
 _REPORT_SECONDS = 0.2
 
+Progress = Callable[[float], bool | None]
+
 
 def train(
-    config: TrainingConfig,
-    resume: bool = False,
-    progress: Callable[[float], bool | None] = lambda share: None,
+    config: TrainingConfig, resume: bool = False, progress: Progress = lambda share: None
 ) -> dict[str, Any]:
     """Train each seed in turn, and return the figures.
 
@@ -46,124 +41,108 @@ def train(
     """
     from shieldkit_policies.curves import draw_curves  # loads matplotlib
 
-    folders = {seed: config.out / f"seed-{seed}" for seed in config.seeds}
-    for folder in folders.values():
-        found = [name for name in (CHECKPOINT, AGENT, METRICS) if (folder / name).exists()]
-        if found and not (resume and CHECKPOINT in found):
-            remedy = "add --resume to go on with it, or " if CHECKPOINT in found else ""
-            raise ConfigError(f"{folder} holds a run already; {remedy}choose another --out")
+    folders = [RunFolder(config.out, seed) for seed in config.seeds]
+    for folder in folders:
+        folder.require_free(resume)
 
-    runs, histories, stopped = [], {}, False
-    for done, (seed, folder) in enumerate(folders.items()):
+    runs, stopped = [], False
+    for done, folder in enumerate(folders):
 
         def report(share: float, done: int = done) -> bool | None:
             return progress((done + share) / len(folders))
 
-        with closing(_environment(config)) as bare:
-            env = bare if config.shield is None else wrap(bare, config.shield)
-            with closing(env):
-                agent = _agent(config, env, seed, folder / CHECKPOINT)
-                stopped = _Run(config, agent, folder, report).run()
-        runs.append(_summary(agent) | {"agent": str(folder / AGENT)})
-        histories[f"seed {seed}"] = agent.episodes
+        with _environment(config) as env:
+            task = _task(config, env)
+            if not done:
+                for earlier in folders_in(config.out):
+                    earlier.require_task(task)
+            agent = _agent(config, env, folder)
+            agent.metadata["task"] = task
+            stopped = _learn(config, agent, folder, report)
+        runs.append(_summary(agent) | {"agent": str(folder.agent)})
         if stopped:
             break
+
+    curve = config.out / "curve.png"
+    histories = {
+        f"seed {folder.seed}": folder.episodes()
+        for folder in folders_in(config.out)
+        if folder.metrics.exists()
+    }
     counted = any(run["violations"] is not None for run in runs)
-    draw_curves(config.out / CURVE, f"{config.learner} on {config.env}", histories, counted)
-    return {"runs": runs, "curve": str(config.out / CURVE), "finished": not stopped}
+    draw_curves(curve, f"{config.learner} on {config.env}", histories, counted)
+    return {"runs": runs, "curve": str(curve), "finished": not stopped}
 
 
-def _environment(config: TrainingConfig) -> Any:
+@contextmanager
+def _environment(config: TrainingConfig) -> Iterator[Any]:
+    bare: Any
     try:
         if config.num_envs > 1:
-            return gym.make_vec(config.env, config.num_envs, **config.env_args)
-        return gym.make(config.env, **config.env_args)
+            bare = gym.make_vec(config.env, config.num_envs, **config.env_args)
+        else:
+            bare = gym.make(config.env, **config.env_args)
     except Exception as error:
         raise ConfigError(f"cannot make the environment {config.env!r}: {error}") from error
+    with closing(bare):
+        if config.shield is None:
+            yield bare
+            return
+        # A penalty is for learners that are taught their proposals, and these never are.
+        env = wrap(bare, config.shield, penalty=0.0)
+        with env.shield:
+            yield env
 
 
-def _agent(config: TrainingConfig, env: Any, seed: int, checkpoint: Path) -> Learner[Any]:
-    """Return a new agent, or the checkpoint's if that was trained on the same task."""
+def _task(config: TrainingConfig, env: Any) -> dict[str, Any]:
+    """Return what all the runs in one folder must have in common."""
+    given = {key: getattr(config, key) for key in ("learner", "env", "env_args", "settings")}
+    found = {"shielded": find_shield(env) is not None, "refitted": config.log is not None}
+    return dict(plain(given | found))
+
+
+def _agent(config: TrainingConfig, env: Any, folder: RunFolder) -> Learner[Any]:
     learner: type[Learner[Any]] = resolved(LEARNERS[config.learner])
-    task = plain(config.model_dump(include={"learner", "env", "env_args", "settings"}))
-    task |= {"shielded": find_shield(env) is not None, "refitted": config.log is not None}
-    if not checkpoint.exists():
-        extra = {} if config.log is None else {"log": config.log}
-        agent = learner(env, seed, config.device, **config.settings, **extra)
-        agent.metadata["task"] = task
-        return agent
-    agent = learner.load(checkpoint, device=config.device)
-    earlier = agent.metadata.get("task", task)
-    for key, value in task.items():
-        if earlier.get(key) != value:
-            raise ConfigError(
-                f"{checkpoint} was trained with {key} = {earlier.get(key)}, and this run has "
-                f"{value}; repeat the first command, or choose another --out"
-            )
-    return agent.attach(env)
+    if folder.checkpoint.exists():
+        return learner.load(folder.checkpoint, env, config.device)
+    extra = {} if config.log is None else {"log": config.log}
+    return learner(env, folder.seed, config.device, **config.settings, **extra)
 
 
-class _Run:
-    """Trains one agent up to the config's limits, and writes as it goes."""
+def _learn(
+    config: TrainingConfig, agent: Learner[Any], folder: RunFolder, report: Progress
+) -> bool:
+    """Train up to the config's limits, writing as it goes. Return whether it was stopped early."""
+    # The first checkpoint follows the first step, so a run that cannot start leaves no files.
+    save_step = save_time = report_time = 0.0
+    stopped = False
 
-    def __init__(
-        self,
-        config: TrainingConfig,
-        agent: Learner[Any],
-        folder: Path,
-        report: Callable[[float], bool | None],
-    ) -> None:
-        self._config, self._agent, self._folder, self._report = config, agent, folder, report
-        self._written = 0
-        self._stopped = False
-        self._next_report = 0.0
-
-    def run(self) -> bool:
-        """Return whether it was stopped early."""
-        config, agent = self._config, self._agent
-        self._checkpoint()
-        # Episodes after the last checkpoint were lost with the process that played them.
-        with atomic_write(self._folder / METRICS) as file:
-            self._write_metrics(file)
-        with (self._folder / METRICS).open("ab") as self._metrics:
-            try:
-                agent.learn(
-                    config.steps and max(0, config.steps - agent.steps),
-                    episodes=config.episodes and max(0, config.episodes - len(agent.episodes)),
-                    callback=self._after_step,
-                )
-            finally:
-                self._write_metrics(self._metrics)
-        self._checkpoint()
-        return self._stopped
-
-    def _after_step(self, agent: Learner[Any]) -> bool:
-        now, config = time.monotonic(), self._config
-        if agent.steps >= self._due_step or now >= self._due_time:
-            self._checkpoint()
-        if now >= self._next_report:
-            self._next_report = now + _REPORT_SECONDS
-            self._write_metrics(self._metrics)
+    def after_step(_: object) -> bool:
+        nonlocal save_step, save_time, report_time, stopped
+        now = time.monotonic()
+        if agent.steps >= save_step or now >= save_time:
+            folder.save(agent)
+            every = config.checkpoint_every
+            save_step = (agent.steps // every + 1) * every if every else math.inf
+            save_time = math.inf if every else time.monotonic() + CHECKPOINT_SECONDS
+        if now >= report_time:
+            report_time = now + _REPORT_SECONDS
+            folder.append_metrics(agent)
             by_steps = agent.steps / (config.steps or math.inf)
             by_episodes = len(agent.episodes) / (config.episodes or math.inf)
-            self._stopped = bool(self._report(min(1.0, max(by_steps, by_episodes))))
-        return self._stopped
+            stopped = bool(report(min(1.0, max(by_steps, by_episodes))))
+        return stopped
 
-    def _checkpoint(self) -> None:
-        agent, every = self._agent, self._config.checkpoint_every
-        agent.save(self._folder / CHECKPOINT, checkpoint=True)
-        agent.save(self._folder / AGENT)
-        self._due_step = agent.steps + (every or math.inf)
-        self._due_time = math.inf if every else time.monotonic() + CHECKPOINT_SECONDS
-
-    def _write_metrics(self, file: BinaryIO) -> None:
-        agent = self._agent
-        for number, episode in enumerate(agent.episodes[self._written :], self._written):
-            record = {"format": METRICS_FORMAT, "seed": agent.seed, "episode": number}
-            unknown = {"violations": None} if agent.violations is None else {}
-            file.write(json.dumps(record | episode._asdict() | unknown).encode() + b"\n")
-        file.flush()
-        self._written = len(agent.episodes)
+    try:
+        agent.learn(
+            config.steps and max(0, config.steps - agent.steps),
+            episodes=config.episodes and max(0, config.episodes - len(agent.episodes)),
+            callback=after_step,
+        )
+    finally:
+        folder.append_metrics(agent)
+    folder.save(agent)
+    return stopped
 
 
 def _summary(agent: Learner[Any]) -> dict[str, Any]:

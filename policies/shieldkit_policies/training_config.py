@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from shieldkit import ConfigError
 from shieldkit.config import read_toml
 from shieldkit.errors import suggest
 from shieldkit.options import Config, ConfigPath, validate
 from shieldkit_policies.catalogue import LEARNERS
-from shieldkit_policies.settings import Count
+from shieldkit_policies.settings import SETTING_NAMES, Count
 
 _TABLES = ("env_args", "settings")
 
@@ -26,7 +26,6 @@ def _known(name: str) -> str:
 
 _Seeds = Annotated[
     list[Annotated[int, Field(ge=0, lt=2**63)]],
-    BeforeValidator(lambda seeds: [seeds] if isinstance(seeds, int) else seeds),
     AfterValidator(lambda seeds: list(dict.fromkeys(seeds))),
     Field(min_length=1),
 ]
@@ -54,18 +53,16 @@ class TrainingConfig(Config):
     def _check(self) -> Self:
         if self.steps is None and self.episodes is None:
             raise ValueError("give steps or episodes, to say how long to train")
-        for table in _TABLES:
-            # An environment may well take a `seed` or a `device` of its own.
-            own = {"seed", "seeds", "device"} if table == "settings" else set()
-            misplaced = own | type(self).model_fields.keys() - {"seeds", "device"}
-            for key in getattr(self, table).keys() & misplaced:
-                raise ValueError(f"{key!r} belongs above the first [table], not in [{table}]")
+        if self.log is not None and self.learner != "safe-q":
+            raise ValueError(f"only safe-q refits a constraint to a log, and not {self.learner}")
+        for key in self.settings.keys() & {"seed", *type(self).model_fields}:
+            raise ValueError(_misplaced(key, "settings"))
         return self
 
 
 def training_config(path: Path | None, **options: Any) -> TrainingConfig:
     """Read a config file, if there is one. Options that are not None win, and tables are merged."""
-    data = {} if path is None else read_toml(path)
+    data = {} if path is None else _read(path)
     for key, value in options.items():
         if isinstance(value, Mapping) and isinstance(data.get(key), dict):
             data[key] |= value
@@ -78,3 +75,23 @@ def training_config(path: Path | None, **options: Any) -> TrainingConfig:
             raise ConfigError(f"{where}{key} is missing; give {remedy}, or set it in the config")
     folder = Path.cwd() if path is None else path.absolute().parent
     return validate(TrainingConfig, data, folder, where)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    data = read_toml(path)
+    if "constraints" in data:
+        raise ConfigError(f"{path}: constraints belong in a shield's own file; give it as --shield")
+    for key in data.keys() & SETTING_NAMES:
+        raise ConfigError(f"{path}: {key!r} is a hyperparameter, so it belongs in [settings]")
+    if isinstance(arguments := data.get("env_args"), dict):
+        # An environment may well take a `device` of its own.
+        for key in arguments.keys() & TrainingConfig.model_fields.keys() - {"device"}:
+            raise ConfigError(
+                f"{path}: {_misplaced(key, 'env_args')}; if it is the environment's, use --env-arg"
+            )
+    return data
+
+
+def _misplaced(key: str, table: str) -> str:
+    name = "seeds" if key == "seed" else key
+    return f"{name!r} belongs above the first [table], or in its own option, and not in [{table}]"

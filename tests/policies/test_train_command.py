@@ -23,9 +23,10 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_plot(monkeypatch):
-    monkeypatch.setattr(
-        curves, "draw_curves", lambda *arguments: None
-    )  # most of a short run's time
+    """Gives the histories of each plot, in place of drawing it: most of a short run's time."""
+    plots = []
+    monkeypatch.setattr(curves, "draw_curves", lambda *arguments: plots.append(arguments[2]))
+    return plots
 
 
 def figures(capsys, *arguments):
@@ -53,13 +54,40 @@ def test_a_config_file_with_options_over_it(capsys, no_plot):
     Path("plans").mkdir()
     Path("plans/train.toml").write_text(
         'learner = "DQN"\nenv = "CartPole-v1"\nsteps = 10_000\nout = "../run"\nnum_envs = 2\n'
-        "[settings]\nhidden = [8]\nwarmup = 1\n[env_args]\nmax_episode_steps = 5\n"
+        "[settings]\nhidden = [8]\nwarmup = 1\nmax_gradient_norm = inf\n"
+        "[env_args]\nmax_episode_steps = 5\n"
     )
     arguments = "--config", "plans/train.toml", "--steps", "40", "--set", "warmup=20"
     assert figures(capsys, "train", *arguments)["runs"][0]["violations"] is None
     agent = load_agent("run/seed-0/agent.safetensors")
     assert (agent.steps, agent.settings.hidden, agent.settings.warmup) == (40, (8,), 20)
+    assert agent.settings.max_gradient_norm is None
     assert {(record["length"], record["violations"]) for record in metrics()} == {(5, None)}
+
+
+def test_the_curve_keeps_the_seeds_of_earlier_commands(capsys, no_plot):
+    figures(capsys, *SAFE, "--episodes", "2", "--seed", "10")
+    with Path("run/seed-10/metrics.jsonl").open("a") as file:
+        file.write('{"format": 1, "se')  # as while another process trains that seed
+    figures(capsys, *SAFE, "--episodes", "3", "--seed", "2")
+    assert list(no_plot[1]) == ["seed 2", "seed 10"]
+    assert no_plot[1]["seed 10"] == load_agent("run/seed-10/checkpoint.safetensors").episodes
+
+
+def test_a_run_that_cannot_take_a_step_leaves_the_folder_free(capsys, no_plot):
+    Path("tight.toml").write_text(Path(SHIELD).read_text().replace("distance = 1", "distance = 9"))
+    assert main(["train", "q", *CLIFF, "--shield", "tight.toml", "--steps", "9"]) == 1
+    assert "no safe action" in capsys.readouterr().err.lower() and not Path("run").exists()
+
+
+def test_a_shields_penalty_is_left_out(capsys, no_plot):
+    Path("tight.toml").write_text(
+        "penalty = 7\nfallback = 0\n"
+        + Path(SHIELD).read_text().replace("distance = 1", "distance = 9")
+    )
+    limits = "--episodes", "1", "--env-arg", "max_episode_steps=2"
+    (run,) = figures(capsys, "train", "q", *CLIFF, "--shield", "tight.toml", *limits)["runs"]
+    assert (run["mean_return"], run["intervention_rate"]) == (-2, 1)
 
 
 class Interrupted(CliffEnv):
@@ -110,7 +138,8 @@ def test_ctrl_c_checkpoints_and_stops(troubled, monkeypatch, capsys):
         (["q", *CLIFF, "--shield", SHIELD], "add --resume"),
         (["q", *CLIFF, "--resume"], "shielded = True"),
         (["q", *CLIFF, "--resume", "--shield", SHIELD, "--set", "epsilon=1"], "settings = {}"),
-        (["sarsa", *CLIFF, "--resume"], "not a 'sarsa'"),
+        (["sarsa", *CLIFF, "--resume"], "learner = q"),
+        (["sarsa", *CLIFF, "--seed", "1"], "learner = q"),
     ],
 )
 def test_an_earlier_run_is_never_overwritten(arguments, message, capsys, no_plot):
@@ -133,7 +162,11 @@ def test_an_earlier_run_is_never_overwritten(arguments, message, capsys, no_plot
         (["q", *CLIFF], "steps = 1\n[env_args]\nshield = 's.toml'", "above the first [table]"),
         (["q", *CLIFF, "--set", "epsilon"], "steps = 1", "--set must be KEY=VALUE"),
         (["q", *CLIFF, "--set", "epsilon=2"], "steps = 1", "epsilon"),
-        (["q", *CLIFF, "--log", "log.npz"], "steps = 1", "unknown key 'log'"),
+        (["q", *CLIFF, "--log", "log.npz"], "steps = 1", "only safe-q"),
+        (["q", *CLIFF], "steps = 1\nlearning_rate = 0.5", "belongs in [settings]"),
+        (["q", *CLIFF], "steps = 1\nseeds = 5", "valid list"),
+        (["q", *CLIFF, "--steps", "1"], "[[constraints]]", "give it as --shield"),
+        (["q", *CLIFF, "--set", "epsilon_start=0.5"], "steps = 1", "needs epsilon_steps"),
         (["safe-q", *CLIFF], "steps = 1", "--shield"),
         (["q", "--env", "Nowhere-v0", "--out", "run"], "steps = 1", "Nowhere"),
     ],
