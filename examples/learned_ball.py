@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 import numpy as np
+from array_api_compat import array_namespace
 
 import shieldkit as sk
 from shieldkit.rollout import rollout
@@ -9,9 +10,9 @@ from shieldkit_plugins import LearnedLinear
 
 
 def walls(observations):
-    """One signal for each wall: how far the ball is beyond it."""
+    """One signal for each wall: how far the ball is beyond it. It takes arrays and tensors."""
     position = observations[:, :2]
-    return np.concatenate([position - 1, -1 - position], axis=1)
+    return array_namespace(position).concat([position - 1, -1 - position], axis=1)
 
 
 def follow(observation):

@@ -1,14 +1,16 @@
 """Runs each page's code blocks in order, in an empty folder.
 
-A `python` or `toml` block whose first line is a comment with a file name is saved under that name.
-Other `python` blocks run in one namespace. In `bash` blocks, the `shieldkit` commands run, and must
-succeed unless they end with a comment such as `# exits 1`.
+A `python` or `toml` block whose first line is a comment with a file name is saved under that name,
+and a later block must use it. Other `python` blocks run in one namespace. In `bash` blocks, the
+`shieldkit` commands run, and must succeed unless they end with a comment such as `# exits 1`.
+`text` blocks are output. A `py` block needs Ray, and tests/ray runs it.
 """
 
 import re
 import shlex
 import sys
 import types
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -16,13 +18,11 @@ import pytest
 from shieldkit.cli.main import main
 
 ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"^```(python|toml|bash)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 FILE_NAME = re.compile(r"# ([\w/.-]+\.(?:py|toml))\n")
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    if BLOCK.search(page.read_text())
-]
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 @pytest.fixture
@@ -36,28 +36,68 @@ def program(tmp_path, monkeypatch):
             del sys.modules[name]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def run_command(line):
+    """Run shieldkit. Of a command that builds or benchmarks, check what it names."""
+    match shlex.split(line, comments=True):
+        case ["shieldkit", *arguments, ">", file]:
+            with Path(file).open("w") as output, redirect_stdout(output):
+                assert main(arguments) == 0, line
+        case ["shieldkit", *arguments]:
+            expected = re.search(r"# exits (\d+)", line)
+            assert main(arguments) == (int(expected[1]) if expected else 0), line
+        case ["make", target]:
+            assert f"\n{target}:" in (ROOT / "Makefile").read_text(), line
+        case ["python", script, *_]:
+            assert (ROOT / script).is_file(), line
+        case ["pip", "install", "."] | []:
+            pass  # tests/core/test_plugins.py installs the tutorial's files
+        case _:
+            pytest.fail(f"nothing runs this command: {line}")
+
+
+@each_page
 def test_code_blocks_run(page, program):
-    for language, code in BLOCK.findall(page.read_text()):
+    blocks = BLOCK.findall(page.read_text())
+    for number, (language, code) in enumerate(blocks):
         if named := FILE_NAME.match(code):
-            Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
-            Path(named[1]).write_text(code)
+            path = Path(named[1])
+            word = path.stem if language == "python" else path.name
+            others = "".join(text for at, (_, text) in enumerate(blocks) if at != number)
+            assert word in others or word == "pyproject.toml", f"no block uses {path}"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(code)
         elif language == "python":
             exec(compile(code, page.name, "exec"), program)
         elif language == "bash":
             for line in code.replace("\\\n", " ").splitlines():
-                if line.startswith("shieldkit "):
-                    expected = re.search(r"# exits (\d+)", line)
-                    status = main(shlex.split(line, comments=True)[1:])
-                    assert status == (int(expected[1]) if expected else 0), line
-        else:
-            pytest.fail(f"a toml block needs its file name in a first-line comment:\n{code}")
+                run_command(line)
+        elif language == "py":
+            assert "rllib" in code, f"only Ray's blocks are run elsewhere:\n{code}"
+        elif language != "text" or code.startswith("shieldkit "):
+            pytest.fail(f"nothing runs this block; a toml block needs its file name:\n{code}")
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
-)
+def prose(page):
+    return BLOCK.sub("", page.read_text())
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.+)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@each_page
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    text = re.sub(r"`[^`\n]*`", "", prose(page))
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in prose(PAGES[0])] == []
+
+
+def test_every_fixture_is_opened_by_a_test():
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
+    assert [f.name for f in (ROOT / "tests/fixtures").iterdir() if f'"{f.name}"' not in tests] == []

@@ -222,6 +222,11 @@ def test_look_ahead_guarantees_do_not_compose():
     assert "a conflict shows as a dead end" in report.notes[0]
 
 
+def test_a_counterexample_in_format_1_still_replays():
+    example = Counterexample.load(Path(__file__).parents[1] / "fixtures" / "counterexample-1.json")
+    assert example.recurs_in(example.replay(CLIFF, [edge(gap=25)], violation=fell))
+
+
 def test_continuous_counterexamples_survive_a_file(tmp_path):
     slow = sk.limit(lambda seen, action: action, at_most=0.9)
     options = {"violation": point_mass.crashed}
