@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
+from pettingzoo.classic.rps import rps
 from pettingzoo.test import parallel_api_test, parallel_seed_test
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
@@ -122,6 +123,8 @@ def test_agents_may_differ_in_spaces_and_constraints():
     assert list(env.action_masks()) == ["a"]
     with pytest.raises(sk.ConfigError, match=r"check \['c', 'd'\]"):
         PerAgentShield(Shifts(), {"a": [], "b": [], "d": []})
+    with pytest.raises(sk.ConfigError, match="use PerAgentShield"):
+        JointShield(Shifts(), rules)
 
 
 def test_agents_with_nearly_equal_bounds_keep_their_own():
@@ -213,6 +216,17 @@ def test_a_joint_rule_replaces_and_charges_as_few_agents_as_it_can():
             assert report["status"] == (report["action"] != 2)
             assert rewards[agent] == (0.75 if report["status"] else 1)
     parallel_api_test(env)
+
+
+@pytest.mark.parametrize("wrapper", [PerAgentShield, JointShield])
+def test_a_game_from_pettingzoo_itself_never_sees_a_forbidden_move(wrapper):
+    def moves(env):  # each player observes the other's last move
+        results = play(env, lambda agent, seen: 1)
+        return {int(move) for observations, *_ in results for move in observations.values()}
+
+    no_paper = sk.allow(lambda seen, action: bool(np.all(action != 1)))
+    assert moves(rps.parallel_env()) == {1}
+    assert moves(wrapper(rps.parallel_env(), [no_paper])) == {0, 2}
 
 
 def test_a_joint_shadow_shield_only_reports():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -37,6 +38,10 @@ class JointShield(ParallelShield):
     ) -> None:
         self._known = agents.possible_agents(env)
         super().__init__(env)
+        if isinstance(constraints, Mapping):
+            raise sk.ConfigError(
+                "JointShield takes one list of constraints; for a dict by agent, use PerAgentShield"
+            )
         if use_state and not hasattr(env, "state_space"):
             raise sk.ConfigError("use_state needs an environment with state() and a state_space")
         use_state = hasattr(env, "state_space") if use_state is None else use_state
