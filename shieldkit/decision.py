@@ -70,7 +70,7 @@ class Decision:
     @property
     def reasons(self) -> tuple[Reason, ...]:
         """The constraints that rejected the proposal, in the shield's order."""
-        return tuple([Reason(name, cost) for name, cost in self.costs.items() if not cost <= 0])
+        return tuple([Reason(name, cost) for name, cost in self.costs.items() if not cost <= 0.0])
 
     @property
     def details(self) -> dict[str, str]:
@@ -129,6 +129,8 @@ class Decisions:
     # The rows that were decided one by one, because of a fault.
     _alone: dict[int, Decision] = field(default_factory=dict, repr=False)
     _details: Callable[[int], dict[str, str]] | None = field(default=None, repr=False)
+    # Words the error of a row that fell back together with others.
+    _error: Callable[[int], ShieldError] | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.status)
@@ -149,11 +151,13 @@ class Decisions:
         )
         if self.would_execute is not None:
             decision.would_execute = trees.row(self.would_execute, index)
-        if decision.status:
+        if decision.status == Status.CORRECTED:
             decision._scores = trees.figures(self.scores, index)
             decision._multipliers = trees.figures(self.multipliers, index)
-            if details := self._details:
-                decision._details = lambda: details(index)
+        elif decision.status and self._error is not None:
+            decision.error = self._error(index)
+        if decision.status and (details := self._details):
+            decision._details = lambda: details(index)
         return decision
 
     @property
@@ -173,4 +177,4 @@ class Decisions:
         blocked = {
             index: self[index] for index, status in enumerate(self.status.tolist()) if status
         }
-        return self.__dict__ | {"_alone": blocked, "_details": None}
+        return self.__dict__ | {"_alone": blocked, "_details": None, "_error": None}

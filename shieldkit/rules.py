@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from shieldkit.bounds import Bounds
 from shieldkit.constraint import Constraint, Context, Linearization
 from shieldkit.differences import differentiate, gentlest_slopes
-from shieldkit.errors import ComponentError, ConfigError
+from shieldkit.errors import ComponentError, ConfigError, require_arguments
 from shieldkit.spaces import BoxActions, Observations, tensors, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
@@ -37,6 +37,7 @@ class _Rule(Constraint):
             raise ConfigError(f"a rule is a function (observation, action); got {show(function)}")
         self.function = function
         self.name = getattr(function, "__name__", type(function).__name__) if name is None else name
+        require_arguments(function, f"rule {self.name!r}", "observation", "action")
         self.batched = self.on_device = batched
         self.static = static
         self._safe = safe
@@ -134,6 +135,11 @@ class Limit(_Rule):
     _kinds = "fiu"
     _needs = "sk.limit needs a number or a vector of numbers; for True or False, use sk.allow"
     bounds: Bounds
+    # As given, for the log's start record.
+    at_most: ArrayLike | None
+    at_least: ArrayLike | None
+    equals: ArrayLike | None
+    tolerance: ArrayLike | None
 
     def cost(self, observations: Any, actions: Array) -> Array:
         target, tolerance = self.bounds.equals, self.bounds.tolerance
@@ -248,4 +254,5 @@ def limit(
     """
     rule = Limit(function, name, batched, static, safe_action)
     rule.bounds = Bounds(rule.name, at_most, at_least, equals, tolerance)
+    rule.at_most, rule.at_least, rule.equals, rule.tolerance = at_most, at_least, equals, tolerance
     return rule

@@ -10,6 +10,9 @@ import numpy as np
 from shieldkit.decision import Decision, Decisions, Status
 from shieldkit.spaces import tensors
 
+# An enum's members are slow to look up.
+_PASSED, _CORRECTED = Status.PASSED, Status.CORRECTED
+
 
 class Stats:
     """Counts of the decisions that were committed or refused.
@@ -37,7 +40,7 @@ class Stats:
     @property
     def interventions(self) -> int:
         """The decisions that were not `PASSED`."""
-        return self.decisions - self._counts[Status.PASSED]
+        return self.decisions - self._counts[_PASSED]
 
     @property
     def intervention_rate(self) -> float:
@@ -56,26 +59,28 @@ class Stats:
         }
 
     def add(self, decision: Decision) -> None:
-        self._counts[status := decision.status] += 1
-        if status:
-            for index, cost in enumerate(decision._costs):
-                if cost is not None and not cost <= 0:
-                    name = decision._names[index]
-                    self.by_constraint[name] = self.by_constraint.get(name, 0) + 1
+        if decision.status is _PASSED:
+            self._counts[0] += 1
+            return
+        self._counts[decision.status] += 1
+        for index, cost in enumerate(decision._costs):
+            if cost is not None and not cost <= 0.0:
+                name = decision._names[index]
+                self.by_constraint[name] = self.by_constraint.get(name, 0) + 1
 
     def add_batch(self, decisions: Decisions) -> None:
         size = len(decisions)
-        self._counts[Status.PASSED] += size
+        self._counts[_PASSED] += size
         blocked = int(np.count_nonzero(decisions.status))
         if not blocked:
             return
-        self._counts[Status.PASSED] -= blocked
-        self._counts[Status.CORRECTED] += blocked
-        # Every other status belongs to a row that was decided alone.
-        for decision in decisions._alone.values():
-            if decision.status:
-                self._counts[Status.CORRECTED] -= 1
-                self._counts[decision.status] += 1
+        self._counts[_PASSED] -= blocked
+        self._counts[_CORRECTED] += blocked
+        if decisions._alone or decisions._error:
+            for status in (Status.FALLBACK, Status.REFUSED):
+                count = int(np.count_nonzero(decisions.status == status.value))
+                self._counts[_CORRECTED] -= count
+                self._counts[status] += count
         for name, costs in decisions.costs.items():
             if rejected := size - int(tensors.namespace(costs).count_nonzero(costs <= 0)):
                 self.by_constraint[name] = self.by_constraint.get(name, 0) + rejected

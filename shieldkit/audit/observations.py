@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy import ndarray
 
 from shieldkit.audit.encoding import Record
 from shieldkit.audit.options import Audit
@@ -42,7 +43,7 @@ class ObservationWriter:
     def enter(self, record: Record) -> None:
         """Put a record's observation into its logged form."""
         value = record["observation"]
-        if type(value) is np.ndarray and value.dtype == self._dtype and not self._large:
+        if type(value) is ndarray and value.dtype == self._dtype and not self._large:
             record["observation"] = value.tolist()
             return
         record["observation"] = self.shrunk(value)

@@ -18,7 +18,7 @@ from shieldkit.audit.options import Audit
 from shieldkit.audit.run import Run, now
 from shieldkit.audit.sinks import open_sink
 from shieldkit.constraint import offers
-from shieldkit.decision import Decision, Decisions
+from shieldkit.decision import Decision, Decisions, Status
 from shieldkit.pipeline.inputs import Batch, Case
 from shieldkit.pipeline.parts import Parts
 from shieldkit.spaces import trees
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from shieldkit.pipeline.release import Gate
 
 _DETAILS = attrgetter("details")
+_CORRECTED = int(Status.CORRECTED)
+_FEW = 2  # records, which cost less made one by one than by columns
 _REMEMBERED = 2**16  # explanations
 
 
@@ -62,7 +64,10 @@ class Recorder:
     def decisions(self, batch: Batch, decisions: Decisions) -> None:
         """Log a batch that is about to be committed, in one write."""
         logged = np.arange(len(decisions)) if self.every_step else decisions.status.nonzero()[0]
-        if len(logged):
+        if len(logged) <= _FEW:
+            if rows := logged.tolist():
+                self._run.write([self._single(batch.case(i), decisions[i]) for i in rows])
+        else:
             self._run.write(self._batched(batch, decisions, logged))
 
     def outcome(self, rows: Array | int, next_observation: Any, reward: Any, done: Any) -> None:
@@ -169,8 +174,8 @@ class Recorder:
             for table in (decisions.costs, decisions.scores, decisions.multipliers)
         )
         for at, index in enumerate(logged.tolist()):
-            if index in alone:
-                yield self._single(batch.case(index), alone[index])
+            if index in alone or statuses[at] > _CORRECTED:
+                yield self._single(batch.case(index), decisions[index])
                 continue
             row, status, cost, reasons = envs[at], statuses[at], costs[at], []
             for name in names:

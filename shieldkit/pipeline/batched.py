@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from shieldkit.decision import Decision, Decisions, Status
 from shieldkit.errors import ComponentError, ShieldError, blame
@@ -21,6 +23,8 @@ from shieldkit.spaces.trees import Array
 
 # A projector may list every action for every row; this bounds what one call must hold.
 _LISTED_AT_ONCE = 2**22
+# Up to this many blocked rows, look-ups row by row cost less than NumPy's fixed overhead.
+_FEW_BLOCKED = 5
 
 
 def decide_batch(parts: Parts, faults: Faults, batch: Batch) -> Decisions:
@@ -44,14 +48,15 @@ def decide_batch(parts: Parts, faults: Faults, batch: Batch) -> Decisions:
 
 def place(decisions: Decisions, index: int, decision: Decision) -> None:
     """Put a decision that was made by itself into its row."""
-    size = len(decisions)
     decisions._alone[index] = decision
-    decisions.status[index] = decision.status
-    action = np.asarray(0 if decision.action is None else decision.action)
-    decisions.action[index] = tensors.beside(action, decisions.action)
+    decisions.status[index] = int(decision.status)
+    action = 0 if decision.action is None else decision.action
+    if type(action) is not int:
+        action = tensors.beside(np.asarray(action), decisions.action)
+    decisions.action[index] = action
     for name, cost in decision.costs.items():
         if name not in decisions.costs:
-            decisions.costs[name] = np.zeros(size)
+            decisions.costs[name] = np.zeros(len(decisions))
         decisions.costs[name][index] = cost
 
 
@@ -66,8 +71,10 @@ class _Together:
 
     def decide(self) -> Decisions:
         costs = self.decisions.costs
-        blocked = np.flatnonzero(~_safe(costs, len(self.decisions)))
-        unknown = trees.nan_rows(trees.take(costs, blocked)) if len(blocked) else None
+        blocked = (~_safe(costs, len(self.batch.rows))).nonzero()[0]
+        if not len(blocked) or (len(blocked) <= _FEW_BLOCKED and self._correct_singly(blocked)):
+            return self.decisions
+        unknown = trees.nan_rows(trees.take(costs, blocked))
         if unknown is not None:
             for index, case, row_costs in self._cases(blocked[unknown]):
                 self._fail(index, case, self.faults.nan_cost(case, row_costs))
@@ -80,6 +87,18 @@ class _Together:
             self._correct(blocked[start : start + stride])
         return self.decisions
 
+    def _correct_singly(self, blocked: Array) -> bool:
+        """Decide these rows one by one, if that is quicker. Return whether it was done."""
+        parts, batch = self.parts, self.batch
+        if not parts.quick_singly or parts.device is not None or batch.values is not None:
+            return False
+        alone = {i: decide(parts, self.faults, batch.case(i)) for i in blocked.tolist()}
+        if any(decision._multipliers for decision in alone.values()):
+            return False  # they would be missing from the batch's arrays
+        for index, decision in alone.items():
+            place(self.decisions, index, decision)
+        return True
+
     def _correct(self, blocked: Array) -> None:
         problem = self.problem
         if len(blocked) < len(problem):
@@ -90,8 +109,7 @@ class _Together:
         )
         kept = np.arange(len(blocked))
         if found is not None:
-            for index, case, costs in self._cases(blocked[~found]):
-                self._fail(index, case, self.faults.none_found(case, costs))
+            self._give_up(blocked[~found])
             kept = np.flatnonzero(found)
             if not len(kept):
                 return
@@ -116,6 +134,20 @@ class _Together:
         status = np.int8(Status.CORRECTED)
         corrected = Decisions(actions, np.full(len(kept), status), actions, {}, scores, multipliers)
         _scatter(self.decisions, blocked, corrected)
+
+    def _give_up(self, unsolved: Array) -> None:
+        """Fall back or refuse in the rows for which the projector found nothing."""
+        decisions, fallback, actions = self.decisions, self.faults.fallback, None
+        if fallback is not None and self.parts.device is None:
+            problem = self.problem.take(unsolved)
+            actions = fallback.actions(problem._batch, problem._frames)
+        if actions is None:
+            for index, case, costs in self._cases(unsolved):
+                self._fail(index, case, self.faults.none_found(case, costs))
+        else:
+            _put(decisions.action, unsolved, tensors.beside(actions, decisions.action))
+            decisions.status[unsolved] = Status.FALLBACK
+            decisions._error = partial(self.faults.none_found_in, self.batch, decisions.costs)
 
     def _project(self, problem: Problem) -> tuple[Array, Array | None, dict[str, Array]]:
         """Return the finite actions that were found, which rows have one, and the multipliers."""
@@ -178,7 +210,7 @@ def _not_numbers(batch: Batch) -> Array | None:
         batch.observations if batch.values is None else (batch.observations, batch.values)
     )
     for array in (batch.proposals, batch.metric):
-        if type(array) is np.ndarray and array.dtype.kind == "f" and not np.isfinite(array).all():
+        if type(array) is ndarray and array.dtype.kind == "f" and not np.isfinite(array).all():
             here = ~np.isfinite(array).reshape(len(array), -1).all(axis=1)
             bad = here if bad is None else bad | here
     return bad
@@ -224,12 +256,14 @@ def _scatter(decisions: Decisions, rows: Array, part: Decisions) -> None:
                 if name not in whole:
                     whole[name] = np.zeros((len(decisions), *array.shape[1:]))
                 _put(whole[name], rows, array)
+    if part._error is not None:
+        part._alone |= {at: part[at] for at in np.flatnonzero(part.status > 1).tolist()}
     decisions._alone.update((int(rows[at]), one) for at, one in part._alone.items())
 
 
 def _put(whole: Array, rows: Array, some: Array) -> None:
     """`whole[rows] = some`, made several times quicker by viewing a row as one opaque item."""
-    if type(whole) is not np.ndarray:
+    if type(whole) is not ndarray:
         rows = tensors.beside(rows, whole)
     elif whole.ndim > 1 and some.size and some.dtype == whole.dtype and whole.flags.c_contiguous:
         item = np.dtype((np.void, some[0].nbytes))

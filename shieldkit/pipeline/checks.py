@@ -63,12 +63,11 @@ class Check:
     decision and serves every action that is tried. Here it is the observations themselves.
     """
 
-    linear = False
-    #: Where the constraint is to work during the current call: a torch device, or None for NumPy.
-    device: Any = None
-
     def __init__(self, constraint: Constraint, context: Context) -> None:
         self.name = constraint.name
+        self.linear = False
+        #: Where the constraint is to work in the current call: a torch device, or None for NumPy.
+        self.device: Any = None
         self.label = f"constraint {self.name!r}"
         self.observations = context.observations
         self.actions = context.actions
@@ -162,9 +161,8 @@ class Check:
     def worst_each(self, frame: Any, row: int) -> list[float]:
         """As `worst_all`, for one row."""
         assert isinstance(self.actions, DiscreteActions)
-        if (
-            self._has_each and self.device is None
-        ):  # it only guides the projector: `cost_one` verifies the choice
+        # `cost_each` only guides the projector: `cost_one` verifies the choice.
+        if self._has_each and self.device is None:
             return self.call(row, self._checked_each, trees.copy(frame))
         if self._has_one and self.actions.count <= _FEW_ACTIONS:
             return [self.worst_one(frame, action, row) for action in self.actions.listed]

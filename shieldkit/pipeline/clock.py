@@ -77,7 +77,8 @@ class Clock:
     def draw(self, row: int) -> float:
         """Return a uniform number in [0, 1) for the environment's next decision."""
         self.drawn = True
-        return float((_scramble(self._origins.item(row), self.tick[row]) >> 11) * 2.0**-53)
+        draw: float = (_scramble(self._origins.item(row), self.tick[row]) >> 11) * 2.0**-53
+        return draw
 
     def draws(self, rows: Array) -> Array:
         self.drawn = True

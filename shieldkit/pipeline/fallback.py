@@ -17,14 +17,13 @@ from shieldkit.errors import (
     blame,
     suggest,
 )
-from shieldkit.pipeline.inputs import Case
+from shieldkit.pipeline.inputs import Batch, Case
+from shieldkit.pipeline.least_unsafe import NO_NUMBER, least_unsafe
 from shieldkit.pipeline.parts import Parts
-from shieldkit.pipeline.problem import Problem
 from shieldkit.spaces import DiscreteActions, trees
 from shieldkit.spaces.trees import Array
 
 LEAST_UNSAFE = "least_unsafe"
-_NO_NUMBER = "no cost is a number, so no action is the least unsafe"
 
 
 class Fallback:
@@ -63,57 +62,24 @@ class Fallback:
         except Exception as error:
             raise blame("the fallback", error)  # noqa: B904 (`blame` sets the cause)
 
+    def actions(self, batch: Batch, frames: list[Any]) -> Array | None:
+        """As `action` for each row of a finite batch. None if the rows must be asked one by one."""
+        if callable(self.declared):
+            return None
+        size, space = len(batch.rows), self._parts.actions
+        if not isinstance(self.declared, str):
+            return np.broadcast_to(np.asarray(self.declared, space.dtype), (size, *space.shape))
+        try:
+            actions = space.parse(least_unsafe(self._parts, batch, frames), size, "its actions")
+        except Exception:
+            return None  # `action` will find which row fails, and say why
+        return space.settle(actions, None)[0]
+
     def _least_unsafe(self, case: Case) -> Any:
         parts = self._parts
         if isinstance(parts.observations.space, Discrete) and trees.has_nan(case.observation):
-            raise NotANumber(_NO_NUMBER)
+            raise NotANumber(NO_NUMBER)
         if parts.actions.settle_one(case.proposal, None)[0] is None:
             case = replace(case, proposal=parts.actions.neutral())
-        batch = replace(case, values=None, metric=None).lift(
-            parts.observations.lift(case.observation)
-        )
-        problem = Problem(parts, batch, parts.frames(batch.observations, batch.rows))
-        if isinstance(parts.actions, DiscreteActions):
-            return _least_unsafe_listed(problem, parts.actions)
-        return _least_unsafe_searched(problem, parts)
-
-
-def _least_unsafe_listed(problem: Problem, actions: DiscreteActions) -> Any:
-    costs = {name: cost[0] for name, cost in problem.all_costs.items()}
-    masked = costs.pop(actions.limit, np.zeros(actions.count))
-    worst = np.max([np.full(actions.count, -np.inf), *costs.values()], axis=0)
-    unknown = np.isnan(worst)
-    if unknown.all():
-        raise NotANumber(_NO_NUMBER)
-    changed = np.arange(actions.count) != actions.index(problem.proposals)
-    # The last key counts most. The environment may not accept a masked action at all.
-    return actions.every[np.lexsort((changed, worst, masked, unknown))[0]]
-
-
-def _least_unsafe_searched(problem: Problem, parts: Parts) -> Array:
-    """Bisect for the least slack at which the projector finds an action."""
-
-    def worst(actions: Array) -> float:
-        problem.slack = 0.0
-        return float(np.max([[-np.inf], *problem.costs(actions).values()]))
-
-    tried = [problem.proposals, parts.actions.neutral()[None], *problem.safe_actions()]
-    starts = [parts.actions.settle(each, None)[0] for each in tried if np.isfinite(each).all()]
-    costs = np.array([worst(start) for start in starts])
-    if np.isnan(costs).all():
-        raise NotANumber(_NO_NUMBER)
-    # The proposal is the place to start from, unless its cost gives no bracket.
-    first = 0 if np.isfinite(costs[0]) else int(np.nanargmin(costs))
-    best, infeasible, feasible = starts[first], 0.0, costs[first]
-    for _ in range(48):
-        if not feasible - infeasible > 1e-9 * feasible:
-            break
-        slack = problem.slack = (infeasible + feasible) / 2
-        actions, found, _ = parts.projector.project(problem)
-        actions = np.asarray(actions)
-        usable = (found is None or np.all(found)) and np.isfinite(actions).all()
-        if usable and (cost := worst(actions)) < feasible:
-            best, feasible = actions, cost
-        if feasible > slack + (slack - infeasible) / 2:
-            infeasible = slack
-    return best[0, ...]
+        batch = case.lift(parts.observations.lift(case.observation))
+        return least_unsafe(parts, batch, parts.frames(batch.observations, batch.rows))[0, ...]

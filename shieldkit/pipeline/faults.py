@@ -8,12 +8,18 @@ from typing import Any
 from shieldkit.decision import Decision, Status
 from shieldkit.errors import NoSafeAction, NotANumber, ShieldError
 from shieldkit.pipeline.fallback import Fallback
-from shieldkit.pipeline.inputs import Case
+from shieldkit.pipeline.inputs import Batch, Case
 from shieldkit.pipeline.parts import Parts
 from shieldkit.spaces import trees
 from shieldkit.spaces.numbers import show
+from shieldkit.spaces.trees import Array
 
 Costs = Sequence[float | None]
+
+_REMEDY = (
+    "; a constraint must block the step that leads here (see BackupRollout and Reachability), or "
+    "declare a fallback"
+)
 
 
 class Faults:
@@ -51,10 +57,14 @@ class Faults:
         return NotANumber(f"constraint {name!r} gave a cost of NaN for {_place(case)}")
 
     def none_found(self, case: Case, costs: Costs) -> NoSafeAction:
+        remedy = "" if self.fallback else _REMEDY
         return NoSafeAction(
             f"no safe action: {self._rejecting(costs)} blocked {_place(case)}, and projector "
-            f"{self._parts.projector.name!r} found no other"
+            f"{self._parts.projector.name!r} found no other{remedy}"
         )
+
+    def none_found_in(self, batch: Batch, costs: dict[str, Array], index: int) -> NoSafeAction:
+        return self.none_found(batch.case(index), self._parts.listed(costs, index))
 
     def unverified(self, case: Case, action: Any, costs: Costs) -> NoSafeAction:
         why = f"{self._rejecting(costs)} rejects" if costs else "is not finite"

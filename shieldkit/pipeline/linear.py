@@ -58,7 +58,6 @@ def _worst(normals: Array, offsets: Array, actions: Array, worst: Array) -> None
 class LinearCheck(Check):
     """Its frame is G [B or 1, m, n] and h [B or 1, m], where 1 stands for all rows."""
 
-    linear = True
     constraint: LinearConstraint
     actions: BoxActions
 
@@ -69,6 +68,7 @@ class LinearCheck(Check):
                 f"is {context.actions.space}"
             )
         super().__init__(constraint, context)
+        self.linear = True
         # Another constraint may fill the very buffers that this one returned. None: if needed.
         self._copy = True if len(context.constraints) > 1 else None
         self._shapes: tuple[Any, ...] = ()  # the last that were found right for one row

@@ -14,7 +14,7 @@ from shieldkit.constraint import Constraint, Context, is_linear
 from shieldkit.errors import ComponentError, ConfigError, ShieldError, blame
 from shieldkit.pipeline.checks import Check, returned_numbers
 from shieldkit.pipeline.clock import Clock
-from shieldkit.pipeline.table import tabulated
+from shieldkit.pipeline.table import TableCheck, tabulated
 from shieldkit.projector import Projector, RiskScorer
 from shieldkit.spaces import trees
 from shieldkit.spaces.numbers import show
@@ -56,6 +56,12 @@ class Parts:
         self.projector = _bind(projector, Projector, context)  # type: ignore[type-abstract]
         self.scorers = [_bind(s, RiskScorer, context) for s in scorers]  # type: ignore[type-abstract]
         _require_distinct("scorer", [scorer.name for scorer in self.scorers])
+        #: Whether one row is corrected in microseconds, by look-ups alone.
+        self.quick_singly = (
+            all(type(check) is TableCheck for check in self.checks)
+            and not (self.scorers or self.actions.shape)
+            and type(self.projector).project_one is not Projector.project_one
+        )
 
     def work_on(self, device: Any) -> None:
         """Have the constraints that can take tensors get them on this device; None for NumPy."""
@@ -103,6 +109,9 @@ def _bind(component: Component | str, kind: type[Component], context: Context) -
     word, expected = _KINDS[kind]
     if isinstance(component, str) and kind is not Constraint:
         component = registry.find(word, component).create({}, context.env)
+    if isinstance(component, type):
+        title = component.__name__
+        raise ConfigError(f"{title} is a class; give an instance, as in {title}(...)")
     if not isinstance(component, kind):
         raise ConfigError(f"a {word} must be {expected}; received {show(component)}")
     name = getattr(component, "name", None)

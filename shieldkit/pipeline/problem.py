@@ -22,11 +22,13 @@ class Problem:
     """The blocked rows of a batch, B of them.
 
     Attributes:
-        slack: How far each cost may exceed zero. It is 0 unless the `least_unsafe` fallback is
-            asking, and every cost given here already has it subtracted.
+        slack: How far each row's costs may exceed zero, [B]. It is None unless the `least_unsafe`
+            fallback is asking, and every cost given here already has it subtracted.
     """
 
-    def __init__(self, parts: Parts, batch: Batch, frames: list[Any], slack: float = 0.0) -> None:
+    def __init__(
+        self, parts: Parts, batch: Batch, frames: list[Any], slack: Array | None = None
+    ) -> None:
         self._parts = parts
         self._batch = batch
         self._frames = frames
@@ -73,7 +75,8 @@ class Problem:
     def take(self, index: Array) -> Problem:
         """Return the problem of the rows with these indices, which may repeat."""
         frames = [check.take(frame, index) for check, frame in self._pairs()]
-        return Problem(self._parts, self._batch.take(index), frames, self.slack)
+        slack = None if self.slack is None else self.slack[index]
+        return Problem(self._parts, self._batch.take(index), frames, slack)
 
     def with_metric(self, metric: Array) -> Problem:
         """Return the same problem with this metric, [n, n], for every row."""
@@ -134,7 +137,7 @@ class Problem:
         return {
             check.name: (
                 _readonly(frame[0]),
-                _readonly(frame[1] + self.slack if self.slack else frame[1]),
+                _readonly(frame[1] if self.slack is None else frame[1] + self.slack[:, None]),
             )
             for check, frame in self._pairs()
             if check.linear
@@ -150,10 +153,12 @@ class Problem:
         for check, frame in self._pairs():
             if check.constraint.graded and not check.linear:
                 costs, gradients, equality = check.linearize(frame, actions, self._batch.rows)
-                if equality and self.slack:
-                    costs, equality = np.hstack([costs, -costs]), False
-                    gradients = np.hstack([gradients, -gradients])
-                linearized[check.name] = Linearization(costs - self.slack, gradients, equality)
+                if self.slack is not None:
+                    if equality:
+                        costs, equality = np.hstack([costs, -costs]), False
+                        gradients = np.hstack([gradients, -gradients])
+                    costs = costs - self.slack[:, None]
+                linearized[check.name] = Linearization(costs, gradients, equality)
         return linearized
 
     def safe_actions(self) -> list[Array]:
@@ -171,7 +176,7 @@ class Problem:
         costs = {} if excess is None else {space.limit: excess}
         for check, frame in self._pairs():
             worst = check.worst(frame, actions, self._batch.rows)
-            costs[check.name] = worst - self.slack if self.slack else worst
+            costs[check.name] = worst if self.slack is None else worst - self.slack
         return actions, costs
 
     def _here(self, array: Array) -> Array:
@@ -229,13 +234,17 @@ class SingleProblem:
         space, case = self._parts.actions, self._case
         assert isinstance(space, DiscreteActions)
         if case.mask is None:
-            indices: Sequence[int] = range(space.count)
+            indices: Any = range(space.count)
         else:
             indices = np.flatnonzero(space.joint(case.mask[None], np.logical_and)).tolist()
         for position, check in enumerate(self._parts.checks):
-            costs = check.worst_each(self._frames[position], case.row)
-            indices = [index for index in indices if costs[index] <= 0]
-        return indices
+            costs, candidates = check.worst_each(self._frames[position], case.row), indices
+            indices = []
+            for index in candidates:
+                if costs[index] <= 0.0:
+                    indices.append(index)
+        safe: Sequence[int] = indices
+        return safe
 
     def halfspaces(self) -> list[tuple[Array, Array]]:
         """Return G [1, m, n] and h [1, m] of each constraint that is exactly linear."""
@@ -256,4 +265,4 @@ def all_hold(costs: dict[str, Array], shape: tuple[int, ...]) -> Array:
     """Return where every cost is `<= 0`. This is what safe means, so NaN is unsafe."""
     if not costs:
         return np.ones(shape, dtype=bool)
-    return reduce(operator.and_, [cost <= 0 for cost in costs.values()])
+    return reduce(operator.and_, [cost <= 0.0 for cost in costs.values()])

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from shieldkit.constraint import offers
 from shieldkit.decision import Decision, Decisions, Status
 from shieldkit.errors import AuditError, ComponentError, ShieldError, ShieldWarning
 from shieldkit.pipeline.batched import decide_batch, place
+from shieldkit.pipeline.explanations import Explanations
 from shieldkit.pipeline.faults import Faults
 from shieldkit.pipeline.inputs import Batch, Case
 from shieldkit.pipeline.memory import Memory, Staged
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from shieldkit.audit.recorder import Recorder
 
 _REFUSED = Status.REFUSED
+_ONE = np.uint64(1)
 
 
 class Gate:
@@ -44,11 +45,7 @@ class Gate:
         #: The committed observations, actions and rows whose outcome is awaited: those of single
         #: decisions by environment, or those of one batch under None.
         self.awaited: dict[int | None, tuple[Any, Any, Array | int]] = {}
-        self._explainers = [
-            (column, check)
-            for column, check in enumerate(parts.checks, 1)
-            if offers(check.constraint, "explain")
-        ]
+        self._explanations = Explanations(parts)
         self._warned: set[str] = set()
         self._plain = not (shadow or self.memory.stateful)
 
@@ -62,10 +59,11 @@ class Gate:
             decision = self.faults.resolve(case, [], memory.lost[row])
         else:
             decision = decide(self.parts, self.faults, case)
-        if decision.status and self._explainers:
-            states = self._states() if memory.stateful else None
-            decision._details = partial(self._explain, states, case, decision._costs)
-        if self._plain and commit and decision.error is None:
+        status = decision.status
+        if status and (explanations := self._explanations).checks:
+            states = explanations.states() if memory.stateful else None
+            decision._details = partial(explanations.of_case, states, case, decision._costs)
+        if self._plain and commit and (not status or decision.error is None):
             # No state, nothing to shade, log or raise: only the bookkeeping is left.
             self.stats.add(decision)
             self.parts.clock.tick[row] += 1
@@ -112,10 +110,10 @@ class Gate:
             for index in np.flatnonzero(np.isin(batch.rows, list(memory.lost))).tolist():
                 case = batch.case(index)
                 place(decisions, index, self.faults.resolve(case, [], memory.lost[case.row]))
-        if self._explainers:
-            explain = decisions._details = partial(
-                self._explain_row, self._states(), batch, decisions.costs
-            )
+        if (explanations := self._explanations).checks:
+            states = explanations.states() if memory.stateful else None
+            explain = partial(explanations.of_row, states, batch, decisions.costs)
+            decisions._details = explain
             for index, decision in decisions._alone.items():
                 decision._details = partial(explain, index)
 
@@ -148,7 +146,7 @@ class Gate:
             if self.recorder is not None:
                 self.write(decisions, self.recorder.decisions, batch, decisions)
             self.stats.add_batch(decisions)
-            self.parts.clock.ticks[where] += np.uint64(1)
+            self.parts.clock.ticks[where] += _ONE
             memory.apply(staged)
             memory.lost.update((batch.rows.item(index), error) for index, error in lost.items())
             if memory.observers:
@@ -230,27 +228,9 @@ class Gate:
         return decision
 
     def _refused(self, decisions: Decisions) -> list[int]:
-        if self.shadow:
+        if self.shadow or not decisions._alone:
             return []
         return sorted(i for i, decision in decisions._alone.items() if decision.status == _REFUSED)
-
-    def _states(self) -> list[Array | None]:
-        return [check.states for _, check in self._explainers]
-
-    def _explain(self, states: list[Array | None] | None, case: Case, costs: Any) -> dict[str, str]:
-        details = {}
-        for at, (column, check) in enumerate(self._explainers):
-            if column < len(costs) and (costs[column] or 0.0) > 0:
-                action, _ = self.parts.actions.settle_one(case.proposal, None)
-                state = None if states is None else states[at]
-                if text := check.explain(case.observation, action, case.row, state):
-                    details[check.name] = text
-        return details
-
-    def _explain_row(
-        self, states: list[Array | None] | None, batch: Batch, costs: dict[str, Array], index: int
-    ) -> dict[str, str]:
-        return self._explain(states, batch.case(index), self.parts.listed(costs, index))
 
 
 def _shade(decision: Decision) -> None:

@@ -20,25 +20,27 @@ _PASSED, _CORRECTED = Status.PASSED, Status.CORRECTED
 
 def decide(parts: Parts, faults: Faults, case: Case) -> Decision:
     """Decide one case. Nothing is committed, and a refusal is returned, not raised."""
-    observation, row = case.observation, case.row
-    action, excess = parts.actions.settle_one(case.proposal, case.mask)
-    costs = [excess]
-    if (
-        action is None
-        or (type(observation) is not int and has_nan(observation))
-        or (case.values is not None and has_nan(case.values))
-        or (case.metric is not None and not np.isfinite(case.metric).all())
-    ):
-        return faults.resolve(case, costs, faults.bad_input(case))
-    safe = not excess
+    observation, action, row = case.observation, case.proposal, case.row
+    if type(observation) is type(action) is int and case.values is case.mask is None:
+        costs: list[float | None] = [None]  # validated integers need no second look
+        safe = True
+    else:
+        action, excess = parts.actions.settle_one(action, case.mask)
+        costs, safe = [excess], not excess
+        if (
+            action is None
+            or has_nan(observation)
+            or (case.values is not None and has_nan(case.values))
+            or (case.metric is not None and not np.isfinite(case.metric).all())
+        ):
+            return faults.resolve(case, costs, faults.bad_input(case))
     frames = []
     try:
         for check in parts.checks:
             frame = check.frame_one(observation, row) if check.linear else observation
-            cost = check.worst_one(frame, action, row)
             frames.append(frame)
-            costs.append(cost)
-            if not cost <= 0:
+            costs.append(cost := check.worst_one(frame, action, row))
+            if not cost <= 0.0:
                 safe = False
     except ComponentError as error:
         return faults.resolve(case, [*costs, nan], error)
@@ -74,7 +76,7 @@ def _correct(
     for index, check in enumerate(parts.checks):
         cost = check.worst_one(frames[index], action, case.row)
         verified.append(cost)
-        if not cost <= 0:
+        if not cost <= 0.0:
             safe = False
     if not safe:
         raise faults.unverified(case, offered, verified)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy import ndarray
 
 from shieldkit.constraint import Constraint, Context
 from shieldkit.errors import ComponentError
@@ -26,6 +27,7 @@ class TableCheck(Check):
         super().__init__(constraint, context)
         self._table = np.ascontiguousarray(table)
         self._copies: dict[Any, Array] = {}  # by device
+        self._lists: dict[int, list[float]] = {}  # the rows met singly, which are quicker as lists
         self._first = first
         self._first_action = self.actions.low.item(0)
         self.on_device = True
@@ -41,16 +43,16 @@ class TableCheck(Check):
         index = (
             action - self._first_action if type(action) is int else self.actions.index_one(action)
         )
-        cost: float = self._table.item(frame - self._first, index)
-        return cost
+        return (self._lists.get(frame) or self.worst_each(frame, row))[index]
 
     def worst_all(self, frame: Any, rows: Array) -> Array:
         costs: Array = trees.take(self._table_beside(frame), frame - self._first)
         return costs
 
     def worst_each(self, frame: Any, row: int) -> list[float]:
-        costs: list[float] = self._table[frame - self._first].tolist()
-        return costs
+        if frame not in self._lists:
+            self._lists[frame] = self._table[frame - self._first].tolist()
+        return self._lists[frame]
 
     def explain(self, observation: Any, action: Any, row: int, states: Array | None) -> str | None:
         key = observation, self.actions.index_one(action)
@@ -59,14 +61,14 @@ class TableCheck(Check):
         return self._explained[key]
 
     def _table_beside(self, frame: Any) -> Array:
-        if type(frame) is np.ndarray:
+        if type(frame) is ndarray:
             return self._table
         if frame.device not in self._copies:
             self._copies[frame.device] = tensors.moved(self._table, frame.device)
         return self._copies[frame.device]
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_copies": {}}
+        return self.__dict__ | {"_copies": {}, "_lists": {}}
 
 
 def tabulated(check: Check, context: Context) -> Check:

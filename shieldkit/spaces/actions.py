@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
 
-class Actions(ABC):
+class Actions:  # not an ABC, which would slow every isinstance
     """An action space. Methods that end in `_one` take a single action, the others a batch."""
 
     #: The name under which the space's own limit is reported, beside the constraints.

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy import ndarray
 
 from shieldkit.errors import InvalidInput
 from shieldkit.spaces.actions import Actions
@@ -43,7 +44,7 @@ class BoxActions(Actions):
         return array if array.dtype.kind == "f" else array.astype(np.float64)
 
     def parse_one(self, action: Any, what: str) -> Any:
-        if type(action) is np.ndarray and action.shape == self.shape and action.dtype.kind == "f":
+        if type(action) is ndarray and action.shape == self.shape and action.dtype.kind == "f":
             return action.copy()
         return self.parse(action, None, what)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy import int64
 
 from shieldkit.errors import ConfigError, InvalidInput
 from shieldkit.spaces import tensors
@@ -191,8 +192,8 @@ class IntegerActions(DiscreteActions):
         return action - self._first
 
     def parse_one(self, action: Any, what: str) -> Any:
-        if type(action) is np.int64:
-            action = int(action)
+        if type(action) is int64:
+            action = operator.index(action)
         if type(action) is int and self._first <= action <= self._last:
             return action
         return self.parse(action, None, what).item()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import reprlib
+from types import FunctionType
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from shieldkit.errors import InvalidInput
 from shieldkit.spaces import tensors
@@ -16,17 +18,19 @@ def show(value: Any) -> str:
     """Describe a value in one short line, for an error message."""
     if type(value) is int and abs(value) < 2**63:
         return str(value)
+    if isinstance(value, FunctionType | type):
+        return f"the {'class' if isinstance(value, type) else 'function'} {value.__name__}"
     value = tensors.moved(value, None)
-    if isinstance(value, np.ndarray) and value.size > 8:
+    if isinstance(value, ndarray) and value.size > 8:
         return f"an array of {value.dtype} with shape {value.shape}"
-    return reprlib.repr(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)
+    return reprlib.repr(value.tolist() if isinstance(value, ndarray | np.generic) else value)
 
 
 def numbers(value: Any, shape: tuple[int, ...] | None, what: str) -> Array:
     """Return `value` as a new C-ordered NumPy array of numbers, with `shape` if that is given."""
     try:
         array: Array = np.asarray(
-            value if type(value) is np.ndarray else tensors.moved(value, None)
+            value if type(value) is ndarray else tensors.moved(value, None)
         ).copy()
     except (ValueError, TypeError, RuntimeError) as error:
         raise InvalidInput(f"{what} must be numbers; received {show(value)} ({error})") from None

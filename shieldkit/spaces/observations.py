@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy import int64, ndarray
 
 from shieldkit.errors import ConfigError, InvalidInput
 from shieldkit.spaces import tensors
@@ -33,7 +34,7 @@ class Observations:
 
     def many(self, values: Any, size: int) -> Any:
         """Validate a batch of `size` observations and return a copy of it, in NumPy."""
-        if not isinstance(values, list | tuple | np.ndarray) or len(values) != size:
+        if not isinstance(values, list | tuple | ndarray) or len(values) != size:
             raise InvalidInput(f"{self.what} must be a batch of {size}; received {show(values)}")
         return np.fromiter(map(self.one, values), dtype=object, count=size)
 
@@ -50,7 +51,7 @@ class Observations:
 
         `sure` says that it is a batch, which settles the cases that shapes cannot.
         """
-        is_batch = isinstance(value, list | tuple | np.ndarray) and (sure or not self._holds(value))
+        is_batch = isinstance(value, list | tuple | ndarray) and (sure or not self._holds(value))
         return len(value) if is_batch else None
 
     def _holds(self, value: Any) -> bool:
@@ -69,7 +70,7 @@ class _Arrays(Observations):
         self.shape = space.shape or ()
 
     def one(self, value: Any) -> Any:
-        if type(value) is np.ndarray and value.shape == self.shape and value.dtype.kind == "f":
+        if type(value) is ndarray and value.shape == self.shape and value.dtype.kind == "f":
             return value.copy()
         return numbers(value, self.shape, self.what)
 
@@ -98,7 +99,7 @@ class _Integers(_Arrays):
 
     def one(self, value: Any) -> Any:
         if type(value) is not int:
-            if type(value) is not np.int64:
+            if type(value) is not int64:
                 return self._members(numbers(value, (), self.what)).item()
             value = int(value)
         if self.first <= value <= self.last:
@@ -158,7 +159,7 @@ class _Nested(Observations):
                 raise InvalidInput(
                     f"{self.what} must be a dict with keys {list(self.parts)}; received {got}"
                 )
-        elif not isinstance(value, tuple | list | np.ndarray) or len(value) != len(self.parts):
+        elif not isinstance(value, tuple | list | ndarray) or len(value) != len(self.parts):
             raise InvalidInput(
                 f"{self.what} must be a tuple of {len(self.parts)} parts; received {show(value)}"
             )

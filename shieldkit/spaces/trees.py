@@ -13,6 +13,7 @@ from math import isnan
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import NDArray
 
 from shieldkit.spaces import tensors
@@ -28,7 +29,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if type(tree) is dict:
         return {key: map_leaves(function, branch) for key, branch in tree.items()}
     if type(tree) is tuple:
-        return tuple(map_leaves(function, branch) for branch in tree)
+        return tuple([map_leaves(function, branch) for branch in tree])
     return function(tree)
 
 
@@ -42,9 +43,9 @@ def leaves(tree: Any) -> list[Any]:
 def copy(tree: Any) -> Any:
     """Return a value that shares no memory with `tree`."""
     kind = type(tree)
-    if kind is int or kind is float or kind is bool:
+    if kind is int or kind is float or kind is bool or tree is None:
         return tree
-    if kind is np.ndarray and not tree.dtype.hasobject:
+    if kind is ndarray and not tree.dtype.hasobject:
         return tree.copy()
     if kind is dict or kind is tuple:
         return map_leaves(copy, tree)
@@ -53,30 +54,38 @@ def copy(tree: Any) -> Any:
 
 def device_of(tree: Any) -> Any:
     """Return the device of the first tensor in `tree`, or None if it holds none."""
-    if type(tree) is np.ndarray:
+    if type(tree) is ndarray or type(tree) is int:
         return None
     return next((leaf.device for leaf in leaves(tree) if tensors.is_tensor(leaf)), None)
 
 
 def moved(tree: Any, device: Any) -> Any:
     """Return `tree` with its arrays on a torch device, or in NumPy for None."""
-    if device is None and type(tree) is np.ndarray:
+    if device is None and type(tree) is ndarray:
         return tree
-    return map_leaves(lambda leaf: tensors.moved(leaf, device), tree)
+    if type(tree) is tuple:
+        return tuple([moved(branch, device) for branch in tree])
+    if type(tree) is dict:
+        return {key: moved(branch, device) for key, branch in tree.items()}
+    return tensors.moved(tree, device)
 
 
 def take(batch: Any, rows: Array) -> Any:
     """Return the batch of the rows with these indices."""
-    if type(batch) is np.ndarray:
+    if type(batch) is ndarray:
         return batch.take(rows, axis=0)
+    if type(batch) is dict:
+        return {key: take(branch, rows) for key, branch in batch.items()}
+    if type(batch) is tuple:
+        return tuple([take(branch, rows) for branch in batch])
     if tensors.is_tensor(batch):
         return batch[tensors.beside(rows, batch)]
-    return map_leaves(lambda leaf: take(tensors.as_array(leaf), rows), batch)
+    return np.asarray(batch).take(rows, axis=0)
 
 
 def row(batch: Any, index: int) -> Any:
     """Return one row as a single value. A lone integer is a Python int; a lone float an array."""
-    if type(batch) is np.ndarray:
+    if type(batch) is ndarray:
         if batch.ndim == 1 and batch.dtype.kind != "f":
             return batch.item(index)
         return batch[index, ...]
@@ -87,7 +96,7 @@ def row(batch: Any, index: int) -> Any:
 
 def figures(batch: Any, index: int) -> Any:
     """As `row`, for costs, rewards and the like: a lone float is a Python float too."""
-    if type(batch) is np.ndarray:
+    if type(batch) is ndarray:
         return batch.item(index) if batch.ndim == 1 else batch[index]
     if tensors.is_tensor(batch):
         return figures(tensors.moved(batch[index][None], None), 0)
@@ -96,7 +105,7 @@ def figures(batch: Any, index: int) -> Any:
 
 def size(batch: Any) -> int:
     """Return the number of rows."""
-    return len(batch if type(batch) is np.ndarray else leaves(batch)[0])
+    return len(batch if type(batch) is ndarray else leaves(batch)[0])
 
 
 def has_nan(value: Any) -> bool:
@@ -104,7 +113,7 @@ def has_nan(value: Any) -> bool:
     kind = type(value)
     if kind is int:
         return False
-    if kind is np.ndarray:
+    if kind is ndarray:
         if value.dtype.kind != "f":
             return value.dtype.hasobject and any(map(has_nan, value.flat))
         if value.size <= SMALL and not isnan(sum(value.ravel().tolist())):
@@ -117,9 +126,11 @@ def has_nan(value: Any) -> bool:
 
 def nan_rows(batch: Any) -> Array | None:
     """Return which rows hold NaN, as bools of shape [B], or None if none does."""
+    if type(batch) is ndarray and not has_nan(batch):
+        return None
     found = None
-    for leaf in [batch] if type(batch) is np.ndarray else leaves(batch):
-        if type(leaf) is np.ndarray and not has_nan(leaf):
+    for leaf in leaves(batch):
+        if type(leaf) is ndarray and not has_nan(leaf):
             continue
         if tensors.kind(leaf) == "O":
             here = np.array([has_nan(item) for item in leaf])

@@ -89,7 +89,10 @@ class Recipe(CloudPickled):
         try:
             verdict = self.violation(Step(before, action, after, *step[3:]))
             if np.shape(verdict) != () or np.asarray(verdict).dtype != bool:
-                raise ComponentError(f"the violation function returned {show(verdict)}, not a bool")
+                raise ComponentError(
+                    f"the violation function returned {show(verdict)}, not a bool; it is given an "
+                    f"sk.Step, with {', '.join(Step._fields)}"
+                )
         except Exception as error:
             shield._gate.tolerate(blame("the violation function", error))
             return False

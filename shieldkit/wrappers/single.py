@@ -37,7 +37,9 @@ class ShieldWrapper(Watching, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         self._mask_method = own_mask.mask_method(env) if self._masked else None
         self._observes = self.shield.observes
         self._foreseen = self.shield._gate.foresight()
+        self._violation = recipe.violation
         self._mask: Any = None
+        self._observation = self._advice = self._proposal = None
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -70,7 +72,7 @@ class ShieldWrapper(Watching, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         else:
             self._see(observation, info)
         report = {"status": decision.status, "action": executed}
-        if self._recipe.violation is not None:
+        if self._violation is not None:
             step = Step(before, executed, observation, float(reward), terminated, truncated, info)
             report["violation"] = self._recipe.judge(shield, step, 0)
         if self._observes:

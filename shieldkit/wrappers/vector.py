@@ -21,6 +21,10 @@ from shieldkit.wrappers.watching import ResetNeeded, Watching
 
 VectorEnv = gym.vector.VectorEnv
 
+_SAME_STEP, _DISABLED = AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
+# Up to this many rows, asking whether each outcome is foreseen costs less than delivering them.
+_FEW_ROWS = 128
+
 
 class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
     """Made by `wrap`. `info["shield"]` holds arrays of `status` and executed `action`.
@@ -45,6 +49,8 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
         if recipe.env_mask and isinstance(actions, DiscreteActions):
             self._masks = VectorMasks(env, actions)
         self._ended = np.zeros(env.num_envs, bool)  # and not yet reset
+        self._observes = self.shield.observes
+        self._foreseen = self.shield._gate.foresight() if env.num_envs <= _FEW_ROWS else None
 
     @property
     def spec(self) -> None:  # type: ignore[override]
@@ -82,44 +88,42 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
     ) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Filter the actions and execute the results. `values` and `metric` go to the shield."""
         before, idle = self._current(), self._ended
-        if self._mode is AutoresetMode.DISABLED and idle.any():
+        if self._mode is _DISABLED and idle.any():
             raise ResetNeeded(f"rows {np.flatnonzero(idle).tolist()} have ended; reset them first")
-        judged = ~idle
         executed, status = self._filter(before, actions, *self._advised(values, metric))
         self._observation = None  # if the step raises, nobody knows where the environments are
-        # An environment takes actions where it keeps its observations.
-        executed, status = trees.moved((executed, status), self._device)
+        if self._device is not None or type(executed) is not np.ndarray:
+            # An environment takes actions where it keeps its observations.
+            executed, status = trees.moved((executed, status), self._device)
         observations, rewards, terminated, truncated, infos = self.env.step(trees.copy(executed))
         self._see(observations, infos, None)
-        done = np.logical_or(*trees.moved((terminated, truncated), None))
-        same_step = self._mode is AutoresetMode.SAME_STEP
-        self._ended = np.zeros_like(done) if same_step else done
+        done = np.logical_or(tensors.moved(terminated, None), tensors.moved(truncated, None))
+        same_step, judged = self._mode is _SAME_STEP, ~idle
+        self._ended = np.zeros(len(done), bool) if same_step else done
 
         report = {"status": status, "action": executed}
         try:
-            if self._recipe.violation is not None or self.shield.observes:
-                after, paid = (
-                    trees.moved(self._observation, None),
-                    numbers(rewards, None, "rewards"),
-                )
-                if same_step:
+            if self._recipe.violation is not None or self._observes:
+                after = trees.moved(self._observation, None)
+                if same_step and np.count_nonzero(done):
                     final = infos.get("final_obs")
                     after = before_reset(self.shield._observations, after, final, done)
-                rows = np.flatnonzero(judged)
                 if self._recipe.violation is not None:
                     steps = before, executed, after, rewards, terminated, truncated
-                    flagged = self._violations(rows, trees.moved(steps, None), infos)
+                    flagged = self._violations(judged, trees.moved(steps, None), infos)
                     report["violation"] = tensors.moved(flagged, self._device)
-                self.shield.observe(trees.take(after, rows), paid[rows], done[rows])
+                if self._observes:
+                    self._observe(judged, before, executed, after, rewards, done)
         finally:
-            if (restarted := done if same_step else idle).any():
+            if np.count_nonzero(restarted := done if same_step else idle):
                 self.shield.reset(restarted)
         if self.penalty:
             replaced = tensors.beside(status != 0, rewards)
             lowered = rewards - self.penalty
             rewards = tensors.namespace(rewards).where(replaced, lowered, rewards)
         judged = tensors.moved(judged, self._device)
-        report |= {f"_{key}": judged for key in report}
+        for key in list(report):
+            report[f"_{key}"] = judged
         infos = {**infos, "shield": report, "_shield": judged}
         return observations, rewards, terminated, truncated, infos
 
@@ -177,7 +181,7 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
         """Return every row's action and status."""
         own = self._own_masks()
         self._proposal = actions = self._per_row(actions, "the actions")
-        if not self._ended.any():
+        if not np.count_nonzero(self._ended):
             self.decisions = decisions = self.shield.filter_batch(
                 before, actions, values=values, metric=metric, mask=own
             )
@@ -214,9 +218,19 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
         whole: Array = trees.take(xp.concat([some, extra]), index)
         return whole
 
-    def _violations(self, rows: Array, steps: tuple[Any, ...], infos: dict[str, Any]) -> Array:
+    def _observe(self, judged: Array, *steps: Any) -> None:
+        """Deliver the judged rows' outcomes: observation, action, the next one, reward and done."""
+        before, executed, after, rewards, done = steps
+        steps = before, executed, after, numbers(rewards, (self.num_envs,), "the rewards"), done
+        if np.count_nonzero(judged) < self.num_envs:
+            steps = trees.take(steps, judged.nonzero()[0])
+        foreseen = self._foreseen
+        if not (foreseen and all(map(foreseen, *[field.tolist() for field in steps]))):
+            self.shield.observe(*steps[2:])
+
+    def _violations(self, judged: Array, steps: tuple[Any, ...], infos: dict[str, Any]) -> Array:
         flagged = np.zeros(self.num_envs, bool)
-        for row in rows.tolist():
+        for row in np.flatnonzero(judged).tolist():
             info = row_info(infos, row)
             fields = *trees.row(steps[:3], row), *trees.figures(steps[3:], row)
             step = Step._make((*fields, info.get("final_info", info)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any
 
 import gymnasium as gym
@@ -143,9 +144,9 @@ class _AsVectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         return self.venv.get_attr(name)
 
     def _masks(self, infos: list[dict[str, Any]]) -> dict[str, Any]:
-        present = [KEY in info for info in infos]
-        if not any(present):
+        if KEY not in chain.from_iterable(infos):
             return {}
+        present = [KEY in info for info in infos]
         return {KEY: self._column([info.get(KEY) for info in infos]), f"_{KEY}": np.array(present)}
 
     def _column(self, values: Any) -> Array:

@@ -32,20 +32,20 @@ class ActionRate(LinearConstraint):
         self, max_change: ArrayLike, initial: ArrayLike | None = None, *, name: str = "action_rate"
     ) -> None:
         self.name = name
-        self._max_change = max_change
-        self._initial = initial
+        self.max_change = max_change
+        self.initial = initial
 
     def bind(self, context: Context) -> ActionRate:
         box = context.actions
         if not isinstance(box, BoxActions):
             raise ConfigError(f"constraint {self.name!r} needs Box actions, not {box.space}")
         bound = copy.copy(self)
-        bound._limits = self._per_element("max_change", self._max_change, box)
+        bound._limits = self._per_element("max_change", self.max_change, box)
         if not (bound._limits >= 0).all():
             raise ConfigError(f"constraint {self.name!r}: max_change must be 0 or more")
         bound._start = np.full(box.size, np.nan)  # NaN: there is no last action
-        if self._initial is not None:
-            bound._start = self._per_element("initial", self._initial, box)
+        if self.initial is not None:
+            bound._start = self._per_element("initial", self.initial, box)
             if not np.isfinite(bound._start).all():
                 raise ConfigError(f"constraint {self.name!r}: initial must be finite")
         bound._normals = np.vstack([np.eye(box.size), -np.eye(box.size)])

@@ -31,6 +31,7 @@ from shieldkit_plugins.constraints.reachability.table import TransitionTable
 from shieldkit_plugins.constraints.reachability.values import risk_equations
 
 _REMEMBERED = 2**16  # outcomes that are kept as needing no second look
+_FEW_ROWS = 128  # that are quicker to look up one by one than to judge as arrays
 
 
 class Reachability(Constraint):
@@ -166,10 +167,16 @@ class Reachability(Constraint):
         return budget.split_one(budget.held_one(self.state, state), pair)
 
     def observe(self, outcome: Outcome) -> Array | None:
-        fine = self._witness.judge(outcome)
-        if self._budget is None or fine.all():
+        if len(outcome.done) > _FEW_ROWS:
+            spent = ~self._witness.judge(outcome)
+        else:
+            fields = outcome.observation, outcome.action, outcome.next_observation
+            columns = [field.tolist() for field in (*fields, outcome.reward, outcome.done)]
+            rows = enumerate(zip(*columns, strict=True))
+            spent = np.array([self._spends(seen, outcome, row) for row, seen in rows], bool)
+        if self._budget is None or not spent.any():
             return None
-        return np.where(fine[:, None], self.state, SPENT)
+        return np.where(spent[:, None], SPENT, self.state)
 
     def foresees(
         self, observation: Any, action: Any, next_observation: Any, reward: float, done: bool
@@ -177,22 +184,8 @@ class Reachability(Constraint):
         return (observation, action, next_observation, reward, done) in self._ordinary
 
     def observe_one(self, outcome: Outcome) -> Account | None:
-        seen = (
-            outcome.observation,
-            outcome.action,
-            outcome.next_observation,
-            outcome.reward,
-            outcome.done,
-        )
-        if seen in self._ordinary:
-            return None
-        fine, error = self._witness.judge_one(*seen)
-        spent = not fine and self._budget is not None
-        if error:
-            outcome.report(error)
-        elif not spent and len(self._ordinary) < _REMEMBERED:
-            self._ordinary.add(seen)
-        return SPENT if spent else None
+        fields = outcome.observation, outcome.action, outcome.next_observation
+        return SPENT if self._spends((*fields, outcome.reward, outcome.done), outcome, 0) else None
 
     def explain(self, observation: Any, action: Any) -> str | None:
         pair = self.table.pair(observation, action)
@@ -219,6 +212,18 @@ class Reachability(Constraint):
         if self._meets[state]:
             return None
         return shortfall(self._game, state, self.max_risk, self._least_risk())
+
+    def _spends(self, seen: tuple[Any, ...], outcome: Outcome, row: int) -> bool:
+        """Judge one row of an outcome, and return whether it uses up the episode's budget."""
+        if seen in self._ordinary:
+            return False
+        fine, error = self._witness.judge_one(*seen)
+        spent = not fine and self._budget is not None
+        if error:
+            outcome.report(error, row)
+        elif not spent and len(self._ordinary) < _REMEMBERED:
+            self._ordinary.add(seen)
+        return spent
 
     def _solve(self, game: Game) -> None:
         table = game.table
