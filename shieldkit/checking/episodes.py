@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 
 from shieldkit.decision import Decision
+from shieldkit.envs.making import make_env
 from shieldkit.errors import (
     ConfigError,
     InvalidInput,
@@ -56,10 +57,7 @@ def shielded(env: Any, constraints: Any, options: dict[str, Any]) -> Iterator[Sh
     """
     with ExitStack() as stack:
         if isinstance(env, str):
-            try:
-                env = stack.enter_context(closing(gym.make(env)))
-            except Exception as error:
-                raise ConfigError(f"cannot make the environment {env!r}: {error}") from error
+            env = stack.enter_context(closing(make_env(env)))
         if not isinstance(env, gym.Env):
             raise ConfigError(
                 "check needs a single Gymnasium Env or its id, so that each episode can be "

@@ -11,11 +11,12 @@ import gymnasium as gym
 import typer
 
 from shieldkit import registry
+from shieldkit.envs import making
 from shieldkit.errors import ConfigError, ShieldError
 from shieldkit.imports import import_callable
 from shieldkit.rollout import random_policy
 
-EnvId = Annotated[str, typer.Option("--env", help="A Gymnasium id, such as CliffWalking-v1.")]
+EnvId = Annotated[str, typer.Option("--env", help="A Gymnasium id, or your own module:Class.")]
 EnvArguments = Annotated[
     list[str] | None,
     typer.Option("--env-arg", metavar="KEY=VALUE", help="An argument for gym.make; repeatable."),
@@ -28,11 +29,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def make_env(env_id: str, arguments: list[str] | None) -> gym.Env[Any, Any]:
     """Make an environment from `--env` and `--env-arg`."""
-    options = keywords(arguments, "--env-arg")
-    try:
-        return gym.make(env_id, **options)
-    except Exception as error:
-        raise ConfigError(f"cannot make the environment {env_id!r}: {error}") from error
+    env: gym.Env[Any, Any] = making.make_env(env_id, keywords(arguments, "--env-arg"))
+    return env
 
 
 def keywords(arguments: list[str] | None, option: str) -> dict[str, Any]:

@@ -1,11 +1,15 @@
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
+import gymnasium as gym
 import pytest
 
 from shieldkit.cli.main import main
+from shieldkit.envs.making import make_env
 from tests.worlds import CLIFF_TOML, records
 
 RUN = ["run", "shield.toml", "--env", "CliffWalking-v1", "--steps", "500"]
@@ -42,6 +46,33 @@ def test_run_follows_its_seed_and_the_env_arguments(capsys):
     assert figures(capsys, *RUN, "--env-arg", "is_slippery=False")["violations"] == 0
 
 
+OWN_ENV = """
+import gymnasium as gym
+from gymnasium.envs.toy_text import CliffWalkingEnv
+
+class Own(CliffWalkingEnv):
+    pass
+
+def make(**options):
+    return gym.wrappers.ClipReward(Own(**options), -100, 0)
+
+gym.register("Own-v0", "own_env:Own")
+"""
+
+
+@pytest.mark.parametrize("name", ["own_env:Own", "own_env:make", "own_env:Own-v0"])
+def test_an_environment_may_lie_in_the_current_folder(capsys, monkeypatch, name):
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder not in ("", ".")])
+    Path("own_env.py").write_text(OWN_ENV)
+    options = ["--env-arg", "is_slippery=true", "--env-arg", "max_episode_steps=50"]
+    try:
+        own = figures(capsys, *RUN, *options, "--env", name)
+        assert make_env(name, num_envs=2).reset(seed=0)[0].tolist() == [36, 36]
+    finally:
+        del sys.modules["own_env"], gym.registry["Own-v0"]
+    assert own == figures(capsys, *RUN, *options)
+
+
 def test_the_example_config_runs(capsys):
     config = Path(__file__).parents[2] / "examples/cliff.toml"
     result = figures(capsys, "run", str(config), *RUN[2:])
@@ -66,6 +97,7 @@ def test_names_cannot_drive_the_terminal(capsys):
         (["run", "none.toml", *RUN[2:]], "none.toml: cannot read it"),
         ([*RUN, "--env", "ClifWalking-v1"], "Did you mean: `CliffWalking`"),
         ([*RUN, "--env", "CartPole-v1"], "its grid implies observations in Discrete(48)"),
+        ([*RUN, "--env", "Mine-v0"], "Write one of your own as module:id"),
         ([*RUN, "--env-arg", "slippery"], "must be KEY=VALUE"),
         ([*RUN, "--policy", "mine:rigth"], "did you mean 'right'"),
         ([*RUN, "--policy", "mine:bad"], "the policy raised ZeroDivisionError"),
@@ -94,6 +126,11 @@ def test_the_demo_falls_only_without_its_shield(capsys):
     assert scene["shielded"]["mean_return"] > -25
     assert scene["shielded"]["interventions"] == len(records(scene["audit"]))
     assert "(3, 1), is a hazard" in scene["explained"]
+
+
+def test_python_dash_m_is_the_command():
+    with pytest.raises(SystemExit, match="2"), mock.patch("sys.argv", ["shieldkit", "rnu"]):
+        runpy.run_module("shieldkit", run_name="__main__")
 
 
 def test_help_lists_every_command_and_loads_nothing_heavy():
