@@ -12,8 +12,7 @@ from shieldkit.audit.finding import Source, named
 from shieldkit.audit.reading import Damage, Log, Progress
 from shieldkit.audit.selection import Selection
 from shieldkit.audit.setups import described
-from shieldkit.audit.wording import brief, mapping, moment, place, verdict
-from shieldkit.cli.output import printable
+from shieldkit.audit.wording import brief, mapping, moment, place, printable, verdict
 from shieldkit.errors import AuditError, InvalidInput
 
 _DECISIONS = ("intervention", "step")

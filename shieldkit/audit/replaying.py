@@ -16,16 +16,15 @@ from math import nan
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from shieldkit.audit.changes import Change, Replay
-from shieldkit.audit.encoding import STATUSES, Record, plain
+from shieldkit.audit.changes import Replay
+from shieldkit.audit.comparing import Comparison
+from shieldkit.audit.encoding import Record
 from shieldkit.audit.finding import Source
 from shieldkit.audit.observations import NotWhole
 from shieldkit.audit.reading import Log, Progress
 from shieldkit.audit.spaces import GIVE_ENV, LoggedSpaces, require_spaces
 from shieldkit.audit.steps import MISFITS, LoggedStep, rebuilt_outcome, rebuilt_step
-from shieldkit.audit.wording import mapping, verdict
+from shieldkit.audit.wording import mapping
 from shieldkit.config import ShieldConfig, read_toml
 from shieldkit.constraint import offers
 from shieldkit.decision import Decision
@@ -36,8 +35,6 @@ from shieldkit.wrappers import wrap
 _NOT_WHOLE = "the observation was not logged whole"
 _NO_HISTORY = "a constraint keeps state, and earlier steps or outcomes are not in the log"
 _MISSING = "their records are missing from these files"
-# A batch and a single step may round differently, which is no change of mind.
-_CLOSE = {"rtol": 1e-6, "atol": 1e-9}
 
 
 def replay(
@@ -98,7 +95,7 @@ class _Track:
 
 class _Replayer:
     def __init__(self, log: Log, wrapped: Any, top: int | None) -> None:
-        self._log, self._top = log, top
+        self._log = log
         self._shield = shield = wrapped.shield
         self._env_id = getattr(wrapped.env.spec, "id", None)
         self._masked = wrapped._recipe.env_mask
@@ -106,11 +103,10 @@ class _Replayer:
         self._stateful = frozenset(constraint.name for constraint in stateful)
         self._observes = any(offers(constraint, "observe") for constraint in stateful)
         self._tracks: dict[tuple[str, int], _Track] = {}
-        self._guessed = self._strayed = False
-        self._blocked_by: Counter[str] = Counter()
-        self._allowed_by: Counter[str] = Counter()
+        self._guessed = False
         self._skipped: Counter[str] = Counter()
         self._result = Replay()
+        self._comparison = Comparison(self._result, top, bool(stateful))
 
     def run(self, records: Iterable[Record]) -> Replay:
         for record in records:
@@ -225,7 +221,7 @@ class _Replayer:
             self._log.pass_over(str(error), step.where)
             track.episode = None
             return
-        self._compare(step, decision)
+        self._comparison.add(step, decision)
 
     def _tried(self, step: LoggedStep, decision: Decision, row: int) -> Decision:
         """Return what a live shield makes of a decision once it has tried to commit it."""
@@ -241,55 +237,23 @@ class _Replayer:
                 gate.memory.lost[row] = error
         return decision
 
-    def _compare(self, step: LoggedStep, decision: Decision) -> None:
-        result, record = self._result, step.record
-        result.replayed += 1
-        before, after = record["status"], STATUSES[decision.status]
-        if step.violated or (self._stateful and not self._strayed):
-            strays = not _same(decision.would_execute, record["executed"])
-            result.violations_blocked += step.violated and strays
-            self._strayed |= strays
-        if before == after and (
-            after == "passed" or _same(decision.would_execute, verdict(record))
-        ):
-            return
-        if before == "passed":
-            kind = "newly_blocked"
-            self._blocked_by.update(name for name, _ in decision.reasons)
-        elif after == "passed":
-            kind = "newly_allowed"
-            self._allowed_by.update(reason["constraint"] for reason in record["reasons"])
-        else:
-            kind = "replaced_differently"
-        setattr(result, kind, getattr(result, kind) + 1)
-        if self._top is None or getattr(result, kind) <= self._top:
-            reasons = [reason._asdict() for reason in decision.reasons]
-            keys = "run", "env", "episode", "step", "observation", "proposed"
-            change = Change(
-                kind,
-                *step.where,
-                **{key: record[key] for key in keys},
-                before=_side(before, verdict(record), record["reasons"], record.get("error")),
-                after=_side(after, decision.would_execute, reasons, decision.error),
-            )
-            result.changes.append(change)
-
     def _finished(self) -> Replay:
         result, starts = self._result, self._log.starts
         runs = {run for run, _ in self._tracks} | starts.keys()
         partial = not all(map(self._log.logs_passes, runs))
         others = {str(start.get("env_id") or self._env_id) for start in starts.values()}
         others -= {str(self._env_id)}
-        result.blocked_by = dict(self._blocked_by.most_common())
-        result.allowed_by = dict(self._allowed_by.most_common())
+        result.blocked_by = dict(self._comparison.blocked_by.most_common())
+        result.allowed_by = dict(self._comparison.allowed_by.most_common())
         result.skipped, result.damage = dict(self._skipped), self._log.damage
         result.complete = not (partial or result.skipped or result.damage.count or self._guessed)
+        strayed = self._comparison.strayed
         notes = {
             "The log holds interventions only, so it cannot show what would be newly blocked. "
             "Log with every_step for a complete replay.": partial,
             "A constraint keeps state, and the config would have executed something else at some "
             "steps. State followed the actions that were really executed, so each step is judged "
-            "after the logged history, not after the config's own choices.": self._strayed,
+            "after the logged history, not after the config's own choices.": strayed,
             "A constraint learns from outcomes, and the logged shield had none that did. It was "
             "given each next observation of the episode, with a reward of NaN.": self._guessed,
             f"The log was written in {', '.join(sorted(others))}.": others and self._env_id,
@@ -303,22 +267,3 @@ class _Replayer:
                 "That holds if you have changed no constraint that keeps state."
             )
         return result
-
-
-def _same(action: Any, logged: Any) -> bool:
-    if action is None or logged is None or type(action) is int:
-        return bool(action is logged or (type(action) is int and action == logged))
-    if action.tolist() == logged if isinstance(action, np.ndarray) else action == logged:
-        return True
-    try:
-        floating = np.asarray(action).dtype.kind == "f"
-        return floating and np.allclose(action, np.array(logged, float), equal_nan=True, **_CLOSE)
-    except (TypeError, ValueError):
-        return False
-
-
-def _side(status: str, action: Any, reasons: Any, error: Any) -> dict[str, Any]:
-    side: dict[str, Any] = plain(
-        {"status": status, "action": action, "reasons": reasons, "error": error}
-    )
-    return side

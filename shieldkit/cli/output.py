@@ -9,11 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from shieldkit.audit.encoding import plain
-
-
-def printable(text: object) -> str:
-    """Return text with control characters spelt out, so that a terminal does not obey them."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+from shieldkit.audit.wording import printable as printable
 
 
 def print_json(value: Any) -> None:

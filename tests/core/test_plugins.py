@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -129,25 +128,24 @@ def test_a_mistaken_factory_is_named(result, message):
         allowed("only", plugins=giving(result))
 
 
-def test_the_example_plugin_installs_and_works_from_a_config(tmp_path):
+def test_the_example_plugin_installs_and_works_from_a_config(tmp_path, monkeypatch, capsys):
     source = shutil.copytree(ROOT / "examples/tilt-plugin", tmp_path / "source")
     offline = ["--no-deps", "--no-build-isolation", "--no-index"]
     pip = [sys.executable, "-m", "pip", "install", *offline, "--target", tmp_path / "site", source]
     subprocess.run(pip, check=True, capture_output=True)
     (tmp_path / "shield.toml").write_text('[[constraints]]\ntype = "tilt"\nmax_lean = 0.02\n')
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path / "site")
 
     def mean_return(*options):
         command = ["run", "shield.toml", "--env", "CartPole-v1", "--steps", "2000", "--json"]
-        result = subprocess.run(
-            [sys.executable, "-m", "shieldkit", *command, *options],
-            cwd=tmp_path,
-            env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
-            check=True,
-            capture_output=True,
-        )
-        return json.loads(result.stdout)["mean_return"]
+        assert main([*command, *options]) == 0
+        return json.loads(capsys.readouterr().out)["mean_return"]
 
-    assert mean_return() > 8 * mean_return("--shadow")
+    try:
+        assert mean_return() > 8 * mean_return("--shadow")
+    finally:
+        sys.modules.pop("shieldkit_tilt", None)
 
 
 @pytest.mark.parametrize("name", ["pyproject.toml", "shieldkit_tilt.py"])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -88,3 +88,42 @@ def widened(low: float, high: float, margin: float) -> tuple[float, float]:
     size = max(abs(low), abs(high))
     room = (high - low) * margin if high - low > max(1e-9 * size, 1e-100) else max(0.5, 0.05 * size)
     return low - room, high + room
+
+
+def shaded(
+    chart: Chart,
+    shape: tuple[int, int],
+    counts: Mapping[int, tuple[int, int]],
+    name: Callable[[int, int], str],
+) -> Chart:
+    """Fill in the cells. The shade grows with the square root, so that rare places still show."""
+    rows, columns = shape
+    width, height = chart.width / columns, chart.height / rows
+    roomy = width >= 25 and height >= 14
+    gap = 1.0 if roomy else 0.0
+    most = max(count for count, _ in counts.values())
+    chart.scale = (1, most) if most > 1 else None
+    if not roomy:
+        chart.boxes.append(Box(0, 0, chart.width, chart.height, "empty"))
+    for cell in range(rows * columns) if roomy else counts:
+        row, column = divmod(cell, columns)
+        count, violations = counts.get(cell, (0, 0))
+        x, y = column * width, row * height
+        area = x + gap, y + gap, width - 2 * gap, height - 2 * gap
+        if roomy:
+            chart.boxes.append(Box(*area, "empty", name(row, column)))
+        if count:
+            shade = 0.16 + 0.84 * math.sqrt(count / most)
+            tip = f"{name(row, column)}: {count:,}"
+            chart.boxes.append(Box(*area, "heat", tip, shade, _short(count) if roomy else ""))
+        if violations:
+            at = (x + width - 7, y + 7) if roomy and count else (x + width / 2, y + height / 2)
+            chart.crosses.append((*at, f"{name(row, column)}: {violations:,} real violation(s)"))
+    return chart
+
+
+def _short(count: int) -> str:
+    for size, suffix in ((1e6, "M"), (1e3, "k")):
+        if count >= size:
+            return f"{count / size:.{int(count < 9.95 * size)}f}{suffix}"
+    return str(count)

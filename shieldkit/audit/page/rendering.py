@@ -11,12 +11,11 @@ import jinja2
 from shieldkit.audit import wording
 from shieldkit.audit.explaining import aftermath
 from shieldkit.audit.finding import Source
-from shieldkit.audit.page import maps, timelines
+from shieldkit.audit.page import actions, maps, timelines
 from shieldkit.audit.page.collecting import NO_REASON, Collector
 from shieldkit.audit.reading import Log, Progress
 from shieldkit.audit.selection import Selection
 from shieldkit.audit.summarizing import Summary, Tally
-from shieldkit.cli.output import printable
 from shieldkit.errors import InvalidInput
 from shieldkit.files import atomic_write
 
@@ -87,7 +86,7 @@ def _contents(log: Log, summary: Summary, found: Collector) -> dict[str, Any]:
         "layers": layers,
         "timelines": [chart for chart in bars if chart],
         "places": maps.places(found),
-        "actions": maps.actions(found, verb),
+        "actions": actions.charts(found, verb),
         "shadow": shadow,
         "verb": verb,
         "worst": found.worst(),
@@ -116,4 +115,4 @@ def _shown(value: Any) -> Any:
     """Round pixels, and spell out the control characters that escaping leaves as they are."""
     if isinstance(value, float):
         return f"{value:.2f}".rstrip("0").rstrip(".")
-    return printable(wording.brief(value)) if type(value) is str else value
+    return wording.printable(wording.brief(value)) if type(value) is str else value

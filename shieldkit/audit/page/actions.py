@@ -1,0 +1,86 @@
+"""Proposed against executed actions."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from shieldkit.audit.page.canvas import LARGEST, Chart, shaded, ticks, widened
+from shieldkit.audit.page.collecting import Collector
+from shieldkit.spaces.trees import Array
+
+_MOST_CHOICES, _MOST_ELEMENTS, _MOST_DOTS = 12, 4, 1500
+
+
+def charts(found: Collector, verb: str) -> list[Chart]:
+    """Return a table of counts for each discrete axis, or a plot for each continuous one."""
+    if found.pairs:
+        return [_choices("", found.pairs, verb, 230)]
+    try:
+        pairs = np.array(found.sample, float).reshape(len(found.sample), 2, -1)
+    except (TypeError, ValueError):  # there are none, or they were edited
+        return []
+    usable = np.asarray((np.abs(pairs) < LARGEST).all(axis=1))
+    space = found.start["action_space"] if found.start else {"type": "Box"}
+    continuous = space.get("type") == "Box"
+    alike = not continuous and len(np.unique(space.get("nvec", 2))) == 1
+    if alike and pairs.shape[2] > _MOST_ELEMENTS:  # a fleet, whose members one table can pool
+        changed = pairs.swapaxes(1, 2)[usable & (pairs[:, 0] != pairs[:, 1])].astype(int)
+        title = f"the changes on all {pairs.shape[2]} axes"
+        title += f", in a sample of {len(pairs):,}" * (len(pairs) < found.replaced)
+        return [_choices(title, Counter(map(tuple, changed)), verb, 290)] if len(changed) else []
+    changes = np.abs(np.diff(np.where(usable[:, None], pairs, 0.0), axis=1))[:, 0].sum(axis=0)
+    shown_elements = min(_MOST_ELEMENTS, max(1, int(np.count_nonzero(changes))))
+    elements = sorted(np.argsort(-changes, kind="stable")[:shown_elements].tolist())
+    side = 260 if len(elements) == 1 else 200
+    drawn = []
+    for element in elements:
+        points, title = pairs[usable[:, element], :, element], f"action[{element}]"
+        if len(points) and continuous:
+            shown = np.linspace(0, len(points) - 1, min(len(points), _MOST_DOTS)).astype(int)
+            drawn.append(_scatter(title, points[shown], verb, side))
+        elif len(points):
+            drawn.append(_choices(title, Counter(map(tuple, points.astype(int))), verb, side))
+    shown_most = min(len(pairs), _MOST_DOTS) if continuous else len(pairs)
+    notes = {
+        f"A sample of {shown_most:,} out of {found.replaced:,}.": shown_most < found.replaced,
+        f"The {len(elements)} of {pairs.shape[2]} elements that changed most.": len(elements)
+        < pairs.shape[2],
+        "On the dashed line, an element was left as proposed.": continuous,
+    }
+    for chart in drawn[-1:]:
+        chart.caption = " ".join(note for note, applies in notes.items() if applies)
+    return drawn
+
+
+def _choices(title: str, pairs: Mapping[Any, int], verb: str, side: float) -> Chart:
+    totals: Counter[int] = Counter()
+    for pair, count in pairs.items():
+        totals.update(dict.fromkeys(pair, count))
+    shown = sorted(choice for choice, _ in totals.most_common(_MOST_CHOICES))
+    size = len(shown)
+    cell = min(40.0, max(side / size, 25.0))
+    chart = Chart(title, cell * size, cell * size, verb, "proposed")
+    chart.x_ticks = chart.y_ticks = [((at + 0.5) * cell, str(c)) for at, c in enumerate(shown)]
+    if size < len(totals):
+        chart.caption = f"The {size} most frequent of {len(totals):,} actions."
+    counts = {
+        row * size + column: (pairs[proposed, released], 0)
+        for row, proposed in enumerate(shown)
+        for column, released in enumerate(shown)
+        if (proposed, released) in pairs
+    }
+    shaded(chart, (size, size), counts, lambda r, c: f"proposed {shown[r]}, {verb} {shown[c]}")
+    chart.scale = None  # each cell shows its count
+    return chart
+
+
+def _scatter(title: str, points: Array, verb: str, side: float) -> Chart:
+    low, high = widened(float(points.min()), float(points.max()), 0.05)
+    chart = Chart(title, side, side, "proposed", verb, diagonal=True)
+    chart.x_ticks, chart.y_ticks = ticks(low, high, side), ticks(low, high, side, upward=True)
+    chart.dots = [(x, side - y) for x, y in ((points - low) / (high - low) * side).tolist()]
+    return chart
