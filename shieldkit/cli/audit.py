@@ -91,7 +91,7 @@ def config(logs: Logs, run: Run = "last") -> None:
     """Print a run's config as TOML, to change and replay."""
     with _reading() as advance:
         text = tools.logged_config(logs, run=run or "last", progress=advance)
-    print(text, end="")
+    typer.echo(text.encode(), nl=False)  # TOML is UTF-8, whatever the locale
 
 
 @audit.command()

@@ -54,6 +54,11 @@ def test_the_config_is_the_last_runs_unless_another_is_named(log):
     assert "seed = 1" in audit.logged_config(log, run=first)
 
 
+def test_a_limit_is_explained_with_its_threshold(log):
+    sk.Shield(*SPACES, [sk.limit(lambda obs, a: a, at_most=2, name="load")], audit=log).filter(0, 3)
+    assert str(audit.explain(log)).endswith("load: Limit, at_most = 2")
+
+
 def test_a_shield_from_python_logs_its_constraints_numbers_and_nothing_else(log, records):
     sk.Shield(*SPACES, [Cap(1.00001)], audit=log).filter(0, 3)
     (cap,) = records(log, "start")[0]["config"]["constraints"]

@@ -1,3 +1,4 @@
+import io
 import json
 import runpy
 import subprocess
@@ -83,6 +84,14 @@ def test_the_example_config_runs(capsys):
 def test_gymnasiums_warnings_lose_their_colours(capsys):
     assert main([*RUN, "--env", "CliffWalking"]) == 0
     assert capsys.readouterr().err.startswith("shieldkit: warning: Using the latest version")
+
+
+def test_a_name_that_the_locale_lacks_is_spelt_out_but_a_config_stays_utf_8(monkeypatch):
+    Path("shield.toml").write_text(CLIFF_TOML.replace('"cliff"', '"崖"'), "utf-8")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
+    assert main([*RUN, "--audit", "log.jsonl"]) == main(["audit", "config", "log.jsonl"]) == 0
+    assert "blocked by \\u5d16" in printed.getvalue().decode()
+    assert 'name = "崖"' in printed.getvalue().decode()
 
 
 def test_names_cannot_drive_the_terminal(capsys):

@@ -4,7 +4,6 @@ import gymnasium as gym
 import pytest
 
 import shieldkit as sk
-from shieldkit.errors import require_arguments
 
 
 def test_a_function_that_cannot_take_its_arguments_is_refused_at_once():
@@ -16,9 +15,9 @@ def test_a_function_that_cannot_take_its_arguments_is_refused_at_once():
         return True
 
     for fitting in (with_a_default, adapted, max, lambda *arguments: True):
-        require_arguments(fitting, "rule 'r'", "observation", "action")
+        sk.allow(fitting)
     with pytest.raises(sk.ConfigError, match=r"takes \(obs\), but is called with \(observation, a"):
-        require_arguments(lambda obs: True, "rule 'r'", "observation", "action")
+        sk.allow(lambda obs: True)
 
 
 def test_a_misspelt_field_of_a_step_gets_the_nearest():
