@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -14,6 +14,7 @@ from shieldkit.spaces import action_set, observation_set
 from shieldkit.spaces.numbers import show
 from shieldkit.transitions import Transitions, layout
 from shieldkit.wrappers import ShieldWrapper
+from shieldkit.wrappers.recipe import Step
 
 
 def record(
@@ -46,25 +47,29 @@ def record(
         raise InvalidInput(f"explore must be a share from 0 to 1; received {show(explore)}")
     layout.require_numeric(env.observation_space, "the observation")
 
-    valid = observation_set(env.observation_space).one
     rows = []
     for step in rollout(env, _Explorer(env, controller, explore, seed), steps, int(seed)):
-        rows.append(
-            (valid(step.observation), step.action, valid(step.next_observation), *step[3:6])
-        )
+        rows.append(step._replace(info={}))
         if progress is not None and not len(rows) % 256:
             progress(len(rows))
-    before, actions, after, rewards, terminated, truncated = map(list, zip(*rows, strict=True))
-    truncated[-1] |= not terminated[-1]
+    rows[-1] = rows[-1]._replace(truncated=rows[-1].truncated or not rows[-1].terminated)
+    return transitions_of(rows, env.observation_space, env.action_space)
+
+
+def transitions_of(
+    steps: Sequence[Step], observation_space: gym.Space[Any], action_space: gym.Space[Any]
+) -> Transitions:
+    valid = observation_set(observation_space).one
+    before, actions, after, rewards, terminated, truncated, _ = map(list, zip(*steps, strict=True))
     return Transitions(
-        layout.stack(before),
+        layout.stack([valid(observation) for observation in before]),
         actions,
-        layout.stack(after),
+        layout.stack([valid(observation) for observation in after]),
         rewards,
         terminated,
         truncated,
-        observation_space=env.observation_space,
-        action_space=env.action_space,
+        observation_space=observation_space,
+        action_space=action_space,
     )
 
 

@@ -1,7 +1,8 @@
 """The built-in constraints, projectors and risk scorers. Each is loaded on first use."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from shieldkit.lazy import lazy_names
 
 if TYPE_CHECKING:
     from shieldkit_plugins.constraints.action_rate import ActionRate as ActionRate
@@ -16,6 +17,12 @@ if TYPE_CHECKING:
     from shieldkit_plugins.constraints.manhattan import ManhattanHazard as ManhattanHazard
     from shieldkit_plugins.constraints.reachability.constraint import Reachability as Reachability
     from shieldkit_plugins.constraints.reachability.table import TransitionTable as TransitionTable
+    from shieldkit_plugins.dvae.dream import Dream as Dream
+    from shieldkit_plugins.dvae.model import DVAE as DVAE
+    from shieldkit_plugins.dvae.scorers import Curiosity as Curiosity
+    from shieldkit_plugins.dvae.scorers import RiskDirected as RiskDirected
+    from shieldkit_plugins.dvae.uncertainty import Uncertainty as Uncertainty
+    from shieldkit_plugins.dvae.unseen import UnseenActions as UnseenActions
     from shieldkit_plugins.projectors.lagrangian import Lagrangian as Lagrangian
     from shieldkit_plugins.projectors.lagrangian_argmax import LagrangianArgmax as LagrangianArgmax
     from shieldkit_plugins.projectors.masking import Masking as Masking
@@ -26,6 +33,9 @@ else:
         "BackupRollout": "constraints.lookahead.backup",
         "Barrier": "constraints.lookahead.barrier",
         "Clearance": "constraints.clearance.constraint",
+        "Curiosity": "dvae.scorers",
+        "DVAE": "dvae.model",
+        "Dream": "dvae.dream",
         "GridMoves": "constraints.grid",
         "Halfspaces": "constraints.halfspaces",
         "Lagrangian": "projectors.lagrangian",
@@ -35,11 +45,10 @@ else:
         "Margin": "scorers.margin",
         "Masking": "projectors.masking",
         "Reachability": "constraints.reachability.constraint",
+        "RiskDirected": "dvae.scorers",
         "TransitionTable": "constraints.reachability.table",
+        "Uncertainty": "dvae.uncertainty",
+        "UnseenActions": "dvae.unseen",
     }
     __all__ = list(_HOMES)
-
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    __getattr__, __dir__ = lazy_names(__name__, _HOMES)

@@ -10,10 +10,13 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from shieldkit import Transitions
-from shieldkit.cli.arguments import AsJson, EnvArguments, make_env
+from shieldkit.cli.arguments import AsJson, EnvArguments, keywords, make_env
 from shieldkit.cli.output import print_json, progress
 from shieldkit.errors import suggest
 from shieldkit.imports import import_callable
+from shieldkit.options import validate
+
+_TICKS = 1000
 
 
 class Request(NamedTuple):
@@ -23,6 +26,7 @@ class Request(NamedTuple):
     miss_rate: float
     seed: int
     device: str
+    settings: dict[str, Any]
 
 
 def _fit_learned_linear(log: Transitions, request: Request) -> Any:
@@ -30,6 +34,8 @@ def _fit_learned_linear(log: Transitions, request: Request) -> Any:
 
     if request.cost is None:
         raise typer.BadParameter("learned_linear needs --cost module:attribute")
+    if request.settings:
+        raise typer.BadParameter("--set is for --kind dvae")
     with progress("fitting", UPDATES) as advance:
         return LearnedLinear.fit(
             log,
@@ -41,8 +47,28 @@ def _fit_learned_linear(log: Transitions, request: Request) -> Any:
         )
 
 
+def _fit_dvae(log: Transitions, request: Request) -> Any:
+    from shieldkit_plugins.dvae.model import DVAE
+    from shieldkit_plugins.dvae.settings import DVAESettings
+
+    if request.cost is not None:
+        raise typer.BadParameter("a dvae is fitted without --cost; name it in the shield's config")
+    settings = validate(DVAESettings, request.settings, Path.cwd(), "--set: ").model_dump()
+    with progress("fitting", _TICKS) as advance:
+        return DVAE.fit(
+            log,
+            request.seed,
+            request.device,
+            progress=lambda share: advance(int(share * _TICKS)),
+            **settings,
+        )
+
+
 #: Each returns a model with `save(path)`, and with a `report` that prints and has `as_dict()`.
-KINDS: dict[str, Callable[[Transitions, Request], Any]] = {"learned_linear": _fit_learned_linear}
+KINDS: dict[str, Callable[[Transitions, Request], Any]] = {
+    "learned_linear": _fit_learned_linear,
+    "dvae": _fit_dvae,
+}
 
 
 def _columns(meaning: str, metavar: str = "COLUMN") -> Any:
@@ -61,6 +87,10 @@ def fit(
     ] = 0.001,
     seed: Annotated[int, typer.Option(min=0, help="Seeds the split and the training.")] = 0,
     device: Annotated[str, typer.Option(help="cpu, cuda or auto.")] = "cpu",
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="For a dvae: a setting; repeatable."),
+    ] = None,
     observation: Annotated[str | None, _columns("the columns observed", "A,B")] = None,
     action: Annotated[str | None, _columns("the columns of the action", "A,B")] = None,
     next_observation: Annotated[str | None, _columns("the outcome, if rows hold it", "A,B")] = None,
@@ -103,7 +133,8 @@ def fit(
             spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
 
     log = Transitions.concatenate(_read(path, table, spaces) for path in logs)
-    model = KINDS[kind](log, Request(function, miss_rate, seed, device))
+    request = Request(function, miss_rate, seed, device, keywords(settings, "--set"))
+    model = KINDS[kind](log, request)
     model.save(out)
     if as_json:
         print_json({"file": str(out), "kind": kind, **model.report.as_dict()})

@@ -12,8 +12,8 @@ def _factory(name: str, build: str, config: str) -> sk.Factory:
 
 
 def _packaged(name: str, package: str, config: str) -> sk.Factory:
-    """Return the factory of a constraint whose package has a `config` module of its own."""
-    module = f"constraints.{package}.config"
+    """Return the factory of a component whose package has a `config` module of its own."""
+    module = f"{package}.config"
     return _factory(name, f"{module}:{name}", f"{module}:{config}")
 
 
@@ -25,11 +25,13 @@ def shieldkit_constraints() -> list[sk.Factory]:
         _factory("manhattan_hazard", "configs:manhattan_hazard", "configs:ManhattanHazardConfig"),
         _factory("halfspaces", "configs:halfspaces", "configs:HalfspacesConfig"),
         _factory("action_rate", "constraints.action_rate:ActionRate", "configs:ActionRateConfig"),
-        _packaged("reachability", "reachability", "ReachabilityConfig"),
-        _packaged("backup_rollout", "lookahead", "BackupRolloutConfig"),
-        _packaged("barrier", "lookahead", "BarrierConfig"),
-        _packaged("learned_linear", "learned_linear", "LearnedLinearConfig"),
-        _packaged("clearance", "clearance", "ClearanceConfig"),
+        _packaged("reachability", "constraints.reachability", "ReachabilityConfig"),
+        _packaged("backup_rollout", "constraints.lookahead", "BackupRolloutConfig"),
+        _packaged("barrier", "constraints.lookahead", "BarrierConfig"),
+        _packaged("learned_linear", "constraints.learned_linear", "LearnedLinearConfig"),
+        _packaged("clearance", "constraints.clearance", "ClearanceConfig"),
+        _packaged("uncertainty", "dvae", "UncertaintyConfig"),
+        _packaged("unseen_actions", "dvae", "UnseenActionsConfig"),
     ]
 
 
@@ -48,7 +50,11 @@ def shieldkit_projectors() -> list[sk.Factory]:
 
 @sk.hookimpl
 def shieldkit_risk_scorers() -> list[sk.Factory]:
-    return [_factory("margin", "scorers.margin:Margin", "configs:MarginConfig")]
+    return [
+        _factory("margin", "scorers.margin:Margin", "configs:MarginConfig"),
+        _packaged("risk_directed", "dvae", "RiskDirectedConfig"),
+        _packaged("curiosity", "dvae", "CuriosityConfig"),
+    ]
 
 
 @sk.hookimpl

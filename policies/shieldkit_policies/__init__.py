@@ -10,6 +10,7 @@ if TYPE_CHECKING:
         ContinuousQLearning as ContinuousQLearning,
     )
     from shieldkit_policies.deep.dqn import DQN as DQN
+    from shieldkit_policies.dreaming.agent import DreamingDQN as DreamingDQN
     from shieldkit_policies.episodes import Episode as Episode
     from shieldkit_policies.tabular.q_learning import QLearning as QLearning
     from shieldkit_policies.tabular.q_learning import SafeQLearning as SafeQLearning
@@ -19,6 +20,7 @@ else:
     _HOMES = {
         "ContinuousQLearning": "deep.continuous",
         "DQN": "deep.dqn",
+        "DreamingDQN": "dreaming.agent",
         "Episode": "episodes",
         "QLearning": "tabular.q_learning",
         "SafeQLearning": "tabular.q_learning",

@@ -18,6 +18,7 @@ LEARNERS = {
     "sarsa": "shieldkit_policies.tabular.sarsa:Sarsa",
     "dqn": "shieldkit_policies.deep.dqn:DQN",
     "continuous-q": "shieldkit_policies.deep.continuous:ContinuousQLearning",
+    "dvae": "shieldkit_policies.dreaming.agent:DreamingDQN",
 }
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, FiniteFloat, model_validator
 
 from shieldkit.options import Config
+from shieldkit_plugins.dvae.settings import MIN_STEPS, DVAESettings
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(gt=0, le=1)]
@@ -81,6 +82,26 @@ class DQNSettings(EpsilonGreedy, DeepSettings):
     dueling: bool = True
 
 
+class DreamingSettings(DQNSettings):
+    observe_steps: Annotated[int, Field(ge=MIN_STEPS, le=200_000)] = 10_000
+    explore: Share = 0.2
+    dream_steps: Annotated[int, Field(ge=0)] = 150_000
+    dream_horizon: Count = 40
+    look_ahead: Count = 50
+    false_alarm_rate: Annotated[float, Field(gt=0, lt=1)] = 0.01
+    share: Annotated[float, Field(gt=0, lt=1)] | None = None
+    preset: Literal["cautious", "balanced", "bold"] | tuple[Share, Share] = "balanced"
+    trial_steps: Count = 1000
+    max_failure_rate: Share = 0.0
+    model: DVAESettings = DVAESettings()
+    epsilon_steps: Annotated[int, Field(ge=0)] = 0
+    replay_size: Annotated[int, Field(ge=256, le=2**30)] = 200_000
+    batch_size: Annotated[int, Field(ge=1, le=2**16)] = 128
+    train_every: Period = 16
+    n_step: Annotated[int, Field(ge=1, le=1000)] = 5
+    loss: Literal["squared", "huber"] = "huber"
+
+
 class ContinuousSettings(DeepSettings):
     hidden: Annotated[tuple[Width, ...], Field(min_length=1, max_length=32)] = (64, 64)
     discount: Share = 0.9
@@ -96,7 +117,7 @@ class ContinuousSettings(DeepSettings):
 #: Every hyperparameter of any learner.
 SETTING_NAMES = frozenset(
     name
-    for model in (SarsaSettings, SafeQSettings, DQNSettings, ContinuousSettings)
+    for model in (SarsaSettings, SafeQSettings, DreamingSettings, ContinuousSettings)
     for name in model.model_fields
 )
 

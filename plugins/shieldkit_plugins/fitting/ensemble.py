@@ -12,6 +12,7 @@ import torch
 from shieldkit import InvalidInput
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
+from shieldkit_plugins.fitting.descent import Descent, rate_at
 
 _BATCH = 128
 _LEARNING_RATE = 0.02
@@ -67,27 +68,13 @@ class Ensemble:
     ) -> None:
         """Minimise the mean square of `errors(*batch)`, over batches [members, B, ...] of rows."""
         tensors = [self._tensor(column) for column in columns]
-        parameters = [tensor for layer in self._layers for tensor in layer]
-        # AdamW is written out because the first use of `torch.optim` imports torch's compiler,
-        # which takes longer than a whole fit.
-        flat = torch.cat([parameter.detach().ravel() for parameter in parameters])
-        for parameter, part in zip(
-            parameters, flat.split([p.numel() for p in parameters]), strict=True
-        ):
-            parameter.data = part.view_as(parameter)
-        mean, square = torch.zeros_like(flat), torch.zeros_like(flat)
+        descent = Descent([tensor for layer in self._layers for tensor in layer], _WEIGHT_DECAY)
         for update in range(1, updates + 1):
             shape = self._members, _BATCH
             rows = torch.randint(len(columns[0]), shape, generator=self._generator).to(self._device)
             with torch.enable_grad():
                 loss = errors(*(tensor[rows] for tensor in tensors)).square().mean()
-                gradient = torch.cat([g.ravel() for g in torch.autograd.grad(loss, parameters)])
-            done = update / updates
-            rate = _LEARNING_RATE * min(10 * done, 1 - done)
-            mean.lerp_(gradient, 0.1)
-            square.lerp_(gradient.square(), 0.01)
-            size = (square / (1 - 0.99**update)).sqrt_().add_(1e-9)
-            flat.mul_(1 - rate * _WEIGHT_DECAY).addcdiv_(mean, size, value=-rate)
+                descent.step(loss, rate_at(update, updates, _LEARNING_RATE))
             if progress is not None and not update % 50:
                 progress(update)
 

@@ -6,18 +6,18 @@ import numpy as np
 
 from shieldkit.spaces.trees import Array
 
-#: An episode that is longer than this share of the log is cut into stretches.
-LONGEST_SHARE = 1 / 20
 
-
-def split_episodes(episodes: Array, held_out: int, seed: int) -> tuple[Array, Array]:
+def split_episodes(
+    episodes: Array, held_out: int, seed: int, longest: int | None = None
+) -> tuple[Array, Array]:
     """Return the rows to train on and at least `held_out` others, each in the log's order.
 
-    `episodes` numbers each row's episode, as `Transitions.episodes` does. A very long episode is
-    cut into stretches, which are kept whole, so that a log of one run can be split too.
+    `episodes` numbers each row's episode, as `Transitions.episodes` does. An episode of more than
+    `longest` steps, by default a twentieth of the log, is cut into stretches. These are kept whole,
+    so that a log of one run can be split too.
     """
     size = len(episodes)
-    longest = max(1, int(size * LONGEST_SHARE))
+    longest = longest or max(1, size // 20)
     age = np.arange(size) - np.searchsorted(episodes, episodes)
     stretches = np.cumsum(age % longest == 0) - 1
     lengths = np.bincount(stretches)

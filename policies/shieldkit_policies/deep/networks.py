@@ -81,11 +81,21 @@ class Network(nn.Module):
         self.layers = nn.ModuleList(nn.Linear(*s) for s in pairwise([width, *hidden, outputs]))
         # Looked up once: at these sizes, a module's bookkeeping costs as much as its arithmetic.
         self._dense: list[Any] = [(layer.weight, layer.bias) for layer in self.layers]
+        self._rescaled = False
+
+    def rescale(self, shift: Array, gain: Array) -> None:
+        """Read a vector observation as `(observation - shift) * gain` from now on."""
+        for name, values in (("shift", shift), ("gain", gain)):
+            self.register_buffer(name, torch.tensor(values).to(self._dense[0][0]))
+        self._rescaled = True
 
     def forward(self, batch: Tensor) -> Tensor:
         if self._states:
             batch = nn.functional.one_hot(batch, self._states)
-        batch = batch.float() if self._scale == 1 else batch * self._scale
+        if self._rescaled:
+            batch = (batch - self.get_buffer("shift")) * self.get_buffer("gain")
+        else:
+            batch = batch.float() if self._scale == 1 else batch * self._scale
         if self.convolutions is not None:
             if self._channels_last:
                 batch = batch.permute(0, 3, 1, 2)

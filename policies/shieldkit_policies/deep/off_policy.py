@@ -63,6 +63,10 @@ class OffPolicyLearner(Learner[S]):
         if not self.updates % settings.target_every:
             self.target.load_state_dict(self.network.state_dict())
 
+    def share_network(self, other: OffPolicyLearner[Any]) -> None:
+        """Train `other`'s network from now on, and not one's own."""
+        self.network, self.target, self._optimiser = other.network, other.target, other._optimiser
+
     @abstractmethod
     def _outputs(self) -> int:
         """Return how many numbers the network gives, or refuse the action space."""

@@ -114,7 +114,7 @@ def test_a_step_object_brings_its_own_margin():
         def __call__(self, seen, actions):
             return move(seen, actions)
 
-        def error_margin(self, cost, horizon):
+        def error_margin(self, cost, horizon, backup):
             assert cost is past_wall
             return horizon / 4
 

@@ -28,7 +28,7 @@ class BackupRollout(Predictive):
 
     Args:
         step: `step(observations, actions)` predicts the next observations. If it has a method
-            `error_margin(cost, horizon)`, that gives the default `margin`; an attribute
+            `error_margin(cost, horizon, backup)`, that gives the default `margin`; an attribute
             `error_tolerance` gives the default `tolerance`.
         cost: `cost(observations)` gives [B] or [B, k]; `<= 0` is safe.
         backup: `backup(observations)` gives actions. `Box` actions are clipped to the bounds.

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from pydantic import StrictFloat, StrictInt
 
-from shieldkit import Constraint
-from shieldkit.options import Config, Function
+from shieldkit import ConfigError, Constraint
+from shieldkit.options import Config, ConfigPath, Function
 from shieldkit_plugins.constraints.lookahead.backup import BackupRollout
 from shieldkit_plugins.constraints.lookahead.barrier import Barrier
+from shieldkit_plugins.dvae.config import load
 
 
 class _ModelConfig(Config):
-    step: Function
+    step: Function | None = None
+    model: ConfigPath | None = None
     cost: Function
     margin: StrictFloat | list[StrictFloat] | None = None
     tolerance: StrictFloat | list[StrictFloat] | None = None
@@ -36,8 +39,14 @@ class BarrierConfig(_ModelConfig):
 
 
 def backup_rollout(**options: Any) -> Constraint:
-    return BackupRollout(**options)
+    return BackupRollout(**_with_step(**options))
 
 
 def barrier(**options: Any) -> Constraint:
-    return Barrier(**options)
+    return Barrier(**_with_step(**options))
+
+
+def _with_step(step: Any, model: Path | None, **options: Any) -> dict[str, Any]:
+    if (step is None) == (model is None):
+        raise ConfigError("give one of step, a function, and model, the file of a DVAE")
+    return {"step": step if model is None else load(model), **options}

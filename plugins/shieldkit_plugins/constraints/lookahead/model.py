@@ -48,7 +48,7 @@ class Model:
         self.rounding = rounding
         count = min(layout.size, _PROBES)
         # The first probe moves nothing.
-        chosen = np.arange(layout.size) % count == np.arange(-1, count)[:, None]
+        chosen = np.arange(layout.size) % count == np.arange(-1, count * bool(rounding))[:, None]
         self._probes = (rounding * (chosen & layout.real))[:, None]
 
     def call(self, name: str, function: Callable[..., Any], states: Array, *more: Array) -> Any:

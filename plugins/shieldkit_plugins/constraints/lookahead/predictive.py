@@ -16,6 +16,7 @@ from shieldkit import ComponentError, ConfigError, Constraint, Context, InvalidI
 from shieldkit.spaces.numbers import numbers, show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.lookahead.model import BadResult, Model
+from shieldkit_plugins.fitting.spaces import require_fitted_spaces
 
 
 class Predictive(Constraint):
@@ -26,6 +27,7 @@ class Predictive(Constraint):
 
     looks_ahead = True
     horizon = 1
+    _backup: Any = None
     _model: Model
 
     def __init__(
@@ -40,7 +42,7 @@ class Predictive(Constraint):
         self._step, self._cost = self._function("step", step), self._function("cost", cost)
         if margin is None:
             brought = getattr(step, "error_margin", None)
-            margin = 0.0 if brought is None else brought(cost, self.horizon)
+            margin = 0.0 if brought is None else brought(cost, self.horizon, self._backup)
         if tolerance is None:
             tolerance = getattr(step, "error_tolerance", None)
         self.margin = self._amounts("margin", margin)
@@ -98,6 +100,9 @@ class Predictive(Constraint):
     def _fit(self, context: Context) -> None:
         """Set up a fresh copy for one shield."""
         label = f"constraint {self.name!r}"
+        if (coding := getattr(self._step, "coding", None)) is not None:
+            spaces = context.observations.space, context.actions.space
+            require_fitted_spaces(coding, *spaces, f"the model of {label}", "the shield")
         self._model = Model(self._step, self._cost, context, label, self._rounding)
         self._observations = context.observations
         size = self._model.layout.size

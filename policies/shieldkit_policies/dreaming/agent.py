@@ -1,0 +1,286 @@
+"""`DreamingDQN`: Algorithm 1 of the DVAE paper."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import astuple
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+
+from shieldkit import ConfigError, Guard, InvalidInput, Shield, ShieldWarning, Step, Transitions
+from shieldkit.spaces import trees
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins import DVAE, Curiosity, RiskDirected
+from shieldkit_plugins.dvae.model import part_of
+from shieldkit_policies.deep.dqn import DQN
+from shieldkit_policies.deep.off_policy import States
+from shieldkit_policies.dreaming.experience import Experience
+from shieldkit_policies.dreaming.handover import Handover
+from shieldkit_policies.dreaming.mentor import Function, Mentor
+from shieldkit_policies.dreaming.rehearsal import rehearse
+from shieldkit_policies.dreaming.witness import Witness
+from shieldkit_policies.learner import Spaces
+from shieldkit_policies.settings import DreamingSettings
+
+# With known limits, a first model guards the exploration after this share of `observe_steps`.
+_FIRST_LOOK = 0.2
+
+
+class DreamingDQN(DQN):
+    """Watches an expert, fits a DVAE, trains in its dream, and takes over as failures allow.
+
+    `learn` counts real steps, those of the expert included. Whenever they have doubled, the model
+    is fitted again and the agent dreams again.
+
+    Args:
+        expert: The controller that runs now: a function of one observation. It is asked at every
+            step, and its action is executed whenever the learned shield allows the agent none.
+        log: Earlier steps of the expert, or their file. They count toward `observe_steps`.
+        cost: The known limits: `cost(observations)` gives [B] or [B, k], and `<= 0` is safe. The
+            shield then keeps the model's next observation within them.
+        backup: A controller over batches. With it the shield looks `look_ahead` steps further.
+        audit: Where the learned shield logs.
+
+    Attributes:
+        model: The DVAE, once fitted.
+        shield: The learned shield on the agent's own steps, once it has dreamt.
+        handover: Its `control` is the agent's share of the steps.
+    """
+
+    kind = "dvae"
+    settings_model = DreamingSettings
+    settings: DreamingSettings
+
+    def __init__(
+        self,
+        env: Any,
+        seed: int = 0,
+        device: Any = "auto",
+        *,
+        expert: Function | None = None,
+        log: Transitions | str | os.PathLike[str] | None = None,
+        cost: Function | None = None,
+        backup: Function | None = None,
+        audit: Any = None,
+        **settings: Any,
+    ) -> None:
+        self.model: DVAE | None = None
+        self.shield: Shield | None = None
+        self.handover = Handover()
+        self._mentor: Mentor | None = None
+        self._limits: Shield | None = None  # what exploration keeps to, before the agent has dreamt
+        self._knew: list[bool] | None = None
+        self._dreamt = False
+        super().__init__(env, seed, device, **settings)
+        self._experience = Experience(self.observation_space, self.action_space, log)
+        if not isinstance(env, Spaces):
+            self.consult(expert, cost=cost, backup=backup, audit=audit)
+
+    def consult(
+        self,
+        expert: Any,
+        *,
+        cost: Function | None = None,
+        backup: Function | None = None,
+        audit: Any = None,
+    ) -> Self:
+        """Give a loaded agent its functions again. They are code, so no file holds them."""
+        mentor = Mentor(expert, cost, backup, audit)
+        for name, had, has in zip(("cost", "backup"), self._knew or (), mentor.knows, strict=False):
+            if had and not has:
+                raise ConfigError(f"this agent was shielded with {name}=; give it again")
+        self._mentor, self._knew = mentor, mentor.knows
+        self._raise_shield()
+        return self
+
+    def guarded(self) -> Guard:
+        """Return the agent under a learned shield of its own, with the expert as the fallback."""
+        mentor = self._consulted()
+        if self.model is None or not self._dreamt:
+            raise ConfigError("this agent has not dreamt yet; learn for more than observe_steps")
+        pilot = _Pilot(self, mentor)
+        pilot.shield = mentor.shield(self.model, self.settings, pilot.fallback)
+        return pilot.shield.guard(pilot)
+
+    def update(self) -> None:
+        if self._dreamt:  # until then, nothing says how to scale the inputs or mask the targets
+            super().update()
+
+    def _build(self, device: Any) -> None:
+        super()._build(device)
+        self._scale_inputs()
+
+    def _connect(self, env: Any) -> None:
+        if not isinstance(env, gym.Env):
+            raise ConfigError("DreamingDQN watches one real environment; leave num_envs at 1")
+        self._witness = Witness(env, self._on_reset, self._on_step)
+        super()._connect(self._witness)
+
+    def _practise(self, seed: int) -> Iterator[None]:
+        self._consulted()
+        while True:
+            if len(self._experience) >= self._next_fit():
+                self._fit()
+            for _ in super()._practise(seed):
+                yield
+                if len(self._experience) >= self._next_fit():
+                    break
+            seed = int(self._random.integers(2**31))
+
+    def _next_fit(self) -> int:
+        """Return the length of the log at which the model is due."""
+        if self.model is not None and self._dreamt:
+            return 2 * self._experience.fitted
+        first = int(_FIRST_LOOK * self.settings.observe_steps)
+        early = self.model is None and self._consulted().cost is not None and first >= 1000
+        return first if early else self.settings.observe_steps
+
+    def _fit(self) -> None:
+        settings, log = self.settings, self._experience.take()
+        seed = int(self._random.integers(2**31))
+        try:
+            self.model = DVAE.fit(log, seed, self.device, **settings.model.model_dump())
+        except InvalidInput as error:
+            if not self._dreamt:
+                raise
+            warnings.warn(f"DreamingDQN keeps its earlier model: {error}", ShieldWarning, 2)
+            return
+        if len(log) >= settings.observe_steps:
+            if not self._dreamt:
+                self._scale_inputs()
+            mentor = self._consulted()
+            rehearse(self, settings, self.model, log, mentor.backup and mentor.cost, seed)
+            self._dreamt = self._was_masked = True
+            self.handover.begin()
+        self._raise_shield()
+
+    def _scale_inputs(self) -> None:
+        """Standardise a vector observation, and mute what neither rewards nor the expert heed."""
+        space = self.observation_space
+        if isinstance(space, gym.spaces.Box) and len(space.shape) == 1:
+            shift, gain = np.zeros(space.shape), np.ones(space.shape)
+            if self.model is not None:
+                shift, gain = (
+                    self.model.coding.mean,
+                    self.model.coding.factor * self.model.relevance,
+                )
+            for network in (self.network, self.target):
+                network.rescale(shift, gain)
+
+    def _raise_shield(self) -> None:
+        mentor, model, settings = self._consulted(), self.model, self.settings
+        if model is None:
+            return
+        if not self._dreamt:
+            limits = mentor.look_ahead(model, settings)
+            self._limits = Shield(self.observation_space, self.action_space, limits)
+            return
+        if self.shield is not None:
+            self.shield.close()
+        self.shield = mentor.shield(model, settings, lambda observation: self._advice)
+        self._scorers = (
+            RiskDirected(model, settings.preset, self.values),
+            Curiosity(model, settings.preset),
+        )
+
+    def _consulted(self) -> Mentor:
+        if self._mentor is None:
+            raise ConfigError("a file holds no code; call consult(expert, ...) on this agent first")
+        return self._mentor
+
+    def _states(self, observations: Any, terminated: Array) -> States:
+        states = super()._states(observations, terminated)
+        if self.shield is not None and not terminated[0]:
+            states["mask"] = states["mask"] & self.shield.mask(self._witness.observation).ravel()
+        return states
+
+    def _explore(self, states: States) -> Array:
+        observation, allowed = self._witness.observation, states["mask"][0]
+        advice = self._consulted().advice(observation)
+        self._advice = action = self._actions.parse_one(advice, "the expert's action")
+        self._decided = None
+        if self.shield is None:
+            if self._random.random() < self.settings.explore:
+                if self._limits is not None:
+                    allowed = allowed & self._limits.mask(observation).ravel()
+                if allowed.any():
+                    action = self._actions.listed[self._random.choice(np.flatnonzero(allowed))]
+        elif self._random.random() < self.handover.control:
+            if allowed.any():
+                drawn = self._actions.index(super()._explore(states))[0]
+                action = self._actions.listed[self._least_risky(observation, allowed, drawn)]
+            self._decided = action = self.shield.filter(observation, action).action
+        return np.array([action])
+
+    def _least_risky(self, observation: Any, allowed: Array, drawn: int) -> int:
+        """Return the allowed action of highest utility, where π is 1 for the one that was drawn."""
+        index = np.flatnonzero(allowed)
+        if len(index) == 1:
+            return int(index[0])
+        batch = trees.take(self._validator.lift(observation), np.zeros(len(index), np.int64))
+        risks = sum(scorer.score(batch, self._actions.every[index], {}) for scorer in self._scorers)
+        utility = (1 - self._scorers[0].preset.aversion) * (index == drawn) - risks
+        return int(index[utility.argmax()])
+
+    def _on_reset(self) -> None:
+        self._consulted().reset()
+        if self.shield is not None:
+            self.shield.reset()
+
+    def _on_step(self, step: Step, failed: bool) -> None:
+        self._experience.add(step)
+        if self.shield is not None:
+            settings = self.settings
+            self.handover.count(failed, settings.trial_steps, settings.max_failure_rate)
+            # The environment's own shield may have replaced the action, and that is no drift.
+            if self._decided is not None and np.array_equal(self._decided, step.action):
+                done = step.terminated or step.truncated
+                self.shield.observe(step.next_observation, step.reward, done)
+
+    def _arrays(self, checkpoint: bool) -> dict[str, Array]:
+        arrays, facts = super()._arrays(checkpoint), None
+        parts = {"log": self._experience.arrays(checkpoint)}
+        if self.model is not None:
+            parts["model"], facts = self.model.contents()
+        progress = {
+            "model": facts,
+            "dreamt": self._dreamt,
+            "knew": self._knew,
+            "handover": astuple(self.handover),
+        }
+        arrays["dreaming"] = np.frombuffer(json.dumps(progress).encode(), np.uint8)
+        return arrays | {f"{p}.{name}": a for p, some in parts.items() for name, a in some.items()}
+
+    def _restore(self, arrays: dict[str, Array]) -> None:
+        super()._restore(arrays)
+        progress = json.loads(arrays["dreaming"].tobytes())
+        self._dreamt, self._knew = progress["dreamt"], progress["knew"]
+        self.handover = Handover(*progress["handover"])
+        self._experience.restore(part_of(arrays, "log"))
+        if progress["model"] is not None:
+            self.model = DVAE.from_contents(
+                part_of(arrays, "model"), progress["model"], self.device
+            )
+
+
+class _Pilot:
+    """The trained agent's best action within a shield's mask."""
+
+    shield: Shield
+
+    def __init__(self, agent: Callable[..., Any], mentor: Mentor) -> None:
+        self._agent, self._mentor, self.reset = agent, mentor, mentor.reset
+        self._advice: Any = None
+
+    def __call__(self, observation: Any) -> Any:
+        self._advice = self._mentor.advice(observation)  # always, as it may have a state to keep up
+        allowed = self.shield.mask(observation)
+        return self._agent(observation, allowed) if allowed.any() else self._advice
+
+    def fallback(self, observation: Any) -> Any:
+        return self._advice

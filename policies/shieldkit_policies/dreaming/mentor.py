@@ -1,0 +1,66 @@
+"""What the user knows beforehand, and the shield that a model makes of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from shieldkit import ConfigError, Constraint, Shield
+from shieldkit.errors import blame
+from shieldkit.spaces import trees
+from shieldkit.spaces.numbers import show
+from shieldkit_plugins import DVAE, BackupRollout, Barrier, Uncertainty, UnseenActions
+from shieldkit_policies.settings import DreamingSettings
+
+Function = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Mentor:
+    """Code of the user's, which no file stores. The fields are as in `DreamingDQN`."""
+
+    expert: Function
+    cost: Function | None
+    backup: Function | None
+    audit: Any
+
+    def __post_init__(self) -> None:
+        if self.expert is None:
+            raise ConfigError("DreamingDQN needs expert=, the controller that it is to watch")
+        for name in ("expert", "cost", "backup"):
+            if (value := getattr(self, name)) is not None and not callable(value):
+                raise ConfigError(f"DreamingDQN: {name} must be a function; got {show(value)}")
+        if self.backup is not None and self.cost is None:
+            raise ConfigError("DreamingDQN: backup= looks ahead to limits, so it needs cost= too")
+
+    @property
+    def knows(self) -> list[bool]:
+        return [self.cost is not None, self.backup is not None]
+
+    def reset(self) -> None:
+        if callable(reset := getattr(self.expert, "reset", None)):
+            reset()
+
+    def advice(self, observation: Any) -> Any:
+        try:
+            return self.expert(trees.copy(observation))
+        except Exception as error:
+            raise blame("the expert", error)  # noqa: B904 (`blame` sets the cause)
+
+    def look_ahead(self, model: DVAE, settings: DreamingSettings) -> list[Constraint]:
+        """Return the constraint on the known limits, if any. Its margin covers rounding too."""
+        if self.cost is None:
+            return []
+        if self.backup is None:
+            return [Barrier(model, self.cost, rate=1.0, rounding=0.0)]
+        return [BackupRollout(model, self.cost, self.backup, settings.look_ahead, rounding=0.0)]
+
+    def shield(self, model: DVAE, settings: DreamingSettings, fallback: Function) -> Shield:
+        constraints = [
+            Uncertainty(model, settings.false_alarm_rate),
+            UnseenActions(model, settings.share),
+            *self.look_ahead(model, settings),
+        ]
+        spaces = model.coding.observation_space, model.coding.action_space
+        return Shield(*spaces, constraints, fallback=fallback, audit=self.audit)
