@@ -3,7 +3,7 @@
 A `python` or `toml` block whose first line is a comment with a file name is saved under that name,
 and a later block must use it. Other `python` blocks run in one namespace. In `bash` blocks, the
 `shieldkit` commands run, and must succeed unless they end with a comment such as `# exits 1`.
-`text` blocks are output. A `py` block needs Ray, and tests/ray runs it.
+A `text` block after a command shows what it printed. A `py` block needs Ray, and tests/ray runs it.
 """
 
 import re
@@ -56,7 +56,7 @@ def run_command(line):
 
 
 @each_page
-def test_code_blocks_run(page, program):
+def test_code_blocks_run(page, program, capsys):
     blocks = BLOCK.findall(page.read_text())
     for number, (language, code) in enumerate(blocks):
         if named := FILE_NAME.match(code):
@@ -71,6 +71,8 @@ def test_code_blocks_run(page, program):
         elif language == "bash":
             for line in code.replace("\\\n", " ").splitlines():
                 run_command(line)
+        elif language == "text" and number and blocks[number - 1][0] == "bash":
+            assert code in capsys.readouterr().out
         elif language == "py":
             assert "rllib" in code, f"only Ray's blocks are run elsewhere:\n{code}"
         elif language != "text" or code.startswith("shieldkit "):
