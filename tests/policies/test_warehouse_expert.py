@@ -48,10 +48,27 @@ def test_the_best_rate_of_a_corridor_is_as_worked_out_by_hand():
     assert best_rate(warehouses(1, map=["P.....D"]).site) == pytest.approx(1 / 10)
 
 
-def test_a_shielded_racer_delivers_more_on_the_grid():
-    env = warehouses(4, size=21, taxis=24)
+@pytest.mark.parametrize(
+    ("layout", "mode"),
+    [("grid", "discrete"), ("aisle", "thrusters, 4 ticks"), ("shuttle", "discrete")],
+)
+def test_a_shielded_racer_delivers_more(layout, mode):
+    env = warehouses(24, layout=layout, taxis=8, **MODES[mode])
     expert, racer = run(env, WarehouseExpert(env), 120), run(shielded(env), Racer(env), 120)
     assert racer["crashes"] == 0 and racer["deliveries"] > expert["deliveries"]
+
+
+@pytest.mark.parametrize("ticks", [1, 4])
+def test_a_blocked_racer_waits_and_then_backs_up_to_where_it_can_step_aside(ticks):
+    rows = [".......", ".#####.", ".....PD"]
+    env = gym.make(ID, map=rows, taxis=2, ticks=ticks, traffic=lambda site: site.brakes)
+    env, racer = shielded(env), Racer(env)
+    observation, _ = env.reset(seed=0, options={"cells": [(2, 2), (2, 3)]})
+    places = []
+    for _ in range(12):
+        observation = env.step(racer(observation))[0]
+        places.append(tuple(observation[:2].tolist()))
+    assert places[:3] == [(2, 2)] * 3 and (1, 0) in places
 
 
 @pytest.mark.parametrize("mode", MODES)

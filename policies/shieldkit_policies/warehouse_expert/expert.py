@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from shieldkit import ConfigError
 from shieldkit.envs.warehouse import Site, motion
-from shieldkit.envs.warehouse.observations import OFFSET, POSITION, VELOCITY
+from shieldkit.envs.warehouse.observations import OFFSET, POSITION, VELOCITY, feature_count
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.clearance.claims import Workspace
@@ -41,7 +41,10 @@ class WarehouseExpert:
         self._caution = float(caution)
         self._routes = Routes(site.floor)
         self._last = np.array(site.floor.shape) - 1
-        self._plan(np.empty((0, site.taxis, 9)))  # compiles it
+        # Compile now, so that no step has to.
+        self._plan(np.empty((0, site.taxis, feature_count(site))))
+        if site.has_traffic:
+            self._referee.warm()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._site, self._caution)

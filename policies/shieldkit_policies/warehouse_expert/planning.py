@@ -23,14 +23,13 @@ from shieldkit_plugins.constraints.clearance.claims import (
     Workspace,
     claim_of,
     clamp,
-    compiled,
     grant,
-    inner,
     neighbours,
     obstacle,
     stopping,
     survey,
 )
+from shieldkit_plugins.constraints.clearance.compiling import compiled, inner
 from shieldkit_policies.warehouse_expert.routes import NO_ROUTE
 
 

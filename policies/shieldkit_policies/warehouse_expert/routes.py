@@ -7,7 +7,7 @@ import numpy as np
 from shieldkit import ConfigError
 from shieldkit.envs.warehouse import Floor
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.constraints.clearance.claims import compiled
+from shieldkit_plugins.constraints.clearance.compiling import compiled
 
 #: The most distances that are kept at once; each takes 4 bytes.
 MAX_DISTANCES = 2**28
@@ -34,9 +34,8 @@ class Routes:
         self._slots = np.full(self._open.size, -1, np.int64)
         self._used = 0
         self._queue = np.empty(self._open.size, np.int64)
-        _spread(
-            self._open, self.width, self.width + 1, self.distances[0], self._queue
-        )  # compiles it
+        # Compile now, so that no step has to.
+        _spread(self._open, self.width, self.width + 1, self.distances[0], self._queue)
 
     def prepare(self, targets: Array) -> Array:
         """Return the row of `distances` for each target cell [..., 2]."""

@@ -13,14 +13,13 @@ from typing import Any
 import numpy as np
 
 from shieldkit.envs.warehouse.devices import Device
-from shieldkit.envs.warehouse.motion import RACK_REACH, TAXI_REACH
+from shieldkit.envs.warehouse.motion import PLAY, RACK_REACH, TAXI_REACH
 from shieldkit.envs.warehouse.site import MAX_TAXIS, Site
 
 # Up to this many pairs in a batch, comparing them all takes fewer calls than sorting does.
 _FEW_PAIRS = 2**13
 # Up to this many moves from cell to cell, the racks' verdict on each is worked out beforehand.
 _FEW_MOVES = 2**19
-_PLAY = 1 - RACK_REACH
 
 
 class CrashTest:
@@ -55,7 +54,7 @@ class CrashTest:
         """Return which taxis crash, as bools. Those stay put, so others may run into them."""
         xp = self._device.xp
         end = start + move
-        outside = (end < -_PLAY) | (end > self._far_edge)
+        outside = (end < -PLAY) | (end > self._far_edge)
         crashed = outside[0] | outside[1]
         if self._table is not None:
             _, columns, _, speeds = self._moves
@@ -88,8 +87,8 @@ class CrashTest:
         """Return which taxis hit a rack, as bools."""
         xp, totals = self._device.xp, self._totals
         low, high = xp.minimum(start, start + move), xp.maximum(start, start + move)
-        corner = xp.floor(low + _PLAY)
-        first, past = corner + self._border, xp.ceil(high - _PLAY) + (self._border + 1)
+        corner = xp.floor(low + PLAY)
+        first, past = corner + self._border, xp.ceil(high - PLAY) + (self._border + 1)
         top, bottom = first[0] * self._width, past[0] * self._width
         corners = [top + first[1], top + past[1], bottom + first[1], bottom + past[1]]
         origin, *others = (xp.astype(index, xp.int64) for index in corners)

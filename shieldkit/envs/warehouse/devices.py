@@ -19,16 +19,17 @@ class Device:
         self.name = name
         self.xp: Any = np
         if name is not None:
-            from array_api_compat import torch
+            import torch
 
-            self.xp = torch
             try:
-                torch.zeros(1, device=name).cpu()
+                probe = torch.zeros(1, device=name)
+                probe.cpu()  # the "meta" device holds no numbers
             except (AssertionError, ImportError, RuntimeError, TypeError) as error:
                 raise ConfigError(
                     f"torch cannot use device {show(name)} ({str(error).splitlines()[0]}); leave "
                     'it out for NumPy arrays, or pass "cpu" for tensors'
                 ) from None
+            self.xp = tensors.namespace(probe)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Device, (self.name,)

@@ -12,6 +12,7 @@ from shieldkit.envs.warehouse.devices import Device
 from shieldkit.envs.warehouse.settings import RENDER_MODES, Settings
 from shieldkit.envs.warehouse.simulator import Simulator
 from shieldkit.envs.warehouse.starts import given_start
+from shieldkit.errors import ConfigError
 from shieldkit.spaces.trees import Array
 
 
@@ -29,6 +30,8 @@ class WarehouseEnv(gym.Env[Any, Any]):
     metadata = {"render_modes": list(RENDER_MODES), "render_fps": 8}  # noqa: RUF012
 
     def __init__(self, **options: Any) -> None:
+        for name in options.keys() & {"device", "num_envs"}:
+            raise ConfigError(f"{name} is an option of the vector warehouse; use gym.make_vec")
         self._settings = Settings.parse(options)
         self._simulator = Simulator(self._settings, 1, Device())
         self.site = self._simulator.site

@@ -13,8 +13,10 @@ import numpy as np
 
 #: Taxis are squares of one cell, so two of them overlap if they are nearer than this on both axes.
 TAXI_REACH = 1.0
-#: The same for a rack or the edge. They stand back a quarter cell, which gives a lane some play.
+#: The same for a rack or the edge. They stand back a quarter cell.
 RACK_REACH = 0.75
+#: How far from its cell's centre a taxi can be without touching a rack in the next cell.
+PLAY = 1 - RACK_REACH
 #: Continuous thrust is rounded to a multiple of one over this.
 THRUST_LEVELS = 256
 TICKS = (1, 2, 4, 8)

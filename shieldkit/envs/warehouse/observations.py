@@ -17,13 +17,11 @@ from shieldkit.spaces.trees import Array
 if TYPE_CHECKING:
     from shieldkit.envs.warehouse.site import Site
 
-POSITION, VELOCITY, OFFSET, LOADED, ANNOUNCED = (
-    slice(0, 2),
-    slice(2, 4),
-    slice(4, 6),
-    6,
-    slice(7, 9),
-)
+POSITION = slice(0, 2)
+VELOCITY = slice(2, 4)
+OFFSET = slice(4, 6)
+LOADED = 6
+ANNOUNCED = slice(7, 9)
 #: The first planes. After them comes one for each feature, set in the cell of each taxi.
 PLANES = ("racks", "driven taxis", "other taxis", "targets of driven taxis", "taxi number + 1")
 _RACKS, _DRIVEN, _OTHERS, _TARGETS, _NUMBERS = range(len(PLANES))
@@ -37,7 +35,7 @@ def feature_count(site: Site) -> int:
 
 def space(site: Site) -> spaces.Box[Any]:
     (rows, columns), top, count = site.floor.shape, site.max_speed, feature_count(site)
-    play = 1 - motion.RACK_REACH
+    play = motion.PLAY
     low = [-play, -play, -top, -top, -rows, -columns, 0, -1, -1][:count]
     high = [rows - 1 + play, columns - 1 + play, top, top, rows, columns, 1, 1, 1][:count]
     if site.observation == "vector":

@@ -8,48 +8,38 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shieldkit.envs.warehouse import motion
-from shieldkit.envs.warehouse.observations import LOADED, OFFSET, POSITION, VELOCITY
+from shieldkit.envs.warehouse.observations import OFFSET, POSITION, VELOCITY
 from shieldkit.envs.warehouse.site import Site
 from shieldkit.envs.warehouse.timetable import NEVER, THRUSTS, Timetable
 from shieldkit.spaces.trees import Array
 
-# How little a blocked taxi likes each turn, in eighths clockwise, and last, standing still.
-_TURNS = np.array([9, 0, 0.5, 3, 2.5, 3, 1.5, 1, 5])
-_BACK, _STAND = 4, 8
-_FURTHEST = 8  # steps added to a detour
-# The chance that a blocked taxi waits instead. Of two that meet head on, just one is heading down
-# or right; and a blocker that is moving will soon be gone.
-_WAITS_DOWN_OR_RIGHT, _WAITS_FOR_MOVER = 0.8, 0.9
+# A blocked taxi waits this many steps, and from then on tosses a coin for whether to step aside.
+_PATIENCE = 2
+# Having stepped aside, it stays out of the lane that it left for at least, and at most, this long.
+_LEAST_STAY, _MOST_STAY = 3, 6
+# Costs, in steps. The first two only choose among routes that are equally quick.
+_CHANCE, _DIAGONAL = 0.2, 0.3
+_STOP_TO_TURN, _BACK, _STAND, _RULED_OUT = 1.5, 5.0, 9.0, 50.0
 
 
 class Racer:
     """Drives each taxi along its quickest route at full speed, as if it had the floor to itself.
 
-    It looks at other taxis only once it has been blocked: when it asked to move and is still in the
-    same cell. Then it steps aside, to the right if it can, or backs out of the lane. Call it with
-    one observation or with a batch.
+    A taxi is *blocked* if it asked to move and is still in the same cell. Once it has been for a
+    few steps, it steps aside, or backs up until it can. Only then does it look at other taxis, and
+    only at the cells beside its own. Call it with one observation or with a batch.
 
     Args:
         env: A warehouse environment, or its `Site`.
         seed: Seeds the steps aside, and the choice among equally quick routes.
     """
 
-    _cell: Array
-    _asked: Array
-    _heading: Array
-    _detour: Array
-    _best: Array
-    _loaded: Array
-    _stuck: Array
-
     def __init__(self, env: Any, seed: int = 0) -> None:
         self._site = Site.of(env)
         self._timetable = Timetable(self._site)
         self._generator = np.random.default_rng(seed)
-        self._aside = (
-            1 if self._site.ticks == 1 else 2
-        )  # with ticks, a cell takes two steps to leave
-        self.reset()
+        self._walls = np.pad(self._site.floor.racks, 1, constant_values=True)
+        self._forget(0)
 
     def reset(self) -> None:
         """Forget who was blocked."""
@@ -59,79 +49,92 @@ class Racer:
         site = self._site
         batch, single = site.batch(observation)
         fleet = site.known_fleet(batch)
-        driven = fleet[:, site.agents].reshape(-1, fleet.shape[2])
-        if len(driven) != len(self._cell):
-            self._forget(len(driven))
-        velocity = driven[:, VELOCITY]
-        place = driven[:, POSITION] + motion.lag(site.ticks) * velocity
-        cell, speed = motion.nearest_cell(np, place), motion.nearest_cell(np, velocity)
+        places = fleet[..., POSITION] + motion.lag(site.ticks) * fleet[..., VELOCITY]
+        cells = motion.nearest_cell(np, places)
+        driven, place, cell = (
+            part[:, site.agents].reshape(-1, part.shape[2]) for part in (fleet, places, cells)
+        )
+        speed = motion.nearest_cell(np, driven[:, VELOCITY])
         target = motion.nearest_cell(np, driven[:, POSITION] + driven[:, OFFSET])
         times = self._timetable.after(cell, speed, target)
-        options = speed[:, None] + THRUSTS
-        costs = times + self._generator.random(times.shape) / 2
+        options = speed[:, None] + THRUSTS  # the velocities within reach, [taxis, 9, 2]
+        # A diagonal takes up two lanes, so it is driven only where it saves time.
+        costs = times + _DIAGONAL * (options[..., 0] * options[..., 1] != 0)
+        costs += _CHANCE * self._generator.random(times.shape)
 
-        self._note_progress(times.min(axis=1), driven[:, LOADED])
-        blocked = (self._asked != 0) & (cell == self._cell).all(axis=1)
-        if blocked.any() or self._detour.any():
-            self._step_aside(fleet, cell, options, blocked, costs)
+        self._note_moves(cell)
+        costs += _RULED_OUT * (_dot(options, self._side[:, None]) < 0)
+        if len(taxis := np.flatnonzero(_dot(self._heading, self._heading))):
+            costs[taxis] = times[taxis] / 2 + self._aside_costs(cells, taxis, speed[taxis])
         wanted = options[np.arange(len(cell)), costs.argmin(axis=1)]
         wanted[times.min(axis=1) == NEVER] = 0
-        self._cell, self._asked = cell, motion.action_of(np.sign(wanted))
-        # After backing out of a lane it goes further aside, so as not to re-enter it at once.
-        backing = (self._detour > 0) & (_turn(self._heading, self._asked) == _BACK)
-        self._detour = np.maximum(self._detour - 1, backing * (2 * self._aside + 1))
-        actions = site.actions((cell + wanted - place - velocity).reshape(len(batch), -1, 2))
+        # A taxi that is boxed in goes back to asking for what it wanted.
+        boxed_in = _dot(wanted, wanted) + _dot(speed, speed) == 0
+        wanted[boxed_in], self._heading[boxed_in] = self._heading[boxed_in], 0
+        self._cell, self._asked = cell, np.sign(wanted)
+        thrusts = cell + wanted - place - driven[:, VELOCITY]
+        actions = site.actions(thrusts.reshape(len(batch), -1, 2))
         return actions[0] if single else actions
 
     def _forget(self, taxis: int) -> None:
-        self._cell = np.zeros((taxis, 2), np.int64)
-        # The direction last asked for, the one that was blocked, and the steps aside still to go.
-        self._asked, self._heading, self._detour = np.zeros((3, taxis), np.int64)
-        # The least time to go so far on this leg, which leg it is, and the steps since that time.
-        self._best, self._loaded, self._stuck = np.full((3, taxis), -1)
+        # Each taxi's last cell and direction; the direction that it is stepping aside from, if it
+        # is; and the side to which it stepped, while it stays there.
+        self._cell, self._asked, self._heading, self._side = np.zeros((4, taxis, 2), np.int64)
+        # The steps for which it has been blocked, and those that it has yet to stay.
+        self._blocked, self._stay = np.zeros((2, taxis), np.int64)
 
-    def _note_progress(self, to_go: Array, loaded: Array) -> None:
-        gained = (to_go < self._best) | (loaded != self._loaded)
-        self._best, self._loaded = np.where(gained, to_go, self._best), loaded.copy()
-        self._stuck = np.where(gained, 0, self._stuck + 1)
+    def _note_moves(self, cell: Array) -> None:
+        """Begin and end steps aside, given the cells that the taxis have come to."""
+        if len(cell) != len(self._cell):
+            self._forget(len(cell))
+        moved, generator = cell - self._cell, self._generator
+        self._stay -= 1
+        if (aside := _cross(moved, self._heading) != 0).any():
+            self._heading[aside], self._side[aside] = 0, np.sign(moved[aside])
+            self._stay[aside] = generator.integers(_LEAST_STAY, _MOST_STAY + 1, aside.sum())
+        blocked = (_dot(moved, moved) == 0) & (_dot(self._asked, self._asked) != 0)
+        self._blocked = (self._blocked + 1) * blocked
+        gives_up = (self._blocked > _PATIENCE) & (generator.random(len(cell)) < 0.5)
+        self._heading[gives_up], self._stay[gives_up] = self._asked[gives_up], 0
+        self._side[self._stay <= 0] = 0
 
-    def _step_aside(
-        self, fleet: Array, cell: Array, options: Array, blocked: Array, costs: Array
-    ) -> None:
-        """Begin detours for blocked taxis, and rewrite the `costs` [taxis, 9] of all on one."""
-        taxis, draw = np.flatnonzero(blocked), self._generator.random
-        way = THRUSTS[self._asked[taxis]]
-        standing = np.asarray(~fleet[..., VELOCITY].any(axis=2))
-        held_up = self._occupied(fleet, standing, taxis, cell[taxis], way[:, None])[:, 0]
-        patience = (2 * way[:, 0] + way[:, 1] > 0) * _WAITS_DOWN_OR_RIGHT
-        taxis = taxis[draw(len(taxis)) >= np.where(held_up, patience, _WAITS_FOR_MOVER)]
-        # The longer a taxi has gained nothing, the further it may go, which breaks up jams.
-        further = draw(len(taxis)) * np.minimum(self._stuck[taxis] // 2, _FURTHEST)
-        self._heading[taxis], self._detour[taxis] = self._asked[taxis], self._aside + further
+    def _aside_costs(self, cells: Array, taxis: Array, speed: Array) -> Array:
+        """Return what each action costs these taxis, [K, 9]: least if it leaves their lane."""
+        cells = cells.clip(0, np.array(self._site.floor.shape) - 1) + 1
+        taken = np.repeat(self._walls[None], len(cells), axis=0)
+        taken[np.arange(len(cells))[:, None], cells[..., 0], cells[..., 1]] = True
+        env, agent = np.divmod(taxis[:, None], len(self._site.driven))
+        row, column = np.moveaxis(cells[:, self._site.agents][env, agent], -1, 0)
 
-        taxis = np.flatnonzero(self._detour)
-        ways = np.sign(options[taxis])
-        dislike = _TURNS[_turn(self._heading[taxis, None], motion.action_of(ways))]
-        ruled_out = self._occupied(fleet, np.ones_like(standing), taxis, cell[taxis], ways)
-        ruled_out = (ruled_out & ways.any(axis=2)) | (ways != options[taxis]).any(axis=2)
-        costs[taxis] = costs[taxis] / 2 + dislike + 20 * ruled_out + draw(dislike.shape)
+        def is_free(ways: Array) -> Array:
+            down, right = ways[..., 0], ways[..., 1]
+            corners = taken[env, row + down, column] | taken[env, row, column + right]
+            free: Array = ~(taken[env, row + down, column + right] | corners & (down * right != 0))
+            return free
 
-    def _occupied(
-        self, fleet: Array, counted: Array, taxis: Array, cell: Array, ways: Array
-    ) -> Array:
-        """Return whether one of the `counted` taxis is next to each cell, in each way [K, n, 2]."""
-        shape = np.array(self._site.floor.shape)
-        there = np.zeros((len(fleet), *(shape + 2)), bool)
-        rows, columns = (motion.nearest_cell(np, fleet[..., POSITION]).clip(0, shape - 1) + 1).T
-        there[np.arange(len(fleet)), rows, columns] = counted.T
-        env = taxis[:, None] // len(self._site.driven)
-        row, column = (cell.clip(0, shape - 1) + 1).T[..., None]
-        next_row, next_column = row + ways[..., 0], column + ways[..., 1]
-        corners = there[env, row, next_column] | there[env, next_row, column]
-        occupied: Array = there[env, next_row, next_column] | (corners & ways.all(axis=2))
-        return occupied
+        heading, options = self._heading[taxis, None], speed[:, None] + THRUSTS
+        sides = heading[..., ::-1] * np.array([(1, -1), (-1, 1)])
+        # With several ticks, a taxi cannot turn off a rail without stopping first.
+        can_turn = is_free(sides).any(axis=1) & speed.any(axis=1)
+        ways = np.sign(options)
+        costs = np.select(
+            [
+                ~options.any(axis=2),
+                (ways != options).any(axis=2) | ~is_free(ways),
+                _cross(options, heading) != 0,
+                _dot(options, heading) < 0,
+            ],
+            [np.where(can_turn, _STOP_TO_TURN, _STAND)[:, None], _RULED_OUT, 0, _BACK],
+            _RULED_OUT,
+        )
+        return costs + self._generator.random(costs.shape) / 2
 
 
-def _turn(heading: Array, direction: Array) -> Array:
-    """Return the index in `_TURNS` of going from one discrete action's direction to another's."""
-    return np.where(direction == 0, _STAND, (direction - heading) % 8)
+def _dot(one: Array, other: Array) -> Array:
+    product: Array = one[..., 0] * other[..., 0] + one[..., 1] * other[..., 1]
+    return product
+
+
+def _cross(one: Array, other: Array) -> Array:
+    product: Array = one[..., 0] * other[..., 1] - one[..., 1] * other[..., 0]
+    return product

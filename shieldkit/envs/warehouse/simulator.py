@@ -14,7 +14,7 @@ import numpy as np
 from shieldkit.envs.warehouse import motion, observations
 from shieldkit.envs.warehouse.crashes import CrashTest
 from shieldkit.envs.warehouse.devices import Device
-from shieldkit.envs.warehouse.orders import Events, Requests, schedule
+from shieldkit.envs.warehouse.orders import Events, Requests, Scoring, schedule
 from shieldkit.envs.warehouse.settings import Settings
 from shieldkit.envs.warehouse.site import Site, require_count
 from shieldkit.envs.warehouse.starts import random_cells
@@ -183,8 +183,11 @@ class Simulator:
         return changed
 
     def _rewards(self, events: Events) -> Any:
+        xp, reward = self.device.xp, self.settings.reward
+        if type(reward) is not Scoring:  # the events hold the state itself, which it could edit
+            events = Events(*(xp.asarray(part, copy=True) for part in events))
         try:
-            rewards = self.device.put(self.settings.reward(events), self.device.xp.float32)
+            rewards = self.device.put(reward(events), xp.float32)
         except Exception as error:
             raise blame("the reward function", error)  # noqa: B904 (`blame` sets the cause)
         if rewards.shape != self.loaded.shape:

@@ -114,7 +114,7 @@ class Site:
         """Return the thrust (down, right) that actions give each driven taxi, [B, driven, 2]."""
         if self.control == "discrete":
             return motion.THRUSTS.take(actions, axis=0).reshape(-1, len(self.driven), 2)
-        thrusters = actions.astype(np.float32).clip(0, 1).reshape(-1, len(self.driven), 4)
+        thrusters = actions.clip(0, 1).astype(np.float32).reshape(-1, len(self.driven), 4)
         thrusts: Array = motion.net_thrust(np, thrusters)
         return thrusts
 

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from shieldkit.envs.warehouse import motion
+from shieldkit.envs.warehouse.motion import PLAY
 from shieldkit.envs.warehouse.site import Site
 from shieldkit.errors import ConfigError
 from shieldkit.spaces.trees import Array
@@ -16,7 +17,6 @@ MAX_TIMES = 2**28
 #: The time from a state that leads nowhere.
 NEVER = np.iinfo(np.uint16).max
 THRUSTS = motion.THRUSTS.astype(np.int64)
-_PLAY = 1 - motion.RACK_REACH
 
 
 class Timetable:
@@ -65,7 +65,7 @@ class Timetable:
             after = velocity + thrust[:, None]
             stops = cell + motion.stopping(velocity, 0), cell + after + motion.stopping(after, 0)
             low, high = np.minimum.reduce([here, *stops]), np.maximum.reduce([here, *stops])
-            first, final = np.floor(low + _PLAY).astype(int), np.ceil(high - _PLAY).astype(int)
+            first, final = np.floor(low + PLAY).astype(int), np.ceil(high - PLAY).astype(int)
             inside = (first >= 0) & (final <= last) & (np.abs(after) <= site.max_speed)
             (states,) = np.nonzero(inside[0] & inside[1])
             (top, left), (bottom, right) = first[:, states], final[:, states] + 1

@@ -180,6 +180,23 @@ def test_a_full_floor_starts_with_no_two_taxis_in_a_cell():
     assert {len(np.unique(row, axis=0)) for row in cells} == {25}
 
 
+def test_a_reward_function_that_edits_its_events_moves_no_taxi():
+    def careless(events):
+        gap = events.after
+        gap -= events.target
+        return -abs(gap).sum(0)
+
+    env = WarehouseEnv(map=LANE, reward=careless)
+    env.reset(seed=0, options={"cells": [(0, 0)]})
+    observation, reward, *_ = env.step(RIGHT)
+    assert (observation[:2].tolist(), reward) == ([0, 1], -1)
+
+
+def test_a_device_for_the_single_environment_points_to_the_vector_one():
+    with pytest.raises(sk.ConfigError, match=r"use gym\.make_vec"):
+        gym.make(ID, device="cpu")
+
+
 def test_editing_what_a_step_returned_changes_nothing():
     env, twin = WarehouseEnv(), WarehouseEnv()
     env.reset(seed=0)[0][:] = 99

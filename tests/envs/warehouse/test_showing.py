@@ -38,6 +38,14 @@ def test_pictures_mark_blocked_moves_in_their_own_row():
     assert [(frame == COLOURS["blocked"]).all(axis=2).any() for frame in frames] == [True, False]
 
 
+def test_a_proposal_far_out_of_bounds_is_drawn_as_blocked():
+    bare = gym.make(ID, map=["P...D"], control="continuous", render_mode="ansi")
+    env = sk.wrap(bare, [Clearance(bare)])
+    env.reset(seed=0, options={"cells": [(0, 1)]})
+    env.step([1e300, 0, 0, 0])
+    assert env.render() == "P!..d\n"
+
+
 def test_the_scene_crashes_only_bare(tmp_path):
     scene = warehouse_scene(tmp_path, 0)
     bare, shielded = scene["bare"], scene["shielded"]

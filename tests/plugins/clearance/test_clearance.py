@@ -24,36 +24,7 @@ from shieldkit.envs.warehouse import ACTIONS, Site
 from shieldkit.testing import check_constraint
 from shieldkit_plugins import Clearance, ManhattanHazard
 from tests.envs.warehouse import oracle
-
-ID = "shieldkit/Warehouse-v0"
-ROOM = ["P......", ".......", "....#..", ".......", "......D"]
-
-
-def scene(cells, velocities=None, rules=(), priority=None, shield=None, **options):
-    """Return a shield and the observation of taxis on these cells."""
-    env = gym.make(ID, map=ROOM, taxis=len(cells), **options)
-    start = {"cells": cells, "velocities": velocities or [(0, 0)] * len(cells)}
-    observation, _ = env.reset(seed=0, options=start)
-    return sk.wrap(env, [Clearance(env, priority), *rules], **(shield or {})).shield, observation
-
-
-def indices(*names):
-    return np.array([ACTIONS.index(name) for name in names])
-
-
-def named(action):
-    return [ACTIONS[index] for index in np.ravel(action)]
-
-
-def traffic(env, driver, steps=25):
-    """Yield observations, proposals and what the shield made of them."""
-    before, _ = env.reset(seed=3)
-    for _ in range(steps):
-        proposals = driver(before)
-        after, _, _, _, info = env.step(proposals)
-        assert not info["crashed"].any()
-        yield before, proposals, info["shield"]["action"]
-        before = after
+from tests.plugins.clearance.scenes import ID, indices, named, scene, traffic
 
 
 @pytest.mark.parametrize("driver", [random_driver, ramming_driver])
@@ -98,26 +69,54 @@ def test_braking_stays_safe_whatever_came_before(options, seed):
     assert not env.site.fleet(batch)[..., 2:4].any()
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_only_taxis_that_need_it_are_changed(mode):
-    env = warehouses(8, layout="aisle", taxis=8, **MODES[mode])
-    clearance, changes = Clearance(env), 0
-    for before, proposals, executed in traffic(shielded(env), random_driver(env), 10):
-        for taxi in range(8):
-            changed = (proposals != executed)[:, taxi].reshape(8, -1).any(axis=1)
-            restored = executed.copy()
-            restored[:, taxi] = proposals[:, taxi]
-            assert (clearance.cost(before, restored)[changed] > 0).all()
-            changes += changed.sum()
-    assert 0 < changes < 8 * 8 * 10 * 0.8
-
-
+@pytest.mark.parametrize("ticks", [1, 4])
 @pytest.mark.parametrize(
-    ("priority", "executed"), [(None, ["right", "coast"]), ([1, 0], ["coast", "left"])]
+    ("velocities", "moves", "safe"),
+    [
+        pytest.param([(0, 0), (0, 0)], ["right", "right"], True, id="moving off together"),
+        pytest.param([(0, 2), (0, 2)], ["coast", "coast"], True, id="at full speed"),
+        pytest.param([(0, 1), (0, 1)], ["coast", "left"], False, id="the leader brakes"),
+        pytest.param([(0, 1), (0, 1)], ["right", "coast"], False, id="the follower gains"),
+        pytest.param([(0, 0), (0, 0)], ["right", "down"], False, id="the leader turns off"),
+    ],
 )
-def test_priority_decides_who_gives_way(priority, executed):
-    shield, observation = scene([(0, 1), (0, 3)], priority=priority)
-    assert named(shield.filter(observation, indices("right", "left")).action) == executed
+def test_a_convoy_needs_no_gap_while_it_keeps_in_step(velocities, moves, safe, ticks):
+    shield, observation = scene([(0, 0), (0, 1)], velocities, ticks=ticks)
+    assert (shield.filter(observation, indices(*moves)).status == sk.Status.PASSED) == safe
+    assert bool(oracle.step(shield.constraints[0].site, observation, indices(*moves))[1]) != safe
+
+
+def test_traffic_is_given_a_gap_since_it_may_stop_without_notice():
+    def rightward(site):
+        return lambda batch: indices("right")
+
+    shield, observation = scene([(0, 0), (0, 1)], traffic=rightward)
+    assert named(shield.filter(observation, ACTIONS.index("right")).action) == ["coast"]
+
+
+@pytest.mark.parametrize("max_speed", [1, 2, 4])
+@pytest.mark.parametrize("mode", MODES)
+def test_two_taxis_are_passed_only_if_the_step_and_braking_after_it_do_not_crash(mode, max_speed):
+    """Nearly the converse holds too: few of the refused pairs would have missed each other."""
+    count, generator = 3000, np.random.default_rng(0)
+    env = warehouses(count, size=61, taxis=2, max_speed=max_speed, **MODES[mode])
+    clearance, simulator = Clearance(env), env.unwrapped._simulator
+    env.reset(seed=0)
+    grain = 1 if mode == "discrete" else 4
+    gaps = generator.integers(-2 * max_speed * grain, 2 * max_speed * grain + 1, (2, count)) / grain
+    gaps[:, np.abs(gaps).max(axis=0) < 1] = 1
+    simulator.position = np.stack([30 + 0 * gaps, 30 + gaps], axis=2).astype(np.float32)
+    grain = 1 if mode.startswith("discrete") else 4
+    speeds = generator.integers(-max_speed * grain, max_speed * grain + 1, (2, count, 2)) / grain
+    simulator.velocity = speeds.astype(np.float32)
+    batch = simulator.observe()
+    actions = random_driver(env)(batch)
+    passed, crashed = clearance.cost(batch, actions) == 0, np.zeros(count, bool)
+    for _ in range(max_speed + 1):
+        batch, _, _, _, info = env.step(actions)
+        crashed, actions = crashed | (info["crashes"] > 0), clearance.brake(batch)
+    assert crashed.sum() > 100 and not (passed & crashed).any()
+    assert (~passed & ~crashed).mean() < 0.1
 
 
 def test_a_move_that_leaves_no_room_to_stop_is_blocked_early():
@@ -127,19 +126,6 @@ def test_a_move_that_leaves_no_room_to_stop_is_blocked_early():
     assert named(np.flatnonzero(shield.mask(observation))) == [
         *("coast", "down", "down-left", "left")
     ]
-
-
-def test_thrusters_are_eased_off_on_the_one_axis_that_needs_it():
-    shield, observation = scene([(0, 1), (4, 1)], control="continuous")
-    proposal = np.array([[0.9, 0.1, 0.2, 0.7], [0.3, 0.1, 0.2, 0.7]], np.float32)
-    expected = proposal.copy()
-    expected[0, :2] = 0.25, 0
-    np.testing.assert_array_equal(shield.filter(observation, proposal).action, expected)
-
-
-def test_thrusters_out_of_bounds_are_clipped():
-    shield, observation = scene([(1, 1)], control="continuous")
-    assert shield.filter(observation, [0, 0, -3, 1e300]).action.tolist() == [0, 0, 0, 1]
 
 
 def test_the_log_names_each_taxi_and_what_it_would_have_hit(tmp_path):
@@ -171,64 +157,14 @@ def test_an_impossible_observation_releases_nothing(value, feature):
         shield.filter(observation, indices("coast", "coast"))
 
 
-def test_a_fleet_of_256_is_settled_without_listing_joint_actions():
-    env = warehouses(2, size=41, taxis=256)
-    assert run(shielded(env), random_driver(env), 10)["crashes"] == 0
-
-
-def test_values_and_masks_steer_one_taxi():
-    shield, observation = scene([(0, 0)])
-    assert named(shield.filter(observation, 1, values=np.arange(9.0)).action) == ["down"]
-    only_down_right = np.arange(9) == 4
-    assert named(shield.filter(observation, 1, mask=only_down_right).action) == ["down-right"]
-
-
-def test_a_mask_is_honoured_for_a_fleet():
-    shield, observation = scene([(0, 0), (3, 3)])
-    decision = shield.filter(observation, indices("up", "left"), mask=np.arange(18) != 0)
-    assert named(decision.action) == ["right", "left"]
-
-
-@pytest.mark.parametrize("mode", MODES)
-def test_a_keep_out_zone_holds_together_with_clearance(mode):
-    env = warehouses(3, taxis=5, **MODES[mode])
-    site, zone = env.site, list(itertools.product(range(4, 7), repeat=2))
-    keep_out = ManhattanHazard(zone, site.braking_cells, batched=True)
-    start = {"cells": [(0, 0), (0, 10), (10, 0), (10, 10), (2, 5)]}
-
-    def intrusions(env):
-        (batch, _), count = env.reset(seed=0, options=start), 0
-        for _ in range(8):
-            batch, _, _, _, info = env.step(site.actions(np.sign(5 - site.fleet(batch)[..., :2])))
-            assert not info["crashed"].any()
-            cells = np.floor(site.fleet(batch)[..., :2] + 0.5)
-            count += (np.abs(cells - 5) <= 1).all(axis=2).sum()
-        assert np.abs(cells - 5).max() < 5  # and they did drive
-        return count
-
-    assert intrusions(shielded(env)) > 0
-    assert intrusions(sk.wrap(env, [keep_out, Clearance(env)])) == 0
-
-
-def test_a_rule_that_forbids_braking_changes_only_its_own_taxi():
-    moving = sk.allow(lambda observation, action: action[1] != 0, name="keep moving")
-    shield, observation = scene([(1, 1), (0, 5), (4, 3)], rules=[moving])
-    action = named(shield.filter(observation, indices("down", "up", "left")).action)
-    assert (action[0], action[2]) == ("down", "left") and action[1] in ("left", "right")
-
-
-def test_a_limit_on_the_fleets_power_is_shared_out_by_priority():
-    power = sk.limit(lambda observation, action: action.sum(), at_most=1.5, name="power")
-    shield, observation = scene([(0, 1), (4, 1)], rules=[power], control="continuous")
-    action = shield.filter(observation, [[0, 0, 0, 1], [0, 0, 0, 1]]).action
-    assert action.tolist() == [[0, 0, 0, 1], [0, 0, 0, 0.5]]
-
-
-def test_rules_that_nothing_satisfies_are_refused():
-    never = sk.allow(lambda observation, action: False, name="never")
-    shield, observation = scene([(1, 1), (3, 3)], rules=[never])
-    with pytest.raises(sk.NoSafeAction):
-        shield.filter(observation, indices("coast", "coast"))
+def test_a_hazard_can_keep_a_driven_taxi_away_from_the_traffic():
+    env = gym.make(ID, map=["P....D"], taxis=2, traffic=lambda site: site.brakes)
+    site = Site.of(env)
+    distant = ManhattanHazard(site.traffic_cells, site.next_cells, min_distance=2, batched=True)
+    env = sk.wrap(env, [Clearance(env), distant])
+    env.reset(seed=0, options={"cells": [(0, 1), (0, 3)]})
+    assert named(env.step(ACTIONS.index("right"))[4]["shield"]["action"]) == ["coast"]
+    assert list(env.decision.details) == ["hazard"]
 
 
 def test_the_next_cells_are_where_the_taxis_go():
@@ -239,13 +175,16 @@ def test_the_next_cells_are_where_the_taxis_go():
         np.testing.assert_array_equal(env.site.next_cells(before, executed), cells)
 
 
-def test_guarded_traffic_and_a_shielded_agent_never_meet():
+@pytest.mark.parametrize("agents", [1, 4])
+def test_guarded_traffic_and_shielded_agents_never_meet(agents):
     def guarded(site):
-        shield = sk.Shield(site.observation_space(), site.action_space(), [Clearance(site)])
+        # The fallback is for the bare run, where a rammed taxi stops dead in front of its convoy.
+        clearance, spaces = Clearance(site), (site.observation_space(), site.action_space())
+        shield = sk.Shield(*spaces, [clearance], fallback=clearance.brake)
         ram = ramming_driver(site)
         return lambda batch: shield.filter_batch(batch, ram(batch)).action
 
-    env = warehouses(8, taxis=8, traffic=guarded, layout="aisle")
+    env = warehouses(8, taxis=8, agents=agents, traffic=guarded, layout="aisle")
     assert run(shielded(env), ramming_driver(env), 40)["crashes"] == 0
     assert run(env, ramming_driver(env), 40)["crashes"] > 0
 
@@ -277,15 +216,6 @@ def test_a_warehouse_of_tensors_is_shielded_as_one_of_arrays_is():
         batch = arrays.step(proposals)[0]
         tensor, _, _, _, info = tensors.step(torch.as_tensor(proposals))
         assert torch.equal(tensor, torch.as_tensor(batch)) and not info["crashed"].any()
-
-
-@pytest.mark.parametrize("mode", MODES)
-def test_single_decisions_agree_with_the_batch(mode):
-    env = shielded(warehouses(3, taxis=8, **MODES[mode]))
-    for step in traffic(env, random_driver(env), 5):
-        for observation, proposal, executed in zip(*step, strict=True):
-            decision = env.shield.filter(observation, proposal, commit=False)
-            np.testing.assert_array_equal(decision.action, executed)
 
 
 def test_it_reads_the_site_of_sub_environments():

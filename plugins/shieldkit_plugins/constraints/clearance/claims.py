@@ -8,6 +8,7 @@ step and then through braking to rest, and also through braking at once. Two fac
 
 So if all claims are clear of each other, of racks and of the edge, the step has no crash, and (2)
 braking is clear again afterwards. By (1), granting a taxi a clear claim takes nobody's brake away.
+Where two driven taxis' claims do meet, `paths` looks closer.
 
 A claim is (top, bottom, left, right). A fleet is [taxis, features], in float64.
 """
@@ -15,34 +16,19 @@ A claim is (top, bottom, left, right). A fleet is [taxis, features], in float64.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
 from shieldkit.envs.warehouse import Site, motion
+from shieldkit.envs.warehouse.motion import PLAY, TAXI_REACH
 from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.clearance.compiling import inner
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Claim = tuple[float, float, float, float]
 
 #: What stands in a taxi's way, where it is not another taxi, which goes by its number.
 CLEAR, EDGE, RACK, UNKNOWN = -1, -2, -3, -4
-_PLAY = 1 - motion.RACK_REACH
-_TAXI_REACH = motion.TAXI_REACH
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
-
-
-def compiled(function: Function) -> Function:
-    """Compile a function that allocates nothing, so that its arrays need no reference counts."""
-    return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
-
-
-def inner(function: Function) -> Function:
-    """As `compiled`, for a function that only compiled code calls."""
-    options: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(forceinline=True, **options)(function))
 
 
 class Physics(NamedTuple):
@@ -58,7 +44,7 @@ class Physics(NamedTuple):
     @staticmethod
     def of(site: Site) -> Physics:
         top, lag = float(site.max_speed), motion.lag(int(site.ticks))
-        sight = 2 * (lag * top + top * (top + 1) / 2) + _TAXI_REACH
+        sight = 2 * (lag * top + top * (top + 1) / 2) + TAXI_REACH
         return Physics(top, int(site.ticks), lag, sight, site.driven.start, site.driven.stop)
 
 
@@ -165,6 +151,18 @@ def neighbours(taxi: int, work: Workspace) -> tuple[Any, Any]:
 
 
 @inner
+def meets(claim: Claim, seat: int, work: Workspace) -> bool:
+    """Return whether taxis in this claim and in the one held in a seat could overlap."""
+    (top, bottom, left, right), claims = claim, work.claims
+    return bool(
+        (top - TAXI_REACH < claims[1, seat])
+        & (claims[0, seat] < bottom + TAXI_REACH)
+        & (left - TAXI_REACH < claims[3, seat])
+        & (claims[2, seat] < right + TAXI_REACH)
+    )
+
+
+@inner
 def obstacle(claim: Claim, taxi: int, totals: Array, work: Workspace) -> int:
     """Return what is in the way of a taxi's claim: the edge, a rack, another taxi, or `CLEAR`.
 
@@ -173,26 +171,20 @@ def obstacle(claim: Claim, taxi: int, totals: Array, work: Workspace) -> int:
     top, bottom, left, right = claim
     last_row, last_column = totals.shape[0] - 2, totals.shape[1] - 2
     if not (
-        (top >= -_PLAY)
-        & (left >= -_PLAY)
-        & (bottom <= last_row + _PLAY)
-        & (right <= last_column + _PLAY)
+        (top >= -PLAY)
+        & (left >= -PLAY)
+        & (bottom <= last_row + PLAY)
+        & (right <= last_column + PLAY)
     ):
         return EDGE
-    above, below = int(top + _PLAY), math.ceil(bottom - _PLAY) + 1
-    before, after = int(left + _PLAY), math.ceil(right - _PLAY) + 1
+    above, below = int(top + PLAY), math.ceil(bottom - PLAY) + 1
+    before, after = int(left + PLAY), math.ceil(right - PLAY) + 1
     if totals[below, after] - totals[above, after] != totals[below, before] - totals[above, before]:
         return RACK
-    claims, found = work.claims, CLEAR
+    found = CLEAR
     first, past = neighbours(taxi, work)
     for seat in range(first, past):
         other = work.taxis[seat]
-        meets = (
-            (other != taxi)
-            & (top - _TAXI_REACH < claims[1, seat])
-            & (claims[0, seat] < bottom + _TAXI_REACH)
-            & (left - _TAXI_REACH < claims[3, seat])
-            & (claims[2, seat] < right + _TAXI_REACH)
-        )
-        found = max(found, meets * (other - CLEAR) + CLEAR)
+        in_the_way = (other != taxi) & meets(claim, seat, work)
+        found = max(found, in_the_way * (other - CLEAR) + CLEAR)  # no branch, so it vectorises
     return found

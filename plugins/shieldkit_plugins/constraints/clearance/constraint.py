@@ -21,13 +21,13 @@ from shieldkit_plugins.constraints.clearance.referee import Referee
 class Clearance(Constraint):
     """No driven taxi hits a taxi, a rack or the edge, now or later.
 
-    Each taxi claims the rectangle that it needs for this step and for braking after it, and claims
-    must be clear. Braking then always is, so there are no dead ends. The cost is the number of
-    taxis whose claim is refused.
+    Each taxi's path, through this step and through braking after it, must be clear. Braking then
+    always is, so there are no dead ends. The cost is the number of taxis whose path is not clear.
 
     Args:
         env: A `shieldkit/Warehouse-v0` environment, single or vector, or its `Site`.
-        priority: The driven taxis' numbers, from the one with right of way down. None is in order.
+        priority: The driven taxis' numbers, from the one with right of way down. With None, the
+            taxi nearest its target has it.
         name: The constraint's name in decisions and logs.
     """
 
@@ -62,12 +62,10 @@ class Clearance(Constraint):
         return RightOfWay(self._referee, exact=type(self).cost is Clearance.cost)
 
     def cost(self, observations: Any, actions: Array) -> Array:
-        found = self._referee.obstacles(self.site.fleet(observations), self.site.thrusts(actions))
-        return np.where(found[:, 0] == UNKNOWN, np.nan, (found != CLEAR).sum(axis=1))
+        return self._referee.costs(self.site.fleet(observations), self.site.thrusts(actions))
 
     def cost_one(self, observation: Any, action: Any) -> float:
-        found = self._obstacles(observation, action)
-        return np.nan if found[0] == UNKNOWN else float(len(found) - found.count(CLEAR))
+        return float(self.cost(observation[None], np.asarray(action))[0])
 
     def safe_action(self, observations: Any) -> Array:
         return self.site.brakes(observations)
@@ -79,16 +77,16 @@ class Clearance(Constraint):
         return actions[0] if single else actions
 
     def explain(self, observation: Any, action: Any) -> str | None:
-        site, found = self.site, self._obstacles(observation, action)
+        site = self.site
+        fleet, asked = site.fleet(observation[None]), site.thrusts(np.asarray(action))
+        found = self._referee.refusals(fleet, asked)[0].tolist()
         if found[0] == UNKNOWN:
             return "the observation shows no possible fleet: a taxi is missing, or is too fast"
-        places = [
-            _written(place) for place in site.fleet(observation[None])[0, :, POSITION].tolist()
-        ]
+        places = [_written(place) for place in fleet[0, :, POSITION].tolist()]
         if site.control == "discrete":
             thrusts = [repr(ACTIONS[index]) for index in np.ravel(action)]
         else:
-            thrusts = [_written(thrust) for thrust in site.thrusts(np.asarray(action))[0].tolist()]
+            thrusts = [_written(thrust) for thrust in asked[0].tolist()]
         fixed = {EDGE: "the edge", RACK: "a rack"}
         lines = [
             f"taxi {taxi} at {places[taxi]}, with thrust {thrust}, could not keep clear of "
@@ -102,11 +100,6 @@ class Clearance(Constraint):
         if not self.site.has_traffic:
             return []
         return ["the guarantee assumes that the traffic leaves the driven taxis room to brake"]
-
-    def _obstacles(self, observation: Array, action: Any) -> list[int]:
-        fleet, thrusts = self.site.fleet(observation[None]), self.site.thrusts(np.asarray(action))
-        found: list[int] = self._referee.obstacles(fleet, thrusts)[0].tolist()
-        return found
 
 
 def _written(pair: Sequence[float]) -> str:

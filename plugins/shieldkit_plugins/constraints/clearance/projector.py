@@ -24,7 +24,7 @@ _MAX_SWEEPS = 16
 
 
 class RightOfWay(Projector):
-    """Lets taxis keep their proposals in order of priority, and gives the rest the nearest thrust.
+    """Lets taxis keep their proposals in order of priority, and has the rest make way or slow.
 
     If another constraint rejects the result, it searches taxi by taxi, asking the shield about each
     trial: first for any action that is accepted, and from there back toward the proposal.
@@ -38,7 +38,8 @@ class RightOfWay(Projector):
     def __init__(self, referee: Referee, exact: bool) -> None:
         self._exact = exact
         self._referee, self._site = referee, referee.site
-        self._agents: list[int] = (referee.order - self._site.driven.start).tolist()
+        order = self._site.driven if referee.priority is None else referee.priority.tolist()
+        self._agents = [taxi - self._site.driven.start for taxi in order]
         self._masking: Projector | None = None
         self._alone = False
         if self._site.control == "discrete":
