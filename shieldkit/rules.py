@@ -16,7 +16,7 @@ from shieldkit.constraint import Constraint, Context, Linearization
 from shieldkit.differences import differentiate, gentlest_slopes
 from shieldkit.errors import ComponentError, ConfigError, require_arguments
 from shieldkit.spaces import BoxActions, Observations, tensors, trees
-from shieldkit.spaces.numbers import show
+from shieldkit.spaces.numbers import has_masked, show
 from shieldkit.spaces.trees import Array
 
 RuleFunction = Callable[[Any, Any], Any]
@@ -26,6 +26,7 @@ class _Rule(Constraint):
     """Calls a user's function on a batch or on one row, whichever form it was written in."""
 
     _kinds: str  # the dtype kinds that the function may return
+    _scalars: tuple[type, ...]  # the usual results, which need no further check
     _needs: str
     _observations: Observations
     _box: BoxActions | None = None
@@ -51,17 +52,16 @@ class _Rule(Constraint):
     def _cost_lifted(self, observation: Any, action: Any) -> float:
         """Return the worst cost of one action, by way of a batch of one."""
         costs = self.cost(self._observations.lift(observation), np.asarray(action)[None])
-        return float(np.max(tensors.moved(costs, None), initial=-np.inf))
+        return _worst(tensors.moved(costs, None))
 
     def safe_action(self, observations: Any) -> ArrayLike | None:
         if self._safe is None:
             return None
-        rows = range(trees.size(observations))
         if not callable(self._safe):
-            return [self._safe for _ in rows]
+            return [self._safe] * trees.size(observations)
         if self.batched:
             return np.asarray(tensors.moved(self._safe(observations), None))
-        return [self._safe(trees.row(observations, row)) for row in rows]
+        return list(map(self._safe, trees.rows(observations)))
 
     def _results(self, observations: Any, actions: Array) -> Array:
         """Return the function's results as [B, k]."""
@@ -78,10 +78,15 @@ class _Rule(Constraint):
                     f"{size}; with batched=True it must give one result for each row"
                 )
             return results.reshape(size, math.prod(results.shape[1:]))
-        rows = [
-            self._checked(self.function(trees.row(observations, i), trees.row(actions, i))).ravel()
-            for i in range(size)
-        ]
+        rows = []
+        for result in map(self.function, trees.rows(observations), trees.rows(actions)):
+            # The function may reuse an array that it returns, so anything else is copied now.
+            rows.append(
+                result if type(result) in self._scalars else self._checked(result).flatten()
+            )
+        if np.ndarray not in set(map(type, rows)):
+            return np.array(rows).reshape(size, 1)
+        rows = [np.ravel(row) for row in rows]
         return np.array(rows) if len(set(map(len, rows))) == 1 else self._evened(rows)
 
     @abstractmethod
@@ -90,7 +95,7 @@ class _Rule(Constraint):
 
     def _checked(self, result: Any) -> Array:
         array: Array = tensors.as_array(result if self.batched else tensors.moved(result, None))
-        if tensors.kind(array) not in self._kinds or np.ma.is_masked(result):
+        if tensors.kind(array) not in self._kinds or has_masked(result):
             raise ComponentError(f"rule {self.name!r} returned {show(result)}; {self._needs}")
         return array
 
@@ -100,6 +105,7 @@ class Allow(_Rule):
 
     graded = False
     _kinds = "b"
+    _scalars = bool, np.bool_
     _needs = "sk.allow needs True (allowed) or False"
 
     def cost(self, observations: Any, actions: Array) -> Array:
@@ -113,7 +119,7 @@ class Allow(_Rule):
         if self.batched:
             return self._cost_lifted(observation, action)
         allowed = self.function(observation, action)
-        if type(allowed) is not bool and type(allowed) is not np.bool_:
+        if type(allowed) not in self._scalars:
             allowed = self._checked(allowed)
             if allowed.size != 1:
                 raise self._ambiguous(allowed.size)
@@ -133,6 +139,7 @@ class Limit(_Rule):
     """Holds a function's value within bounds. Its cost is the distance past them."""
 
     _kinds = "fiu"
+    _scalars = float, np.float64, np.float32
     _needs = "sk.limit needs a number or a vector of numbers; for True or False, use sk.allow"
     bounds: Bounds
     # As given, for the log's start record.
@@ -162,7 +169,7 @@ class Limit(_Rule):
             sign, bound = bounds.lone
             return sign * (float(value) - bound)
         costs = bounds.excess(bounds.matched(self._checked(value).reshape(1, -1)))
-        return float(costs.item() if costs.size == 1 else costs.max(initial=-np.inf))
+        return _worst(costs)
 
     def linearize(self, observations: Any, actions: Array) -> Linearization:
         assert self._box is not None
@@ -210,6 +217,10 @@ class Limit(_Rule):
             reach = np.abs(target) + np.einsum("bkn,bn->bk", slopes, sizes)
             rounding = max(2 * float(np.finfo(box.dtype).eps), 1e-13) * reach
         return values, np.zeros(1) if all(whole) else rounding  # integers are never rounded
+
+
+def _worst(costs: Array) -> float:
+    return float(costs.item() if costs.size == 1 else costs.max(initial=-np.inf))
 
 
 def allow(

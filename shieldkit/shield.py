@@ -15,8 +15,9 @@ from shieldkit.decision import Decision, Decisions
 from shieldkit.errors import ConfigError, InvalidInput, ShieldError
 from shieldkit.guard import Guard
 from shieldkit.pickling import CloudPickled
-from shieldkit.pipeline.inputs import Batch, Case
+from shieldkit.pipeline.inputs import Batch, Case, environment_numbers
 from shieldkit.pipeline.masks import safe_mask, safe_masks
+from shieldkit.pipeline.outcomes import deliver
 from shieldkit.pipeline.parts import Parts
 from shieldkit.pipeline.release import Gate
 from shieldkit.projector import Projector, RiskScorer
@@ -27,9 +28,6 @@ from shieldkit.stats import Stats
 
 if TYPE_CHECKING:
     from shieldkit.config import ShieldConfig
-
-#: Environments are numbered below this.
-MAX_ENVIRONMENTS = 2**24
 
 
 class Shield(CloudPickled):
@@ -237,8 +235,10 @@ class Shield(CloudPickled):
         else:
             observations = self._observations.many_in_place(observation, size)
             safe = safe_masks(self._gate, observations, own, self._rows(rows, size))
+        if len(actions.sizes) > 1:
+            safe = safe.reshape(*safe.shape[:-1], *actions.sizes)
         safe = tensors.moved(safe, device)
-        return safe.reshape(actions.sizes if size is None else (size, *actions.sizes))
+        return safe
 
     def observe(
         self, next_observation: Any, reward: Any, done: Any, *, row: int | None = None
@@ -247,26 +247,8 @@ class Shield(CloudPickled):
 
         After `filter(row=...)` for several environments, `row` says whose outcome this is.
         """
-        awaited = self._gate.awaited
-        if row is None and len(awaited) > 1:
-            raise InvalidInput(f"environments {list(awaited)} await an outcome; pick one with row=")
-        key = next(iter(awaited), None) if row is None else row
-        if key not in awaited:
-            return
-        if key is None:
-            shape = np.shape(awaited[key][2])
-            after = self._observations.many(next_observation, shape[0])
-            reward = numbers(reward, shape, "the rewards").astype(np.float64)
-            done = numbers(done, shape, "done").astype(bool)
-        else:
-            after = self._observations.one(next_observation)
-            try:
-                reward, done = float(reward), bool(done)
-            except (TypeError, ValueError):
-                raise InvalidInput(
-                    f"observe needs a number and a bool; received {show(reward)} and {show(done)}"
-                ) from None
-        self._gate.observe(key, after, reward, done)
+        if self._gate.awaited:
+            deliver(self._gate, row, next_observation, reward, done)
 
     def reset(self, rows: ArrayLike | None = None, *, seed: int | None = None) -> None:
         """Begin new episodes: in all environments, or those given by index or by a bool mask.
@@ -332,17 +314,7 @@ class Shield(CloudPickled):
             self._gate.memory.require_size(size)
             index, needed = np.arange(size), size
         else:
-            index = numbers(rows, (size,), "rows")
-            if size and (
-                index.dtype.kind not in "iu"
-                or not 0 <= index.min() <= index.max() < MAX_ENVIRONMENTS
-                or (size > 1 and len(np.unique(index)) < size)
-            ):
-                raise InvalidInput(
-                    f"rows must be distinct integers from 0 to {MAX_ENVIRONMENTS - 1:,}; received "
-                    f"{show(index)}"
-                )
-            index = index.astype(np.int64)
+            index = environment_numbers(rows, size)
             needed = int(index.max(initial=0)) + 1
         self._parts.clock.grow(needed)
         self._gate.memory.grow(needed)

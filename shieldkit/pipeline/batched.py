@@ -90,7 +90,7 @@ class _Together:
     def _correct_singly(self, blocked: Array) -> bool:
         """Decide these rows one by one, if that is quicker. Return whether it was done."""
         parts, batch = self.parts, self.batch
-        if not parts.quick_singly or parts.device is not None or batch.values is not None:
+        if not parts.quick_singly or parts.device is not None:
             return False
         alone = {i: decide(parts, self.faults, batch.case(i)) for i in blocked.tolist()}
         if any(decision._multipliers for decision in alone.values()):
@@ -138,7 +138,7 @@ class _Together:
     def _give_up(self, unsolved: Array) -> None:
         """Fall back or refuse in the rows for which the projector found nothing."""
         decisions, fallback, actions = self.decisions, self.faults.fallback, None
-        if fallback is not None and self.parts.device is None:
+        if fallback is not None:
             problem = self.problem.take(unsolved)
             actions = fallback.actions(problem._batch, problem._frames)
         if actions is None:

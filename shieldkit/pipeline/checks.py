@@ -12,7 +12,7 @@ from shieldkit.constraint import Constraint, Context, Linearization, offers
 from shieldkit.differences import differentiate
 from shieldkit.errors import ComponentError, ConfigError, blame
 from shieldkit.spaces import BoxActions, DiscreteActions, tensors, trees
-from shieldkit.spaces.numbers import show
+from shieldkit.spaces.numbers import has_masked, show
 from shieldkit.spaces.trees import Array
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ _FEW_ACTIONS = 16
 def returned_numbers(result: Any, lead: tuple[int, ...], label: str, columns: bool = True) -> Array:
     """Return what a component gave as float64 with shape `lead`, or `(*lead, k)` if `columns`."""
     array = tensors.as_array(result)
-    if (kind := tensors.kind(array)) not in "fiu" or np.ma.is_masked(result):
+    if (kind := tensors.kind(array)) not in "fiu" or has_masked(result):
         hint = "; for True or False, use sk.allow" if kind == "b" else ""
         raise ComponentError(f"{label} returned {show(result)}, where numbers are needed{hint}")
     if array.shape[: len(lead)] != lead or array.ndim > len(lead) + columns:

@@ -69,6 +69,7 @@ class Fallback:
         size, space = len(batch.rows), self._parts.actions
         if not isinstance(self.declared, str):
             return np.broadcast_to(np.asarray(self.declared, space.dtype), (size, *space.shape))
+        batch = batch.in_numpy()
         try:
             actions = space.parse(least_unsafe(self._parts, batch, frames), size, "its actions")
         except Exception:

@@ -7,8 +7,28 @@ from typing import Any
 
 import numpy as np
 
+from shieldkit.errors import InvalidInput
 from shieldkit.spaces import trees
+from shieldkit.spaces.numbers import numbers, outside, show
 from shieldkit.spaces.trees import Array
+
+#: Environments are numbered below this.
+MAX_ENVIRONMENTS = 2**24
+
+
+def environment_numbers(rows: Any, size: int) -> Array:
+    """Validate the `rows` argument: the environment of each of `size` rows."""
+    index = numbers(rows, (size,), "rows")
+    if size and (
+        index.dtype.kind not in "iu"
+        or outside(index, 0, MAX_ENVIRONMENTS - 1) is not None
+        or len(set(index.tolist())) < size
+    ):
+        raise InvalidInput(
+            f"rows must be distinct integers from 0 to {MAX_ENVIRONMENTS - 1:,}; received "
+            f"{show(index)}"
+        )
+    return index.astype(np.int64)
 
 
 @dataclass(slots=True)

@@ -211,6 +211,11 @@ class SingleProblem:
         return self._case.values is None and self._case.metric is None and not self._parts.scorers
 
     @property
+    def values(self) -> list[float] | None:
+        """The caller's Q-values or logits by action index; higher is better."""
+        return None if self._case.values is None else self._case.values.tolist()
+
+    @property
     def masked(self) -> bool:
         return self._case.mask is not None
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gymnasium.spaces import Discrete
 
 from shieldkit.decision import Decision, Decisions, Status
 from shieldkit.errors import AuditError, ComponentError, ShieldError, ShieldWarning
@@ -152,31 +150,6 @@ class Gate:
             if memory.observers:
                 self.awaited = {None: (batch.observations, decisions.action.copy(), batch.rows)}
         return decisions
-
-    def foresight(self) -> Callable[..., bool] | None:
-        """Return a test of single outcomes that need not be delivered, if there can be one."""
-        spaces = self.parts.observations.space, self.parts.actions.space
-        if self.recorder is not None and self.recorder.every_step:
-            return None
-        discrete = all(isinstance(space, Discrete) for space in spaces)
-        return self.memory.foreseen if discrete and self.memory.foresights else None
-
-    def observe(self, key: int | None, next_observation: Any, reward: Any, done: Any) -> None:
-        """Deliver the validated outcome of an awaited decision to the constraints."""
-        observation, action, rows = self.awaited.pop(key)
-        outcome = observation, action, next_observation, reward, done
-        reports, failure = self.memory.observe(outcome, rows)
-        recorder = self.recorder
-        if recorder is not None and recorder.every_step:
-            self.write(None, recorder.outcome, rows, next_observation, reward, done)
-        for row, name, message in reports:
-            self.stats.model_errors += 1
-            if recorder is not None:
-                fields = {"constraint": name, "message": message}
-                self.write(None, recorder.event, "model_error", row, fields)
-            self.warn_once(f"model {name}", f"constraint {name!r} has a wrong model: {message}")
-        if failure is not None:
-            self.tolerate(failure)
 
     def tolerate(self, error: ShieldError) -> None:
         """Raise a fault that arose outside a decision, unless the shield is to carry on."""

@@ -23,6 +23,8 @@ def show(value: Any) -> str:
     value = tensors.moved(value, None)
     if isinstance(value, ndarray) and value.size > 8:
         return f"an array of {value.dtype} with shape {value.shape}"
+    if type(value) is ndarray and value.ndim == 1 and value.size <= 6 and value.dtype.kind == "f":
+        return str(value.tolist())  # as below, but a batch may log thousands of these
     return reprlib.repr(value.tolist() if isinstance(value, ndarray | np.generic) else value)
 
 
@@ -39,6 +41,11 @@ def numbers(value: Any, shape: tuple[int, ...] | None, what: str) -> Array:
     if shape is not None and array.shape != shape:
         raise InvalidInput(f"{what} must have shape {shape}; received shape {array.shape}")
     return array
+
+
+def has_masked(value: Any) -> bool:
+    """Return whether a masked array hides elements, which `np.asarray` would silently uncover."""
+    return type(value) is not ndarray and bool(np.ma.is_masked(value))
 
 
 def kept_on_device(value: Any, shape: tuple[int, ...], kinds: str, within: Any = None) -> Any:

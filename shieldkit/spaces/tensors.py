@@ -62,7 +62,8 @@ def cast(array: Any, dtype: Any) -> Any:
 def kind(array: Any) -> str:
     """Return NumPy's letter for the dtype's kind."""
     if type(array) is ndarray or not is_tensor(array):
-        return str(array.dtype.kind)
+        letter: str = array.dtype.kind
+        return letter
     dtype = array.dtype
     if dtype == sys.modules["torch"].bool:
         return "b"
@@ -71,4 +72,6 @@ def kind(array: Any) -> str:
 
 def as_array(value: Any) -> Any:
     """Return a tensor as it is, without its gradient, and anything else as a NumPy array."""
+    if type(value) is ndarray:
+        return value
     return np.asarray(value) if device_of(value) is None else value.detach()

@@ -94,6 +94,16 @@ def row(batch: Any, index: int) -> Any:
     return map_leaves(lambda leaf: row(tensors.as_array(leaf), index), batch)
 
 
+def rows(batch: Any) -> list[Any]:
+    """Return every row, as `row` gives it."""
+    if type(batch) is ndarray and batch.ndim > 1:
+        return list(batch)
+    if type(batch) is ndarray and batch.dtype.kind != "f":
+        listed: list[Any] = batch.tolist()
+        return listed
+    return [row(batch, index) for index in range(size(batch))]
+
+
 def figures(batch: Any, index: int) -> Any:
     """As `row`, for costs, rewards and the like: a lone float is a Python float too."""
     if type(batch) is ndarray:

@@ -1,4 +1,4 @@
-"""An environment's own action mask: in its info, its observation, or a method."""
+"""An environment's own action mask: in its info, its observation, a method or an inner shield."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from shieldkit.errors import ConfigError
+from shieldkit.errors import ConfigError, UnsafeSetup
+from shieldkit.shield import Shield
 from shieldkit.spaces import DiscreteActions, tensors, trees
 from shieldkit.spaces.trees import Array
 
@@ -31,6 +32,28 @@ def mask_method(env: Any) -> Callable[[], Any] | None:
             return method  # type: ignore[no-any-return]
         env = env.env if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else None
     return None
+
+
+def require_last_word(shield: Shield, env: Any, reads_mask: bool) -> None:
+    """Raise if a shield inside `env` could replace an action that this one has verified.
+
+    It never would where this one reads its mask, and the mask is exact: on `Discrete` actions.
+    """
+    if shield.shadow or (reads_mask and isinstance(shield.action_space, gym.spaces.Discrete)):
+        return
+    if any(map(_shielded, [env, *getattr(env.unwrapped, "envs", ())])):
+        raise UnsafeSetup(
+            "the environment already has a shield, which could replace an action that this one has "
+            "verified; give all the constraints to one shield, or give one shadow=True"
+        )
+
+
+def _shielded(env: Any) -> bool:
+    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        if isinstance(inner := getattr(env, "shield", None), Shield) and not inner.shadow:
+            return True
+        env = env.env
+    return False
 
 
 class VectorMasks:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from shieldkit.decision import Decision
 from shieldkit.errors import ConfigError
+from shieldkit.pipeline.outcomes import foresight
 from shieldkit.spaces import DiscreteActions, trees
 from shieldkit.spaces.trees import Array
 from shieldkit.wrappers import own_mask
@@ -29,6 +30,7 @@ class ShieldWrapper(Watching, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         gym.Wrapper.__init__(self, env)
         _require_no_autoreset(env)
         self.shield = recipe.build(env)
+        own_mask.require_last_word(self.shield, env, recipe.env_mask)
         self.decision: Decision | None = None
         self._recipe = recipe
         self._penalty = self.penalty
@@ -36,7 +38,7 @@ class ShieldWrapper(Watching, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         self._mask_in_observation = self._masked and own_mask.in_observation(env.observation_space)
         self._mask_method = own_mask.mask_method(env) if self._masked else None
         self._observes = self.shield.observes
-        self._foreseen = self.shield._gate.foresight()
+        self._foreseen = foresight(self.shield._gate)
         self._violation = recipe.violation
         self._mask: Any = None
         self._observation = self._advice = self._proposal = None

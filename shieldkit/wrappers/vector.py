@@ -11,11 +11,12 @@ from numpy.typing import ArrayLike
 
 from shieldkit.decision import Decisions
 from shieldkit.errors import InvalidInput
+from shieldkit.pipeline.outcomes import foresight
 from shieldkit.spaces import DiscreteActions, tensors, trees
 from shieldkit.spaces.numbers import numbers
 from shieldkit.spaces.trees import Array
 from shieldkit.wrappers.autoreset import autoreset_mode, before_reset, row_info
-from shieldkit.wrappers.own_mask import VectorMasks
+from shieldkit.wrappers.own_mask import VectorMasks, require_last_word
 from shieldkit.wrappers.recipe import Recipe, Step
 from shieldkit.wrappers.watching import ResetNeeded, Watching
 
@@ -41,6 +42,7 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
         super().__init__(env)
         self._mode = autoreset_mode(env)
         self.shield = recipe.build(env)
+        require_last_word(self.shield, env, recipe.env_mask)
         self.decisions: Decisions | None = None
         self._recipe = recipe
         self._actions = actions = self.shield._actions
@@ -50,7 +52,7 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
             self._masks = VectorMasks(env, actions)
         self._ended = np.zeros(env.num_envs, bool)  # and not yet reset
         self._observes = self.shield.observes
-        self._foreseen = self.shield._gate.foresight() if env.num_envs <= _FEW_ROWS else None
+        self._foreseen = foresight(self.shield._gate) if env.num_envs <= _FEW_ROWS else None
 
     @property
     def spec(self) -> None:  # type: ignore[override]

@@ -92,3 +92,15 @@ def test_a_few_blocked_rows_keep_their_multipliers():
 
     shield = shield_of(forbid(1, static=True), projector=Pricing())
     assert shield.filter_batch([0, 0], [0, 1]).multipliers["forbid"].tolist() == [0, 3]
+
+
+def test_values_and_their_ties_rank_alike_singly_and_in_a_batch():
+    rng = np.random.default_rng(0)
+    rule = sk.allow(lambda obs, action: (obs + action) % 3 != 0)
+    observations, values = rng.integers(5, size=200), rng.choice([-np.inf, 0, 1], (200, 6))
+    shield, proposals = shield_of(rule, actions=6), -observations % 3
+    together = shield.filter_batch(observations, proposals, values=values, commit=False)
+    assert together.status.all()
+    for row, action in enumerate(together.action):
+        alone = shield.filter(observations[row], proposals[row], values=values[row], row=row)
+        assert alone.action == action

@@ -222,3 +222,19 @@ def test_violations_are_counted_whatever_the_shield_believes(tmp_path):
 def test_wrong_options_are_named(options, message):
     with pytest.raises(sk.ConfigError, match=message):
         cliff(**options)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("Pendulum-v1", {}), ("CliffWalking-v1", {"env_mask": False})]
+)
+def test_an_inner_shield_may_not_undo_an_outer_one(name, options):
+    anything = [sk.allow(lambda obs, action: True, name="anything")]
+
+    def inner(**more):
+        return gym.wrappers.TimeLimit(sk.wrap(gym.make(name), anything, **more), 5)
+
+    for env in inner(), gym.vector.SyncVectorEnv([inner]):
+        with pytest.raises(sk.UnsafeSetup, match="already has a shield"):
+            sk.wrap(env, anything, **options)
+        assert sk.wrap(env, anything, shadow=True, **options).shield.shadow
+    assert not sk.wrap(inner(shadow=True), anything, **options).shield.shadow

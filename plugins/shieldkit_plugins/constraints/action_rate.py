@@ -25,6 +25,7 @@ class ActionRate(LinearConstraint):
     """
 
     _limits: Array
+    _both_limits: Array  # upward, then downward
     _start: Array
     _normals: Array
 
@@ -48,6 +49,7 @@ class ActionRate(LinearConstraint):
             bound._start = self._per_element("initial", self.initial, box)
             if not np.isfinite(bound._start).all():
                 raise ConfigError(f"constraint {self.name!r}: initial must be finite")
+        bound._both_limits = np.tile(bound._limits, 2)
         bound._normals = np.vstack([np.eye(box.size), -np.eye(box.size)])
         return bound
 
@@ -55,15 +57,19 @@ class ActionRate(LinearConstraint):
         return self._start
 
     def halfspaces(self, observations: Any) -> tuple[Array, Array]:
-        last, limits = np.hstack([self.state, -self.state]), np.tile(self._limits, 2)
+        last, limits = np.concatenate([self.state, -self.state], axis=1), self._both_limits
         offsets = last + limits
-        with np.errstate(invalid="ignore"):
-            # Where the sum was rounded up, an action at that bound would change by too much.
-            offsets = np.where(offsets - last > limits, np.nextafter(offsets, -np.inf), offsets)
-        return self._normals, np.where(np.isnan(last), np.inf, offsets)
+        # Where the sum was rounded up, an action at that bound would change by too much.
+        np.nextafter(offsets, -np.inf, out=offsets, where=offsets - last > limits)
+        offsets[np.isnan(last)] = np.inf
+        return self._normals, offsets
 
     def commit(self, observations: Any, actions: Array) -> Array:
         return actions.reshape(len(actions), -1)
+
+    def commit_one(self, observation: Any, action: Any) -> Array:
+        flat: Array = action.ravel()
+        return flat
 
     def explain(self, observation: Any, action: Any) -> str:
         changes = np.abs(action.ravel() - self.state[0])

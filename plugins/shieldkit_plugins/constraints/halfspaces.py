@@ -71,7 +71,7 @@ class Halfspaces(LinearConstraint):
         else:
             observations = trees.moved(self._observations.lift(observation), self._device)
             rows = trees.moved(tuple(self._function(observations)), None)
-        excess = (np.matmul(rows[0], action.ravel()) - rows[1]).ravel().tolist()
+        excess = (np.asarray(rows[0]).dot(action.ravel()) - rows[1]).ravel().tolist()
         worst = max(excess)
         return f"row {excess.index(worst)} of G @ action <= h fails by {worst:g}"
 

@@ -142,7 +142,7 @@ class ManhattanHazard(Constraint):
         """Return one array of cells [k, d] for each row."""
         if self.batched:
             return self._as_cells(function(*batches), (size,), axes)
-        return [self._as_cells(function(*trees.row(batches, i)), (), axes) for i in range(size)]
+        return [self._as_cells(c, (), axes) for c in map(function, *map(trees.rows, batches))]
 
     def _as_cells(self, result: Any, lead: tuple[int, ...], axes: int | None) -> Array:
         cells = np.asarray(list(result) if isinstance(result, set | frozenset) else result)

@@ -30,11 +30,14 @@ class Masking(Projector):
         return Projection(trees.take(tensors.beside(self._actions.every, index), index), found)
 
     def project_one(self, problem: SingleProblem) -> tuple[Any, dict[str, Any] | None]:
-        if self._actions.shape or not problem.plain:
+        values = None if (plain := problem.plain) else problem.values
+        if self._actions.shape or (values is None and not plain):
             return super().project_one(problem)
-        safe = problem.safe_indices()  # with nothing to rank by, only the draw is left
-        if not safe:
+        best = problem.safe_indices()
+        if not best:
             return None, None
-        return self._actions.listed[
-            safe[int(problem.draw * len(safe)) if len(safe) > 1 else 0]
-        ], None
+        if values is not None:
+            highest = max([values[index] for index in best])
+            best = [index for index in best if values[index] == highest]
+        drawn = int(problem.draw * len(best)) if len(best) > 1 else 0
+        return self._actions.listed[best[drawn]], None

@@ -70,8 +70,10 @@ class Rows:
 
     def by_name(self, multipliers: Array) -> dict[str, Array]:
         """Split multipliers [B, m + n] by constraint. The last n belong to the bounds."""
-        parts = np.split(multipliers, np.cumsum(list(self.counts.values()), dtype=int), axis=1)
-        return dict(zip([*self.counts, self.box.limit], parts, strict=True))
+        parts, start = {}, 0
+        for name, count in self.counts.items():
+            parts[name] = multipliers[:, start : (start := start + count)]
+        return parts | {self.box.limit: multipliers[:, start:]}
 
 
 def excess(normals: Array, offsets: Array, points: Array) -> Array:

@@ -11,6 +11,8 @@ from shieldkit_plugins.projectors.quadratic import Rows, squared_distances
 
 _SAMPLES = 64
 _HALVINGS = 20
+# For a few rows a call costs more than its points do, so several halvings share one.
+_FEW_ROWS, _AT_ONCE = 8, 4
 
 
 def searched(problem: Problem, box: BoxActions, goals: Array) -> tuple[Array, Array]:
@@ -66,13 +68,34 @@ def _approach(problem: Problem, box: BoxActions, actions: Array, goals: Array) -
             trials = actions.copy()
             trials[:, axis] = goals[:, axis]
             actions = _better(problem, box, actions, trials)
-        blocked = goals
-        for _ in range(_HALVINGS):
-            middle = actions / 2 + blocked / 2
-            moved = _better(problem, box, actions, middle)
-            blocked = np.where((moved == middle).all(axis=1)[:, None], blocked, middle)
-            actions = moved
+        blocked, depth = goals, _AT_ONCE if len(goals) <= _FEW_ROWS else 1
+        for _ in range(_HALVINGS // depth):
+            actions, blocked = _bisect(problem, box, actions, blocked, depth)
     return actions
+
+
+def _bisect(
+    problem: Problem, box: BoxActions, actions: Array, blocked: Array, depth: int
+) -> tuple[Array, Array]:
+    """Halve each row's interval `depth` times, asking at once about all points that may come up."""
+    size, count = len(actions), 2**depth
+    points = np.empty((count + 1, *actions.shape))
+    points[0], points[count] = actions, blocked
+    strides = [count >> level for level in range(1, depth + 1)]
+    for half in strides:
+        points[half :: 2 * half] = points[: -half : 2 * half] / 2 + points[2 * half :: 2 * half] / 2
+    rows = np.arange(size)
+    inner = problem if depth == 1 else problem.take(np.tile(rows, count - 1))
+    tried = points[1:count].reshape(-1, box.size)
+    safe = _accepts(inner, box, tried).reshape(-1, size)
+    distances = np.vstack(
+        [_distances(problem, actions), _distances(inner, tried).reshape(-1, size)]
+    )
+    at = np.zeros(size, int)
+    for half in strides:
+        nearer = distances[at + half, rows] <= distances[at, rows]
+        at += half * (nearer & safe[at + half - 1, rows])
+    return points[at, rows], points[at + 1, rows]
 
 
 def _better(problem: Problem, box: BoxActions, actions: Array, trials: Array) -> Array:

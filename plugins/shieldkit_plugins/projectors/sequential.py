@@ -117,7 +117,7 @@ class _Descent:
         rows = copy.copy(self.layout)
         rows.normals = np.hstack([self.normals[live], normals])
         rows.offsets = np.hstack([self.offsets[live], offsets])
-        rows.equal = np.pad(rows.equal, (0, offsets.shape[1]))
+        rows.equal = np.concatenate([rows.equal, np.zeros(offsets.shape[1], bool)])
         pull = np.einsum("bij,bj->bi", self.metric[live], self.targets[live] - points)
         targets = points + np.linalg.solve(curvature, pull[..., None])[..., 0]
         goals, solved, multipliers = rows.nearest(targets, curvature, rounded=False)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
-from gymnasium import spaces
 
 from shieldkit import ConfigError, Constraint, Context, InvalidInput, Transitions
 from shieldkit.options import validate
@@ -19,6 +18,7 @@ from shieldkit_plugins.constraints.learned_linear import bound, storage
 from shieldkit_plugins.constraints.learned_linear.fit import Fit, Settings, fit_log
 from shieldkit_plugins.constraints.learned_linear.report import Report
 from shieldkit_plugins.constraints.learned_linear.signals import Cost, finite_signals
+from shieldkit_plugins.fitting.spaces import require_fitted_spaces
 
 #: How many batches the networks train on, unless told otherwise.
 UPDATES = 1500
@@ -151,30 +151,8 @@ class LearnedLinear(Constraint):
         self._require_spaces(log.observation_space, log.action_space, "this log")
 
     def _require_spaces(self, observations: Any, actions: Any, other: str) -> None:
-        fit = self.fitted
-        for what, own, given in (
-            ("observation", fit.observation_space, observations),
-            ("action", fit.action_space, actions),
-        ):
-            if _layout(own, what) != _layout(given, what):
-                raise ConfigError(
-                    f"constraint {self.name!r} was fitted to {what}s in {own}, but {other} has "
-                    f"{given}. For a log from arrays or a table, give {what}_space= (or --env)"
-                )
-
-
-def _layout(space: spaces.Space[Any], what: str) -> Any:
-    """Return what two spaces must share for one model to serve both. Bounds do not count."""
-    if isinstance(space, spaces.Dict):
-        return {key: _layout(part, what) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return [_layout(part, what) for part in space]
-    if isinstance(space, spaces.Discrete):
-        return ("Discrete", int(space.n), int(space.start))
-    if what == "observation" or isinstance(space, spaces.Box):
-        return space.shape
-    choices = action_set(space)
-    return ("choices", choices.low.tolist(), choices.high.tolist())
+        who = f"constraint {self.name!r}"
+        require_fitted_spaces(self.fitted, observations, actions, who, other)
 
 
 def _require_log(log: Any) -> None:
