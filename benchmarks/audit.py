@@ -19,7 +19,7 @@ from subprocess import PIPE
 
 import gymnasium as gym
 import numpy as np
-from timing import machine, side_by_side
+from timing import TARGETS_ONLY, clock, machine, side_by_side, target
 
 import shieldkit as sk
 from shieldkit_plugins import Halfspaces, ManhattanHazard
@@ -73,18 +73,21 @@ def added(arguments, observations, proposals, audit, rounds=25):
 
 
 def writing(folder):
-    print("Added to an intervention, in µs (target: at most 10)     single   batched")
-    row = "  {:52} {:8.1f} {:9.1f}".format
     listed = list(scenes())
     for name, *scene in listed:
-        print(row(name, *added(*scene, folder / "w.jsonl")), flush=True)
+        single, batched = added(*scene, folder / "w.jsonl")
+        label = f"Logging an intervention: {name}"
+        target(label, single, "µs", at_most=10, beside=f"{batched:.1f} µs in a batch")
+    if TARGETS_ONLY:
+        return
+    print("Added to an intervention, in µs                          single   batched")
+    row = "  {:52} {:8.1f} {:9.1f}".format
     for name, *scene in listed[1:]:
         wordless = sk.Audit(folder / "d.jsonl", details=False)
         print(row(f"{name}, details=False", *added(*scene, wordless)), flush=True)
     rule = listed[0][1:]
     rotating = sk.Audit(folder / "r.jsonl", max_bytes=2**22)
     print(row("Discrete, a rule, with rotation", *added(*rule, rotating)))
-    print("With no target")
     print(row("fsync", *added(*rule, sk.Audit(folder / "f.jsonl", fsync=True), rounds=3)))
     logger = logging.getLogger("benchmark")
     logger.addHandler(logging.FileHandler(folder / "l.jsonl"))
@@ -118,7 +121,7 @@ def long_log(folder, scene):
 
 
 def command(*arguments, feed=lambda pipe: None):
-    """Run the command line. Return its output, and its time and peak memory in words."""
+    """Run the command line. Return its output, its seconds and its peak megabytes."""
     line = [sys.executable, "-c", COMMAND, "audit", *map(str, arguments)]
     start = time.perf_counter()
     with subprocess.Popen(line, stdin=PIPE, stdout=PIPE, stderr=PIPE) as child:
@@ -127,26 +130,29 @@ def command(*arguments, feed=lambda pipe: None):
     wall = time.perf_counter() - start
     status, megabytes, cpu = json.loads(errors.splitlines()[-1])
     assert status == 0, errors
-    return output, f"{wall:.1f} s ({cpu:.1f} s of CPU), {megabytes:.0f} MB"
+    return output, cpu if clock is time.process_time else wall, megabytes
 
 
 def reading(folder, records):
-    print("Reading, start-up included")
     discrete, _, continuous = scenes()
     log = folder / "long.jsonl"
     for name, scene in {"Discrete": discrete, "Box": continuous}.items():
         with log.open("wb") as file:
             long_log(folder, scene)(file, records)
-        output, cost = command("summary", log, "--json")
-        count = json.loads(output)["interventions"]
-        print(f"  summary, {count:,} {name} records: {cost} (target: under 5 s and 200 MB)")
-    _, cost = command("report", log, "--out", folder / "report.html")
+        output, seconds, megabytes = command("summary", log, "--json")
+        label = f"`audit summary` of {json.loads(output)['interventions']:,} {name} records"
+        beside = f"{log.stat().st_size / 1e6:.0f} MB of log"
+        target(label, seconds, "s", at_most=5, beside=beside)
+    target("The latter, peak memory", megabytes, "MB", at_most=200)
+    if TARGETS_ONLY:
+        return
+    _, seconds, _ = command("report", log, "--out", folder / "report.html")
     size = (folder / "report.html").stat().st_size / 1e6
-    print(f"  report of the latter: {cost}; a page of {size:.2f} MB (target: under 5)", flush=True)
+    target("Its report", size, "MB", at_most=5, beside=f"{seconds:.0f} s")
     feed = partial(long_log(folder, discrete), count=10 * records)
-    output, cost = command("summary", "/dev/stdin", "--json", feed=feed)
-    count = json.loads(output)["interventions"]
-    print(f"  summary, {count:,} Discrete records: {cost} (target: flat memory)")
+    output, seconds, megabytes = command("summary", "/dev/stdin", "--json", feed=feed)
+    label = f"`audit summary` of {json.loads(output)['interventions']:,} records, peak memory"
+    target(label, megabytes, "MB", at_most=200, beside=f"{seconds:.0f} s")
 
 
 if __name__ == "__main__":

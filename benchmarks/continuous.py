@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from point_mass_job import numba_rows, numpy_rows, visited
-from timing import latencies, machine, side_by_side
+from timing import latencies, machine, side_by_side, target
 
 import shieldkit as sk
 from shieldkit.envs.point_mass import CENTRES, RADIUS, WALL
@@ -59,23 +59,25 @@ def point_mass():
 
     calls = {name: shield.filter for name, shield in shields.items()}
     calls["cbfpy"] = lambda state, proposal: np.asarray(peer.safety_filter(state, proposal))
-    times = latencies(calls, list(zip(states, proposals, strict=True)))
-    print("One call (targets: 2x faster with numba rows, no slower with NumPy rows)")
-    for name, (median, mean, p99) in times.items():
-        print(
-            f"  {name:11} median {median:5.1f} us  mean {mean:5.1f} us  p99 {p99:5.1f} us  "
-            f"{times['cbfpy'][0] / median:.2f}x by median, {times['cbfpy'][1] / mean:.2f}x by mean"
-        )
+    times = latencies(calls, list(zip(states, proposals, strict=True))[::4], rounds=9)
+    theirs, _, their_p99 = times["cbfpy"]
+    for name, least in ("numba rows", 2), ("NumPy rows", 1):
+        ours, _, p99 = times[name]
+        beside = f"{ours:.1f} and {theirs:.1f} µs; p99 {p99:.0f} and {their_p99:.0f}"
+        label = f"Point mass, one call, {name}, beside cbfpy"
+        target(label, theirs / ours, "x", at_least=least, beside=beside)
 
     jobs = {name: lambda s=s: s.filter_batch(states, proposals) for name, s in shields.items()}
     jobs["cbfpy"] = lambda: np.asarray(vmapped(states, proposals))
-    seconds = side_by_side(jobs, rounds=31)
-    print(f"{BATCH:,} states at once (target: 10x faster)")
-    for name, taken in seconds.items():
-        print(f"  {name:11} {BATCH / taken / 1e3:8,.0f} k/s  {seconds['cbfpy'] / taken:.1f}x")
+    seconds = side_by_side(jobs, rounds=15)
+    rates = {name: BATCH / taken / 1e3 for name, taken in seconds.items()}
+    for name in shields:
+        label = f"Point mass, {BATCH:,} states, {name}, beside cbfpy"
+        beside = f"{rates[name]:,.0f} and {rates['cbfpy']:,.0f} k/s"
+        target(label, rates[name] / rates["cbfpy"], "x", at_least=10, beside=beside)
 
 
-def projection(n, m, target):
+def projection(n, m, least):
     generator = np.random.default_rng([n, m])
     normals = generator.normal(size=(BATCH, m, n))
     inside = generator.uniform(-0.5, 0.5, (BATCH, n))
@@ -98,15 +100,13 @@ def projection(n, m, target):
     gap = np.abs(decisions.action - peer()).max()
     seconds = side_by_side({"ours": lambda: shield.filter_batch(rows, proposals), "daqp": peer})
     ours, theirs = (seconds[name] / BATCH * 1e6 for name in ("ours", "daqp"))
-    print(
-        f"  {n:2} x {m:2}: {ours:.2f} us against {theirs:.2f} us, {theirs / ours:.1f}x (target "
-        f"{target}x); {(decisions.status != 0).mean():.0%} corrected, within {gap:.0e}"
-    )
+    beside = f"{ours:.2f} and {theirs:.1f} µs; answers within {gap:.0e}"
+    label = f"Projection of {n} actions on {m} rows, batched, beside DAQP"
+    target(label, theirs / ours, "x", at_least=least, beside=beside)
 
 
 if __name__ == "__main__":
     print(machine())
     point_mass()
-    print("Projection through filter_batch, for each problem, beside DAQP call by call")
     for size in ((2, 8, 10), (6, 16, 5), (12, 48, 2)):
         projection(*size)

@@ -1,24 +1,25 @@
 """The shield's overhead with discrete actions: a wrapped step, a batch, and start-up."""
 
+import itertools
 import statistics
 import subprocess
 import sys
 
 import gymnasium as gym
 import numpy as np
-from timing import machine, side_by_side
+from timing import TARGETS_ONLY, clock, machine, side_by_side, target
 
 import shieldkit as sk
 from shieldkit_plugins import GridMoves, ManhattanHazard
 
-STEPS = 20_000
+STEPS, ROUNDS = 500, 120
 BATCH = 4096
-START_UP = """
+START_UP = f"""
 import sys, time
-start = time.perf_counter()
+start = time.{clock.__name__}()
 import gymnasium as gym, shieldkit as sk
 sk.wrap(gym.make("CliffWalking-v1"), [sk.allow(lambda obs, action: obs != 36 or action != 1)])
-print(time.perf_counter() - start, *[name for name in ("torch", "numba") if name in sys.modules])
+print(time.{clock.__name__}() - start, *sorted(sys.modules.keys() & ["torch", "numba"]))
 """
 
 
@@ -33,7 +34,7 @@ def keeps_off_the_cliff(obs, action):
 
 def wrapped_steps():
     # Drawn beforehand, so that the policy's own time does not flatter the ratio.
-    actions = list(np.random.default_rng(0).integers(4, size=STEPS))
+    actions = list(np.random.default_rng(0).integers(4, size=STEPS * ROUNDS))
     envs = {
         "bare": gym.make("CliffWalking-v1"),
         "ManhattanHazard": sk.wrap(gym.make("CliffWalking-v1"), [cliff()]),
@@ -41,27 +42,29 @@ def wrapped_steps():
     }
 
     def job(env):
+        env.reset(seed=0)
+        policy = itertools.cycle(actions)
+
         def run():
-            env.reset(seed=0)
-            for action in actions:
+            for action in itertools.islice(policy, STEPS):
                 if env.step(action)[2]:
                     env.reset()
 
         return run
 
-    seconds = side_by_side({name: job(env) for name, env in envs.items()})
-    print("A CliffWalking step under a random policy (target: at most 1.8x the bare step)")
-    for name, env in envs.items():
-        blocked = "" if name == "bare" else f", {env.shield.stats.intervention_rate:.1%} blocked"
-        step, ratio = seconds[name] / STEPS * 1e6, seconds[name] / seconds["bare"]
-        print(f"  {name:16} {step:6.2f} us  {ratio:.2f}x{blocked}")
+    seconds = side_by_side({name: job(env) for name, env in envs.items()}, ROUNDS)
+    bare = seconds.pop("bare") / STEPS * 1e6
+    for name, taken in seconds.items():
+        step, blocked = taken / STEPS * 1e6, envs[name].shield.stats.intervention_rate
+        label = f"A CliffWalking step with `{name}`, over the bare step"
+        beside = f"{step:.1f} and {bare:.1f} µs; {blocked:.0%} blocked"
+        target(label, step / bare, "x", at_most=1.8, beside=beside)
 
 
 def batches():
     env = gym.make("CliffWalking-v1")
     generator = np.random.default_rng(0)
-    print(f"A precomputed constraint (target: 20 M rows/s in batches of {BATCH:,})")
-    for size in (16, BATCH, 10 * BATCH):
+    for size in (BATCH,) if TARGETS_ONLY else (16, BATCH, 10 * BATCH):
         shield = sk.Shield(env.observation_space, env.action_space, [cliff()])
         inputs = [
             (generator.integers(37, size=size), generator.integers(4, size=size)) for _ in range(50)
@@ -71,20 +74,21 @@ def batches():
             "mask": lambda: [shield.mask(pair[0]) for pair in inputs],  # noqa: B023
         }
         rates = {name: 50 * size / seconds / 1e6 for name, seconds in side_by_side(jobs).items()}
-        print(
-            f"  batch {size:6,}: filter_batch {rates['filter_batch']:5.1f} M rows/s "
-            f"({shield.stats.intervention_rate:.1%} blocked), mask {rates['mask']:5.1f} M rows/s"
-        )
+        blocked = f"{shield.stats.intervention_rate:.0%} blocked"
+        if size == BATCH:
+            label = f"A precomputed constraint, in batches of {BATCH:,}"
+            target(label, rates["filter_batch"], "M rows/s", at_least=20, beside=blocked)
+        print(f"  batch {size:,}:", *(f"{name} {rate:.1f} M/s" for name, rate in rates.items()))
 
 
 def start_up():
     runs = [
         subprocess.run([sys.executable, "-c", START_UP], capture_output=True, text=True, check=True)
-        for _ in range(7)
+        for _ in range(5)
     ]
     seconds = statistics.median(float(run.stdout.split()[0]) for run in runs)
     heavy = " and ".join(runs[0].stdout.split()[1:]) or "neither torch nor numba"
-    print(f"Import and wrap with a rule (target: under 0.5 s): {seconds:.2f} s, loading {heavy}")
+    target("Import, and wrap with a rule", seconds, "s", at_most=0.5, beside=f"loads {heavy}")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ loss, a gradient limit of 10, the same ε, and one torch thread.
 import gymnasium as gym
 import stable_baselines3 as sb3
 import torch
-from timing import machine, side_by_side
+from timing import TARGETS_ONLY, machine, side_by_side, target
 
 from shieldkit_policies import DQN
 
@@ -58,25 +58,18 @@ def main():
     name = "CartPole-v1"
     everything = {"double": True, "dueling": True, "n_step": 10, "prioritised": True}
     vector = sb3.common.vec_env.DummyVecEnv([lambda: gym.make(name)] * ENVS)
-    seconds = side_by_side(
-        {
-            "ours": ours(gym.make(name)),
-            "all options": ours(gym.make(name), **everything),
-            "theirs": theirs(gym.make(name), 2, 1),
-            "ours, vector": ours(gym.make_vec(name, ENVS, vectorization_mode="sync")),
-            "theirs, vector": theirs(vector, 1, ENVS // 2),
-        },
-        rounds=7,
-    )
-    for label, mine, peer, target in (
-        ("one environment", "ours", "theirs", "target 1.5x"),
-        (f"{ENVS} environments", "ours, vector", "theirs, vector", "no target"),
-        ("ours double, dueling, 10-step, prioritised", "all options", "theirs", "no target"),
-    ):
-        print(
-            f"{label}: {STEPS / seconds[mine]:,.0f} steps/s, Stable-Baselines3 "
-            f"{STEPS / seconds[peer]:,.0f}: {seconds[peer] / seconds[mine]:.2f}x ({target})"
-        )
+    jobs = {"ours": ours(gym.make(name)), "theirs": theirs(gym.make(name), 2, 1)}
+    if not TARGETS_ONLY:
+        sync = gym.make_vec(name, ENVS, vectorization_mode="sync")
+        jobs["ours, double, dueling, 10-step, prioritised"] = ours(gym.make(name), **everything)
+        jobs[f"ours, {ENVS} environments"] = ours(sync)
+        jobs[f"theirs, {ENVS} environments"] = theirs(vector, 1, ENVS // 2)
+    seconds = side_by_side(jobs, rounds=7)
+    rates = {name: STEPS / taken for name, taken in seconds.items()}
+    print("Steps a second:", *(f"{name} {rate:,.0f};" for name, rate in rates.items()))
+    beside = f"{rates['ours']:,.0f} and {rates['theirs']:,.0f} steps/s"
+    ratio = rates["ours"] / rates["theirs"]
+    target("DQN on CartPole, beside Stable-Baselines3", ratio, "x", at_least=1.5, beside=beside)
 
 
 if __name__ == "__main__":

@@ -6,12 +6,11 @@ Run from the repository root: .venv-peers/bin/python benchmarks/reachability.py
 import multiprocessing
 import resource
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
 
 import gymnasium as gym
 import numpy as np
-from timing import machine, side_by_side
+from timing import TARGETS_ONLY, clock, machine, side_by_side, target
 
 import shieldkit as sk
 from shieldkit_plugins import Reachability, TransitionTable
@@ -50,20 +49,17 @@ def stepping(env):
     return job
 
 
-def compare(job, seconds, unit, scale, target):
+def compare(job, seconds, unit, scale, least):
     ours, theirs = seconds["shieldkit"] * scale, seconds["MASA"] * scale
-    bare = f" (bare {seconds['bare'] * scale:.1f})" if "bare" in seconds else ""
-    verdict = "met" if theirs / ours >= target else "MISSED"
-    print(
-        f"{job}: {ours:.1f} {unit}{bare}, MASA {theirs:.1f}; "
-        f"{theirs / ours:.1f}x faster, target {target}x: {verdict}"
-    )
+    bare = f"; bare {seconds['bare'] * scale:.1f}" if "bare" in seconds else ""
+    beside = f"{ours:,.1f} and {theirs:,.0f} {unit}{bare}"
+    target(f"{job}, beside MASA", theirs / ours, "x", at_least=least, beside=beside)
 
 
 def beside_masa():
     import masa_lake
 
-    for job, max_risk, target in ("surely safe step", 0.0, 2), ("step at max_risk=0.2", 0.2, 10):
+    for job, max_risk, least in ("surely safe step", 0.0, 2), ("step at max_risk=0.2", 0.2, 10):
         theirs = masa_lake.labelled(*lake(map_name="8x8"))
         envs = {
             "bare": lake(map_name="8x8")[0],
@@ -72,8 +68,8 @@ def beside_masa():
             if max_risk
             else masa_lake.sure_shield(theirs),
         }
-        seconds = side_by_side({name: stepping(env) for name, env in envs.items()}, rounds=60)
-        compare(f"8x8 lake, {job}", seconds, "µs", 1e6 / STEPS, target)
+        seconds = side_by_side({name: stepping(env) for name, env in envs.items()}, rounds=30)
+        compare(f"8x8 lake, {job}", seconds, "µs", 1e6 / STEPS, least)
 
     cells = np.where(frozen(128), "H", "F")
     cells[0, 0], cells[-1, -1] = "S", "G"
@@ -83,7 +79,7 @@ def beside_masa():
         "shieldkit": lambda: shielded(env, holes),
         "MASA": lambda: masa_lake.sure_shield(theirs),
     }
-    compare("128x128 lake, building", side_by_side(jobs, rounds=5), "ms", 1e3, 10)
+    compare("128x128 lake, building", side_by_side(jobs, rounds=2), "ms", 1e3, 10)
     ice = np.flatnonzero(cells != "H")
     same = jobs["shieldkit"]().shield.mask(ice) == jobs["MASA"]().safe_actions[ice]
     print(f"  the masks agree on {same.all(axis=1).sum():,} of {len(ice):,} states")
@@ -110,25 +106,27 @@ def build(side, batched):
     def unsafe(state, action, after, reward):
         return holes.ravel()[after] if batched else after in listed
 
-    start = time.perf_counter()
+    start = clock()
     table = TransitionTable(*columns)
     constraint = Reachability(table, unsafe, starts=[0], batched=batched)
     sk.Shield(table.states, table.actions, [constraint])
-    seconds = time.perf_counter() - start
+    seconds = clock() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return seconds, peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
 
 
 def large_tables():
-    print("Building at max_risk=0; target for 1,000,000 states: under 10 s and 2 GB, linear growth")
     fresh = multiprocessing.get_context("spawn")
-    for side, batched in (250, False), (500, False), (1000, False), (1000, True):
+    others = [] if TARGETS_ONLY else [(250, False), (500, False), (1000, True)]
+    for side, batched in [*others, (1000, False)]:
         with ProcessPoolExecutor(1, fresh) as pool:
             seconds, peak = pool.submit(build, side, batched).result()
         print(
             f"  {side**2:>9,} states, {'batched' if batched else 'plain'} predicate: "
             f"{seconds:.2f} s, {seconds / side**2 * 1e6:.1f} µs a state, peak {peak:.2f} GB"
         )
+    target("Building `Reachability` for 1,000,000 states", seconds, "s", at_most=10)
+    target("The same, peak memory", peak, "GB", at_most=2)
 
 
 if __name__ == "__main__":

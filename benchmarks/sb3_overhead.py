@@ -13,7 +13,7 @@ import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnvWrapper
-from timing import machine
+from timing import machine, target
 
 import shieldkit as sk
 from shieldkit_adapters.sb3 import ShieldVecEnv
@@ -47,7 +47,7 @@ def main():
     envs = {
         "bare": make_vec_env(make, ENVS),
         "ShieldVecEnv": ShieldVecEnv(make_vec_env(make, ENVS), [cliff]),
-        "sk.wrap on each": make_vec_env(lambda: sk.wrap(make(), [cliff]), ENVS),
+        "sk.wrap": make_vec_env(lambda: sk.wrap(make(), [cliff]), ENVS),
     }
     models = {name: PPO("MlpPolicy", Timed(envs[name]), n_steps=STEPS, seed=0) for name in envs}
     seconds, stepping = {name: [] for name in models}, {name: [] for name in models}
@@ -64,11 +64,12 @@ def main():
     for name, own in seconds.items():
         low, middle, high = statistics.quantiles(own[1:] / bare - 1)
         added = stepping[name][1:] - bare_stepping
-        print(
-            f"{name}: training {middle:+.1%} (quartiles {low:+.1%}, {high:+.1%}); target under 5%\n"
-            f"  inside step(): {np.median(added) / STEPS * 1e6:+.0f} µs a batch of {ENVS}, "
-            f"or {np.median(added / bare):.1%} of bare training"
+        beside = (
+            f"quartiles {low:+.1%} and {high:+.1%}; inside `step`, "
+            f"{np.median(added) / STEPS * 1e6:.0f} µs or {np.median(added / bare):.1%}"
         )
+        label = f"PPO on {ENVS} environments, slowed by `{name}`"
+        target(label, 100 * middle, "%", at_most=5, beside=beside)
 
 
 if __name__ == "__main__":

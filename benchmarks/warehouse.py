@@ -8,7 +8,7 @@ import itertools
 
 import gymnasium as gym
 import numpy as np
-from timing import machine, side_by_side
+from timing import TARGETS_ONLY, machine, side_by_side, target
 
 import shieldkit as sk
 from shieldkit.envs.warehouse import Racer
@@ -59,23 +59,31 @@ def singly(steps=200):
     jobs |= {name: stepping(gym.make(ID, layout=name, **JOB), steps) for name in LAYOUTS}
     jobs["grid, shielded"] = stepping(gym.make(ID, **JOB), steps, shield=True)
     times = side_by_side(jobs)
-    print("One environment, 41x41, 16 taxis (target, unshielded: 3x faster than RWARE)")
+    print("One environment, 41x41, 16 taxis")
     for name, seconds in times.items():
         ratio = times["RWARE, 4 robots"] / seconds
         print(f"  {name:28}{seconds / steps * 1e6:7.1f} us a step {ratio:6.2f}x")
+    ours, theirs = max(times[name] for name in LAYOUTS), times["RWARE, 4 robots"]
+    beside = f"{ours / steps * 1e6:.0f} and {theirs / steps * 1e6:.0f} µs"
+    label = "A warehouse step, slowest layout, beside RWARE"
+    target(label, theirs / ours, "x", at_least=3, beside=beside)
 
 
 def batched():
     cases = {name: {"layout": name} for name in LAYOUTS}
-    cases["grid, crashes end episodes"] = {"on_crash": "end"}
-    cases["grid, thrusters"] = {"control": "continuous"}
-    cases["grid, thrusters, 4 ticks"] = {"control": "continuous", "ticks": 4}
+    if not TARGETS_ONLY:
+        cases["grid, crashes end episodes"] = {"on_crash": "end"}
+        cases["grid, thrusters"] = {"control": "continuous"}
+        cases["grid, thrusters, 4 ticks"] = {"control": "continuous", "ticks": 4}
     bare = rates({name: batch(**options) for name, options in cases.items()})
     shielded = rates({name: batch(shield=True, **options) for name, options in cases.items()})
-    print("1,024 environments, M taxi-steps/s (targets, discrete: 5 bare, 1 shielded)")
+    print("1,024 environments, M taxi-steps/s")
     for name in cases:
         print(f"  {name:28}{bare[name]:7.2f} bare {shielded[name]:7.2f} shielded")
     print(f"  {'grid, torch on the CPU':28}{rates({'': batch(device='cpu')})['']:7.2f} bare")
+    for label, found, least in ("bare", bare, 5), ("with `Clearance`", shielded, 1):
+        slowest = min(found[name] for name in LAYOUTS)
+        target(f"1,024 warehouses, slowest layout, {label}", slowest, "M taxi-steps/s", least)
 
 
 def controlled(count=64):
@@ -113,5 +121,6 @@ if __name__ == "__main__":
     print(machine())
     singly()
     batched()
-    controlled()
-    growing()
+    if not TARGETS_ONLY:
+        controlled()
+        growing()

@@ -1,0 +1,1 @@
+"""Every built-in component through every interface, and the peers beside them."""
