@@ -93,6 +93,21 @@ def test_it_takes_over_from_any_safe_state_and_needs_no_shield(mode):
     assert np.sum(deliveries[50:], axis=0).all()
 
 
+@pytest.mark.parametrize("control", ["discrete", "continuous"])
+def test_it_does_not_crash_taxis_that_earlier_crashes_left_between_cells(control):
+    env = warehouses(16, layout="aisle", taxis=8, control=control, ticks=4)
+    (batch, _), scramble, expert = env.reset(seed=0), random_driver(env), WarehouseExpert(env)
+    for driver in [scramble] * 6 + [env.site.brakes] * 2:
+        batch = env.step(driver(batch))[0]
+    assert (batch % 1).any()
+    deliveries = 0
+    for _ in range(40):
+        batch, _, _, _, info = env.step(expert(batch))
+        assert not info["crashed"].any()
+        deliveries += info["deliveries"].sum()
+    assert deliveries > 16
+
+
 def test_split_into_an_agent_and_traffic_it_drives_as_one_fleet():
     whole = gym.make(ID, layout="shuttle", taxis=8)
     split = gym.make(ID, layout="shuttle", taxis=8, traffic="shieldkit_policies:WarehouseExpert")

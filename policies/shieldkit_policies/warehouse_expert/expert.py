@@ -41,9 +41,12 @@ class WarehouseExpert:
         self._caution = float(caution)
         self._routes = Routes(site.floor)
         self._last = np.array(site.floor.shape) - 1
+        # The plan counts on steering every taxi, with any thrust. But traffic has its own driver,
+        # and a crash between ticks can leave a taxi where no action gives the thrust planned.
+        self._needs_check = site.has_traffic or site.ticks > 1
         # Compile now, so that no step has to.
         self._plan(np.empty((0, site.taxis, feature_count(site))))
-        if site.has_traffic:
+        if self._needs_check:
             self._referee.warm()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,10 +57,9 @@ class WarehouseExpert:
         batch, single = site.batch(observation)
         fleets = np.array(site.known_fleet(batch), np.float64, order="C")
         # Each controller plans for the whole fleet, so that two experts on one floor agree.
-        thrusts = self._plan(fleets)[:, site.agents]
-        if site.has_traffic:
-            thrusts, _ = self._referee.settle(fleets, thrusts)
-        actions = site.actions(thrusts)
+        actions = site.actions(self._plan(fleets)[:, site.agents])
+        if self._needs_check:
+            actions = site.actions(self._referee.settle(fleets, site.thrusts(actions))[0])
         return actions[0] if single else actions
 
     def _plan(self, fleets: Array) -> Array:
