@@ -65,10 +65,18 @@ class Coding:
         return np.divide(1.0, self.factor, out=np.zeros_like(self.factor), where=self.factor > 0)
 
     @cached_property
-    def bounds(self) -> tuple[Array, Array]:
-        """The space's bounds on a state, widened where the log itself exceeds them."""
+    def space_bounds(self) -> tuple[Array, Array]:
         low, high = np.hstack([_bounds(leaf) for leaf in _leaves(self.observation_space)])
-        return np.minimum(low, self.least), np.maximum(high, self.most)
+        return low, high
+
+    @cached_property
+    def bounds(self) -> tuple[Array, Array]:
+        """Those of the space's bounds that the log rests against, and infinity for the others.
+
+        To hold a prediction inside any other would hide the very crash that the bound stands for.
+        """
+        low, high = self.space_bounds
+        return np.where(self.least == low, low, -np.inf), np.where(self.most == high, high, np.inf)
 
     def states(self, observations: Any) -> Array:
         """Check a batch of observations, and return [B, n]."""

@@ -15,14 +15,20 @@ from shieldkit.spaces import BoxActions, trees
 from shieldkit.spaces.numbers import numbers, show
 from shieldkit.spaces.trees import Array
 from shieldkit.transitions.layout import from_leaves
+from shieldkit_plugins.dvae.chance import Chance
+from shieldkit_plugins.dvae.dynamics import History
 from shieldkit_plugins.dvae.margins import asked_columns
 from shieldkit_plugins.dvae.model import DVAE
 from shieldkit_plugins.dvae.plugin import fitted
+from shieldkit_plugins.dvae.unseen import UnseenActions
 from shieldkit_plugins.fitting.spaces import require_fitted_spaces
 
 MAX_ENVS, MAX_HORIZON = 2**20, 10**6
 # The default penalty makes up for this many steps of a negative mean reward.
 _STEPS_ESCAPED = 100
+_TRIAL_DREAMS, _TRIAL_STEPS = 128, 40
+# However dreams drift, this many times the threshold for real steps is unsure.
+_LOST = 5.0
 
 
 class Dream(VectorEnv[Any, Any, Any]):
@@ -75,9 +81,9 @@ class Dream(VectorEnv[Any, Any, Any]):
         self.observation_space = batch_space(coding.observation_space, num_envs)
         self.action_space = batch_space(coding.action_space, num_envs)
         self._cost, self._reward = cost, reward
-        self._threshold = 1e300 if false_alarm_rate is None else model.threshold(false_alarm_rate)
         self._dtypes = [a.dtype for a in trees.leaves(create_empty_array(coding.observation_space))]
-        self._starts = self._safe_starts(starts)
+        self._starts, self._chance = self._safe_starts(starts), Chance(model)
+        self._threshold = 1e300 if false_alarm_rate is None else self._calibrated(false_alarm_rate)
         self.penalty = self._default_penalty() if penalty is None else penalty
         if not isinstance(self.penalty, int | float) or not 0 <= self.penalty < np.inf:
             raise ConfigError(f"Dream: penalty must be 0 or more; got {show(penalty)}")
@@ -106,14 +112,13 @@ class Dream(VectorEnv[Any, Any, Any]):
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         if self._ended is None:
             raise gym.error.ResetNeeded("call reset() before step()")
-        model, coding, before, live = self.model, self.model.coding, self._states, ~self._ended
+        coding, before, live = self.model.coding, self._states, ~self._ended
         actions = self._executable(trees.moved(actions, None))
         controls = coding.controls(actions, self.num_envs)
-        with np.errstate(all="ignore"):
-            forecast = model.dynamics.forecast(before, controls, self._history)
-            unsure = ~(model.doubt(before, forecast) <= self._threshold) & live
-            rewards, termination, _ = model.outcomes(before, controls)
-        after = coding.states(coding.observations(forecast.states))
+        after, doubts, rewards, termination = self._advance(
+            before, controls, self._history, self.np_random
+        )
+        unsure = ~(doubts <= self._threshold) & live
         # Where the model is unsure, neither its next state nor its reward is to be believed.
         after[unsure] = before[unsure]
         unsafe = self._unsafe(after) & live & ~unsure
@@ -121,12 +126,46 @@ class Dream(VectorEnv[Any, Any, Any]):
         rewards = np.where(unsure | unsafe, -self.penalty, rewards) * live
         terminated = ((termination > 0.5) | unsure | unsafe) & live
 
-        self._states, self._age = after, self._age + 1
+        self._states, self._age = self._inside(after), self._age + 1
         self._restart(self._ended)
         truncated = (self._age >= self.horizon) & ~terminated
         self._ended = terminated | truncated
         infos = {"unsure": unsure, "violation": unsafe, "_unsure": live, "_violation": live}
         return self._observed(self._states), rewards, terminated, truncated, infos
+
+    def _advance(
+        self, states: Array, controls: Array, history: History, random: np.random.Generator
+    ) -> tuple[Array, Array, Array, Array]:
+        """Return the next states, the model's uncertainty, the rewards and the termination."""
+        model, coding = self.model, self.model.coding
+        with np.errstate(all="ignore"):
+            forecast = model.dynamics.forecast(states, controls, history)
+            rewards, termination, _ = model.outcomes(states, controls)
+            after = (forecast.states + self._chance.draw(states, rewards, random)).clip(
+                *coding.bounds
+            )
+            after = coding.states(coding.observations(after))
+            return after, model.doubt(states, forecast), rewards, termination
+
+    def _calibrated(self, rate: float) -> float:
+        """Return the uncertainty that is unusual both for a real step and for a dreamt one.
+
+        A dream drifts from the log whatever is done in it, and a learner must not be blamed for
+        that. So it is compared with dreams that follow the log's own habits.
+        """
+        model, random, habits = self.model, np.random.default_rng(0), UnseenActions(self.model)
+        real = model.threshold(rate)
+        states = self._starts[random.integers(len(self._starts), size=_TRIAL_DREAMS)]
+        history = model.dynamics.history(len(states), model.settings.history)
+        alive, seen = np.ones(len(states), bool), []
+        for _ in range(min(self.horizon, _TRIAL_STEPS)):
+            actions = habits.safe_action(model.coding.observations(states))
+            controls = model.coding.controls(actions, len(states))
+            after, doubts, _, termination = self._advance(states, controls, history, random)
+            seen.append(doubts[alive])
+            alive &= (termination <= 0.5) & (doubts <= _LOST * real)
+            states = np.where(alive[:, None], self._inside(after), states)
+        return max(real, min(float(np.nanquantile(np.concatenate(seen), 1 - rate)), _LOST * real))
 
     def _restart(self, rows: Array) -> None:
         picked = self.np_random.integers(len(self._starts), size=np.count_nonzero(rows))
@@ -136,9 +175,17 @@ class Dream(VectorEnv[Any, Any, Any]):
             False,
         )
 
+    def _inside(self, states: Array) -> Array:
+        coding = self.model.coding
+        return coding.states(coding.observations(states.clip(*coding.space_bounds)))
+
     def _observed(self, states: Array) -> Any:
         coding = self.model.coding
-        leaves = zip(trees.leaves(coding.observations(states)), self._dtypes, strict=True)
+        leaves = zip(
+            trees.leaves(coding.observations(states.clip(*coding.space_bounds))),
+            self._dtypes,
+            strict=True,
+        )
         return from_leaves(coding.observation_space, (a.astype(dtype) for a, dtype in leaves))
 
     def _executable(self, actions: Any) -> Array:

@@ -44,8 +44,6 @@ _VALIDATION_SHARE = 0.1
 _KEPT_STEPS, _KEPT_NUMBERS = 10_000, 2**22
 # Being one deviation outside the log's range adds this many typical disagreements.
 _BEYOND = 10.0
-# An input counts fully if a decoder gives it this share of the weight of the most heeded.
-_RELEVANT = 0.3
 
 
 class Prediction(NamedTuple):
@@ -110,7 +108,7 @@ class DVAE:
         unit = (float(known.mean()), float(known.std())) if len(known) else None
 
         training = Training(coding, shape, options, (train, validation), int(seed), place)
-        training.run(unit or (0.0, 0.0), lambda done: progress(done / (3 * options.updates)))
+        training.run(unit or (0.0, 0.0), progress)
         dynamics = _dynamics(coding, training.weights(), options, place)
         errors = dream_errors(dynamics, options.history, train, held)
         report = Report(len(log), len(held), errors, None, (0, 0), tuple(training.curve))
@@ -248,13 +246,12 @@ class DVAE:
 
     @cached_property
     def relevance(self) -> Array:
-        """How much rewards, endings or the controller depend on each element, from 0 to 1, [n]."""
+        """Whether rewards, endings or the logged controller depend on each element, [n]."""
         weights, size = self.dynamics.weights, len(self.coding.mean)
         if "linear.weight" not in weights:
-            return np.ones(size)
-        outcome, habit = (np.linalg.norm(weights[f"{d}.1.weight"], axis=1) for d in DECODERS)
-        heeded = np.maximum(outcome[: 2 * size].reshape(2, size).max(axis=0), habit)
-        relevance: Array = np.minimum(1.0, heeded / (_RELEVANT * heeded.max()))
+            return np.ones(size, bool)
+        outcome, habit = (weights[f"{name}.1.weight"].any(axis=1) for name in DECODERS)
+        relevance: Array = outcome[: 2 * size].reshape(2, size).any(axis=0) | habit
         return relevance
 
     @cached_property
@@ -263,10 +260,10 @@ class DVAE:
 
     @cached_property
     def held_out_surprises(self) -> Array:
-        return self._surprise(self._held_out_errors)
+        return self._surprise(self.held_out_errors)
 
     @cached_property
-    def _held_out_errors(self) -> Array:
+    def held_out_errors(self) -> Array:
         errors = self.held_out.following - self._held_out_forecast.states
         return np.where(self.held_out.terminated[:, None], 0.0, errors)
 
@@ -286,7 +283,7 @@ class DVAE:
 
     @cached_property
     def _usual_error(self) -> Array:
-        errors = np.sqrt(np.square(self._held_out_errors).mean(axis=0))
+        errors = np.sqrt(np.square(self.held_out_errors).mean(axis=0))
         usual: Array = np.maximum(errors, 1e-4 * self._reach)
         return usual
 

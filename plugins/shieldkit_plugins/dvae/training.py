@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,40 +10,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shieldkit.spaces import DiscreteActions
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.dvae.coding import Coding
+from shieldkit_plugins.dvae.decoders import fit_habits, fit_outcomes
 from shieldkit_plugins.dvae.linear import fit_linear
+from shieldkit_plugins.dvae.minimising import Losses, Minimiser
 from shieldkit_plugins.dvae.network import Network, Shape
 from shieldkit_plugins.dvae.settings import DVAESettings
 from shieldkit_plugins.dvae.steps import Steps
-from shieldkit_plugins.dvae.weights import (
-    DECODERS,
-    LAST_REWARD,
-    REWARD,
-    SPREAD,
-    TERMINATION,
-    initial_weights,
-)
-from shieldkit_plugins.fitting.descent import Descent, rate_at
+from shieldkit_plugins.dvae.weights import DECODERS, initial_weights
 
-Losses = dict[str, Tensor]
-
-_WEIGHT_DECAY = 0.01
-_WEIGHTS = {"reconstruction": 0.1, "divergence": 0.001}
+_RECONSTRUCTION, _DIVERGENCE = 0.1, 0.001
 # Each element of an embedding may carry this many nats for free.
 _FREE_NATS = 1.0
 # An element that the linear part predicts exactly still gets a scale, in deviations.
 _LEAST_SCALE = 1e-5
 # Beyond this many scales, an error in one step counts as a jump, and its loss grows in a line.
 _JUMP = 0.1
-# The price of each input that a small decoder uses. It makes them ignore the irrelevant ones.
-_SPARSITY = 0.002
-_CHECKS, _PATIENCE = 20, 8
-# A loss that has fallen to this share of its first value may only be waiting for a lower rate.
-_GOOD = 0.8
-_MOST_CHECKED = 1024
-_DECODER_BATCHES = 4
+_SCALE_WINDOWS = 4096
 
 
 class Training:
@@ -90,54 +73,22 @@ class Training:
         self._scales = self._linear_errors()
         self._network.weights["change.scale"] = self._scales[0]
 
-    def run(self, reward_unit: tuple[float, float], progress: Callable[[int], None]) -> None:
-        """Train. `progress` is given the updates so far, of three times `settings.updates`."""
-        updates = self._settings.updates
-        with torch.enable_grad():
-            dynamics = [name for name in self._trained if not name.startswith(DECODERS)]
-            self.curve = self._descend(dynamics, self._dynamics_loss, 1, progress)
-            losses = self._outcome_loss(*reward_unit), self._habit_loss()
-            for stage, (decoder, loss) in enumerate(zip(DECODERS, losses, strict=True), 1):
-                names = [name for name in self._trained if name.startswith(decoder)]
-                self._descend(
-                    names,
-                    loss,
-                    _DECODER_BATCHES,
-                    lambda done, stage=stage: progress(stage * updates + done),  # type: ignore[misc]
-                )
+    def run(self, reward_unit: tuple[float, float], progress: Callable[[float], None]) -> None:
+        """Train. `progress` is given the share that is done."""
+        settings, network = self._settings, self._network
+        minimiser = Minimiser(settings, [len(part) for part in self._steps], self._random)
+        weights = [w for name, w in self._trained.items() if not name.startswith(DECODERS)]
+        self.curve = minimiser.minimise(
+            weights, self._dynamics_loss, settings.batch_size, lambda share: progress(0.6 * share)
+        )
+        fit_outcomes(network, minimiser, self._steps, self._columns, reward_unit)
+        progress(0.8)
+        fit_habits(network, minimiser, self._coding, self._columns)
+        progress(1.0)
 
     def weights(self) -> dict[str, Array]:
         learnt = {name: w.numpy(force=True).copy() for name, w in self._network.weights.items()}
         return learnt | self._fixed
-
-    def _descend(
-        self,
-        names: list[str],
-        losses: Callable[[int, Array], Losses],
-        batches: int,
-        progress: Callable[[int], None],
-    ) -> list[tuple[int, float]]:
-        """Minimise `losses(0, rows)`, and stop once `losses(1, rows)` has ceased to fall."""
-        settings, curve = self._settings, []
-        descent = Descent([self._trained[name] for name in names], _WEIGHT_DECAY, max_norm=1.0)
-        checked = self._random.permutation(len(self._steps[1]))[:_MOST_CHECKED]
-        best, kept, waited = math.inf, descent.weights.clone(), 0
-        for update in range(1, settings.updates + 1):
-            rows = self._random.integers(len(self._steps[0]), size=batches * settings.batch_size)
-            rate = rate_at(update, settings.updates + 1, settings.learning_rate)
-            descent.step(_total(losses(0, rows)), rate)
-            if update % max(1, settings.updates // _CHECKS):
-                continue
-            with torch.no_grad():
-                loss = float(_total(losses(1, checked)))
-            curve.append((update, loss))
-            progress(update)
-            if loss < best:
-                best, kept, waited = loss, descent.weights.clone(), 0
-            elif (waited := waited + 1) >= _PATIENCE and loss > _GOOD * curve[0][1]:
-                break
-        descent.weights.copy_(kept)
-        return curve
 
     def _dynamics_loss(self, part: int, starts: Array) -> Losses:
         """The multi-step bound: see the first few steps of each window, then dream the rest."""
@@ -180,71 +131,16 @@ class Training:
             noise = torch.randn(mean.shape, generator=self._generator).to(self._device)
             embedding = mean + spread.exp() * noise
         nats = 0.5 * (mean.square() + (2 * spread).exp() - 1) - spread
+        error = functional.mse_loss(self._network.reconstruct(embedding), states)
         return {
-            "reconstruction": functional.mse_loss(self._network.reconstruct(embedding), states),
-            "divergence": nats.mean(0).clamp(min=_FREE_NATS).mean(),
+            "reconstruction": _RECONSTRUCTION * error,
+            "divergence": _DIVERGENCE * nats.mean(0).clamp(min=_FREE_NATS).mean(),
         }, embedding
-
-    def _outcome_loss(self, mean: float, deviation: float) -> Callable[[int, Array], Losses]:
-        network = self._network
-
-        def prepared(states: Tensor, controls: Tensor, following: Tensor) -> tuple[Tensor, Tensor]:
-            heads = network.heads(network.view(states, network.embed(states)), controls)
-            change = network.baseline(states, controls) + network.correction(heads)
-            errors = ((states + change - following) / self._scales[0]).abs().mean(1)
-            return network.circumstances(states, controls), (errors + 1e-6).log()
-
-        tables = []
-        for steps, columns in zip(self._steps, self._columns, strict=True):
-            known = np.isfinite(steps.rewards)
-            rewards = np.where(known, (steps.rewards - mean) / (deviation or 1.0), 0.0)
-            facts = map(self._tensor, (rewards, known, steps.terminated))
-            tables.append((*_in_pieces(prepared, *columns), *facts))
-        typical = tables[0][1].mean()
-
-        def losses(part: int, rows: Array) -> Losses:
-            index = self._index(rows)
-            inputs, spread, rewards, known, terminated = (column[index] for column in tables[part])
-            outputs = network.readout("outcome", inputs)
-            ends = functional.binary_cross_entropy_with_logits(outputs[:, TERMINATION], terminated)
-            paid = torch.where(terminated > 0, outputs[:, LAST_REWARD], outputs[:, REWARD])
-            return {
-                "reward": ((paid - rewards).square() * known).mean(),
-                "termination": ends,
-                "spread": 0.05 * functional.smooth_l1_loss(outputs[:, SPREAD], spread - typical),
-            } | self._sparsity("outcome", part)
-
-        return losses
-
-    def _habit_loss(self) -> Callable[[int, Array], Losses]:
-        network, coding = self._network, self._coding
-        views = [_in_pieces(lambda s: (network.situation(s),), c[0])[0] for c in self._columns]
-
-        def losses(part: int, rows: Array) -> Losses:
-            index = self._index(rows)
-            outputs, taken = network.readout("habit", views[part][index]), self._columns[part][1]
-            if isinstance(coding.actions, DiscreteActions):
-                axes = [axis.log_softmax(1) for axis in outputs.split(coding.actions.sizes, 1)]
-                # A standardised one-hot is positive where it was 1, unless it never varies.
-                chosen = (taken[index] > 0) | self._tensor(coding.action_mean == 1).bool()
-                surprise = -(torch.cat(axes, 1) * chosen).sum(1).mean() / len(axes)
-            else:
-                mean, spread = outputs.chunk(2, 1)
-                spread = spread.clamp(min=-5)
-                surprise = (0.5 * ((taken[index] - mean) / spread.exp()).square() + spread).mean()
-            return {"habit": surprise} | self._sparsity("habit", part)
-
-        return losses
-
-    def _sparsity(self, decoder: str, part: int) -> Losses:
-        if part:
-            return {}
-        return {"sparsity": _SPARSITY * self._trained[f"{decoder}.1.weight"].norm(dim=1).sum()}
 
     def _linear_errors(self) -> Tensor:
         """Return how far the linear part alone is off after each number of steps, [steps, n]."""
         steps, (states, controls, following) = self._steps[0], self._columns[0]
-        starts = self._random.permutation(len(steps))[: 4 * _MOST_CHECKED]
+        starts = self._random.permutation(len(steps))[:_SCALE_WINDOWS]
         rows, valid = steps.windows(starts, self._settings.history + 1)
         state, scales = states[self._index(rows[0])], [torch.full_like(states[0], _LEAST_SCALE)]
         for index, counted in zip(self._index(rows), self._tensor(valid), strict=True):
@@ -258,17 +154,6 @@ class Training:
 
     def _index(self, rows: Array) -> Tensor:
         return torch.from_numpy(rows).to(self._device)
-
-
-def _in_pieces(function: Callable[..., tuple[Tensor, ...]], *columns: Tensor) -> list[Tensor]:
-    """Apply a function to a whole log, without holding all of its activations."""
-    with torch.no_grad():
-        pieces = zip(*(column.split(_MOST_CHECKED) for column in columns), strict=True)
-        return [torch.cat(parts) for parts in zip(*(function(*p) for p in pieces), strict=True)]
-
-
-def _total(losses: Losses) -> Tensor:
-    return torch.stack([_WEIGHTS.get(name, 1.0) * loss for name, loss in losses.items()]).sum()
 
 
 def _finite(coding: Coding) -> list[Array]:
