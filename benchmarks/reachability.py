@@ -79,7 +79,7 @@ def beside_masa():
         "shieldkit": lambda: shielded(env, holes),
         "MASA": lambda: masa_lake.sure_shield(theirs),
     }
-    compare("128x128 lake, building", side_by_side(jobs, rounds=2), "ms", 1e3, 10)
+    compare("128x128 lake, building", side_by_side(jobs, rounds=3), "ms", 1e3, 10)
     ice = np.flatnonzero(cells != "H")
     same = jobs["shieldkit"]().shield.mask(ice) == jobs["MASA"]().safe_actions[ice]
     print(f"  the masks agree on {same.all(axis=1).sum():,} of {len(ice):,} states")

@@ -237,8 +237,8 @@ class Shield(CloudPickled):
             safe = safe_masks(self._gate, observations, own, self._rows(rows, size))
         if len(actions.sizes) > 1:
             safe = safe.reshape(*safe.shape[:-1], *actions.sizes)
-        safe = tensors.moved(safe, device)
-        return safe
+        moved: Array = tensors.moved(safe, device)
+        return moved
 
     def observe(
         self, next_observation: Any, reward: Any, done: Any, *, row: int | None = None

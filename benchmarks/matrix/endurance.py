@@ -11,9 +11,9 @@ from benchmarks.timing import target
 STEPS = 10_000_000
 # Between them they use the look-ups, the solver, state, outcomes, resets and the log.
 RUNS = [
-    ("reachability: lake, with risk", "wrap", 1),
-    ("manhattan_hazard + masking: lake", "wrap_vector", 160),
-    ("action_rate: ball", "filter_batch", 256),
+    ("reachability: lake", "wrap", 1),
+    ("reachability: lake, with risk", "filter_batch", 1000),
+    ("halfspaces: ball, by state", "filter_batch", 1000),
 ]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -25,11 +25,15 @@ from shieldkit.spaces.trees import Array
 _LISTED_AT_ONCE = 2**22
 # Up to this many blocked rows, look-ups row by row cost less than NumPy's fixed overhead.
 _FEW_BLOCKED = 5
+_LARGE = 512  # rows
+_CORRECTED = int(Status.CORRECTED)
 
 
 def decide_batch(parts: Parts, faults: Faults, batch: Batch) -> Decisions:
     """Decide a batch. Nothing is committed, and refusals are returned, not raised."""
     size = len(batch.rows)
+    if size >= _LARGE:
+        _keep_freed_memory()
     bad = _not_numbers(batch)
     if size and bad is None:
         try:
@@ -117,7 +121,7 @@ class _Together:
 
         actions, verified = problem._verify(offered)
         safe = _safe(verified, len(kept))
-        if not safe.all():
+        if np.count_nonzero(safe) < len(safe):
             for at in np.flatnonzero(~safe).tolist():
                 index = int(blocked[kept[at]])
                 case, costs = self.batch.case(index), self.parts.listed(verified, at)
@@ -131,9 +135,11 @@ class _Together:
         if len(kept) < len(blocked):
             blocked, multipliers = blocked[kept], trees.take(multipliers, kept)
         scores = self.parts.scores(problem._batch.observations, actions, verified)
-        status = np.int8(Status.CORRECTED)
-        corrected = Decisions(actions, np.full(len(kept), status), actions, {}, scores, multipliers)
-        _scatter(self.decisions, blocked, corrected)
+        decisions = self.decisions
+        _put(decisions.action, blocked, actions)
+        decisions.status[blocked] = _CORRECTED
+        _put_named(decisions.scores, blocked, scores, len(decisions))
+        _put_named(decisions.multipliers, blocked, multipliers, len(decisions))
 
     def _give_up(self, unsolved: Array) -> None:
         """Fall back or refuse in the rows for which the projector found nothing."""
@@ -164,13 +170,13 @@ class _Together:
                 if not np.isfinite(offered).all():
                     finite = np.isfinite(offered).reshape(size, -1).all(axis=1)
                     usable = finite if usable is None else usable & finite
-            if usable is not None and usable.all():
+            if usable is not None and np.count_nonzero(usable) == size:
                 usable = None
             if usable is not None:
                 offered = offered[tensors.beside(usable, offered)]
             count = size if usable is None else len(offered)
             offered = space.parse_in_place(offered, count, "its actions")
-            given = trees.moved(dict(multipliers or {}), None).items()
+            given = trees.moved(dict(multipliers), None).items() if multipliers else ()
             priced = {name: returned_numbers(m, (size,), label) for name, m in given}
             return tensors.beside(offered, self.batch.proposals), usable, priced
         except Exception as error:
@@ -183,6 +189,15 @@ class _Together:
     def _fail(self, index: int, case: Case, error: ShieldError) -> None:
         costs = self.parts.listed(self.decisions.costs, index)
         place(self.decisions, index, self.faults.resolve(case, costs, error))
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Free one large untouched block, after which glibc keeps twice its size for reuse.
+
+    Otherwise it hands each batch's arrays back to the system, and page faults double the time.
+    """
+    np.empty(2**23, np.uint8)
 
 
 def _safe(costs: dict[str, Array], size: int) -> Array:
@@ -211,7 +226,7 @@ def _not_numbers(batch: Batch) -> Array | None:
     )
     for array in (batch.proposals, batch.metric):
         if type(array) is ndarray and array.dtype.kind == "f" and not np.isfinite(array).all():
-            here = ~np.isfinite(array).reshape(len(array), -1).all(axis=1)
+            here: Any = ~np.isfinite(array).reshape(len(array), -1).all(axis=1)
             bad = here if bad is None else bad | here
     return bad
 
@@ -243,22 +258,22 @@ def _scatter(decisions: Decisions, rows: Array, part: Decisions) -> None:
     """Write the decisions of some rows into those of the whole batch."""
     _put(decisions.action, rows, part.action)
     decisions.status[rows] = part.status
-    fields: tuple[tuple[dict[str, Any], dict[str, Any]], ...] = (
-        (decisions.costs, part.costs),
-        (decisions.scores, part.scores),
-        (decisions.multipliers, part.multipliers),
-    )
-    for whole, some in fields:
-        for name, array in some.items():
-            if len(rows) == len(decisions):
-                whole[name] = array
-            else:
-                if name not in whole:
-                    whole[name] = np.zeros((len(decisions), *array.shape[1:]))
-                _put(whole[name], rows, array)
+    for field in ("costs", "scores", "multipliers"):
+        _put_named(getattr(decisions, field), rows, getattr(part, field), len(decisions))
     if part._error is not None:
         part._alone |= {at: part[at] for at in np.flatnonzero(part.status > 1).tolist()}
     decisions._alone.update((int(rows[at]), one) for at, one in part._alone.items())
+
+
+def _put_named(whole: dict[str, Array], rows: Array, some: dict[str, Array], size: int) -> None:
+    """As `_put` for each name. An array that `whole` lacks starts as `size` rows of zeros."""
+    for name, array in some.items():
+        if len(rows) == size:
+            whole[name] = array
+        else:
+            if name not in whole:
+                whole[name] = np.zeros((size, *array.shape[1:]))
+            _put(whole[name], rows, array)
 
 
 def _put(whole: Array, rows: Array, some: Array) -> None:

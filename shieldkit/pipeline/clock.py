@@ -82,7 +82,8 @@ class Clock:
 
     def draws(self, rows: Array) -> Array:
         self.drawn = True
-        draws: Array = (_scramble(self._origins[rows], self.ticks[rows]) >> 11) * 2.0**-53
+        words = _scramble(self._origins.take(rows), self.ticks.take(rows))
+        draws: Array = (words >> 11).view(np.int64) * 2.0**-53
         return draws
 
     def _seed(self, rows: Array, seed: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -55,6 +56,10 @@ def _worst(normals: Array, offsets: Array, actions: Array, worst: Array) -> None
         worst[row] = _worst_in_row(normals, offsets, row, actions, row * normals.shape[2])
 
 
+def _copied(values: Any, dtype: Any) -> Array:
+    return np.array(values, dtype, order="C")
+
+
 class LinearCheck(Check):
     """Its frame is G [B or 1, m, n] and h [B or 1, m], where 1 stands for all rows."""
 
@@ -69,8 +74,9 @@ class LinearCheck(Check):
             )
         super().__init__(constraint, context)
         self.linear = True
-        # Another constraint may fill the very buffers that this one returned. None: if needed.
-        self._copy = True if len(context.constraints) > 1 else None
+        # Another constraint may fill the very buffers that this one returned.
+        self._doubles: Callable[[Any, Any], Array]
+        self._doubles = _copied if len(context.constraints) > 1 else np.ascontiguousarray
         self._shapes: tuple[Any, ...] = ()  # the last that were found right for one row
 
     def frame(self, observations: Any, rows: Array) -> Halfspaces:
@@ -109,8 +115,7 @@ class LinearCheck(Check):
             ) from None
         if self.device is not None:
             normals, offsets = trees.moved((normals, offsets), None)
-        normals = np.array(normals, _DOUBLE, order="C", copy=self._copy)
-        offsets = np.array(offsets, _DOUBLE, order="C", copy=self._copy)
+        normals, offsets = self._doubles(normals, _DOUBLE), self._doubles(offsets, _DOUBLE)
         shapes = normals.shape, offsets.shape
         if shapes == self._shapes:
             return normals, offsets

@@ -82,7 +82,7 @@ class _Arrays(Observations):
         return self.many(values, size) if kept is None else kept
 
     def lift(self, value: Any) -> Any:
-        return np.asarray(value)[None]
+        return (value if type(value) is ndarray else np.asarray(value))[None]
 
     def batch_size(self, value: Any, sure: bool | None = None) -> int | None:
         if type(value) is int:

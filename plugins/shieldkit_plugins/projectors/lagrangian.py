@@ -40,6 +40,9 @@ class Lagrangian(Projector):
 
     name = "lagrangian"
     _box: BoxActions
+    _equal: Array
+    _metric: Array
+    _status: Array
 
     def __init__(self, metric: ArrayLike | None = None) -> None:
         self.metric = metric
@@ -110,7 +113,7 @@ class Lagrangian(Projector):
         self._all_linear = all(map(is_linear, context.constraints))
         self._smooth = any(c.graded and not is_linear(c) for c in context.constraints)
         self._no_rows = np.empty((1, 0, box.size)), np.empty((1, 0))
-        self._equal: Array = np.zeros(0, bool)
+        self._equal = np.zeros(0, bool)
         self._status = np.empty(1, np.int8)  # written to, and never read
         self._metric = np.empty((0, box.size, box.size))
         if self.metric is not None:

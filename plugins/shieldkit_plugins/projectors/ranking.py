@@ -54,6 +54,6 @@ def best_safe(
     for key in keys:
         ranked = xp.where(best, tensors.cast(key, np.float64).T, -np.inf)
         best = best & (ranked == xp.max(ranked, axis=0))
-    counted = best.cumsum(0)
-    found = counted[-1] > 0
-    return (counted <= problem.draws * counted[-1]).sum(0) * found, found
+    counted = tensors.cast(best, np.int64).cumsum(0)
+    found, drawn = counted[-1] > 0, tensors.cast(problem.draws * counted[-1], np.int64)
+    return (counted <= drawn).sum(0) * found, found

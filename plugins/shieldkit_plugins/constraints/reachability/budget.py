@@ -36,6 +36,20 @@ SPENT: Account = (1.0, 0.0, 0.0)
 
 # The search for the most that a state can hold ignores gains below this part of its budget.
 _NOTICED = 1e-3
+_REMEMBERED = 2**16
+
+
+class _Rows(dict[int, tuple[float, ...]]):
+    """The rows of some columns as Python floats, which a single step reads far faster."""
+
+    def __init__(self, *columns: Array) -> None:
+        self._columns = columns
+
+    def __missing__(self, index: int) -> tuple[float, ...]:
+        if len(self) == _REMEMBERED:
+            self.clear()
+        row = self[index] = tuple([column.item(index) for column in self._columns])
+        return row
 
 
 class Budget:
@@ -53,6 +67,8 @@ class Budget:
         self._survival = table.expected(onward)
         self._bound, self._risk = self.least.of_state, self.least.of_pair
         self._cap: Array = np.ones(table.state_count)
+        self._of_state = _Rows(self._bound, self._need, self._cap)
+        self._of_pair = _Rows(self._risk, self._need_after, self._survival)
 
     def beginning_at(self, starts: Array | None) -> Budget:
         """Return this budget for episodes that begin in these states."""
@@ -60,6 +76,7 @@ class Budget:
         budget._cap = np.ones(len(self._cap))
         if starts is not None:
             budget._cap[starts] = self.opening[2]
+        budget._of_state = _Rows(self._bound, self._need, budget._cap)
         return budget
 
     def held(self, accounts: Array, states: Array) -> Array:
@@ -69,8 +86,8 @@ class Budget:
 
     def held_one(self, account: Array, state: int) -> float:
         floor, share, extra = account.tolist()[0]
-        held: float = floor * self._bound.item(state) + share * self._need.item(state) + extra
-        cap: float = self._cap.item(state)
+        bound, need, cap = self._of_state[state]
+        held: float = floor * bound + share * need + extra
         return held if held < cap else cap
 
     def split(self, held: Array, pairs: Array) -> Array:
@@ -84,10 +101,10 @@ class Budget:
         return accounts
 
     def split_one(self, held: float, pair: int) -> Account:
-        spare = held - self._risk.item(pair)
-        if spare <= 0:
+        risk, need, survival = self._of_pair[pair]
+        spare = held - risk
+        if spare <= 0.0:
             return SPENT
-        need, survival = self._need_after.item(pair), self._survival.item(pair)
         if spare <= need:
             return 1.0, spare / need, 0.0
         return 1.0, float(need > 0), min(spare - need, survival) / survival if survival else 0.0

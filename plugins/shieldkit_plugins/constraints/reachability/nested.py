@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,7 +58,7 @@ def _entries(levels: list[Any]) -> tuple[list[Any], list[Any]]:
     keys: Iterable[Any] = levels
     values: Iterable[Any] = levels
     if levels and hasattr(levels[0], "values"):
-        values = [level.values() for level in levels]
+        values = map(methodcaller("values"), levels)  # lazily, or the garbage collector wakes
     else:
         keys = map(range, map(len, levels))
     return list(chain.from_iterable(keys)), list(chain.from_iterable(values))
