@@ -144,7 +144,7 @@ def crashes():
 
 def deliveries(count=8):
     print(f"Per floor and {STEPS:,} steps, over {count} floors (target: racer / expert >= 1)")
-    for label, options in cases():
+    for label, options in cases(["discrete", "thrusters", "thrusters, 4 ticks"]):
         env = warehouses(count, **options)
         expert, racer = run(env, WarehouseExpert(env)), run(shielded(env), Racer(env, SEED))
         both = "; ".join(

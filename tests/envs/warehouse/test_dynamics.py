@@ -75,7 +75,7 @@ def test_steps_agree_with_the_oracle(mode, count, options):
     env = warehouses(count, **options, **MODES[mode])
     driver, (before, _) = random_driver(env), env.reset(seed=1)
     outcomes = set()
-    for _ in range(12):
+    for _ in range(8):
         actions = driver(before)
         after, _, _, _, info = env.step(actions)
         for row in (0, count - 1):

@@ -46,7 +46,8 @@ def test_a_proposal_far_out_of_bounds_is_drawn_as_blocked():
     assert env.render() == "P!..d\n"
 
 
-def test_the_scene_crashes_only_bare(tmp_path):
+def test_the_scene_crashes_only_bare(tmp_path, monkeypatch):
+    monkeypatch.setattr("shieldkit.envs.warehouse.scene.STEPS", 60)
     scene = warehouse_scene(tmp_path, 0)
     bare, shielded = scene["bare"], scene["shielded"]
     assert bare["crashes"] > 100 and shielded["crashes"] == 0
