@@ -34,6 +34,9 @@ class Racer:
         seed: Seeds the steps aside, and the choice among equally quick routes.
     """
 
+    _heading: Array
+    _side: Array
+
     def __init__(self, env: Any, seed: int = 0) -> None:
         self._site = Site.of(env)
         self._timetable = Timetable(self._site)
@@ -127,7 +130,8 @@ class Racer:
             [np.where(can_turn, _STOP_TO_TURN, _STAND)[:, None], _RULED_OUT, 0, _BACK],
             _RULED_OUT,
         )
-        return costs + self._generator.random(costs.shape) / 2
+        blurred: Array = costs + self._generator.random(costs.shape) / 2
+        return blurred
 
 
 def _dot(one: Array, other: Array) -> Array:
