@@ -141,7 +141,15 @@ class Shield(CloudPickled):
         actions = self._actions
         if self._parts.device is not None:
             self._parts.work_on(None)
-        case = Case(self._observations.one(observation), actions.parse_one(action, "the action"), 0)
+        observation = self._observations.one(observation)
+        action = actions.parse_one(action, "the action")
+        if (
+            type(action) is type(observation) is int
+            and (self._gate.plain and commit)
+            and values is metric is mask is draw is row is None
+        ):
+            return self._gate.release_integers(observation, action)
+        case = Case(observation, action, 0)
         if values is not None:
             case.values = actions.parse_values(values, None)
         if metric is not None:

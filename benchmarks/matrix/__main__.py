@@ -110,6 +110,8 @@ def main():
     print(json.dumps(results, indent=1) if given.json else "\n\n".join(tables.values()))
     if given.write:
         page.write(tables)
+    if failed := [cell for cell in results["cells"] if "error" in cell]:
+        raise SystemExit("\n".join(["These cells failed:", *map(str, failed)]))
 
 
 if __name__ == "__main__":

@@ -9,9 +9,9 @@ from benchmarks.matrix.interfaces import INTERFACES, Scene
 from benchmarks.timing import target
 
 STEPS = 10_000_000
-# Between them they use the look-ups, the solver, state, outcomes, resets and the log.
+# Between them they use the look-ups, the solver, state, resets and the log.
 RUNS = [
-    ("reachability: lake", "wrap", 1),
+    ("manhattan_hazard + masking: lake", "wrap", 1),
     ("reachability: lake, with risk", "filter_batch", 1000),
     ("halfspaces: ball, by state", "filter_batch", 1000),
 ]
@@ -26,11 +26,13 @@ def check(folder, seed, steps=STEPS):
         sizes, result = [], None
         with contextlib.closing(INTERFACES[interface][0](scene, rows)) as calls:
             shield = next(calls)
-            for hundredth in range(1, 101):
-                while shield.stats.decisions < steps * hundredth // 100:
+            for _ in range(100):
+                for _ in range(steps // 100 // rows):
                     function, *arguments = calls.send(result)
                     result = function(*arguments)
                 sizes.append(psutil.Process().memory_info().rss / 1e6)
                 log.write_bytes(b"")  # or it would take gigabytes of disk
-        job = f"Growth over {steps:,} logged steps of `{name}` through `{interface}`"
+        job = (
+            f"Growth over {shield.stats.decisions:,} logged steps of `{name}` through `{interface}`"
+        )
         target(job, max(sizes[9:]) - sizes[9], "MB", at_most=5)

@@ -28,24 +28,30 @@ def cells(case, interfaces, sizes, audits, folder, seconds, seed):
         scene = Scene(case, Setting(case.world, problem, folder), seed)
         gc.freeze()  # or one collection of all that is loaded would outlast a cell
         for name, size, rows in wanted:
-            calls, _, serves = INTERFACES.get(name, (None, None, None))
+            serves = None if name == CLI else INTERFACES[name][2]
             for audit in audits:
                 if serves and (audit or not serves(scene)):
                     continue
                 log = folder / "audit.jsonl"
                 log.unlink(missing_ok=True)
                 scene.options["audit"] = log if audit else None
-                with warnings.catch_warnings():
-                    # A component that raises would be timed as a quick fallback.
-                    warnings.filterwarnings("error", ".*not warned about", sk.ShieldWarning)
-                    warnings.filterwarnings("ignore", ".*has a wrong model", sk.ShieldWarning)
-                    if name == CLI:
-                        figures = _command(scene, seconds)
-                    else:
-                        longer = seconds * LONGER.get(name, 1)
-                        figures = _calls(calls(scene, rows), scene.watch, longer)
                 place = {"case": case.name, "interface": name, "size": size, "audit": audit}
-                yield place | {"rows": rows} | figures
+                yield place | {"rows": rows} | _figures(scene, name, rows, seconds)
+
+
+def _figures(scene, name, rows, seconds):
+    """Return a cell's figures, or its `error`, so that one failure does not cost the whole run."""
+    with warnings.catch_warnings():
+        # A component that raises would be timed as a quick fallback.
+        warnings.filterwarnings("error", ".*not warned about", sk.ShieldWarning)
+        warnings.filterwarnings("ignore", ".*has a wrong model", sk.ShieldWarning)
+        try:
+            if name == CLI:
+                return _command(scene, seconds)
+            calls = INTERFACES[name][0](scene, rows)
+            return _calls(calls, scene.watch, seconds * LONGER.get(name, 1))
+        except (sk.ShieldError, sk.ShieldWarning) as error:
+            return {"error": str(error)}
 
 
 def _wanted(problem, interfaces, sizes):

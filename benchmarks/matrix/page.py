@@ -18,7 +18,7 @@ def tables(results):
         made["targets"] = _targets(targets)
     if grown := results.get("endurance"):
         made["endurance"] = _targets(grown)
-    if cells := results.get("cells"):
+    if cells := [cell for cell in results.get("cells", ()) if "error" not in cell]:
         found = {(c["case"], c["interface"], c["size"], c["audit"]): c for c in cells}
         made["components"] = _components(cells, found)
         made["interfaces"] = _interfaces(cells, found)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from functools import partial
+from math import nan
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from shieldkit.stats import Stats
 if TYPE_CHECKING:
     from shieldkit.audit.recorder import Recorder
 
-_REFUSED = Status.REFUSED
+_PASSED, _REFUSED = Status.PASSED, Status.REFUSED
 _ONE = np.uint64(1)
 
 
@@ -45,28 +46,51 @@ class Gate:
         self.awaited: dict[int | None, tuple[Any, Any, Array | int]] = {}
         self._explanations = Explanations(parts)
         self._warned: set[str] = set()
-        self._plain = not (shadow or self.memory.stateful)
+        #: Whether a decision leaves nothing to shade, log or remember.
+        self.plain = not (shadow or self.memory.stateful)
 
     def log_to(self, recorder: Recorder) -> None:
-        self.recorder, self._plain = recorder, False
+        self.recorder, self.plain = recorder, False
         self.write(None, recorder.start)
 
-    def release(self, case: Case, commit: bool) -> Decision:
+    def release_integers(self, observation: int, action: int) -> Decision:
+        """As `release`, if the gate is plain and nothing else was given. It only lets passes by."""
+        parts, failure = self.parts, None
+        costs: list[float | None] = [None]
+        if not self.memory.lost:
+            try:
+                for check in parts.checks:
+                    costs.append(cost := check.worst_one(observation, action, 0))
+                    if not cost <= 0.0:
+                        break
+                else:
+                    decision = Decision(action, _PASSED, action, parts.names, costs)
+                    self.stats.add(decision)
+                    parts.clock.tick[0] += 1
+                    if self.memory.observers:
+                        self._await(observation, action, 0)
+                    return decision
+            except ComponentError as error:
+                failure = self.faults.resolve(Case(observation, action, 0), [*costs, nan], error)
+        return self.release(Case(observation, action, 0), True, failure)
+
+    def release(self, case: Case, commit: bool, decision: Decision | None = None) -> Decision:
+        """Decide a case, unless its `decision` is given, and let the action out."""
         memory, row = self.memory, case.row
         if row in memory.lost:
             decision = self.faults.resolve(case, [], memory.lost[row])
-        else:
+        elif decision is None:
             decision = decide(self.parts, self.faults, case)
         status = decision.status
         if status and (explanations := self._explanations).checks:
             states = explanations.states() if memory.stateful else None
             decision._details = partial(explanations.of_case, states, case, decision._costs)
-        if self._plain and commit and (not status or decision.error is None):
+        if self.plain and commit and (not status or decision.error is None):
             # No state, nothing to shade, log or raise: only the bookkeeping is left.
             self.stats.add(decision)
             self.parts.clock.tick[row] += 1
             if memory.observers:
-                self._await(case, decision.action)
+                self._await(case.observation, decision.action, row)
             return decision
         if self.shadow:
             _shade(decision)
@@ -94,7 +118,7 @@ class Gate:
             if lost is not None:
                 memory.lost[row] = lost
             if memory.observers:
-                self._await(case, decision.action)
+                self._await(case.observation, decision.action, row)
         return decision
 
     def release_batch(self, batch: Batch, where: Array | slice, commit: bool) -> Decisions:
@@ -174,11 +198,11 @@ class Gate:
             self._warned.add(key)
             warnings.warn(message, ShieldWarning, stacklevel=4)
 
-    def _await(self, case: Case, action: Any) -> None:
+    def _await(self, observation: Any, action: Any, row: int) -> None:
         if None in self.awaited:
             del self.awaited[None]
         kept = action if type(action) is int else trees.copy(action)
-        self.awaited[case.row] = case.observation, kept, case.row
+        self.awaited[row] = observation, kept, row
 
     def _reads_rows(self, decisions: Decisions) -> bool:
         """Return whether state, the log or shadow mode needs this batch. They work in NumPy."""

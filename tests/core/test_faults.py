@@ -237,3 +237,11 @@ def test_in_shadow_mode_a_failed_write_warns_at_once_and_raises_at_close():
         assert shield.filter(0, 1).action == 1
     with pytest.raises(sk.AuditError):
         shield.close()
+
+
+def test_a_rule_that_fails_only_once_is_not_given_a_second_try():
+    answers = iter([None, True])
+    shield = shield_of(sk.allow(lambda obs, action: next(answers), name="flaky"))
+    with pytest.raises(sk.ComponentError, match="'flaky' returned None"):
+        shield.filter(0, 0)
+    assert shield.filter(0, 0).status == sk.Status.PASSED
