@@ -85,19 +85,20 @@ class DQNSettings(EpsilonGreedy, DeepSettings):
 class DreamingSettings(DQNSettings):
     observe_steps: Annotated[int, Field(ge=MIN_STEPS, le=200_000)] = 10_000
     explore: Share = 0.2
-    dream_steps: Annotated[int, Field(ge=0)] = 150_000
+    dream_steps: Annotated[int, Field(ge=0)] = 100_000
     dream_horizon: Count = 40
     look_ahead: Count = 50
     false_alarm_rate: Annotated[float, Field(gt=0, lt=1)] = 0.01
     share: Annotated[float, Field(gt=0, lt=1)] | None = None
     preset: Literal["cautious", "balanced", "bold"] | tuple[Share, Share] = "balanced"
+    defer: Share = 0.1
     trial_steps: Count = 1000
     max_failure_rate: Share = 0.0
     model: DVAESettings = DVAESettings()
     epsilon_steps: Annotated[int, Field(ge=0)] = 0
     replay_size: Annotated[int, Field(ge=256, le=2**30)] = 200_000
     batch_size: Annotated[int, Field(ge=1, le=2**16)] = 128
-    train_every: Period = 16
+    train_every: Period = 8
     n_step: Annotated[int, Field(ge=1, le=1000)] = 5
     loss: Literal["squared", "huber"] = "huber"
 

@@ -19,9 +19,8 @@ _REWARD_WEIGHT = 20.0
 class Chance:
     def __init__(self, model: DVAE) -> None:
         held, self._model = model.held_out, model
-        going_on = ~held.terminated | held.terminated.all()
-        self._errors = model.held_out_errors[going_on]
-        self._keys = self._key(held.states, held.rewards)[going_on]
+        self._errors = model.held_out_errors[held.regular]
+        self._keys = self._key(held.states, held.rewards)[held.regular]
         self._sizes = np.square(self._keys).sum(axis=1)
 
     def draw(self, states: Array, rewards: Array, random: np.random.Generator) -> Array:

@@ -1,8 +1,8 @@
 """Fitting the two small decoders: a step's outcome, and the logged controller's habits.
 
 Rewards and habits often hang on a few elements of a wide observation, and a log is too short to
-learn to ignore the rest. So a decoder is trained in rounds with a price on every input, and each round
-drops the less used half. The set that validates best is then trained freely.
+learn to ignore the rest. So a decoder is trained in rounds with a price on every input, and each
+round drops the less used half. The set that validates best is then trained freely.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ _ROUNDS = 30
 _REGULAR = 0.8
 _QUANTILE_ROWS = 1000
 # A bound counts as reached if this many predictions pass it by this many deviations.
-_FEW, _CLEARLY = 10, 0.05
+_FEW, _CLEARLY, _NEARLY = 2, 0.05, 0.95
 
 
 def least_squares(inputs: Array, targets: Array, robust: bool = False) -> Array:
@@ -49,11 +49,11 @@ def fit_linear(
     fitted = {"linear.weight": weights[:-1], "linear.bias": weights[-1]}
     predicted = states + inputs @ weights
     excess = predicted - predicted.clip(low, high)
-    reached = (np.abs(excess) > _CLEARLY).sum(axis=0) >= _FEW
+    passed, stopped = np.abs(excess) > _CLEARLY, np.isclose(following, predicted.clip(low, high))
+    # Only an element that nearly always stops at its bound is saturating, and not just jumping.
+    reached = (passed & stopped).sum(axis=0) >= np.maximum(_FEW, _NEARLY * passed.sum(axis=0))
     if reached.any():
-        # Only the rows in which that element really stopped at its bound tell of saturation.
-        stopped = np.isclose(following, predicted.clip(low, high)) | (np.abs(excess) <= _CLEARLY)
-        rows = stopped[:, reached].all(axis=1)
+        rows = (stopped | ~passed)[:, reached].all(axis=1)
         effects = np.zeros((len(low), len(low)))
         if rows.any():
             effects[reached] = least_squares(

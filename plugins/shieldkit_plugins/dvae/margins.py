@@ -54,7 +54,7 @@ def error_margin(
         return coding.controls(actions, size)
 
     errors = held.following - predicted(held.states, held.controls)
-    errors[held.terminated] = 0  # a last observation may show a wreck, and not the dynamics
+    errors[~held.regular] = 0
     live = np.ones(size, bool)
     plain = disturbed = held.states
     rise: Any = 0.0

@@ -44,6 +44,9 @@ _VALIDATION_SHARE = 0.1
 _KEPT_STEPS, _KEPT_NUMBERS = 10_000, 2**22
 # Being one deviation outside the log's range adds this many typical disagreements.
 _BEYOND = 10.0
+# Neighbouring steps are alike, so held-out ones say less than their number suggests of new
+# episodes. Thresholds are set at this much less than the rate that is asked for.
+_ALIKE = 4
 
 
 class Prediction(NamedTuple):
@@ -235,14 +238,15 @@ class DVAE:
         return beyond
 
     def threshold(self, false_alarm_rate: float) -> float:
-        """Return the uncertainty that this share of steps like the log's exceed."""
+        """Return the uncertainty that at most this share of steps like the log's exceed."""
         needed = scores_needed(false_alarm_rate, "false_alarm_rate")
         if needed > len(self.held_out):
             raise InvalidInput(
                 f"false_alarm_rate={false_alarm_rate:g} needs {needed:,} held-out steps, and this "
                 f"model has {len(self.held_out):,}; log more steps, or raise the rate"
             )
-        return max(conformal_bound(self.held_out_doubts, false_alarm_rate), 1e-300)
+        rate = max(false_alarm_rate / _ALIKE, 1 / (len(self.held_out) + 1))
+        return max(conformal_bound(self.held_out_doubts, rate), 1e-300)
 
     @cached_property
     def relevance(self) -> Array:
@@ -265,7 +269,7 @@ class DVAE:
     @cached_property
     def held_out_errors(self) -> Array:
         errors = self.held_out.following - self._held_out_forecast.states
-        return np.where(self.held_out.terminated[:, None], 0.0, errors)
+        return np.where(self.held_out.regular[:, None], errors, 0.0)
 
     @cached_property
     def _held_out_forecast(self) -> Forecast:

@@ -46,6 +46,12 @@ class Steps:
     def __len__(self) -> int:
         return len(self.run)
 
+    @property
+    def regular(self) -> Array:
+        """Which steps show the dynamics. What follows an ending is often a wreck or a reset."""
+        regular: Array = ~self.terminated | (self.terminated.mean() > 0.5)
+        return regular
+
     def windows(self, starts: Array, length: int) -> tuple[Array, Array]:
         """Return the rows [length, B] from each start on, and which come before a break."""
         ahead, run = np.arange(length)[:, None], self.run[starts]

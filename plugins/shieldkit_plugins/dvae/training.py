@@ -53,9 +53,13 @@ class Training:
         self.curve: list[tuple[int, float]] = []
 
         train = steps[0]
-        before, after = coding.standard(train.states), coding.standard(train.following)
+        before, after = (coding.standard(s[train.regular]) for s in (train.states, train.following))
         bounds = np.array([np.nan_to_num(coding.standard(b), nan=0.0) for b in _finite(coding)])
-        fixed = fit_linear(before, train.controls, after, *bounds) if shape.direct else {}
+        fixed = (
+            fit_linear(before, train.controls[train.regular], after, *bounds)
+            if shape.direct
+            else {}
+        )
         self._bounds = self._tensor(bounds)
         initial = initial_weights(coding, shape, settings, seed)
         self._trained = {name: self._tensor(w).requires_grad_() for name, w in initial.items()}
@@ -96,7 +100,7 @@ class Training:
         rows, valid = self._steps[part].windows(starts, history + 1)
         states, controls, following = (c[self._index(rows)] for c in self._columns[part])
         # Each head weighs the windows differently, as in a bootstrap, so that the heads differ.
-        shares = self._tensor(valid)[:, None]
+        shares = self._tensor(valid & self._steps[part].regular[rows])[:, None]
         if training:
             draw = self._random.exponential(size=(self._settings.members, len(starts)))
             shares = shares * self._tensor(0.5 + 0.5 * draw)
@@ -143,7 +147,9 @@ class Training:
         starts = self._random.permutation(len(steps))[:_SCALE_WINDOWS]
         rows, valid = steps.windows(starts, self._settings.history + 1)
         state, scales = states[self._index(rows[0])], [torch.full_like(states[0], _LEAST_SCALE)]
-        for index, counted in zip(self._index(rows), self._tensor(valid), strict=True):
+        for index, counted in zip(
+            self._index(rows), self._tensor(valid & steps.regular[rows]), strict=True
+        ):
             state = (state + self._network.baseline(state, controls[index])).clamp(*self._bounds)
             squares = counted @ (state - following[index]).square() / counted.sum().clamp(min=1)
             scales.append(torch.maximum(squares.sqrt(), scales[-1]))

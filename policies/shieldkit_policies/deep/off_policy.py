@@ -38,6 +38,7 @@ class OffPolicyLearner(Learner[S]):
     Attributes:
         network: The network that is trained.
         target: Its copy, renewed every `target_every` updates, which values successors.
+        optimiser: Its `learning_rate` may be changed between updates.
         replay: The memory.
         updates: The gradient steps so far.
     """
@@ -56,7 +57,7 @@ class OffPolicyLearner(Learner[S]):
             loss = (
                 measure(values, targets, reduction="none") * self._tensor(sample.weights)
             ).mean()
-        self._optimiser.descend(loss if auxiliary is None else loss + auxiliary)
+        self.optimiser.descend(loss if auxiliary is None else loss + auxiliary)
         if self.replay.priorities is not None:
             self.replay.priorities.update(sample.slots, (targets - values).numpy(force=True))
         self.updates += 1
@@ -65,7 +66,7 @@ class OffPolicyLearner(Learner[S]):
 
     def share_network(self, other: OffPolicyLearner[Any]) -> None:
         """Train `other`'s network from now on, and not one's own."""
-        self.network, self.target, self._optimiser = other.network, other.target, other._optimiser
+        self.network, self.target, self.optimiser = other.network, other.target, other.optimiser
 
     @abstractmethod
     def _outputs(self) -> int:
@@ -96,7 +97,7 @@ class OffPolicyLearner(Learner[S]):
             )
         self.network = network.to(self.device)
         self.target = copy.deepcopy(self.network).requires_grad_(False)
-        self._optimiser = Adam(self.network, settings.learning_rate, settings.max_gradient_norm)
+        self.optimiser = Adam(self.network, settings.learning_rate, settings.max_gradient_norm)
         exponent = settings.priority_exponent if settings.prioritised else None
         self.replay = Replay(settings.replay_size, settings.discount, exponent)
         self.updates = 0
@@ -197,7 +198,7 @@ class OffPolicyLearner(Learner[S]):
         parts = {"network": _weights(self.network)}
         if checkpoint:
             parts["target"] = _weights(self.target)
-            parts["optimiser"] = self._optimiser.arrays()
+            parts["optimiser"] = self.optimiser.arrays()
             parts["replay"] = self.replay.arrays()
         arrays = {f"{part}.{name}": a for part, some in parts.items() for name, a in some.items()}
         return arrays | {"updates": np.array(self.updates), "unpaid": np.array(self._unpaid)}
@@ -212,7 +213,7 @@ class OffPolicyLearner(Learner[S]):
         for network, weights in pairs:
             network.load_state_dict({name: torch.from_numpy(a) for name, a in weights.items()})
         if part("replay"):
-            self._optimiser.restore(part("optimiser"))
+            self.optimiser.restore(part("optimiser"))
             self.replay.restore(part("replay"))
 
 

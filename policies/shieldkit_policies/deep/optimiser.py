@@ -24,7 +24,7 @@ class Adam:
 
     def __init__(self, network: nn.Module, learning_rate: float, max_norm: float | None) -> None:
         self._parameters = list(network.parameters())
-        self._learning_rate, self._max_norm = learning_rate, max_norm or math.inf
+        self.learning_rate, self._max_norm = learning_rate, max_norm or math.inf
         self._weights = nn.utils.parameters_to_vector(self._parameters).detach()
         nn.utils.vector_to_parameters(self._weights, self._parameters)
         self._steps = 0
@@ -57,7 +57,7 @@ class Adam:
             amsgrad=False,
             beta1=0.9,
             beta2=0.999,
-            lr=self._learning_rate,
+            lr=self.learning_rate,
             weight_decay=0.0,
             eps=1e-8,
             maximize=False,

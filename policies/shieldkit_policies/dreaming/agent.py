@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import astuple
 from typing import Any, Self
 
@@ -22,7 +22,7 @@ from shieldkit_policies.deep.off_policy import States
 from shieldkit_policies.dreaming.experience import Experience
 from shieldkit_policies.dreaming.handover import Handover
 from shieldkit_policies.dreaming.mentor import Function, Mentor
-from shieldkit_policies.dreaming.rehearsal import rehearse
+from shieldkit_policies.dreaming.rehearsal import AWAKE, rehearse
 from shieldkit_policies.dreaming.witness import Witness
 from shieldkit_policies.learner import Spaces
 from shieldkit_policies.settings import DreamingSettings
@@ -104,8 +104,7 @@ class DreamingDQN(DQN):
         if self.model is None or not self._dreamt:
             raise ConfigError("this agent has not dreamt yet; learn for more than observe_steps")
         pilot = _Pilot(self, mentor)
-        pilot.shield = mentor.shield(self.model, self.settings, pilot.fallback)
-        return pilot.shield.guard(pilot)
+        return mentor.shield(self.model, self.settings, pilot.fallback).guard(pilot)
 
     def update(self) -> None:
         if self._dreamt:  # until then, nothing says how to scale the inputs or mask the targets
@@ -180,6 +179,7 @@ class DreamingDQN(DQN):
             limits = mentor.look_ahead(model, settings)
             self._limits = Shield(self.observation_space, self.action_space, limits)
             return
+        self.optimiser.learning_rate = AWAKE * settings.learning_rate
         if self.shield is not None:
             self.shield.close()
         self.shield = mentor.shield(model, settings, lambda observation: self._advice)
@@ -211,21 +211,26 @@ class DreamingDQN(DQN):
                 if allowed.any():
                     action = self._actions.listed[self._random.choice(np.flatnonzero(allowed))]
         elif self._random.random() < self.handover.control:
-            if allowed.any():
-                drawn = self._actions.index(super()._explore(states))[0]
-                action = self._actions.listed[self._least_risky(observation, allowed, drawn)]
-            self._decided = action = self.shield.filter(observation, action).action
+            self._decided = action = self._drive(self.shield, observation, allowed)
         return np.array([action])
 
-    def _least_risky(self, observation: Any, allowed: Array, drawn: int) -> int:
-        """Return the allowed action of highest utility, where π is 1 for the one that was drawn."""
-        index = np.flatnonzero(allowed)
-        if len(index) == 1:
-            return int(index[0])
-        batch = trees.take(self._validator.lift(observation), np.zeros(len(index), np.int64))
-        risks = sum(scorer.score(batch, self._actions.every[index], {}) for scorer in self._scorers)
-        utility = (1 - self._scorers[0].preset.aversion) * (index == drawn) - risks
-        return int(index[utility.argmax()])
+    def _drive(self, shield: Shield, observation: Any, allowed: Array) -> Any:
+        """Return the allowed action of highest utility, where π is 1 for the agent's own choice.
+
+        If that is blocked, π goes to a random allowed one. Always taking the second best could
+        leave the agent waiting for ever in front of something that is waiting for it.
+        """
+        actions, proposal, index = self._actions, self(observation), np.flatnonzero(allowed)
+        utility, wanted = np.where(allowed, 0.0, -np.inf), actions.index_one(proposal)
+        if len(index) > 1:
+            wanders = not allowed[wanted] or self._random.random() < self.settings.epsilon
+            chosen = self._random.choice(index) if wanders else wanted
+            batch = trees.take(self._validator.lift(observation), np.zeros_like(index))
+            risks = sum(scorer.score(batch, actions.every[index], {}) for scorer in self._scorers)
+            utility[index] = (1 - self._scorers[0].preset.aversion) * (index == chosen) - risks
+            if allowed[wanted]:
+                proposal = actions.listed[utility.argmax()]
+        return shield.filter(observation, proposal, values=utility.reshape(actions.sizes)).action
 
     def _on_reset(self) -> None:
         self._consulted().reset()
@@ -269,18 +274,15 @@ class DreamingDQN(DQN):
 
 
 class _Pilot:
-    """The trained agent's best action within a shield's mask."""
+    """The trained agent, with the expert kept up to date in case it is needed."""
 
-    shield: Shield
-
-    def __init__(self, agent: Callable[..., Any], mentor: Mentor) -> None:
+    def __init__(self, agent: Function, mentor: Mentor) -> None:
         self._agent, self._mentor, self.reset = agent, mentor, mentor.reset
         self._advice: Any = None
 
     def __call__(self, observation: Any) -> Any:
-        self._advice = self._mentor.advice(observation)  # always, as it may have a state to keep up
-        allowed = self.shield.mask(observation)
-        return self._agent(observation, allowed) if allowed.any() else self._advice
+        self._advice = self._mentor.advice(observation)
+        return self._agent(observation)
 
     def fallback(self, observation: Any) -> Any:
         return self._advice

@@ -6,14 +6,35 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from shieldkit import ConfigError, Constraint, Shield
+import numpy as np
+
+from shieldkit import ConfigError, Constraint, Problem, Projection, Projector, Shield
 from shieldkit.errors import blame
 from shieldkit.spaces import trees
 from shieldkit.spaces.numbers import show
-from shieldkit_plugins import DVAE, BackupRollout, Barrier, Uncertainty, UnseenActions
+from shieldkit_plugins import DVAE, BackupRollout, Barrier, Masking, Uncertainty, UnseenActions
 from shieldkit_policies.settings import DreamingSettings
 
 Function = Callable[[Any], Any]
+
+
+class Deferring(Masking):
+    """Leaves a share of the blocked steps to the fallback, which is the expert.
+
+    A safe replacement may only be to wait, in front of something that is waiting too. The expert
+    knows the way out.
+    """
+
+    name, on_device = "deferring", False
+    project_one = Projector.project_one
+
+    def __init__(self, share: float) -> None:
+        self.share = share
+
+    def project(self, problem: Problem) -> Projection:
+        actions, found, _ = super().project(problem)
+        # The leading digits of a draw pick the replacement, so this takes later ones.
+        return Projection(actions, np.asarray(found) & (problem.draws * 1024 % 1 >= self.share))
 
 
 @dataclass(frozen=True)
@@ -63,4 +84,6 @@ class Mentor:
             *self.look_ahead(model, settings),
         ]
         spaces = model.coding.observation_space, model.coding.action_space
-        return Shield(*spaces, constraints, fallback=fallback, audit=self.audit)
+        return Shield(
+            *spaces, constraints, Deferring(settings.defer), fallback=fallback, audit=self.audit
+        )

@@ -14,6 +14,9 @@ from shieldkit_policies.deep.dqn import DQN
 from shieldkit_policies.deep.networks import features
 from shieldkit_policies.settings import DQNSettings, DreamingSettings
 
+#: The learning rate falls to this share by the end of a dream, so that real steps are taken by a
+#: settled policy.
+AWAKE = 0.1
 _DREAMS = 64
 # Replayed steps are masked this many at a time.
 _PIECE = 2048
@@ -43,7 +46,12 @@ def rehearse(
     _replay(dreamer, log, env.shield)
     agent.replay = dreamer.replay
     dreamer.share_network(agent)
-    dreamer.learn(settings.dream_steps)
+
+    def cool(_: DQN) -> None:
+        left = 1 - dreamer.steps / settings.dream_steps
+        agent.optimiser.learning_rate = settings.learning_rate * max(AWAKE, min(1.0, 2 * left))
+
+    dreamer.learn(settings.dream_steps, callback=cool)
 
 
 def _replay(dreamer: DQN, log: Transitions, shield: Shield) -> None:

@@ -1,0 +1,1 @@
+"""The DVAE experiments. See `python -m benchmarks.dvae --help`."""

@@ -1,0 +1,87 @@
+"""A shield from 5,000 logged CartPole steps: looking ahead, uncertainty and drift."""
+
+import time
+
+import gymnasium as gym
+import numpy as np
+
+import shieldkit as sk
+from benchmarks.dvae.cache import kept
+from benchmarks.dvae.tasks import balance
+from examples import cartpole
+from shieldkit.rollout import rollout
+from shieldkit_plugins import DVAE, BackupRollout, Uncertainty
+
+ENVS, STEPS, HORIZON = 50, 50_000, 100
+
+
+def hostile(observations, random):
+    """Half of the carts push the pole over, and the others run for an end of the track."""
+    rows = np.arange(len(observations))
+    return np.where(rows % 2, 1 - cartpole.backup(observations), rows // 2 % 2)
+
+
+POLICIES = {"random": lambda o, random: random.integers(2, size=len(o)), "hostile": hostile}
+
+
+def falls(env, policy, seed):
+    """Return the failures, counted by the environment, and the mean length of an episode."""
+    random, (observations, _) = np.random.default_rng(seed), env.reset(seed=seed)
+    steps = failures = episodes = 0
+    while steps < STEPS:
+        observations, rewards, terminated, truncated, _ = env.step(policy(observations, random))
+        steps, failures = steps + rewards.sum(), failures + terminated.sum()
+        episodes += (terminated | truncated).sum()
+    return {"failures": failures, "return": steps / episodes}
+
+
+def blocked(shield, observations, actions):
+    return float((shield.filter_batch(observations, actions, commit=False).status != 0).mean())
+
+
+def far_outside(log, random, count=2000):
+    """Return logged states with one element moved a half to two ranges beyond the log's."""
+    states = log.observations[random.integers(len(log), size=count)].astype(np.float64)
+    low, high = log.observations.min(axis=0), log.observations.max(axis=0)
+    column, reach = random.integers(4, size=count), random.uniform(0.5, 2, count)
+    beyond = np.where(random.random(count) < 0.5, 1 + reach, -reach)
+    states[np.arange(count), column] = low[column] + beyond * (high - low)[column]
+    return states
+
+
+def steps_to_notice(model, seed, stretch, steps):
+    """Return after how many steps with a pole `stretch` times as long drift is first reported."""
+    env = sk.wrap(gym.make("CartPole-v1"), [Uncertainty(model)], fallback=balance)
+    for count, _ in enumerate(rollout(env, balance, 100 + steps, seed), -99):
+        if env.shield.stats.model_errors:
+            return count
+        if not count:
+            env.unwrapped.length *= stretch
+            env.unwrapped.polemass_length *= stretch
+    return None
+
+
+@kept
+def shield(seed):
+    log = sk.record(gym.make("CartPole-v1"), balance, 5000, seed, explore=0.3)
+    start = time.process_time()
+    model = DVAE.fit(log, seed)
+    figures = {"fit seconds": time.process_time() - start, "log failures": log.terminated.sum()}
+
+    ahead = BackupRollout(model, cartpole.cost, cartpole.backup, HORIZON)
+    figures["margin"] = ahead.margin
+    for name, policy in POLICIES.items():
+        bare = gym.make_vec("CartPole-v1", ENVS)
+        figures[f"{name} bare"] = falls(bare, policy, seed)
+        env = sk.wrap(bare, [ahead], fallback=balance)
+        figures[name] = falls(env, policy, seed) | {"changed": env.shield.stats.intervention_rate}
+
+    sure = sk.Shield(log.observation_space, log.action_space, [Uncertainty(model)], fallback=0)
+    fresh = sk.record(gym.make("CartPole-v1"), balance, 20_000, 1000 + seed, explore=0.3)
+    random = np.random.default_rng(seed)
+    return figures | {
+        "false alarms": blocked(sure, fresh.observations, fresh.actions),
+        "far flagged": blocked(sure, far_outside(log, random), random.integers(2, size=2000)),
+        "drift noticed after": steps_to_notice(model, seed, 3.0, 1000),
+        "false drift after": steps_to_notice(model, seed, 1.0, 5000),
+    }
