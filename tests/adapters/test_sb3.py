@@ -270,3 +270,14 @@ def test_a_recurrent_model_remembers_until_reset():
     first, second = (controller(np.ones(1, np.float32)) for _ in range(2))
     controller.reset()
     assert controller(np.ones(1, np.float32)) == first != second
+
+
+def test_a_guard_serves_more_joint_actions_than_can_be_ranked():
+    env = gym.make("shieldkit/Warehouse-v0", size=21, taxis=8)
+    shield = sk.Shield(env.observation_space, env.action_space, [Clearance(env)])
+    controller = guard(PPO("MlpPolicy", env, n_steps=64, seed=0), shield, deterministic=False)
+    observation, _ = env.reset(seed=0)
+    for _ in range(20):
+        observation, *_, info = env.step(controller(observation))
+        assert not info["crashes"]
+    assert shield.stats.interventions

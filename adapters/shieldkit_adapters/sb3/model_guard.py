@@ -19,6 +19,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 
 import shieldkit as sk
 from shieldkit.spaces import DiscreteActions, action_set, trees
+from shieldkit.spaces.discrete import MAX_JOINT_ACTIONS
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit_adapters.sb3.vec_env import require_zero_start
@@ -105,6 +106,8 @@ class _Predictor:
         ranks = isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and self._memory is None
         if not ranks or not isinstance(policy, DQNPolicy | ActorCriticPolicy):
             return None
+        if math.prod(map(int, getattr(space, "nvec", ()))) > MAX_JOINT_ACTIONS:
+            return None  # too many to rank, so the projector searches
         with torch.no_grad():
             seen = policy.obs_to_tensor(self._seen(observation))[0]
             if isinstance(policy, DQNPolicy):
