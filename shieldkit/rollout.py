@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from shieldkit.errors import blame
+from shieldkit.errors import ConfigError, blame
 from shieldkit.spaces import trees
 from shieldkit.wrappers.recipe import Step
 
@@ -21,6 +22,18 @@ def random_policy(space: gym.Space[Any], seed: int) -> Callable[[Any], Any]:
     # Not the seed itself: the environment would draw the very same numbers.
     space.seed(int(np.random.SeedSequence([seed, 1]).generate_state(1)[0]))
     return lambda observation: space.sample()
+
+
+def instantiated(policy: Callable[..., Any], env: Any) -> Callable[[Any], Any]:
+    """Return a policy that was named. A class is called, with `env` if it has that parameter."""
+    if not isinstance(policy, type):
+        return policy
+    try:
+        wanted = {"env": env} if "env" in inspect.signature(policy).parameters else {}
+        made: Callable[[Any], Any] = policy(**wanted)
+    except Exception as error:
+        raise ConfigError(f"cannot make the policy {policy.__name__}: {error}") from error
+    return made
 
 
 def rollout(

@@ -47,6 +47,8 @@ def run_command(line):
             assert main(arguments) == (int(expected[1]) if expected else 0), line
         case ["make", target]:
             assert f"\n{target}:" in (ROOT / "Makefile").read_text(), line
+        case ["python", "-m", package, *_]:
+            assert (ROOT / package.replace(".", "/") / "__main__.py").is_file(), line
         case ["python", script, *_]:
             assert (ROOT / script).is_file(), line
         case ["pip", "install", "."] | []:

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,10 +19,14 @@ from shieldkit_policies.catalogue import LEARNERS
 _TICKS = 1000
 
 
+def _function(meaning: str) -> Any:
+    return typer.Option(metavar="MODULE:NAME", help=f"For dvae: {meaning}.")
+
+
 def train(
     learner: Annotated[str | None, typer.Argument(help=f"One of {', '.join(LEARNERS)}.")] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML file of these options.")] = None,
-    env: Annotated[str | None, typer.Option(help="A Gymnasium id.")] = None,
+    env: Annotated[str | None, typer.Option(help="A Gymnasium id, or module:Class.")] = None,
     env_arguments: EnvArguments = None,
     shield: Annotated[Path | None, typer.Option(help="The shield's TOML file.")] = None,
     out: Annotated[Path | None, typer.Option(help="The folder for the results.")] = None,
@@ -36,8 +40,11 @@ def train(
     num_envs: Annotated[int | None, typer.Option(help="Environments to step at once.")] = None,
     device: Annotated[str | None, typer.Option(help="auto, cpu or cuda.")] = None,
     log: Annotated[
-        Path | None, typer.Option(help="For safe-q: refit LearnedLinear, starting from this log.")
+        Path | None, typer.Option(help="Earlier steps, for safe-q to refit on or dvae to fit.")
     ] = None,
+    expert: Annotated[str | None, _function("the controller to watch")] = None,
+    cost: Annotated[str | None, _function("the known limits")] = None,
+    backup: Annotated[str | None, _function("a batched controller to look ahead with")] = None,
     checkpoint_every: Annotated[
         int | None, typer.Option(help="Steps between checkpoints; by default, a minute's worth.")
     ] = None,
@@ -62,6 +69,9 @@ def train(
         num_envs=num_envs,
         device=device,
         log=log,
+        expert=expert,
+        cost=cost,
+        backup=backup,
         checkpoint_every=checkpoint_every,
     )
     with _deferred_interrupt() as interrupted, progress(plan.env, _TICKS) as advance:

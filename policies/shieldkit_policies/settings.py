@@ -16,6 +16,7 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=1, le=2**40)]
 Spread = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Period = Annotated[float, Field(ge=1e-3, allow_inf_nan=False)]
+Gap = Annotated[float, Field(ge=0, lt=1)]
 Width = Annotated[int, Field(ge=1, le=2**14)]
 #: TOML has no None, so `inf` also means no limit.
 Limit = Annotated[Positive | None, BeforeValidator(lambda v: None if v == math.inf else v)]
@@ -80,6 +81,7 @@ class DQNSettings(EpsilonGreedy, DeepSettings):
     train_every: Period = 4
     double: bool = True
     dueling: bool = True
+    action_gap: Gap = 0.0
 
 
 class DreamingSettings(DQNSettings):
@@ -99,7 +101,8 @@ class DreamingSettings(DQNSettings):
     replay_size: Annotated[int, Field(ge=256, le=2**30)] = 200_000
     batch_size: Annotated[int, Field(ge=1, le=2**16)] = 128
     train_every: Period = 8
-    n_step: Annotated[int, Field(ge=1, le=1000)] = 5
+    n_step: Annotated[int, Field(ge=1, le=1000)] = 3
+    action_gap: Gap = 0.8
     loss: Literal["squared", "huber"] = "huber"
 
 

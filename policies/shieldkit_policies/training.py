@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
-from shieldkit import ConfigError, wrap
+from shieldkit import wrap
 from shieldkit.audit.encoding import plain
+from shieldkit.envs.making import make_env
 from shieldkit.hookspecs import resolved
+from shieldkit.rollout import instantiated
 from shieldkit_policies.catalogue import LEARNERS
 from shieldkit_policies.learner import Learner
 from shieldkit_policies.run_folder import RunFolder, folders_in
@@ -76,15 +77,7 @@ def train(
 
 @contextmanager
 def _environment(config: TrainingConfig) -> Iterator[Any]:
-    bare: Any
-    try:
-        if config.num_envs > 1:
-            bare = gym.make_vec(config.env, config.num_envs, **config.env_args)
-        else:
-            bare = gym.make(config.env, **config.env_args)
-    except Exception as error:
-        raise ConfigError(f"cannot make the environment {config.env!r}: {error}") from error
-    with closing(bare):
+    with closing(make_env(config.env, config.env_args, config.num_envs)) as bare:
         if config.shield is None:
             yield bare
             return
@@ -103,10 +96,15 @@ def _task(config: TrainingConfig, env: Any) -> dict[str, Any]:
 
 def _agent(config: TrainingConfig, env: Any, folder: RunFolder) -> Learner[Any]:
     learner: type[Learner[Any]] = resolved(LEARNERS[config.learner])
+    mentor: dict[str, Any] = {}
+    if config.expert is not None:
+        expert = instantiated(config.expert, env)
+        mentor = {"expert": expert, "cost": config.cost, "backup": config.backup}
     if folder.checkpoint.exists():
-        return learner.load(folder.checkpoint, env, config.device)
+        agent: Any = learner.load(folder.checkpoint, env, config.device)
+        return agent.consult(**mentor) if mentor else agent  # type: ignore[no-any-return]
     extra = {} if config.log is None else {"log": config.log}
-    return learner(env, folder.seed, config.device, **config.settings, **extra)
+    return learner(env, folder.seed, config.device, **config.settings, **extra, **mentor)
 
 
 def _learn(

@@ -11,11 +11,13 @@ from pydantic import AfterValidator, Field, model_validator
 from shieldkit import ConfigError
 from shieldkit.config import read_toml
 from shieldkit.errors import suggest
-from shieldkit.options import Config, ConfigPath, validate
+from shieldkit.imports import import_callable
+from shieldkit.options import Config, ConfigPath, Function, validate
 from shieldkit_policies.catalogue import LEARNERS
 from shieldkit_policies.settings import SETTING_NAMES, Count
 
 _TABLES = ("env_args", "settings")
+_FUNCTIONS = ("expert", "cost", "backup")
 
 
 def _known(name: str) -> str:
@@ -40,6 +42,9 @@ class TrainingConfig(Config):
     out: ConfigPath
     shield: ConfigPath | None = None
     log: ConfigPath | None = None
+    expert: Function | None = None
+    cost: Function | None = None
+    backup: Function | None = None
     steps: Count | None = None
     episodes: Count | None = None
     seeds: _Seeds = Field(default_factory=lambda: [0])
@@ -53,8 +58,13 @@ class TrainingConfig(Config):
     def _check(self) -> Self:
         if self.steps is None and self.episodes is None:
             raise ValueError("give steps or episodes, to say how long to train")
-        if self.log is not None and self.learner != "safe-q":
-            raise ValueError(f"only safe-q refits a constraint to a log, and not {self.learner}")
+        if self.log is not None and self.learner not in ("safe-q", "dvae"):
+            raise ValueError(f"only safe-q and dvae learn from a log, and not {self.learner}")
+        if self.learner == "dvae" and self.expert is None:
+            raise ValueError("dvae needs the controller that it is to watch; give --expert")
+        for key in _FUNCTIONS:
+            if self.learner != "dvae" and getattr(self, key) is not None:
+                raise ValueError(f"{key} is for dvae, and not for {self.learner}")
         for key in self.settings.keys() & {"seed", *type(self).model_fields}:
             raise ValueError(_misplaced(key, "settings"))
         return self
@@ -64,7 +74,9 @@ def training_config(path: Path | None, **options: Any) -> TrainingConfig:
     """Read a config file, if there is one. Options that are not None win, and tables are merged."""
     data = {} if path is None else _read(path)
     for key, value in options.items():
-        if isinstance(value, Mapping) and isinstance(data.get(key), dict):
+        if key in _FUNCTIONS and isinstance(value, str):
+            data[key] = import_callable(value, Path.cwd())
+        elif isinstance(value, Mapping) and isinstance(data.get(key), dict):
             data[key] |= value
         elif value is not None and not (key in _TABLES and key in data):
             data[key] = value.expanduser().absolute() if isinstance(value, Path) else value

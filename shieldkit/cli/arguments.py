@@ -14,7 +14,7 @@ from shieldkit import registry
 from shieldkit.envs import making
 from shieldkit.errors import ConfigError, ShieldError
 from shieldkit.imports import import_callable
-from shieldkit.rollout import random_policy
+from shieldkit.rollout import instantiated, random_policy
 
 EnvId = Annotated[str, typer.Option("--env", help="A Gymnasium id, or your own module:Class.")]
 EnvArguments = Annotated[
@@ -39,7 +39,7 @@ def keywords(arguments: list[str] | None, option: str) -> dict[str, Any]:
 
 
 def load_policy(name: str, env: gym.Env[Any, Any], seed: int) -> Callable[[Any], Any]:
-    """Return the policy that `--policy` names. A class is called with no arguments."""
+    """Return the policy that `--policy` names."""
     if name == "random":
         return random_policy(env.action_space, seed)
     if Path(name).is_file() or ":" not in name:
@@ -51,11 +51,7 @@ def load_policy(name: str, env: gym.Env[Any, Any], seed: int) -> Callable[[Any],
                     f"has {getattr(env, key)}; give the --env and --env-arg it was trained with"
                 )
         return saved
-    policy = import_callable(name, Path.cwd())
-    try:
-        return policy() if isinstance(policy, type) else policy  # type: ignore[no-any-return]
-    except Exception as error:
-        raise ConfigError(f"cannot make the policy {name!r}: {error}") from error
+    return instantiated(import_callable(name, Path.cwd()), env)
 
 
 def _saved_policy(path: Path) -> Callable[[Any], Any]:

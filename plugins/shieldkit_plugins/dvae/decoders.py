@@ -28,7 +28,7 @@ Columns = Sequence[tuple[Tensor, Tensor, Tensor]]
 
 _PRICE = 0.005
 # Up to this many inputs are all kept, and no fewer than the second number are tried.
-_FEW, _FEWEST = 32, 6
+_FEW, _FEWEST = 32, 9
 # Fewer inputs are preferred if their loss is within this share of the least.
 _AS_GOOD = 0.01
 _BATCHES = 4
@@ -42,7 +42,7 @@ def fit_outcomes(
     columns: Columns,
     reward_unit: tuple[float, float],
 ) -> None:
-    """Learn the reward, the termination, and how large the dynamics' error is."""
+    """Learn the reward, the termination, and the size of the dynamics' error. Habits come first."""
 
     def prepared(states: Tensor, controls: Tensor, following: Tensor) -> tuple[Tensor, Tensor]:
         heads = network.heads(network.view(states, network.embed(states)), controls)
@@ -67,7 +67,12 @@ def fit_outcomes(
             "spread": 0.05 * functional.smooth_l1_loss(outputs[:, SPREAD], spread - typical),
         }
 
-    _fit(network, minimiser, "outcome", tables, losses)
+    # What the controller attends to probably bears on the outcome, however rarely.
+    heeded = network.weights["habit.1.weight"].any(1)
+    favoured = heeded.nonzero()[:, 0] if network.shape.direct and heeded.sum() <= _FEW else None
+    if favoured is not None:
+        favoured = torch.cat([favoured, favoured + len(heeded)])
+    _fit(network, minimiser, "outcome", tables, losses, favoured)
 
 
 def fit_habits(network: Network, minimiser: Minimiser, coding: Coding, columns: Columns) -> None:
@@ -97,8 +102,12 @@ def _fit(
     name: str,
     tables: list[list[Tensor]],
     losses: Callable[..., Losses],
+    favoured: Tensor | None = None,
 ) -> None:
-    """Train one decoder on tables whose first column is its input, and the others its targets."""
+    """Train one decoder on tables whose first column is its input, and the others its targets.
+
+    The `favoured` inputs are the last to be dropped.
+    """
     first, size = f"{name}.1.weight", _BATCHES * minimiser.settings.batch_size
     names, whole = [n for n in network.weights if n.startswith(name)], network.weights[first]
 
@@ -124,7 +133,10 @@ def _fit(
         weights = dict(network.weights)
         if error <= least + _AS_GOOD * abs(least):
             best, least = (kept, weights), min(error, least)
-        used = weights[first].detach().norm(dim=1).topk(len(kept) // 2).indices
+        sizes = weights[first].detach().norm(dim=1)
+        if favoured is not None:
+            sizes += sizes.max() * torch.isin(kept, favoured)
+        used = sizes.topk(len(kept) // 2).indices
         kept, weights = kept[used], weights | {first: weights[first][used]}
     minimiser.minimise(*use(*best, 0.0), size)
     network.weights[first] = torch.zeros_like(whole).index_put(best[:1], network.weights[first])

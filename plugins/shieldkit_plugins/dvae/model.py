@@ -40,6 +40,7 @@ from shieldkit_plugins.fitting.variety import require_variety
 
 KIND, FORMAT = "dvae", 1
 _VALIDATION_SHARE = 0.1
+_SMALL_STATE = 128
 # The held-out steps stay with the model, to calibrate whatever is built on it. At most this many.
 _KEPT_STEPS, _KEPT_NUMBERS = 10_000, 2**22
 # Being one deviation outside the log's range adds this many typical disagreements.
@@ -99,6 +100,7 @@ class DVAE:
         options = validate(DVAESettings, settings, Path.cwd(), "DVAE.fit: ")
         _require_fit(log, seed)
         from shieldkit_plugins.dvae.training import Training  # loads torch
+        from shieldkit_plugins.fitting.descent import one_thread
         from shieldkit_plugins.fitting.ensemble import torch_device
 
         place = torch_device(device)
@@ -111,7 +113,8 @@ class DVAE:
         unit = (float(known.mean()), float(known.std())) if len(known) else None
 
         training = Training(coding, shape, options, (train, validation), int(seed), place)
-        training.run(unit or (0.0, 0.0), progress)
+        with one_thread(len(coding.mean) <= _SMALL_STATE):
+            training.run(unit or (0.0, 0.0), progress)
         dynamics = _dynamics(coding, training.weights(), options, place)
         errors = dream_errors(dynamics, options.history, train, held)
         report = Report(len(log), len(held), errors, None, (0, 0), tuple(training.curve))

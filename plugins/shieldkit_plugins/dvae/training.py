@@ -85,9 +85,9 @@ class Training:
         self.curve = minimiser.minimise(
             weights, self._dynamics_loss, settings.batch_size, lambda share: progress(0.6 * share)
         )
-        fit_outcomes(network, minimiser, self._steps, self._columns, reward_unit)
-        progress(0.8)
         fit_habits(network, minimiser, self._coding, self._columns)
+        progress(0.8)
+        fit_outcomes(network, minimiser, self._steps, self._columns, reward_unit)
         progress(1.0)
 
     def weights(self) -> dict[str, Array]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -42,6 +44,17 @@ class Descent:
             # A dead unit's moments decay into denormal numbers, which a CPU is very slow at.
             for moment in (self._mean, self._square):
                 moment.masked_fill_(moment.abs() < 1e-30, 0.0)
+
+
+@contextmanager
+def one_thread(small: bool = True) -> Iterator[None]:
+    """Keep torch to one thread. On small tensors more gain nothing, and crawl on a busy machine."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(1 if small else usual)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)
 
 
 def rate_at(update: int, updates: int, peak: float) -> float:

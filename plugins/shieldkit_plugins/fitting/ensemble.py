@@ -12,7 +12,7 @@ import torch
 from shieldkit import InvalidInput
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.fitting.descent import Descent, rate_at
+from shieldkit_plugins.fitting.descent import Descent, one_thread, rate_at
 
 _BATCH = 128
 _LEARNING_RATE = 0.02
@@ -59,6 +59,7 @@ class Ensemble:
         """Map [members, B, inputs] to [members, B, outputs]."""
         return forward(self._layers, inputs)
 
+    @one_thread()
     def train(
         self,
         errors: Callable[..., torch.Tensor],

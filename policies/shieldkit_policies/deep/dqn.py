@@ -114,7 +114,10 @@ class DQN(OffPolicyLearner[DQNSettings]):
             self._predict(reached)[:, :count] if self.settings.double else later,
             columns["mask"][sample.reached] if self._was_masked else None,
         )
-        outputs = self.network.forward(self._tensor(columns["features"].take(sample.slots, axis=0)))
+        inputs = self._tensor(columns["features"].take(sample.slots, axis=0))
+        if self.settings.action_gap:
+            targets -= self.settings.action_gap * self._regrets(inputs, sample.slots)
+        outputs = self.network.forward(inputs)
         # Q(x, u) is linear in the outputs, and one product is the cheapest form to differentiate.
         mix = np.zeros(outputs.shape, np.float32)
         if self.settings.dueling:
@@ -127,6 +130,15 @@ class DQN(OffPolicyLearner[DQNSettings]):
             logits = outputs[:, count + 1 :]
             imitation = torch.nn.functional.binary_cross_entropy_with_logits(logits, masks)
         return values, self._tensor(targets), imitation
+
+    def _regrets(self, inputs: Tensor, slots: Array) -> Array:
+        """Return how far each stored action's value is below the best allowed one's."""
+        with torch.no_grad():
+            values = self._q(self.target.forward(inputs).numpy(force=True))
+        columns, rows = self.replay.columns, np.arange(len(slots))
+        best = _best(values, columns["mask"][slots] if self._was_masked else None)
+        regrets: Array = np.maximum(values[rows, best] - values[rows, columns["action"][slots]], 0)
+        return regrets
 
     def _arrays(self, checkpoint: bool) -> dict[str, Array]:
         return super()._arrays(checkpoint) | {"was_masked": np.array(self._was_masked)}

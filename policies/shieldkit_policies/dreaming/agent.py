@@ -15,7 +15,7 @@ import numpy as np
 from shieldkit import ConfigError, Guard, InvalidInput, Shield, ShieldWarning, Step, Transitions
 from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins import DVAE, Curiosity, RiskDirected
+from shieldkit_plugins import DVAE, Curiosity, RiskDirected, UnseenActions
 from shieldkit_plugins.dvae.model import part_of
 from shieldkit_policies.deep.dqn import DQN
 from shieldkit_policies.deep.off_policy import States
@@ -78,6 +78,7 @@ class DreamingDQN(DQN):
         self._dreamt = False
         super().__init__(env, seed, device, **settings)
         self._experience = Experience(self.observation_space, self.action_space, log)
+        self._experience.require_room(self.settings.observe_steps)
         if not isinstance(env, Spaces):
             self.consult(expert, cost=cost, backup=backup, audit=audit)
 
@@ -101,10 +102,20 @@ class DreamingDQN(DQN):
     def guarded(self) -> Guard:
         """Return the agent under a learned shield of its own, with the expert as the fallback."""
         mentor = self._consulted()
+        pilot = _Pilot(self._practised, mentor)
+        return mentor.shield(self._require_dream(), self.settings, pilot.fallback).guard(pilot)
+
+    def _require_dream(self) -> DVAE:
         if self.model is None or not self._dreamt:
-            raise ConfigError("this agent has not dreamt yet; learn for more than observe_steps")
-        pilot = _Pilot(self, mentor)
-        return mentor.shield(self.model, self.settings, pilot.fallback).guard(pilot)
+            raise ConfigError(
+                f"this agent has only watched so far, {self.steps:,} steps; it dreams, and can "
+                f"act, after observe_steps={self.settings.observe_steps:,}"
+            )
+        return self.model
+
+    def _predict(self, inputs: Array) -> Array:
+        self._require_dream()
+        return super()._predict(inputs)
 
     def update(self) -> None:
         if self._dreamt:  # until then, nothing says how to scale the inputs or mask the targets
@@ -126,10 +137,13 @@ class DreamingDQN(DQN):
             if len(self._experience) >= self._next_fit():
                 self._fit()
             for _ in super()._practise(seed):
+                if due := len(self._experience) >= self._next_fit():
+                    seed = int(self._random.integers(2**31))
+                    if not self._dreamt:  # at once, in case this is the last step asked for
+                        self._fit()
                 yield
-                if len(self._experience) >= self._next_fit():
+                if due:
                     break
-            seed = int(self._random.integers(2**31))
 
     def _next_fit(self) -> int:
         """Return the length of the log at which the model is due."""
@@ -183,6 +197,7 @@ class DreamingDQN(DQN):
         if self.shield is not None:
             self.shield.close()
         self.shield = mentor.shield(model, settings, lambda observation: self._advice)
+        self._habits = UnseenActions(model, settings.share)
         self._scorers = (
             RiskDirected(model, settings.preset, self.values),
             Curiosity(model, settings.preset),
@@ -214,13 +229,18 @@ class DreamingDQN(DQN):
             self._decided = action = self._drive(self.shield, observation, allowed)
         return np.array([action])
 
+    def _practised(self, observation: Any) -> Any:
+        """Return the best of the actions that the dream allowed. The others' values are untrained."""
+        return self(observation, self._habits.cost_all(self._validator.lift(observation))[0] <= 0)
+
     def _drive(self, shield: Shield, observation: Any, allowed: Array) -> Any:
         """Return the allowed action of highest utility, where π is 1 for the agent's own choice.
 
         If that is blocked, π goes to a random allowed one. Always taking the second best could
         leave the agent waiting for ever in front of something that is waiting for it.
         """
-        actions, proposal, index = self._actions, self(observation), np.flatnonzero(allowed)
+        actions, index = self._actions, np.flatnonzero(allowed)
+        proposal = self._practised(observation)
         utility, wanted = np.where(allowed, 0.0, -np.inf), actions.index_one(proposal)
         if len(index) > 1:
             wanders = not allowed[wanted] or self._random.random() < self.settings.epsilon

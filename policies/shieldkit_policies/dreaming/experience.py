@@ -50,6 +50,12 @@ class Experience:
     def __len__(self) -> int:
         return len(self._log or ()) + len(self._fresh)
 
+    def require_room(self, steps: int) -> None:
+        if steps > self._room:
+            raise ConfigError(
+                f"observe_steps is {steps:,}, but a model takes {self._room:,} of these observations"
+            )
+
     def add(self, step: Step) -> None:
         if len(self) < self._room:
             self._fresh.append(step)

@@ -11,6 +11,8 @@ from shieldkit import Step
 from shieldkit.spaces import trees
 from shieldkit_policies.episodes import violation_in
 
+_STEPS_FORGONE = 100
+
 
 class Witness(gym.Wrapper[Any, Any, Any, Any]):
     """Tells of each reset and each step, and adds `info["violation"]` if nobody else counts them.
@@ -54,6 +56,3 @@ class Witness(gym.Wrapper[Any, Any, Any, Any]):
         step = Step(before, executed, self.observation, float(reward), *ends, {})
         self._on_step(step, bool(violation_in(info)))
         return observation, reward, terminated, truncated, info
-
-
-_STEPS_FORGONE = 100

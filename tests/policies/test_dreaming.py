@@ -1,0 +1,153 @@
+import functools
+import json
+from pathlib import Path
+
+import gymnasium as gym
+import pytest
+
+import shieldkit as sk
+from shieldkit.cli.main import main
+from shieldkit.rollout import rollout
+from shieldkit_policies import DreamingDQN, curves, load_agent
+from shieldkit_policies.dreaming.handover import Handover
+from shieldkit_policies.dreaming.witness import Witness
+from tests.plugins.dvae.plants import Courier, deliver, off_the_line
+
+pytestmark = pytest.mark.filterwarnings("ignore::shieldkit.errors.ShieldWarning")
+
+MODEL = {"updates": 10, "hidden": 8, "embedding": 2, "members": 2, "history": 1}
+BRIEF = {"observe_steps": 400, "dream_steps": 200, "model": MODEL, "hidden": [16], "explore": 0.4}
+
+
+class Counted(Courier):
+    crashes = 0
+
+    def step(self, action):
+        result = super().step(action)
+        self.crashes += result[2]
+        return result
+
+
+def dawdle(observation):
+    """A poor expert: it comes to rest after every move."""
+    return -int(observation[1]) if observation[1] else deliver(observation)
+
+
+def score(controller):
+    steps = list(rollout(Courier(), controller, 500, 99))
+    return sum(step.reward > 0 for step in steps), sum(step.terminated for step in steps)
+
+
+@functools.cache
+def trained():
+    """Return the agent, and its real crashes after the first look, after watching, and in all."""
+    env = Counted()
+    agent = DreamingDQN(
+        env,
+        expert=dawdle,
+        cost=off_the_line,
+        model={"updates": 150, "hidden": 32, "embedding": 4, "members": 2, "history": 1},
+        **{"observe_steps": 5000, "explore": 0.5, "dream_steps": 16_000, "trial_steps": 100},
+        hidden=[32, 32],
+        learning_rate=0.003,
+    )
+    return agent, [agent.learn(steps) and env.crashes for steps in (1000, 4000, 400)]
+
+
+def test_it_outdoes_its_expert_and_crashes_only_before_its_first_model():
+    agent, crashes = trained()
+    assert crashes[0] > 5 and crashes == [agent.violations] * 3
+    assert agent.steps == 5400 and agent.handover.control == 1
+    deliveries, crashed = score(agent.guarded())
+    assert crashed == 0 and deliveries > 1.2 * score(dawdle)[0]
+
+
+def test_a_loaded_agent_acts_alike_and_insists_on_its_limits(tmp_path):
+    agent, _ = trained()
+    agent.save(tmp_path / "agent")
+    loaded = load_agent(tmp_path / "agent", Courier())
+    assert score(loaded) == score(agent)
+    with pytest.raises(sk.ConfigError, match="consult"):
+        loaded.learn(1)
+    with pytest.raises(sk.ConfigError, match="cost="):
+        loaded.consult(dawdle)
+    assert score(loaded.consult(dawdle, cost=off_the_line).guarded()) == score(agent.guarded())
+
+
+def test_a_log_replaces_watching_and_the_model_is_fitted_again_as_steps_double():
+    log = sk.record(Courier(), deliver, 400, explore=0.4)
+    agent = DreamingDQN(Courier(), expert=deliver, log=log, **BRIEF)
+    assert agent.learn(1).model.report.steps == 400 and agent.handover.control == 0.25
+    assert agent.learn(400).model.report.steps == 800
+
+
+def test_the_environments_own_shield_guards_every_step():
+    env = Counted()
+    inside = sk.allow(
+        lambda o, action: 0 <= o[0] + max(-1, min(1, o[1] + action)) <= 8, name="ends"
+    )
+    DreamingDQN(sk.wrap(env, [inside]), expert=deliver, **BRIEF).learn(600)
+    assert env.crashes == 0
+    DreamingDQN(env, expert=deliver, **BRIEF).learn(399)
+    assert env.crashes > 0
+
+
+def test_control_rises_after_clean_trials_and_halves_after_a_failure():
+    handover, shares = Handover(), []
+    handover.begin()
+    for failed in [False] * 4 + [True] + [False] * 6:
+        handover.count(failed, trial_steps=2, max_failure_rate=0.0)
+        shares.append(handover.control)
+    assert shares == [0.25, 0.5, 0.5, 0.75, 0.375, 0.375, 0.625, 0.625, 0.875, 0.875, 1.0]
+
+
+@pytest.mark.parametrize(
+    ("env", "policy", "fails"),
+    [
+        ("CartPole-v1", lambda o: 0, True),
+        ("MountainCar-v0", lambda o: 2 * int(o[1] >= 0), False),
+        ("FrozenLake-v1", lambda o: 1, True),
+    ],
+)
+def test_a_fall_is_a_failure_and_a_goal_is_not(env, policy, fails):
+    witness = Witness(gym.make(env), lambda: None, lambda step, failed: None)
+    ending = next(step for step in rollout(witness, policy, 200, 0) if step.terminated)
+    assert ending.info["violation"] is fails
+
+
+@pytest.mark.parametrize(
+    ("act", "words"),
+    [
+        (lambda: DreamingDQN(Courier()), "needs expert="),
+        (lambda: DreamingDQN(Courier(), expert=deliver, backup=deliver), "needs cost="),
+        (lambda: DreamingDQN(gym.make("Pendulum-v1"), expert=deliver), "discrete actions"),
+        (lambda: DreamingDQN(gym.make_vec("CartPole-v1", 2), expert=deliver), "one real"),
+        (lambda: DreamingDQN(Courier(), expert=lambda o: 7).learn(1), "the expert's action"),
+        (lambda: DreamingDQN(Courier(), expert=deliver).learn(5)([4, 0, 1]), "only watched"),
+        (
+            lambda: DreamingDQN(Courier(), expert=deliver, **BRIEF | {"explore": 0}).learn(400),
+            "no variety",
+        ),
+    ],
+)
+def test_mistakes_are_named(act, words):
+    with pytest.raises(sk.ShieldError, match=words):
+        act()
+
+
+def test_the_command_resumes_in_the_middle_of_watching(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(curves, "draw_curves", lambda *arguments: None)
+    plants = "tests.plugins.dvae.plants"
+    Path("train.toml").write_text(
+        f'env = "{plants}:Courier"\nout = "run"\ncost = "{plants}:off_the_line"\n[settings]\n'
+        "observe_steps = 400\ndream_steps = 200\nexplore = 0.4\nmodel = {updates = 10, hidden = 8}\n"
+    )
+    command = ["train", "dvae", "--config", "train.toml", "--json"]
+    assert main([*command, "--steps", "9"]) and "--expert" in capsys.readouterr().err
+    command += ["--expert", f"{plants}:deliver"]
+    assert main([*command, "--steps", "250"]) == 0
+    capsys.readouterr()
+    assert main([*command, "--steps", "450", "--resume"]) == 0
+    (run,) = json.loads(capsys.readouterr().out)["runs"]
+    assert run["steps"] == 450 and load_agent(run["agent"]).model.report.steps == 400
