@@ -23,7 +23,7 @@ class Request(NamedTuple):
     """The options that a kind of model may use."""
 
     cost: Callable[[Any], Any] | None
-    miss_rate: float
+    miss_rate: float | None
     seed: int
     device: str
     settings: dict[str, Any]
@@ -40,7 +40,7 @@ def _fit_learned_linear(log: Transitions, request: Request) -> Any:
         return LearnedLinear.fit(
             log,
             request.cost,
-            request.miss_rate,
+            0.001 if request.miss_rate is None else request.miss_rate,
             request.seed,
             device=request.device,
             progress=advance,
@@ -51,8 +51,8 @@ def _fit_dvae(log: Transitions, request: Request) -> Any:
     from shieldkit_plugins.dvae.model import DVAE
     from shieldkit_plugins.dvae.settings import DVAESettings
 
-    if request.cost is not None:
-        raise typer.BadParameter("a dvae is fitted without --cost; name it in the shield's config")
+    if request.cost is not None or request.miss_rate is not None:
+        raise typer.BadParameter("a dvae takes no --cost or --miss-rate; its shield's config does")
     settings = validate(DVAESettings, request.settings, Path.cwd(), "--set: ").model_dump()
     with progress("fitting", _TICKS) as advance:
         return DVAE.fit(
@@ -83,8 +83,8 @@ def fit(
     ] = None,
     kind: Annotated[str, typer.Option(help=f"One of: {', '.join(KINDS)}.")] = "learned_linear",
     miss_rate: Annotated[
-        float, typer.Option(help="The share of steps that may exceed the margin.")
-    ] = 0.001,
+        float | None, typer.Option(help="The share of steps that may exceed the margin: 0.001.")
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, help="Seeds the split and the training.")] = 0,
     device: Annotated[str, typer.Option(help="cpu, cuda or auto.")] = "cpu",
     settings: Annotated[

@@ -103,6 +103,7 @@ class DreamingSettings(DQNSettings):
     train_every: Period = 8
     n_step: Annotated[int, Field(ge=1, le=1000)] = 3
     action_gap: Gap = 0.8
+    discount: Share = 0.98
     loss: Literal["squared", "huber"] = "huber"
 
 

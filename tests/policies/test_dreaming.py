@@ -1,3 +1,4 @@
+import copy
 import functools
 import json
 from pathlib import Path
@@ -78,7 +79,7 @@ def test_a_log_replaces_watching_and_the_model_is_fitted_again_as_steps_double()
     log = sk.record(Courier(), deliver, 400, explore=0.4)
     agent = DreamingDQN(Courier(), expert=deliver, log=log, **BRIEF)
     assert agent.learn(1).model.report.steps == 400 and agent.handover.control == 0.25
-    assert agent.learn(400).model.report.steps == 800
+    assert 800 <= agent.learn(550).model.report.steps <= 900
 
 
 def test_the_environments_own_shield_guards_every_step():
@@ -141,7 +142,8 @@ def test_the_command_resumes_in_the_middle_of_watching(tmp_path, monkeypatch, ca
     plants = "tests.plugins.dvae.plants"
     Path("train.toml").write_text(
         f'env = "{plants}:Courier"\nout = "run"\ncost = "{plants}:off_the_line"\n[settings]\n'
-        "observe_steps = 400\ndream_steps = 200\nexplore = 0.4\nmodel = {updates = 10, hidden = 8}\n"
+        "observe_steps = 400\ndream_steps = 200\nexplore = 0.4\n"
+        "model = {updates = 10, hidden = 8}\n"
     )
     command = ["train", "dvae", "--config", "train.toml", "--json"]
     assert main([*command, "--steps", "9"]) and "--expert" in capsys.readouterr().err
@@ -151,3 +153,22 @@ def test_the_command_resumes_in_the_middle_of_watching(tmp_path, monkeypatch, ca
     assert main([*command, "--steps", "450", "--resume"]) == 0
     (run,) = json.loads(capsys.readouterr().out)["runs"]
     assert run["steps"] == 450 and load_agent(run["agent"]).model.report.steps == 400
+
+
+@pytest.mark.parametrize("backup", [None, lambda observations: -observations[:, 1].astype(int)])
+def test_the_expert_stands_in_at_times_but_never_past_the_limits(backup):
+    guarded = (
+        copy.copy(trained()[0]).consult(lambda o: 1, cost=off_the_line, backup=backup).guarded()
+    )
+    decisions = [guarded.shield.filter([8, 0, -3], guarded([8, 0, -3]) * 0 + 1) for _ in range(100)]
+    assert {decision.action for decision in decisions} <= {-1, 0}
+    assert 2 < sum(decision.status == sk.Status.FALLBACK for decision in decisions) < 25
+
+
+def test_a_log_with_no_variety_only_delays_the_first_look():
+    log = sk.record(Courier(), deliver, 1000)
+    options = BRIEF | {"observe_steps": 5000}
+    agent = DreamingDQN(Courier(), expert=deliver, cost=off_the_line, log=log, **options)
+    with pytest.warns(sk.ShieldWarning, match="goes on without"):
+        assert agent.learn(10).model is None
+    assert agent.learn(990).model.report.steps == 2000

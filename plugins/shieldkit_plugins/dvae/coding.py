@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from shieldkit import Transitions
+from shieldkit import InvalidInput, Transitions
 from shieldkit.spaces import Actions, DiscreteActions, action_set, observation_set
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.fitting.features import observation_features, one_hot, standardised
 
 Space = spaces.Space[Any]
+# A value that lies this many of its element's usual ranges outside that range is refused.
+_WILD = 20
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,9 @@ class Coding:
     Attributes:
         mean, factor: Standardise a state, [n]. The factor is 0 where the log never varies.
         least, most: The range that the log covers, [n].
-        whole: Where the log holds only whole numbers, [n].
-        action_mean, action_factor: Standardise an action's features.
+        whole: Where the log holds only whole numbers, [n]. Predictions are rounded there.
+        action_mean, action_factor: Standardise an action's features, which makes them *controls*.
+        tried: The least and the most of each control in the log, [2, m].
     """
 
     observation_space: Space
@@ -39,6 +42,7 @@ class Coding:
     whole: Array
     action_mean: Array
     action_factor: Array
+    tried: Array
 
     @classmethod
     def of(cls, log: Transitions, rows: Array) -> Coding:
@@ -47,13 +51,28 @@ class Coding:
         before, after = (
             observation_features(space, each) for each in (log.observations, log.next_observations)
         )
-        states = np.concatenate([before, after[np.append(np.diff(log.episodes) > 0, True)]])
+        regular = ~log.terminated | (log.terminated.mean() > 0.5)
+        last = np.append(np.diff(log.episodes) > 0, True)
+        states = np.concatenate([before, after[last & regular]])
+        _require_no_glitch(states, np.append(np.arange(len(log)), np.flatnonzero(last & regular)))
         _, mean, factor = standardised(states)
-        whole = (states == np.rint(states)).all(axis=0)
+        covered = np.concatenate([before[rows], after[rows[regular[rows]]]])
         taken = _features(action_set(log.action_space), log.actions)
-        covered = np.concatenate([before[rows], after[rows]])
-        limits = covered.min(axis=0), covered.max(axis=0)
-        return cls(space, log.action_space, mean, factor, *limits, whole, *standardised(taken)[1:])
+        _, action_mean, action_factor = standardised(taken)
+        action_factor[action_factor == 0] = 1  # so that a choice never taken still shows
+        tried = (taken[rows] - action_mean) * action_factor
+        return cls(
+            space,
+            log.action_space,
+            mean,
+            factor,
+            covered.min(axis=0),
+            covered.max(axis=0),
+            (states == np.rint(states)).all(axis=0),
+            action_mean,
+            action_factor,
+            np.stack([tried.min(axis=0), tried.max(axis=0)]),
+        )
 
     @cached_property
     def actions(self) -> Actions:
@@ -98,11 +117,20 @@ class Coding:
         scaled: Array = (_features(self.actions, actions) - self.action_mean) * self.action_factor
         return scaled
 
+    def beyond_tried(self, controls: Array) -> Array:
+        """Return by how many deviations each action is outside those of the log, [B]."""
+        outside = np.maximum(self.tried[0] - controls, controls - self.tried[1]).max(axis=1)
+        beyond: Array = np.where(outside > 1e-9, outside, 0.0)
+        return np.where(beyond > 0, np.inf, 0.0) if self.discrete else beyond
+
+    @cached_property
+    def discrete(self) -> bool:
+        return isinstance(self.actions, DiscreteActions)
+
     def actions_of(self, controls: Array) -> Array:
         """Return the nearest actions to standardised features."""
         space = self.actions
-        spread = np.where(self.action_factor > 0, self.action_factor, np.inf)
-        features = self.action_mean + controls / spread
+        features = self.action_mean + controls / self.action_factor
         if isinstance(space, DiscreteActions):
             return choices(space, features)
         actions: Array = features.clip(space.low, space.high).reshape(len(controls), *space.shape)
@@ -115,7 +143,7 @@ class Coding:
         return within
 
     def observations(self, states: Array) -> Any:
-        """Return observations in float64 and int64. What was always whole in the log still is."""
+        """Return observations in float64 and int64."""
         if self._vector and not self._any_whole:
             return states
         return _restored(self.observation_space, self._parts(states))
@@ -128,9 +156,10 @@ class Coding:
             if isinstance(leaf, spaces.Discrete):
                 yield part.argmax(axis=1) + int(leaf.start)
                 continue
-            part = np.where(self.whole[columns], np.rint(part), part)
-            if not np.issubdtype(leaf.dtype, np.floating):
-                part = np.nan_to_num(part).astype(np.int64)
+            if np.issubdtype(leaf.dtype, np.floating):
+                part = np.where(self.whole[columns], np.rint(part), part)
+            else:
+                part = np.rint(np.nan_to_num(part)).astype(np.int64)
             yield part.reshape(len(part), *(leaf.shape or ()))
 
     @cached_property
@@ -145,7 +174,9 @@ class Coding:
 
     @cached_property
     def _any_whole(self) -> bool:
-        return bool(self.whole.any())
+        return bool(self.whole.any()) or not np.issubdtype(
+            self.observation_space.dtype, np.floating
+        )
 
     @cached_property
     def _table(self) -> Array | None:
@@ -166,6 +197,18 @@ def choices(space: DiscreteActions, scores: Array) -> Array:
 
 def state_size(space: Space) -> int:
     return sum(map(_width, _leaves(space)))
+
+
+def _require_no_glitch(states: Array, rows: Array) -> None:
+    """One wild reading would stretch every scale, and nothing would look unfamiliar any more."""
+    low, high = np.quantile(states[:: 1 + states.size // 2**22], [0.005, 0.995], axis=0)
+    reach = np.where(high > low, _WILD * (high - low), np.inf)
+    for index, element in np.argwhere((states < low - reach) | (states > high + reach))[:1]:
+        raise InvalidInput(
+            f"element {element} of the observation is {states[index, element]:g} at step "
+            f"{rows[index]} of the log, and nearly always {low[element]:.4g} to {high[element]:.4g}"
+            "; drop such steps if they are glitches, or rescale the element if they are real"
+        )
 
 
 def _features(space: Actions, actions: Array) -> Array:

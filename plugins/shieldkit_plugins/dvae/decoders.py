@@ -21,7 +21,7 @@ from shieldkit_plugins.dvae.coding import Coding
 from shieldkit_plugins.dvae.minimising import Loss, Losses, Minimiser
 from shieldkit_plugins.dvae.network import Network
 from shieldkit_plugins.dvae.steps import Steps
-from shieldkit_plugins.dvae.weights import LAST_REWARD, REWARD, SPREAD, TERMINATION
+from shieldkit_plugins.dvae.weights import LAST_REWARD, LEVELS, REWARD, SPREAD, TERMINATION
 
 #: For the training and the validation steps: standardised states, controls and next states.
 Columns = Sequence[tuple[Tensor, Tensor, Tensor]]
@@ -50,19 +50,33 @@ def fit_outcomes(
         errors = ((states + change - following) / network.weights["change.scale"]).abs().mean(1)
         return network.circumstances(states, controls), (errors + 1e-6).log()
 
+    # A regression would pay a little everywhere, and a learner would find that and sit on it. So a
+    # reward is a choice among levels, and one between two levels is shared out between them.
+    usual = steps[0].rewards[np.isfinite(steps[0].rewards) & ~steps[0].terminated]
+    levels = np.unique(usual if len(usual) else [reward_unit[0]])
+    if len(levels) > LEVELS:
+        levels = np.unique(np.quantile(levels, np.linspace(0, 1, LEVELS)))
+    network.weights["rewards.levels"] = torch.tensor(levels)
     tables = []
     for part, tensors in zip(steps, columns, strict=True):
-        known = np.isfinite(part.rewards)
-        rewards = np.where(known, (part.rewards - reward_unit[0]) / (reward_unit[1] or 1.0), 0.0)
-        facts = (torch.tensor(fact).to(tensors[0]) for fact in (rewards, known, part.terminated))
-        tables.append([*_in_pieces(prepared, *tensors), *facts])
+        known, rewards = np.isfinite(part.rewards), np.nan_to_num(part.rewards)
+        place = np.interp(rewards, levels, np.arange(len(levels)))
+        shares = np.maximum(1 - np.abs(place[:, None] - np.arange(len(levels))), 0)
+        shares *= (known & ~part.terminated)[:, None]
+        last = np.where(known & part.terminated, rewards - reward_unit[0], 0) / (
+            reward_unit[1] or 1
+        )
+        facts = (shares, last, known & part.terminated, part.terminated)
+        tables.append(
+            [*_in_pieces(prepared, *tensors), *(torch.tensor(f).to(tensors[0]) for f in facts)]
+        )
     typical = tables[0][1].mean()
 
     def losses(outputs: Tensor, *targets: Tensor) -> Losses:
-        spread, rewards, known, ended = targets
-        paid = torch.where(ended > 0, outputs[:, LAST_REWARD], outputs[:, REWARD])
+        spread, shares, last, paid_last, ended = targets
         return {
-            "reward": ((paid - rewards).square() * known).mean(),
+            "reward": functional.cross_entropy(outputs[:, REWARD][:, : len(levels)], shares),
+            "last reward": ((outputs[:, LAST_REWARD] - last).square() * paid_last).mean(),
             "ending": functional.binary_cross_entropy_with_logits(outputs[:, TERMINATION], ended),
             "spread": 0.05 * functional.smooth_l1_loss(outputs[:, SPREAD], spread - typical),
         }

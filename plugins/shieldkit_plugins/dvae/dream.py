@@ -145,7 +145,7 @@ class Dream(VectorEnv[Any, Any, Any]):
                 *coding.bounds
             )
             after = coding.states(coding.observations(after))
-            return after, model.doubt(states, forecast), rewards, termination
+            return after, model.doubt(states, controls, forecast), rewards, termination
 
     def _calibrated(self, rate: float) -> float:
         """Return the uncertainty that is unusual both for a real step and for a dreamt one.
@@ -182,7 +182,7 @@ class Dream(VectorEnv[Any, Any, Any]):
     def _observed(self, states: Array) -> Any:
         coding = self.model.coding
         leaves = zip(
-            trees.leaves(coding.observations(states.clip(*coding.space_bounds))),
+            trees.leaves(coding.observations(states)),
             self._dtypes,
             strict=True,
         )
@@ -220,7 +220,7 @@ class Dream(VectorEnv[Any, Any, Any]):
                 coding, log.observation_space, log.action_space, "the model", "starts"
             )
             states = coding.states(log.observations)
-        safe: Array = states[~self._unsafe(states)]
+        safe: Array = self._inside(states[~self._unsafe(states)])
         if not len(safe):
             raise ConfigError("Dream: cost is above 0 at every logged observation; <= 0 is safe")
         return safe

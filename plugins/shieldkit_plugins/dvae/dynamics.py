@@ -91,7 +91,7 @@ class Dynamics:
         return Forecast(self.coding.moved(states, change), disagreement)
 
     def outcomes(self, states: Array, controls: Array) -> Array:
-        """Return the outcome decoder's outputs, [B, 4]."""
+        """Return the outcome decoder's outputs."""
         network, now = self._network, self._standard(states)
         inputs = network.circumstances(now, self._there(controls))
         outputs: Array = tensors.moved(network.readout("outcome", inputs), None)

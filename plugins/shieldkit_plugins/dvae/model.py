@@ -41,6 +41,8 @@ from shieldkit_plugins.fitting.variety import require_variety
 KIND, FORMAT = "dvae", 1
 _VALIDATION_SHARE = 0.1
 _SMALL_STATE = 128
+# A log with fewer episodes than this has them cut into stretches, to be held out.
+_EPISODES, _STRETCH = 8, 125
 # The held-out steps stay with the model, to calibrate whatever is built on it. At most this many.
 _KEPT_STEPS, _KEPT_NUMBERS = 10_000, 2**22
 # Being one deviation outside the log's range adds this many typical disagreements.
@@ -147,7 +149,7 @@ class DVAE:
         return Prediction(
             self.coding.observations(forecast.states),
             *self.outcomes(states, controls),
-            self.doubt(states, forecast),
+            self.doubt(states, controls, forecast),
         )
 
     def uncertainty(self, observations: Any, actions: Any) -> Array:
@@ -156,12 +158,16 @@ class DVAE:
         It is the heads' disagreement, plus a term for leaving the range that the log covers.
         """
         states, controls = self.inputs(observations, actions)
-        return self.doubt(states, self.dynamics.forecast(states, controls))
+        return self.doubt(states, controls, self.dynamics.forecast(states, controls))
 
     def surprise(self, observations: Any, actions: Any, next_observations: Any) -> Array:
         """Return Eq. 12, half the mean squared error, with each element in its usual error, [B]."""
         predicted = self.dynamics.step(*self.inputs(observations, actions))
         return self._surprise(self.coding.states(next_observations) - predicted)
+
+    def untried(self, actions: Array) -> Array:
+        """Return which discrete actions hold a choice that the model was never trained on, [B]."""
+        return np.isinf(self.coding.beyond_tried(self.coding.controls(actions, len(actions))))
 
     def error_margin(
         self, cost: Callable[[Any], Any], horizon: int, backup: Callable[[Any], Any] | None = None
@@ -225,12 +231,18 @@ class DVAE:
         outputs = self.dynamics.outcomes(states, controls)
         mean, deviation = self.reward_unit or (np.nan, np.nan)
         squashed = 0.5 + 0.5 * np.tanh(0.5 * outputs)
-        paid = np.where(outputs[:, TERMINATION] > 0, outputs[:, LAST_REWARD], outputs[:, REWARD])
-        return mean + deviation * paid, squashed[:, TERMINATION], squashed[:, SPREAD]
+        levels = self.dynamics.weights["rewards.levels"]
+        logits = outputs[:, REWARD][:, : len(levels)]
+        odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+        usual = odds @ levels / odds.sum(axis=1) if self.reward_unit else np.nan
+        paid = np.where(
+            outputs[:, TERMINATION] > 0, mean + deviation * outputs[:, LAST_REWARD], usual
+        )
+        return paid, squashed[:, TERMINATION], squashed[:, SPREAD]
 
-    def doubt(self, states: Array, forecast: Forecast) -> Array:
+    def doubt(self, states: Array, controls: Array, forecast: Forecast) -> Array:
         """Return `uncertainty`, given the forecast."""
-        beyond = self.beyond(states).max(axis=1)
+        beyond = self.beyond(states).max(axis=1) + self.coding.beyond_tried(controls)
         doubt: Array = np.sqrt(forecast.disagreement / self._typical) + _BEYOND * beyond
         return doubt
 
@@ -249,7 +261,7 @@ class DVAE:
                 f"model has {len(self.held_out):,}; log more steps, or raise the rate"
             )
         rate = max(false_alarm_rate / _ALIKE, 1 / (len(self.held_out) + 1))
-        return max(conformal_bound(self.held_out_doubts, rate), 1e-300)
+        return min(max(conformal_bound(self.held_out_doubts, rate), 1e-300), 1e300)
 
     @cached_property
     def relevance(self) -> Array:
@@ -263,7 +275,7 @@ class DVAE:
 
     @cached_property
     def held_out_doubts(self) -> Array:
-        return self.doubt(self.held_out.states, self._held_out_forecast)
+        return self.doubt(self.held_out.states, self.held_out.controls, self._held_out_forecast)
 
     @cached_property
     def held_out_surprises(self) -> Array:
@@ -319,8 +331,9 @@ def _split(log: Transitions, seed: int) -> tuple[Array, Array, Array]:
     """Return the rows that train, those that say when to stop, and those that calibrate."""
     most = min(_KEPT_STEPS, max(100, _KEPT_NUMBERS // state_size(log.observation_space)))
     size = min(int(len(log) * HELD_OUT_SHARE), most)
-    # Stretches are long enough for the report's horizons, and many enough to cover the log.
-    stretch = min(len(log) // 20, 125)
+    stretch = min(len(log) // _EPISODES, most // 2)
+    if log.episode_count < _EPISODES:
+        stretch = min(len(log) // 20, _STRETCH)
     rest, held = split_episodes(log.episodes, size, seed, stretch)
     validating = min(int(len(log) * _VALIDATION_SHARE), most)
     train, validation = split_episodes(log.episodes[rest], validating, seed, stretch)

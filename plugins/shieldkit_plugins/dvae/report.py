@@ -1,4 +1,4 @@
-"""How well a DVAE did on the episodes that it did not see."""
+"""How well a DVAE did on the steps that it did not see."""
 
 from __future__ import annotations
 

@@ -91,7 +91,7 @@ class Curiosity(UsesModel, RiskScorer):
     """Negated curiosity: scores α times the error that the model expects of itself (Eq. 12, 13).
 
     Eq. 12 needs the outcome, which is not known yet, so the square of `model.uncertainty` stands
-    in. It is in units of the threshold that 1% of held-out steps exceed.
+    in. It is in units of `Uncertainty`'s default threshold.
     """
 
     def __init__(
@@ -102,7 +102,7 @@ class Curiosity(UsesModel, RiskScorer):
 
     def score(self, observations: Any, actions: Array, costs: Mapping[str, Array]) -> Array:
         relative = self.model.uncertainty(observations, actions) / self._unit
-        scores: Array = self.preset.aversion * np.square(relative)
+        scores: Array = self.preset.aversion * np.square(np.minimum(relative, 1e100))
         return scores
 
 

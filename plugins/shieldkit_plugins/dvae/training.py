@@ -115,8 +115,10 @@ class Training:
             heads = network.heads(network.view(state, embedding), controls[step], memory)
             members = state + network.baseline(state, controls[step]) + network.corrections(heads)
             errors = (members - following[step]) / self._scales[ahead]
+            # With no linear part, every change would look like a jump.
+            sharp = network.shape.direct and not ahead
             error = functional.smooth_l1_loss(
-                errors, torch.zeros_like(errors), reduction="none", beta=1.0 if ahead else _JUMP
+                errors, torch.zeros_like(errors), reduction="none", beta=_JUMP if sharp else 1.0
             )
             terms.append((error.mean(2) * shares[step]).mean())
             if step < history:

@@ -9,6 +9,7 @@ import numpy as np
 from shieldkit import Constraint, Outcome
 from shieldkit.spaces import observation_set
 from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.lookahead.predictive import UNTRIED
 from shieldkit_plugins.dvae.model import DVAE
 from shieldkit_plugins.dvae.plugin import UsesModel
 from shieldkit_plugins.fitting.conformal import conformal_bound
@@ -70,6 +71,8 @@ class Uncertainty(UsesModel, Constraint):
         state, doubt = coding.states(batch), self.model.uncertainty(batch, np.array([action]))[0]
         limit = self._thresholds()[0]
         words = f"the model is {doubt:.3g} times as unsure as usual, and {limit:.3g} is the limit"
+        if self.model.untried(np.array([action]))[0]:
+            return UNTRIED
         if self.state[0, _DRIFTED]:
             words += " since the world drifted"
         beyond = self.model.beyond(state)[0]

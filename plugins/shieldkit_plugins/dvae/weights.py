@@ -21,7 +21,9 @@ _SMALL_SIDE = 8
 #: The small decoders, which are trained once the dynamics are.
 DECODERS = ("outcome", "habit")
 #: What the outcome decoder gives for a step.
-REWARD, LAST_REWARD, TERMINATION, SPREAD = range(4)
+LAST_REWARD, TERMINATION, SPREAD = range(3)
+#: After those come the logits of the reward's levels, of which there are this many.
+REWARD, LEVELS = slice(3, None), 16
 
 
 def shape_of(coding: Coding, encoder: str) -> Shape:
@@ -77,7 +79,7 @@ def initial_weights(
 
     habits = controls if isinstance(coding.actions, DiscreteActions) else 2 * controls
     for name, inputs, outputs in (
-        ("outcome", (2 * direct or embedding) + controls, 4),
+        ("outcome", (2 * direct or embedding) + controls, 3 + LEVELS),
         ("habit", direct or embedding, habits),
     ):
         names, widths = (f"{name}.1", f"{name}.2", name), (inputs, hidden, hidden, outputs)

@@ -5,23 +5,33 @@ from __future__ import annotations
 import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import astuple
 from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 
-from shieldkit import ConfigError, Guard, InvalidInput, Shield, ShieldWarning, Step, Transitions
+from shieldkit import (
+    ConfigError,
+    Decision,
+    Guard,
+    InvalidInput,
+    Shield,
+    ShieldWarning,
+    Step,
+    Transitions,
+)
 from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins import DVAE, Curiosity, RiskDirected, UnseenActions
 from shieldkit_plugins.dvae.model import part_of
 from shieldkit_policies.deep.dqn import DQN
+from shieldkit_policies.deep.drivers import Move
 from shieldkit_policies.deep.off_policy import States
 from shieldkit_policies.dreaming.experience import Experience
 from shieldkit_policies.dreaming.handover import Handover
-from shieldkit_policies.dreaming.mentor import Function, Mentor
+from shieldkit_policies.dreaming.mentor import Adviser, Function, Mentor
 from shieldkit_policies.dreaming.rehearsal import AWAKE, rehearse
 from shieldkit_policies.dreaming.witness import Witness
 from shieldkit_policies.learner import Spaces
@@ -39,7 +49,7 @@ class DreamingDQN(DQN):
 
     Args:
         expert: The controller that runs now: a function of one observation. It is asked at every
-            step, and its action is executed whenever the learned shield allows the agent none.
+            step, and its action, held to the limits, is the learned shield's fallback.
         log: Earlier steps of the expert, or their file. They count toward `observe_steps`.
         cost: The known limits: `cost(observations)` gives [B] or [B, k], and `<= 0` is safe. The
             shield then keeps the model's next observation within them.
@@ -73,7 +83,8 @@ class DreamingDQN(DQN):
         self.shield: Shield | None = None
         self.handover = Handover()
         self._mentor: Mentor | None = None
-        self._limits: Shield | None = None  # what exploration keeps to, before the agent has dreamt
+        self._adviser: Adviser | None = None
+        self._decision: Decision | None = None
         self._knew: list[bool] | None = None
         self._dreamt = False
         super().__init__(env, seed, device, **settings)
@@ -102,8 +113,10 @@ class DreamingDQN(DQN):
     def guarded(self) -> Guard:
         """Return the agent under a learned shield of its own, with the expert as the fallback."""
         mentor = self._consulted()
-        pilot = _Pilot(self._practised, mentor)
-        return mentor.shield(self._require_dream(), self.settings, pilot.fallback).guard(pilot)
+        model = self._require_dream()
+        adviser = Adviser(mentor, model, self.settings)
+        shield = mentor.shield(model, self.settings, adviser)
+        return shield.guard(_Pilot(self._practised, adviser, mentor.reset))
 
     def _require_dream(self) -> DVAE:
         if self.model is None or not self._dreamt:
@@ -134,10 +147,10 @@ class DreamingDQN(DQN):
     def _practise(self, seed: int) -> Iterator[None]:
         self._consulted()
         while True:
-            if len(self._experience) >= self._next_fit():
+            if self._due(between_episodes=True):
                 self._fit()
             for _ in super()._practise(seed):
-                if due := len(self._experience) >= self._next_fit():
+                if due := self._due(bool(self.episodes) and self.episodes[-1].step == self.steps):
                     seed = int(self._random.integers(2**31))
                     if not self._dreamt:  # at once, in case this is the last step asked for
                         self._fit()
@@ -145,13 +158,18 @@ class DreamingDQN(DQN):
                 if due:
                     break
 
-    def _next_fit(self) -> int:
-        """Return the length of the log at which the model is due."""
-        if self.model is not None and self._dreamt:
-            return 2 * self._experience.fitted
-        first = int(_FIRST_LOOK * self.settings.observe_steps)
-        early = self.model is None and self._consulted().cost is not None and first >= 1000
-        return first if early else self.settings.observe_steps
+    def _due(self, between_episodes: bool) -> bool:
+        """Return whether to fit a model now."""
+        steps, fitted, watching = (
+            len(self._experience),
+            self._experience.fitted,
+            self.settings.observe_steps,
+        )
+        if self._dreamt:  # a refit waits a while for the episode to end
+            return steps >= (2 if between_episodes else 2.5) * fitted
+        look = int(_FIRST_LOOK * watching)
+        early = self.model is None and self._consulted().cost is not None and look >= 1000
+        return steps >= watching or (early and steps >= fitted + look)
 
     def _fit(self) -> None:
         settings, log = self.settings, self._experience.take()
@@ -159,9 +177,9 @@ class DreamingDQN(DQN):
         try:
             self.model = DVAE.fit(log, seed, self.device, **settings.model.model_dump())
         except InvalidInput as error:
-            if not self._dreamt:
+            if not self._dreamt and len(log) >= settings.observe_steps:
                 raise
-            warnings.warn(f"DreamingDQN keeps its earlier model: {error}", ShieldWarning, 2)
+            warnings.warn(f"DreamingDQN goes on without a new model: {error}", ShieldWarning, 2)
             return
         if len(log) >= settings.observe_steps:
             if not self._dreamt:
@@ -189,14 +207,13 @@ class DreamingDQN(DQN):
         mentor, model, settings = self._consulted(), self.model, self.settings
         if model is None:
             return
+        self._adviser = Adviser(mentor, model, settings)
         if not self._dreamt:
-            limits = mentor.look_ahead(model, settings)
-            self._limits = Shield(self.observation_space, self.action_space, limits)
             return
         self.optimiser.learning_rate = AWAKE * settings.learning_rate
         if self.shield is not None:
             self.shield.close()
-        self.shield = mentor.shield(model, settings, lambda observation: self._advice)
+        self.shield = mentor.shield(model, settings, self._adviser)
         self._habits = UnseenActions(model, settings.share)
         self._scorers = (
             RiskDirected(model, settings.preset, self.values),
@@ -216,24 +233,32 @@ class DreamingDQN(DQN):
 
     def _explore(self, states: States) -> Array:
         observation, allowed = self._witness.observation, states["mask"][0]
-        advice = self._consulted().advice(observation)
-        self._advice = action = self._actions.parse_one(advice, "the expert's action")
-        self._decided = None
-        if self.shield is None:
+        adviser, self._decision = self._adviser, None
+        advice = (self._consulted().advice if adviser is None else adviser.ask)(observation)
+        action = self._actions.parse_one(advice, "the expert's action")
+        if self.shield is None or adviser is None:
             if self._random.random() < self.settings.explore:
-                if self._limits is not None:
-                    allowed = allowed & self._limits.mask(observation).ravel()
+                if adviser is not None:
+                    allowed = allowed & adviser.limits.mask(observation).ravel()
                 if allowed.any():
                     action = self._actions.listed[self._random.choice(np.flatnonzero(allowed))]
         elif self._random.random() < self.handover.control:
-            self._decided = action = self._drive(self.shield, observation, allowed)
+            self._decision = self._drive(self.shield, observation, allowed)
+            action = self._decision.action
+        elif not allowed[self._actions.index_one(action)]:
+            action = adviser.checked(observation)
         return np.array([action])
 
+    def _count(self, move: Move, restricted: Array | None, running: Array) -> None:
+        if self._decision is not None and self._decision.status:
+            move = move._replace(replaced=np.ones(1, bool))
+        super()._count(move, restricted, running)
+
     def _practised(self, observation: Any) -> Any:
-        """Return the best of the actions that the dream allowed. The others' values are untrained."""
+        """Return the best action that the dream allowed. The others' values are untrained."""
         return self(observation, self._habits.cost_all(self._validator.lift(observation))[0] <= 0)
 
-    def _drive(self, shield: Shield, observation: Any, allowed: Array) -> Any:
+    def _drive(self, shield: Shield, observation: Any, allowed: Array) -> Decision:
         """Return the allowed action of highest utility, where π is 1 for the agent's own choice.
 
         If that is blocked, π goes to a random allowed one. Always taking the second best could
@@ -250,7 +275,7 @@ class DreamingDQN(DQN):
             utility[index] = (1 - self._scorers[0].preset.aversion) * (index == chosen) - risks
             if allowed[wanted]:
                 proposal = actions.listed[utility.argmax()]
-        return shield.filter(observation, proposal, values=utility.reshape(actions.sizes)).action
+        return shield.filter(observation, proposal, values=utility.reshape(actions.sizes))
 
     def _on_reset(self) -> None:
         self._consulted().reset()
@@ -263,7 +288,7 @@ class DreamingDQN(DQN):
             settings = self.settings
             self.handover.count(failed, settings.trial_steps, settings.max_failure_rate)
             # The environment's own shield may have replaced the action, and that is no drift.
-            if self._decided is not None and np.array_equal(self._decided, step.action):
+            if self._decision is not None and np.array_equal(self._decision.action, step.action):
                 done = step.terminated or step.truncated
                 self.shield.observe(step.next_observation, step.reward, done)
 
@@ -296,13 +321,9 @@ class DreamingDQN(DQN):
 class _Pilot:
     """The trained agent, with the expert kept up to date in case it is needed."""
 
-    def __init__(self, agent: Function, mentor: Mentor) -> None:
-        self._agent, self._mentor, self.reset = agent, mentor, mentor.reset
-        self._advice: Any = None
+    def __init__(self, agent: Function, adviser: Adviser, reset: Callable[[], None]) -> None:
+        self._agent, self._adviser, self.reset = agent, adviser, reset
 
     def __call__(self, observation: Any) -> Any:
-        self._advice = self._mentor.advice(observation)
+        self._adviser.ask(observation)
         return self._agent(observation)
-
-    def fallback(self, observation: Any) -> Any:
-        return self._advice

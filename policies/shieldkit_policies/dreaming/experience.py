@@ -53,7 +53,7 @@ class Experience:
     def require_room(self, steps: int) -> None:
         if steps > self._room:
             raise ConfigError(
-                f"observe_steps is {steps:,}, but a model takes {self._room:,} of these observations"
+                f"observe_steps is {steps:,}, but a model takes only {self._room:,} such steps"
             )
 
     def add(self, step: Step) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from shieldkit import ConfigError, Constraint, Problem, Projection, Projector, Shield
 from shieldkit.errors import blame
-from shieldkit.spaces import trees
+from shieldkit.spaces import observation_set, trees
 from shieldkit.spaces.numbers import show
 from shieldkit_plugins import DVAE, BackupRollout, Barrier, Masking, Uncertainty, UnseenActions
 from shieldkit_policies.settings import DreamingSettings
@@ -19,7 +19,7 @@ Function = Callable[[Any], Any]
 
 
 class Deferring(Masking):
-    """Leaves a share of the blocked steps to the fallback, which is the expert.
+    """Leaves a share of the blocked steps to the fallback, which is the expert within the limits.
 
     A safe replacement may only be to wait, in front of something that is waiting too. The expert
     knows the way out.
@@ -77,13 +77,42 @@ class Mentor:
             return [Barrier(model, self.cost, rate=1.0, rounding=0.0)]
         return [BackupRollout(model, self.cost, self.backup, settings.look_ahead, rounding=0.0)]
 
-    def shield(self, model: DVAE, settings: DreamingSettings, fallback: Function) -> Shield:
+    def shield(self, model: DVAE, settings: DreamingSettings, adviser: Adviser) -> Shield:
         constraints = [
             Uncertainty(model, settings.false_alarm_rate),
             UnseenActions(model, settings.share),
-            *self.look_ahead(model, settings),
+            *adviser.limits.constraints,
         ]
         spaces = model.coding.observation_space, model.coding.action_space
-        return Shield(
-            *spaces, constraints, Deferring(settings.defer), fallback=fallback, audit=self.audit
+        projector = Deferring(settings.defer)
+        return Shield(*spaces, constraints, projector, fallback=adviser.checked, audit=self.audit)
+
+
+class Adviser:
+    """The expert's advice for the current step, and that advice held to the known limits.
+
+    The agent may have led to a state that the expert has never had to deal with.
+
+    Attributes:
+        limits: A shield of the limits alone.
+    """
+
+    def __init__(self, mentor: Mentor, model: DVAE, settings: DreamingSettings) -> None:
+        self._mentor, self._advice = mentor, None
+        self._lift = observation_set(model.coding.observation_space).lift
+        spaces = model.coding.observation_space, model.coding.action_space
+        self.limits = Shield(
+            *spaces, mentor.look_ahead(model, settings), fallback=self._last_resort
         )
+
+    def ask(self, observation: Any) -> Any:
+        """Call this at every step, as the expert may have a state to keep up."""
+        self._advice = self._mentor.advice(observation)
+        return self._advice
+
+    def checked(self, observation: Any) -> Any:
+        return self.limits.filter(observation, self._advice).action
+
+    def _last_resort(self, observation: Any) -> Any:
+        backup = self._mentor.backup
+        return self._advice if backup is None else backup(self._lift(observation))[0]

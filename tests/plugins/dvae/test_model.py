@@ -209,3 +209,15 @@ def test_the_fit_command_and_a_config_of_every_plugin(tmp_path, monkeypatch, cap
     env = sk.wrap(gym.make("CartPole-v1"), "shield.toml")
     env.reset(seed=0)
     assert not any(env.step(1)[2] for _ in range(50))
+
+
+def test_a_glitch_is_refused_with_its_place():
+    log = cartpole_log()
+    seen = log.observations.copy()
+    seen[77, 2] = -9999
+    with pytest.raises(sk.InvalidInput, match="element 2 of the observation is -9999 at step 77"):
+        DVAE.fit(sk.Transitions(seen, log.actions, log.next_observations))
+
+
+def test_episodes_are_held_out_whole():
+    assert cartpole_model().held_out.run.max() == 500

@@ -1,3 +1,5 @@
+import functools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -191,3 +193,44 @@ def test_nan_is_never_safe():
 def test_mistakes_are_named(build, words):
     with pytest.raises(sk.ShieldError, match=words):
         build(cartpole_model())
+
+
+@functools.cache
+def wandering_model():
+    """A noisy point on a line, which the log keeps near 0. It never takes the third action."""
+    random, places, pushes = np.random.default_rng(0), [0.0], []
+    for _ in range(2000):
+        pushes.append(int(places[-1] < 0) if random.random() < 0.7 else random.integers(2))
+        places.append(places[-1] + 0.4 * pushes[-1] - 0.2 + random.normal(0, 0.05))
+    seen, three = np.array(places)[:, None], gym.spaces.Discrete(3)
+    return DVAE.fit(sk.Transitions(seen[:-1], pushes, seen[1:], action_space=three), **TINY)
+
+
+def test_the_margin_is_priced_at_the_limit_and_not_where_the_log_lies():
+    line, square = (
+        Barrier(wandering_model(), cost, 1.0).margin
+        for cost in (lambda x: x - 5, lambda x: x**2 - 25)
+    )
+    assert 0.15 < line < 0.3 and square == pytest.approx(10 * line, rel=0.1)
+
+
+@pytest.mark.parametrize("cost", [lambda x: np.where(x > 5, 1, -1), lambda x: np.maximum(x - 5, 0)])
+def test_a_cost_with_no_slope_is_refused(cost):
+    with pytest.raises(sk.ConfigError, match="no room for the model's error"):
+        Barrier(wandering_model(), cost, 1.0)
+
+
+def test_nothing_vouches_for_an_action_that_the_log_lacks():
+    model, wall = wandering_model(), lambda x: x - 5
+    ahead = BackupRollout(model, wall, lambda x: np.zeros(len(x), int), 3)
+    for constraint in (ahead, Barrier(model, wall, 1.0), Uncertainty(model)):
+        shield = shield_of(model, constraint)
+        assert shield.mask(np.zeros(1)).tolist() == [True, True, False]
+        assert "never has this action" in shield.filter([0.0], 2).details[constraint.name]
+
+
+def test_a_state_within_each_range_but_unlike_the_log_is_less_sure():
+    model, log = cartpole_model(), cartpole_log()
+    shuffled = np.random.default_rng(0).permuted(log.observations, axis=0)
+    doubts = [model.uncertainty(o, log.actions).mean() for o in (log.observations, shuffled)]
+    assert doubts[1] > 1.5 * doubts[0]

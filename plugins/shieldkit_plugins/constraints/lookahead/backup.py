@@ -13,7 +13,7 @@ from shieldkit.differences import differentiate
 from shieldkit.spaces import BoxActions, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.constraints.lookahead.predictive import Predictive
+from shieldkit_plugins.constraints.lookahead.predictive import UNTRIED, Predictive
 from shieldkit_plugins.constraints.lookahead.rollouts import Rollouts
 
 MAX_HORIZON = 100_000
@@ -78,7 +78,7 @@ class BackupRollout(Predictive):
                 same = self._rollouts.actions(states[rows]) == actions[rows]
                 rows = rows[same.reshape(len(rows), -1).all(axis=1)]
                 costs[rows] = bare[rows]
-        return costs
+        return self._vouched(costs, actions)
 
     def linearize(self, observations: Any, actions: Array) -> Linearization:
         # The reserve moves in small jumps, which would spoil the default's differences.
@@ -98,6 +98,8 @@ class BackupRollout(Predictive):
 
     def explain(self, observation: Any, action: Any) -> str | None:
         start, actions = self._lifted(observation), np.array([action])
+        if self._untried(actions)[0]:
+            return UNTRIED
         with np.errstate(all="ignore"):
             costs, arrived = self._rollouts.trace(self._model.advance(start, actions.copy()))
             verb, excess = "is violated", costs

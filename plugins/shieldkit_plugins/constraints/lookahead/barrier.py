@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.constraints.lookahead.predictive import Predictive
+from shieldkit_plugins.constraints.lookahead.predictive import UNTRIED, Predictive
 
 _SAMPLES = 256
 
@@ -52,11 +52,13 @@ class Barrier(Predictive):
     def cost(self, observations: Any, actions: Array) -> Array:
         """Return how far each predicted cost is above its ceiling, [B, k]."""
         _, after, ceiling = self._judged(
-            self._model.layout.states(observations, len(actions)), actions
+            self._model.layout.states(observations, len(actions)), actions.copy()
         )
-        return _excess(after, ceiling)
+        return self._vouched(_excess(after, ceiling), actions)
 
     def explain(self, observation: Any, action: Any) -> str:
+        if self._untried(np.array([action]))[0]:
+            return UNTRIED
         now, after, ceiling = self._judged(self._lifted(observation), np.array([action]))
         at = int(_excess(after, ceiling).argmax())
         verb = "is violated" if after[0, at] > 0 else "is neared too fast"

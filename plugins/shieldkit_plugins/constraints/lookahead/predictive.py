@@ -18,6 +18,8 @@ from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.lookahead.model import BadResult, Model
 from shieldkit_plugins.fitting.spaces import require_fitted_spaces
 
+UNTRIED = "the log never has this action, so the model cannot say what it does"
+
 
 class Predictive(Constraint):
     """A constraint that judges actions by the observations that `step` predicts.
@@ -131,6 +133,15 @@ class Predictive(Constraint):
             drawn = [space.sample() for _ in range(count)]
         batch: Any = create_empty_array(space, count)
         return concatenate(space, drawn, batch)
+
+    def _vouched(self, costs: Array, actions: Array) -> Array:
+        """Return the costs, made infinite for actions that a fitted `step` knows nothing of."""
+        costs[self._untried(actions)] = np.inf
+        return costs
+
+    def _untried(self, actions: Array) -> Array:
+        untried = getattr(self._step, "untried", None)
+        return np.zeros(len(actions), bool) if untried is None else np.asarray(untried(actions))
 
     def _lifted(self, observation: Any) -> Array:
         return self._model.layout.states(self._observations.lift(observation), 1)
