@@ -119,6 +119,8 @@ class Allow(_Rule):
         if self.batched:
             return self._cost_lifted(observation, action)
         allowed = self.function(observation, action)
+        if allowed is True:
+            return 0.0
         if type(allowed) not in self._scalars:
             allowed = self._checked(allowed)
             if allowed.size != 1:

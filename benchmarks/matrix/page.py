@@ -48,7 +48,7 @@ def _targets(rows):
         )
         for row in rows
     ]
-    return _table(("Job", "Measured", "Target", "Times", "Verdict"), lines)
+    return _table(("Job", "Measured", "Target", "Detail", "Verdict"), lines)
 
 
 def _components(cells, found):

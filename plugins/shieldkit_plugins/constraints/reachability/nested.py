@@ -34,9 +34,8 @@ class Listing(NamedTuple):
         with _worded():
             states, by_state = _entries([P])
             actions, by_pair = _entries(by_state)
-            outcomes = list(chain.from_iterable(by_pair))
-            if set(map(type, outcomes)) != {tuple}:  # only a tuple cannot be edited later
-                outcomes = list(map(tuple, outcomes))
+            # Only a tuple cannot be edited later. One that is a tuple already is not copied.
+            outcomes = list(map(tuple, chain.from_iterable(by_pair)))
             return cls(states, list(map(len, by_state)), actions, list(map(len, by_pair)), outcomes)
 
     def columns(self) -> tuple[Array, Array, Array, Array, Array, Array]:
