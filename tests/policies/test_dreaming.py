@@ -1,6 +1,7 @@
 import copy
 import functools
 import json
+import shutil
 from pathlib import Path
 
 import gymnasium as gym
@@ -12,6 +13,7 @@ from shieldkit.rollout import rollout
 from shieldkit_policies import DreamingDQN, curves, load_agent
 from shieldkit_policies.dreaming.handover import Handover
 from shieldkit_policies.dreaming.witness import Witness
+from shieldkit_policies.run_folder import RunFolder
 from tests.plugins.dvae.plants import Courier, deliver, off_the_line
 
 pytestmark = pytest.mark.filterwarnings("ignore::shieldkit.errors.ShieldWarning")
@@ -172,3 +174,17 @@ def test_a_log_with_no_variety_only_delays_the_first_look():
     with pytest.warns(sk.ShieldWarning, match="goes on without"):
         assert agent.learn(10).model is None
     assert agent.learn(990).model.report.steps == 2000
+
+
+def test_a_run_stored_in_format_1_goes_on(tmp_path, capsys):
+    fixtures, folder = Path(__file__).parents[1] / "fixtures", tmp_path / "run" / "seed-0"
+    folder.mkdir(parents=True)
+    shutil.copy(fixtures / "train-1.toml", tmp_path / "train.toml")
+    shutil.copy(fixtures / "dreaming-checkpoint-1.safetensors", folder / "checkpoint.safetensors")
+    shutil.copy(fixtures / "metrics-1.jsonl", folder / "metrics.jsonl")
+    earlier = RunFolder(tmp_path / "run", 0).episodes()
+    assert (
+        main(["train", "--config", str(tmp_path / "train.toml"), "--steps", "420", "--resume"]) == 0
+    )
+    agent = load_agent(folder / "checkpoint.safetensors")
+    assert agent.steps == 420 and agent.episodes[: len(earlier)] == earlier and len(earlier) > 3

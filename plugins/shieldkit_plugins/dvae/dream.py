@@ -201,7 +201,7 @@ class Dream(VectorEnv[Any, Any, Any]):
         if self._cost is None:
             return np.zeros(len(states), bool)
         observations = self.model.coding.observations(states.copy())
-        unsafe: Array = ~(asked_columns("cost", self._cost, len(states), observations) <= 0).all(1)
+        unsafe: Array = ~(asked_columns("cost", self._cost, len(states), observations).max(1) <= 0)
         return unsafe
 
     def _rewards(self, before: Array, actions: Array, after: Array) -> Array:

@@ -63,7 +63,7 @@ def error_margin(
             # Once the plain rollout is unsafe its action is blocked anyway, and it may diverge.
             live &= (expected <= 0).all(axis=1)
     rate = max(MISS_RATE, 1 / (size + 1))
-    margin = WIDENING * np.array([conformal_bound(column, rate) for column in rise.T])
+    margin: Array = WIDENING * np.array([conformal_bound(column, rate) for column in rise.T])
     _require_room(margin, logged)
     # A margin of exactly 0 would claim that the model is exact in every element.
     return np.maximum(margin, 1e-12)

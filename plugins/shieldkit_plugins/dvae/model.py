@@ -11,18 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shieldkit import ConfigError, InvalidInput, Transitions
+from shieldkit import InvalidInput, Transitions
 from shieldkit.audit.encoding import describe_space
 from shieldkit.model_files import load_model, reading, save_model
 from shieldkit.options import validate
-from shieldkit.spaces import DiscreteActions, action_set
-from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit.transitions.layout import space_from
 from shieldkit_plugins.dvae import margins
-from shieldkit_plugins.dvae import settings as limits
-from shieldkit_plugins.dvae.coding import Coding, state_size
+from shieldkit_plugins.dvae.coding import Coding
 from shieldkit_plugins.dvae.dynamics import Dynamics, Forecast
+from shieldkit_plugins.dvae.logs import require_fittable, split_log
 from shieldkit_plugins.dvae.report import Report, dream_errors
 from shieldkit_plugins.dvae.settings import DVAESettings
 from shieldkit_plugins.dvae.steps import Steps
@@ -34,19 +32,16 @@ from shieldkit_plugins.dvae.weights import (
     TERMINATION,
     shape_of,
 )
-from shieldkit_plugins.fitting.conformal import HELD_OUT_SHARE, conformal_bound, scores_needed
-from shieldkit_plugins.fitting.split import split_episodes
+from shieldkit_plugins.fitting.conformal import conformal_bound, scores_needed
 from shieldkit_plugins.fitting.variety import require_variety
 
 KIND, FORMAT = "dvae", 1
-_VALIDATION_SHARE = 0.1
+# Up to this many elements, training is no quicker on several threads.
 _SMALL_STATE = 128
-# A log with fewer episodes than this has them cut into stretches, to be held out.
-_EPISODES, _STRETCH = 8, 125
-# The held-out steps stay with the model, to calibrate whatever is built on it. At most this many.
-_KEPT_STEPS, _KEPT_NUMBERS = 10_000, 2**22
 # Being one deviation outside the log's range adds this many typical disagreements.
 _BEYOND = 10.0
+# However exact the model is, an error of this share of a step's change is no surprise.
+_NEGLIGIBLE = 0.01
 # Neighbouring steps are alike, so held-out ones say less than their number suggests of new
 # episodes. Thresholds are set at this much less than the rate that is asked for.
 _ALIKE = 4
@@ -100,14 +95,14 @@ class DVAE:
     ) -> DVAE:
         """Fit a model to a log whose actions vary. `settings` are those of `DVAESettings`."""
         options = validate(DVAESettings, settings, Path.cwd(), "DVAE.fit: ")
-        _require_fit(log, seed)
+        require_fittable(log, seed)
         from shieldkit_plugins.dvae.training import Training  # loads torch
         from shieldkit_plugins.fitting.descent import one_thread
         from shieldkit_plugins.fitting.ensemble import torch_device
 
         place = torch_device(device)
         require_variety(log, seed, place)
-        parts = _split(log, seed)
+        parts = split_log(log, seed)
         coding = Coding.of(log, np.concatenate(parts[:2]))
         shape = shape_of(coding, options.encoder)
         train, validation, held = (Steps.of(log, coding, rows) for rows in parts)
@@ -206,8 +201,8 @@ class DVAE:
     def from_contents(
         cls, arrays: dict[str, Array], metadata: dict[str, Any], device: Any = "cpu"
     ) -> DVAE:
-        spaces = (space_from(metadata[name]) for name in ("observation_space", "action_space"))
-        coding = Coding(*spaces, **part_of(arrays, "coding"))
+        spaces: dict[str, Any] = {k: space_from(v) for k, v in metadata.items() if "_space" in k}
+        coding = Coding(**spaces | part_of(arrays, "coding"))
         settings, unit = DVAESettings(**metadata["settings"]), metadata["reward_unit"]
         return cls(
             _dynamics(coding, part_of(arrays, "weights"), settings, device),
@@ -269,8 +264,8 @@ class DVAE:
         weights, size = self.dynamics.weights, len(self.coding.mean)
         if "linear.weight" not in weights:
             return np.ones(size, bool)
-        outcome, habit = (weights[f"{name}.1.weight"].any(axis=1) for name in DECODERS)
-        relevance: Array = outcome[: 2 * size].reshape(2, size).any(axis=0) | habit
+        outcome, habit = (np.abs(weights[f"{name}.1.weight"]).sum(axis=1) for name in DECODERS)
+        relevance: Array = outcome[:size] + outcome[size : 2 * size] + habit > 0
         return relevance
 
     @cached_property
@@ -302,8 +297,9 @@ class DVAE:
 
     @cached_property
     def _usual_error(self) -> Array:
-        errors = np.sqrt(np.square(self.held_out_errors).mean(axis=0))
-        usual: Array = np.maximum(errors, 1e-4 * self._reach)
+        changes = _NEGLIGIBLE * (self.held_out.following - self.held_out.states)
+        sizes = np.sqrt(np.square([self.held_out_errors, changes]).mean(axis=1))
+        usual: Array = np.maximum(sizes.max(axis=0), 1e-4 * self._reach)
         return usual
 
     def _surprise(self, errors: Array) -> Array:
@@ -325,35 +321,3 @@ def _dynamics(
     from shieldkit_plugins.fitting.ensemble import torch_device  # loads torch
 
     return Dynamics(coding, weights, shape, torch_device(device))
-
-
-def _split(log: Transitions, seed: int) -> tuple[Array, Array, Array]:
-    """Return the rows that train, those that say when to stop, and those that calibrate."""
-    most = min(_KEPT_STEPS, max(100, _KEPT_NUMBERS // state_size(log.observation_space)))
-    size = min(int(len(log) * HELD_OUT_SHARE), most)
-    stretch = min(len(log) // _EPISODES, most // 2)
-    if log.episode_count < _EPISODES:
-        stretch = min(len(log) // 20, _STRETCH)
-    rest, held = split_episodes(log.episodes, size, seed, stretch)
-    validating = min(int(len(log) * _VALIDATION_SHARE), most)
-    train, validation = split_episodes(log.episodes[rest], validating, seed, stretch)
-    return rest[train], rest[validation], held
-
-
-def _require_fit(log: Any, seed: Any) -> None:
-    if not isinstance(log, Transitions):
-        raise InvalidInput(f"DVAE.fit needs sk.Transitions, as from sk.record; got {show(log)}")
-    if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
-        raise ConfigError(f"DVAE.fit: seed must be a whole number, 0 or more; got {show(seed)}")
-    if len(log) < limits.MIN_STEPS:
-        raise InvalidInput(f"a DVAE needs {limits.MIN_STEPS} steps or more; this is {log}")
-    size, actions = state_size(log.observation_space), action_set(log.action_space)
-    if size > limits.MAX_STATE or size * len(log) > limits.MAX_NUMBERS:
-        raise InvalidInput(
-            f"a DVAE takes up to {limits.MAX_STATE:,} numbers an observation, and "
-            f"{limits.MAX_NUMBERS:,} a log; this has {size:,} in each of {len(log):,} steps"
-        )
-    if isinstance(actions, DiscreteActions) and sum(actions.sizes) > limits.MAX_CHOICES:
-        raise InvalidInput(
-            f"a DVAE takes up to {limits.MAX_CHOICES:,} discrete choices; {actions.space} has more"
-        )

@@ -43,6 +43,10 @@ class OffPolicyLearner(Learner[S]):
         updates: The gradient steps so far.
     """
 
+    network: Network
+    target: Network
+    optimiser: Adam
+
     def update(self) -> None:
         """Take one gradient step on a batch from the replay."""
         settings = self.settings

@@ -33,7 +33,10 @@ class Experience:
     def __init__(
         self, observation_space: gym.Space[Any], action_space: gym.Space[Any], log: Any
     ) -> None:
-        self._spaces = {"observation_space": observation_space, "action_space": action_space}
+        self._spaces: dict[str, Any] = {
+            "observation_space": observation_space,
+            "action_space": action_space,
+        }
         self._room = min(MAX_STEPS, MAX_NUMBERS // state_size(observation_space))
         self._fresh: list[Step] = []
         self._log: Transitions | None = None
@@ -77,7 +80,7 @@ class Experience:
     def restore(self, arrays: dict[str, Array]) -> None:
         self.fitted = int(arrays["fitted"])
         if "actions.0" in arrays:
-            fields = {key: arrays[f"{key}.0"] for key in FIELDS}
+            fields: dict[str, Any] = {key: arrays[f"{key}.0"] for key in FIELDS}
             for key in ("observations", "next_observations"):
                 leaves = (arrays[f"{key}.{index}"] for index in itertools.count())
                 fields[key] = from_leaves(self._spaces["observation_space"], leaves)
