@@ -50,26 +50,11 @@ def fit_outcomes(
         errors = ((states + change - following) / network.weights["change.scale"]).abs().mean(1)
         return network.circumstances(states, controls), (errors + 1e-6).log()
 
-    # A regression would pay a little everywhere, and a learner would find that and sit on it. So a
-    # reward is a choice among levels, and one between two levels is shared out between them.
-    usual = steps[0].rewards[np.isfinite(steps[0].rewards) & ~steps[0].terminated]
-    levels = np.unique(usual if len(usual) else [reward_unit[0]])
-    if len(levels) > LEVELS:
-        levels = np.unique(np.quantile(levels, np.linspace(0, 1, LEVELS)))
+    levels, tables = _reward_levels(steps[0], reward_unit[0]), []
     network.weights["rewards.levels"] = torch.tensor(levels)
-    tables = []
     for part, tensors in zip(steps, columns, strict=True):
-        known, rewards = np.isfinite(part.rewards), np.nan_to_num(part.rewards)
-        place = np.interp(rewards, levels, np.arange(len(levels)))
-        shares = np.maximum(1 - np.abs(place[:, None] - np.arange(len(levels))), 0)
-        shares *= (known & ~part.terminated)[:, None]
-        last = np.where(known & part.terminated, rewards - reward_unit[0], 0) / (
-            reward_unit[1] or 1
-        )
-        facts = (shares, last, known & part.terminated, part.terminated)
-        tables.append(
-            [*_in_pieces(prepared, *tensors), *(torch.tensor(f).to(tensors[0]) for f in facts)]
-        )
+        facts = (torch.tensor(f).to(tensors[0]) for f in _outcomes(part, levels, *reward_unit))
+        tables.append([*_in_pieces(prepared, *tensors), *facts])
     typical = tables[0][1].mean()
 
     def losses(outputs: Tensor, *targets: Tensor) -> Losses:
@@ -87,6 +72,29 @@ def fit_outcomes(
     if favoured is not None:
         favoured = torch.cat([favoured, favoured + len(heeded)])
     _fit(network, minimiser, "outcome", tables, losses, favoured)
+
+
+def _reward_levels(steps: Steps, mean: float) -> Array:
+    """Return the values that a predicted reward is a mix of.
+
+    A regression would pay a little everywhere, and a learner would find that and sit on it.
+    """
+    usual = steps.rewards[np.isfinite(steps.rewards) & ~steps.terminated]
+    levels = np.unique(usual if len(usual) else [mean])
+    if len(levels) > LEVELS:
+        levels = np.unique(np.quantile(levels, np.linspace(0, 1, LEVELS)))
+    return levels
+
+
+def _outcomes(steps: Steps, levels: Array, mean: float, deviation: float) -> list[Array]:
+    """Return each reward's shares of the levels, an ending's reward, where that is, and endings."""
+    known, rewards = np.isfinite(steps.rewards), np.nan_to_num(steps.rewards)
+    place = np.interp(rewards, levels, np.arange(len(levels)))
+    shares = np.maximum(1 - np.abs(place[:, None] - np.arange(len(levels))), 0)
+    shares *= (known & ~steps.terminated)[:, None]
+    paid_last = known & steps.terminated
+    last = np.where(paid_last, rewards - mean, 0) / (deviation or 1)
+    return [shares, last, paid_last, steps.terminated]
 
 
 def fit_habits(network: Network, minimiser: Minimiser, coding: Coding, columns: Columns) -> None:

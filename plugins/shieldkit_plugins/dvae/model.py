@@ -201,8 +201,9 @@ class DVAE:
     def from_contents(
         cls, arrays: dict[str, Array], metadata: dict[str, Any], device: Any = "cpu"
     ) -> DVAE:
-        spaces: dict[str, Any] = {k: space_from(v) for k, v in metadata.items() if "_space" in k}
-        coding = Coding(**spaces | part_of(arrays, "coding"))
+        given: dict[str, Any] = {k: space_from(v) for k, v in metadata.items() if "_space" in k}
+        given |= part_of(arrays, "coding")
+        coding = Coding(**given)
         settings, unit = DVAESettings(**metadata["settings"]), metadata["reward_unit"]
         return cls(
             _dynamics(coding, part_of(arrays, "weights"), settings, device),

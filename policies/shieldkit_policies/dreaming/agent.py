@@ -145,7 +145,8 @@ class DreamingDQN(DQN):
         super()._connect(self._witness)
 
     def _practise(self, seed: int) -> Iterator[None]:
-        self._consulted()
+        if self._adviser is None:
+            self._raise_shield()  # raises again, if the user's functions failed it before
         while True:
             if self._due(between_episodes=True):
                 self._fit()
@@ -160,11 +161,8 @@ class DreamingDQN(DQN):
 
     def _due(self, between_episodes: bool) -> bool:
         """Return whether to fit a model now."""
-        steps, fitted, watching = (
-            len(self._experience),
-            self._experience.fitted,
-            self.settings.observe_steps,
-        )
+        steps, fitted = len(self._experience), self._experience.fitted
+        watching = self.settings.observe_steps
         if self._dreamt:  # a refit waits a while for the episode to end
             return steps >= (2 if between_episodes else 2.5) * fitted
         look = int(_FIRST_LOOK * watching)
@@ -195,11 +193,8 @@ class DreamingDQN(DQN):
         space = self.observation_space
         if isinstance(space, gym.spaces.Box) and len(space.shape) == 1:
             shift, gain = np.zeros(space.shape), np.ones(space.shape)
-            if self.model is not None:
-                shift, gain = (
-                    self.model.coding.mean,
-                    self.model.coding.factor * self.model.relevance,
-                )
+            if (model := self.model) is not None:
+                shift, gain = model.coding.mean, model.coding.factor * model.relevance
             for network in (self.network, self.target):
                 network.rescale(shift, gain)
 
