@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 
 import shieldkit as sk
@@ -37,8 +38,10 @@ def dawdle(observation):
 
 
 def score(controller):
-    steps = list(rollout(Courier(), controller, 500, 99))
-    return sum(step.reward > 0 for step in steps), sum(step.terminated for step in steps)
+    """Return the median steps that a delivery takes, and the crashes."""
+    steps = list(rollout(Courier(), controller, 1000, 99))
+    paid = np.flatnonzero([step.reward > 0 for step in steps])
+    return np.median(np.diff(paid)), sum(step.terminated for step in steps)
 
 
 @functools.cache
@@ -49,10 +52,12 @@ def trained():
         env,
         expert=dawdle,
         cost=off_the_line,
-        model={"updates": 150, "hidden": 32, "embedding": 4, "members": 2, "history": 1},
+        model={"updates": 200, "hidden": 32, "embedding": 4, "members": 2, "history": 1},
         **{"observe_steps": 5000, "explore": 0.5, "dream_steps": 16_000, "trial_steps": 100},
         hidden=[32, 32],
         learning_rate=0.003,
+        discount=0.9,
+        target_every=25,
     )
     return agent, [agent.learn(steps) and env.crashes for steps in (1000, 4000, 400)]
 
@@ -61,8 +66,8 @@ def test_it_outdoes_its_expert_and_crashes_only_before_its_first_model():
     agent, crashes = trained()
     assert crashes[0] > 5 and crashes == [agent.violations] * 3
     assert agent.steps == 5400 and agent.handover.control == 1
-    deliveries, crashed = score(agent.guarded())
-    assert crashed == 0 and deliveries > 1.2 * score(dawdle)[0]
+    pace, crashed = score(agent.guarded())
+    assert crashed == 0 and pace < 0.8 * score(dawdle)[0]
 
 
 def test_a_loaded_agent_acts_alike_and_insists_on_its_limits(tmp_path):

@@ -171,7 +171,7 @@ def test_the_wrappers_violation_function_counts():
         (lambda: ContinuousQLearning(RescaleAction(ball(), *np.float32([0, 1]))), "apply it first"),
         (lambda: ContinuousQLearning(SyncVectorEnv([ball])), "one shield for all"),
         (lambda: ContinuousQLearning(ball(penalty=1)), "penalty=0"),
-        (lambda: ContinuousQLearning(sk.wrap(ball(), [Halfspaces([1, 0], 0)])), "wraps another"),
+        (lambda: ContinuousQLearning(sk.wrap(ball(), [Halfspaces([1, 0], 0)])), "has a shield"),
         (lambda: QLearning(guarded(guarded(Levers()), shadow=True)), "wraps another"),
         (lambda: DQN(guarded(SyncVectorEnv([cliff]), shadow=True)), "wraps another"),
         (lambda: DQN(SyncVectorEnv([lambda: mirrored(cliff())])), "apply it first"),

@@ -130,9 +130,11 @@ def test_unseen_actions_are_blocked_where_they_were_never_taken():
 
 
 def test_an_unseen_box_action_moves_toward_the_habit():
-    model, observation = ball_model(), np.array([0.4, 0.4, 0, 0], np.float32)
-    decision = shield_of(model, UnseenActions(model)).filter(observation, [1.0, 1.0])
-    assert decision.status == sk.Status.CORRECTED and (decision.action < 0.5).all()
+    model, observation = ball_model(), plants.ball_log().observations[50]
+    shield = shield_of(model, UnseenActions(model, share=0.5))
+    decision = shield.filter(observation, [1.0, 1.0])
+    assert decision.status == sk.Status.CORRECTED and (decision.action < 0.9).all()
+    assert shield.filter(observation, plants.follow(observation)).status == sk.Status.PASSED
 
 
 def test_risk_is_the_papers_formula_with_the_signs_that_avoid_danger():
