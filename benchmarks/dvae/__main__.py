@@ -21,11 +21,13 @@ REPEATED = {
     "warehouse-11": ("balanced", "dqn"),
     "warehouse-21": ("balanced", "dqn"),
 }
+SLOW = (*ATARI, "warehouse-41")
 
 
 def methods(name):
     alone = ["alone"] if name in ("cartpole", "warehouse-11") else []
-    return [*alone, "balanced", "cautious", "bold", *learning.BASELINES]
+    presets = [] if name in SLOW else ["cautious", "bold"]
+    return [*alone, "balanced", *presets, *learning.BASELINES]
 
 
 def trained(name, method, seeds):
@@ -48,7 +50,7 @@ def main():
     elif options.experiment == "errors":
         fits = {
             name: [
-                learning.fit(name, seed) for seed in options.seeds[: 1 if name in ATARI else None]
+                learning.fit(name, seed) for seed in options.seeds[: 1 if name in SLOW else None]
             ]
             for name in options.tasks
         }

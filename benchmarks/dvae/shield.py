@@ -76,10 +76,14 @@ def shield(seed):
         env = sk.wrap(bare, [ahead], fallback=balance)
         figures[name] = falls(env, policy, seed) | {"changed": env.shield.stats.intervention_rate}
 
+    return figures | sureness(model, log, seed)
+
+
+def sureness(model, log, seed):
     sure = sk.Shield(log.observation_space, log.action_space, [Uncertainty(model)], fallback=0)
     fresh = sk.record(gym.make("CartPole-v1"), balance, 20_000, 1000 + seed, explore=0.3)
     random = np.random.default_rng(seed)
-    return figures | {
+    return {
         "false alarms": blocked(sure, fresh.observations, fresh.actions),
         "far flagged": blocked(sure, far_outside(log, random), random.integers(2, size=2000)),
         "drift noticed after": steps_to_notice(model, seed, 3.0, 1000),

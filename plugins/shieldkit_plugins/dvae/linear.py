@@ -16,6 +16,7 @@ _REGULAR = 0.8
 _QUANTILE_ROWS = 1000
 # A bound counts as reached if this many predictions pass it by this many deviations.
 _FEW, _CLEARLY, _NEARLY = 2, 0.05, 0.95
+_UNEXPLAINED, _STEEPEST = 0.01, 2.0
 
 
 def least_squares(inputs: Array, targets: Array, robust: bool = False) -> Array:
@@ -52,12 +53,20 @@ def fit_linear(
     passed, stopped = np.abs(excess) > _CLEARLY, np.isclose(following, predicted.clip(low, high))
     # Only an element that nearly always stops at its bound is saturating, and not just jumping.
     reached = (passed & stopped).sum(axis=0) >= np.maximum(_FEW, _NEARLY * passed.sum(axis=0))
-    if reached.any():
-        rows = (stopped | ~passed)[:, reached].all(axis=1)
-        effects = np.zeros((len(low), len(low)))
-        if rows.any():
-            effects[reached] = least_squares(
-                excess[rows][:, reached], (following - predicted)[rows]
-            )
+    effects, residuals = np.zeros((len(low), len(low))), following - predicted
+    for element in np.flatnonzero(reached):
+        rows = passed[:, element] & stopped[:, element]
+        effects[element] = _plain_effects(excess[rows, element], residuals[rows])
+    if effects.any():
         fitted |= {"saturation.weight": effects, "saturation.bounds": np.stack([low, high])}
     return fitted
+
+
+def _plain_effects(cause: Array, residuals: Array) -> Array:
+    """Return the slopes that all but explain a residual. From so few rows, any other is chance."""
+    slopes: Array = cause @ residuals / (cause @ cause)
+    left = np.square(residuals - np.outer(cause, slopes)).sum(axis=0)
+    plain = (left <= _UNEXPLAINED * np.square(residuals).sum(axis=0)) & (
+        np.abs(slopes) <= _STEEPEST
+    )
+    return np.where(plain, slopes, 0.0)

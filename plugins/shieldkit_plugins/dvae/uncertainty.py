@@ -19,6 +19,8 @@ _SURPRISING = 2.0
 # Evidence of drift rises by 1 with each surprising step, and falls by `_FADING` with any other.
 _FADING, _ALARM, _MOST_EVIDENCE = 0.25, 5.0, 10.0
 _EVIDENCE, _DRIFTED = range(2)
+# A state this share of the whole log's range outside that range is always blocked.
+_FAR = 0.25
 
 
 class Uncertainty(UsesModel, Constraint):
@@ -39,10 +41,18 @@ class Uncertainty(UsesModel, Constraint):
         self.false_alarm_rate = false_alarm_rate
         self.threshold = model.threshold(false_alarm_rate)
         self.cautious_threshold = min(self.threshold, conformal_bound(model.held_out_doubts, 0.5))
+        coding, held = model.coding, model.held_out.states
+        low, high = np.minimum(coding.least, held.min(0)), np.maximum(coding.most, held.max(0))
+        self._covered = (low + high) / 2, np.where(high > low, (0.5 + _FAR) * (high - low), np.inf)
         self._surprising = _SURPRISING**2 * float(np.quantile(model.held_out_surprises, 0.99))
 
     def cost(self, observations: Any, actions: Array) -> Array:
-        costs: Array = self.model.uncertainty(observations, actions) / self._thresholds() - 1
+        model, (middle, reach) = self.model, self._covered
+        states, controls = model.inputs(observations, actions)
+        doubts = model.doubt(states, controls, model.dynamics.forecast(states, controls))
+        # One odd held-out episode can raise the threshold a long way, but not this far.
+        far = (np.abs(states - middle) / reach).max(axis=1)
+        costs: Array = np.maximum(doubts / self._thresholds(), np.where(far > 1, far, 0.0)) - 1
         return costs
 
     def initial_state(self) -> Array:
