@@ -15,7 +15,7 @@ from examples import cartpole
 from shieldkit.cli.main import main
 from shieldkit_plugins import DVAE
 from shieldkit_plugins.dvae.dynamics import Dynamics
-from shieldkit_plugins.dvae.linear import least_squares
+from shieldkit_plugins.dvae.linear import fit_linear, least_squares
 from shieldkit_plugins.dvae.weights import shape_of
 from tests.plugins.dvae import plants
 from tests.plugins.dvae.plants import TINY, cartpole_log, cartpole_model
@@ -221,3 +221,15 @@ def test_a_glitch_is_refused_with_its_place():
 
 def test_episodes_are_held_out_whole():
     assert cartpole_model().held_out.run.max() == 500
+
+
+def test_a_bound_that_is_seldom_passed_has_no_effect_on_noise():
+    """Element 0 saturates, and moves element 1 by what it is after that. The rest is noise."""
+    random = np.random.default_rng(0)
+    states, pushes = random.uniform(-1, 1, (2000, 40)), random.uniform(-0.2, 0.2, (2000, 1))
+    following = random.uniform(-1, 1, states.shape)
+    following[:, 0] = np.clip(states[:, 0] + pushes[:, 0], -1, 1)
+    following[:, 1] = states[:, 1] + 0.5 * following[:, 0]
+    limit = np.where(np.arange(40) == 0, 1, np.inf)
+    effects = fit_linear(states, pushes, following, -limit, limit)["saturation.weight"]
+    assert effects[0, :2] == pytest.approx([-1, -0.5], abs=0.01) and np.count_nonzero(effects) == 2
