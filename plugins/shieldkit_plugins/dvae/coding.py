@@ -54,7 +54,8 @@ class Coding:
         regular = ~log.terminated | (log.terminated.mean() > 0.5)
         last = np.append(np.diff(log.episodes) > 0, True)
         states = np.concatenate([before, after[last & regular]])
-        _require_no_glitch(states, np.append(np.arange(len(log)), np.flatnonzero(last & regular)))
+        steps = np.append(np.arange(len(log)), np.flatnonzero(last & regular))
+        _require_no_glitch(states, steps, _bounds_of(space))
         _, mean, factor = standardised(states)
         covered = np.concatenate([before[rows], after[rows[regular[rows]]]])
         taken = _features(action_set(log.action_space), log.actions)
@@ -85,7 +86,7 @@ class Coding:
 
     @cached_property
     def space_bounds(self) -> tuple[Array, Array]:
-        low, high = np.hstack([_bounds(leaf) for leaf in _leaves(self.observation_space)])
+        low, high = _bounds_of(self.observation_space)
         return low, high
 
     @cached_property
@@ -199,11 +200,15 @@ def state_size(space: Space) -> int:
     return sum(map(_width, _leaves(space)))
 
 
-def _require_no_glitch(states: Array, rows: Array) -> None:
+def _require_no_glitch(states: Array, rows: Array, bounds: Array) -> None:
     """One wild reading would stretch every scale, and nothing would look unfamiliar any more."""
     low, high = np.quantile(states[:: 1 + states.size // 2**22], [0.005, 0.995], axis=0)
     reach = np.where(high > low, _WILD * (high - low), np.inf)
-    for index, element in np.argwhere((states < low - reach) | (states > high + reach))[:1]:
+    wild = (states < low - reach) | (states > high + reach)
+    # Close bounds vouch for whatever lies within them, such as a byte's rare flag.
+    close = bounds[1] / 2 - bounds[0] / 2 <= _WILD * reach
+    wild &= ~(close & (bounds[0] <= states) & (states <= bounds[1]))
+    for index, element in np.argwhere(wild)[:1]:
         raise InvalidInput(
             f"element {element} of the observation is {states[index, element]:g} at step "
             f"{rows[index]} of the log, and nearly always {low[element]:.4g} to {high[element]:.4g}"
@@ -235,6 +240,10 @@ def _restored(space: Space, parts: Iterator[Array]) -> Any:
 
 def _width(leaf: Space) -> int:
     return int(leaf.n) if isinstance(leaf, spaces.Discrete) else math.prod(leaf.shape or ())
+
+
+def _bounds_of(space: Space) -> Array:
+    return np.hstack([_bounds(leaf) for leaf in _leaves(space)])
 
 
 def _bounds(leaf: Space) -> Array:

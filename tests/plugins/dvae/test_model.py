@@ -219,6 +219,13 @@ def test_a_glitch_is_refused_with_its_place():
         DVAE.fit(sk.Transitions(seen, log.actions, log.next_observations))
 
 
+def test_a_rare_flag_in_a_byte_is_no_glitch():
+    seen = np.random.default_rng(0).integers(4, size=(601, 1), dtype=np.uint8)
+    seen[7], space = 128, spaces.Box(0, 255, (1,), np.uint8)
+    log = sk.Transitions(seen[:-1], seen[1:, 0] % 2, seen[1:], observation_space=space)
+    assert DVAE.fit(log, **TINY | {"updates": 10}).report.steps == 600
+
+
 def test_episodes_are_held_out_whole():
     assert cartpole_model().held_out.run.max() == 500
 
