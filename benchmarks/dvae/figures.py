@@ -59,7 +59,7 @@ def errors(fits):
         steps = [h for h in (1, *HORIZONS) if errors_at(each, h, "model")]
         for kind, label in (("model", "DVAE"), ("unchanged", "no change"), ("linear", "linear")):
             axes.plot(steps, [np.mean(errors_at(each, h, kind)) for h in steps], ".-", label=label)
-        axes.set_ylim(0, min(axes.get_ylim()[1], 3))
+        axes.set_ylim(0, min(axes.get_ylim()[1], 2.5))
     save(figure, 9, "steps dreamt", "error, in standard deviations")
 
 

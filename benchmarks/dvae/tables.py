@@ -55,10 +55,14 @@ def errors_at(fits, steps, kind):
     return [error[kind] for fit in fits for error in fit["errors"] if error["steps"] == steps]
 
 
+def _short(error):
+    return "diverges" if error > 100 else f"{error:.0f}" if error >= 10 else f"{error:#.2g}"
+
+
 def errors(fits):
     def cell(each, steps):
         columns = [errors_at(each, steps, kind) for kind in ("model", "unchanged", "linear")]
-        return " / ".join(f"{np.mean(column):#.2g}" for column in columns) if columns[0] else "none"
+        return " / ".join(_short(np.mean(column)) for column in columns) if columns[0] else "none"
 
     def wins(each):
         pairs = [[e for e in fit["errors"] if e["steps"] in (10, 25)] for fit in each]

@@ -13,6 +13,7 @@ from shieldkit.cli.main import main
 from shieldkit.rollout import rollout
 from shieldkit_policies import DreamingDQN, curves, load_agent
 from shieldkit_policies.dreaming.handover import Handover
+from shieldkit_policies.dreaming.mentor import Deferring
 from shieldkit_policies.dreaming.witness import Witness
 from shieldkit_policies.run_folder import RunFolder
 from tests.plugins.dvae.plants import Courier, deliver, off_the_line
@@ -169,7 +170,15 @@ def test_the_expert_stands_in_at_times_but_never_past_the_limits(backup):
     )
     decisions = [guarded.shield.filter([8, 0, -3], guarded([8, 0, -3]) * 0 + 1) for _ in range(100)]
     assert {decision.action for decision in decisions} <= {-1, 0}
-    assert 2 < sum(decision.status == sk.Status.FALLBACK for decision in decisions) < 25
+    assert sum(decision.status == sk.Status.FALLBACK for decision in decisions) > 2
+
+
+def test_a_tenth_of_the_blocked_steps_are_deferred():
+    rule, env = sk.allow(lambda observation, action: action < 1, name="back"), Courier()
+    shield = sk.Shield(env.observation_space, env.action_space, [rule], Deferring(0.1), fallback=0)
+    statuses = [shield.filter([4, 0, 1], 1).status for _ in range(500)]
+    assert 30 < statuses.count(sk.Status.FALLBACK) < 70
+    assert shield.filter([4, 0, 1], -1).status == sk.Status.PASSED
 
 
 def test_a_log_with_no_variety_only_delays_the_first_look():
