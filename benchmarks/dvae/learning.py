@@ -93,7 +93,7 @@ def dreamer(name, method, seed):
     figures = {"episodes": env.episodes, "control": agent.handover.control}
     if method in ("cautious", "bold"):
         return figures
-    guarded = agent.guarded()
+    guarded = agent.guarded(unproven=True)
     figures |= {"bare": tested(task, agent, seed), "shielded": tested(task, guarded, seed)}
     statuses = guarded.shield.stats.by_status
     return figures | {

@@ -87,6 +87,8 @@ def test_a_log_replaces_watching_and_the_model_is_fitted_again_as_steps_double()
     log = sk.record(Courier(), deliver, 400, explore=0.4)
     agent = DreamingDQN(Courier(), expert=deliver, log=log, **BRIEF)
     assert agent.learn(1).model.report.steps == 400 and agent.handover.control == 0.25
+    with pytest.raises(sk.ConfigError, match="25% of the steps"):
+        agent.guarded()
     assert 800 <= agent.learn(550).model.report.steps <= 900
 
 

@@ -110,10 +110,17 @@ class DreamingDQN(DQN):
         self._raise_shield()
         return self
 
-    def guarded(self) -> Guard:
-        """Return the agent under a learned shield of its own, with the expert as the fallback."""
-        mentor = self._consulted()
-        model = self._require_dream()
+    def guarded(self, unproven: bool = False) -> Guard:
+        """Return the agent under a learned shield of its own, with the expert as the fallback.
+
+        It drives at every step, so it must have earned that, unless `unproven` waives it.
+        """
+        mentor, model = self._consulted(), self._require_dream()
+        if self.handover.control < 1 and not unproven:
+            raise ConfigError(
+                f"this agent's trials have earned it {self.handover.control:.0%} of the steps; "
+                "learn for longer, or give it cost= if it keeps failing"
+            )
         adviser = Adviser(mentor, model, self.settings)
         shield = mentor.shield(model, self.settings, adviser)
         return shield.guard(_Pilot(self._practised, adviser, mentor.reset))
