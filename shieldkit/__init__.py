@@ -4,7 +4,9 @@ from typing import TYPE_CHECKING
 
 from shieldkit import envs
 from shieldkit.audit.options import Audit
+from shieldkit.config.hookspecs import Factory, hookimpl
 from shieldkit.constraint import Constraint, Context, LinearConstraint, Linearization, Outcome
+from shieldkit.correction.projector import Projection, Projector, RiskScorer
 from shieldkit.decision import Decision, Decisions, Reason, Status
 from shieldkit.errors import (
     AuditError,
@@ -18,33 +20,31 @@ from shieldkit.errors import (
     UnsafeSetup,
 )
 from shieldkit.guard import Guard
-from shieldkit.hookspecs import Factory, hookimpl
 from shieldkit.lazy import lazy_names
 from shieldkit.pipeline.problem import Problem, SingleProblem
-from shieldkit.projector import Projection, Projector, RiskScorer
-from shieldkit.rules import allow, limit
+from shieldkit.rules.functions import allow, limit
 from shieldkit.shield import Shield
 from shieldkit.stats import Stats
 from shieldkit.wrappers import ShieldWrapper, Step, VectorShieldWrapper, wrap
 
 if TYPE_CHECKING:
     from shieldkit.checking import check
-    from shieldkit.config import ShieldConfig, load_config
-    from shieldkit.options import Config, ConfigPath, Function
-    from shieldkit.recording import record
+    from shieldkit.config.options import Config, ConfigPath, Function
+    from shieldkit.config.shield_config import ShieldConfig, load_config
     from shieldkit.transitions import Transitions
+    from shieldkit.transitions.recording import record
 
 # Loaded on first use, so that importing the package stays quick.
 _LAZY = {
-    "Config": "options",
-    "ConfigPath": "options",
-    "Function": "options",
-    "ShieldConfig": "config",
+    "Config": "config.options",
+    "ConfigPath": "config.options",
+    "Function": "config.options",
+    "ShieldConfig": "config.shield_config",
     "Transitions": "transitions",
     "check": "checking",
     "checking": "checking",
-    "load_config": "config",
-    "record": "recording",
+    "load_config": "config.shield_config",
+    "record": "transitions.recording",
     "testing": "testing",
 }
 

@@ -15,7 +15,7 @@ from shieldkit.spaces.trees import Array
 if TYPE_CHECKING:
     import gymnasium as gym
 
-    from shieldkit.projector import Projector
+    from shieldkit.correction.projector import Projector
 
 
 @dataclass(frozen=True)

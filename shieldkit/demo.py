@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from shieldkit.audit import report
-from shieldkit.config import ShieldConfig
+from shieldkit.config.shield_config import ShieldConfig
 from shieldkit.rollout import Returns, rollout
 from shieldkit.wrappers import ShieldWrapper, wrap
 

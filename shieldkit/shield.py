@@ -11,6 +11,7 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from shieldkit.constraint import Constraint, Context
+from shieldkit.correction.projector import Projector, RiskScorer
 from shieldkit.decision import Decision, Decisions
 from shieldkit.errors import ConfigError, InvalidInput, ShieldError
 from shieldkit.guard import Guard
@@ -20,14 +21,13 @@ from shieldkit.pipeline.masks import safe_mask, safe_masks
 from shieldkit.pipeline.outcomes import deliver
 from shieldkit.pipeline.parts import Parts
 from shieldkit.pipeline.release import Gate
-from shieldkit.projector import Projector, RiskScorer
 from shieldkit.spaces import DiscreteActions, action_set, observation_set, tensors, trees
 from shieldkit.spaces.numbers import numbers, show
 from shieldkit.spaces.trees import Array
 from shieldkit.stats import Stats
 
 if TYPE_CHECKING:
-    from shieldkit.config import ShieldConfig
+    from shieldkit.config.shield_config import ShieldConfig
 
 
 class Shield(CloudPickled):
@@ -73,10 +73,10 @@ class Shield(CloudPickled):
         )
         self._parts = Parts(context, projector, _listed(scorers), _seed(seed, ConfigError))
         self._gate = Gate(self._parts, fallback, bool(shadow))
-        self._observations, self._actions = context.observations, context.actions
+        self.observations, self.actions = context.observations, context.actions
         self._stateful = bool(self._gate.memory.stateful)
         if audit is not None:
-            from shieldkit.audit.recorder import Recorder  # loads structlog
+            from shieldkit.audit.write.recorder import Recorder  # loads structlog
 
             self._gate.log_to(Recorder(audit, self._parts, self._gate, env, metadata))
 
@@ -85,7 +85,7 @@ class Shield(CloudPickled):
         cls, config: str | os.PathLike[str] | ShieldConfig, env: Any, **options: Any
     ) -> Self:
         """Build the shield that a config file describes, for an environment. `options` win."""
-        from shieldkit.config import as_config
+        from shieldkit.config.shield_config import as_config
         from shieldkit.wrappers.recipe import single_spaces
 
         return cls(*single_spaces(env), env=env, **as_config(config).options(env, options))
@@ -138,10 +138,10 @@ class Shield(CloudPickled):
             ShieldError: Nothing could be verified and no fallback is declared, the arguments are
                 wrong, or the log cannot be written.
         """
-        actions = self._actions
+        actions = self.actions
         if self._parts.device is not None:
             self._parts.work_on(None)
-        observation = self._observations.one(observation)
+        observation = self.observations.one(observation)
         action = actions.parse_one(action, "the action")
         if (
             type(action) is type(observation) is int
@@ -189,9 +189,9 @@ class Shield(CloudPickled):
             size = len(actions)  # type: ignore[arg-type]
         except TypeError:
             raise InvalidInput(f"the actions must be a batch; received {show(actions)}") from None
-        space, device = self._actions, self._work_beside(observations)
+        space, device = self.actions, self._work_beside(observations)
         batch = Batch(
-            self._observations.many_in_place(observations, size),
+            self.observations.many_in_place(observations, size),
             space.parse_in_place(actions, size, "the actions"),
             self._rows(rows, size),
             None if values is None else space.parse_values(values, size),
@@ -227,11 +227,11 @@ class Shield(CloudPickled):
         shape `nvec`, and `MultiBinary(n)` one of n axes of 2. `mask` is the environment's own.
         `batched` is needed only where the shape cannot tell, as with a `Sequence` space.
         """
-        actions = self._actions
+        actions = self.actions
         if not isinstance(actions, DiscreteActions):
             raise InvalidInput(f"only discrete actions have a mask; the space is {actions.space}")
         actions.require_enumerable("a mask")
-        size = None if batched is False else self._observations.batch_size(observation, batched)
+        size = None if batched is False else self.observations.batch_size(observation, batched)
         own = None if mask is None else actions.parse_mask(mask, size)
         device = self._work_beside(observation)
         safe: Array
@@ -239,9 +239,9 @@ class Shield(CloudPickled):
             if rows is None:
                 self._gate.memory.require_size(1)
             row = 0 if rows is None else self._rows(np.ravel(rows), 1).item()
-            safe = safe_mask(self._gate, self._observations.one(observation), own, row)
+            safe = safe_mask(self._gate, self.observations.one(observation), own, row)
         else:
-            observations = self._observations.many_in_place(observation, size)
+            observations = self.observations.many_in_place(observation, size)
             safe = safe_masks(self._gate, observations, own, self._rows(rows, size))
         if len(actions.sizes) > 1:
             safe = safe.reshape(*safe.shape[:-1], *actions.sizes)
@@ -284,12 +284,21 @@ class Shield(CloudPickled):
         """Return `controller` with this shield behind it, for use with no environment."""
         return Guard(self, controller)
 
-    def report_violation(self, fields: Mapping[str, Any], row: int = 0) -> None:
-        """Count and log that the environment's last step really was unsafe."""
+    def report_violation(
+        self, fields: Mapping[str, Any], row: int = 0, error: ShieldError | None = None
+    ) -> None:
+        """Count and log that the environment's last step really was unsafe.
+
+        With an `error`, nobody could tell, which never counts as no harm. The error is logged too,
+        and is then raised unless there is a fallback or the shield is in shadow mode.
+        """
+        fields = fields if error is None else {**fields, "error": str(error)}
         gate = self._gate
         gate.stats.violations += 1
         if gate.recorder is not None:
             gate.write(None, gate.recorder.event, "violation", row, fields)
+        if error is not None:
+            gate.tolerate(error)
 
     def close(self) -> None:
         """Close the log. In shadow mode, raise if a write to it has failed."""

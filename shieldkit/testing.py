@@ -16,15 +16,15 @@ import numpy as np
 from gymnasium import spaces
 
 from shieldkit.constraint import Constraint, Context, offers
+from shieldkit.correction.projector import Projector, RiskScorer
 from shieldkit.decision import Status
-from shieldkit.differences import differentiate
 from shieldkit.errors import ComponentError, NoSafeAction, ShieldError, blame
 from shieldkit.pipeline.checks import Check
 from shieldkit.pipeline.inputs import Batch
 from shieldkit.pipeline.problem import Problem
-from shieldkit.projector import Projector, RiskScorer
 from shieldkit.shield import Shield
 from shieldkit.spaces import BoxActions, DiscreteActions, trees
+from shieldkit.spaces.differences import differentiate
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit.wrappers.recipe import single_spaces
@@ -71,7 +71,7 @@ def check_constraint(
             raise error
         memory.apply(staged)
         # A plain check, so that no table or compiled loop hides what the constraint itself does.
-        check = Check(shield.constraints[0], Context(shield._observations, shield._actions))
+        check = Check(shield.constraints[0], Context(shield.observations, shield.actions))
         check.states = shield._parts.checks[0].states
 
         costs = _first_costs(check, sample)
@@ -207,7 +207,7 @@ class _Sample:
             given = [observation_space.sample() for _ in range(size)]
         size = max(size, len(given))
         lifted = [
-            shield._observations.lift(shield._observations.one(given[i % len(given)]))
+            shield.observations.lift(shield.observations.one(given[i % len(given)]))
             for i in range(size)
         ]
         columns = iter(zip(*map(trees.leaves, lifted), strict=True))
@@ -285,7 +285,7 @@ def _check_linearization(check: Check, box: BoxActions, sample: _Sample) -> None
 
 
 def _has_default(shield: Shield) -> bool:
-    actions = shield._actions
+    actions = shield.actions
     return not isinstance(actions, DiscreteActions) or actions.count <= 2**12
 
 

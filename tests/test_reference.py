@@ -10,8 +10,8 @@ import gymnasium as gym
 import pytest
 import typer
 
-from shieldkit import registry
-from shieldkit.hookspecs import resolved
+from shieldkit.config import registry
+from shieldkit.config.hookspecs import resolved
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/reference.md").read_text()

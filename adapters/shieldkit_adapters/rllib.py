@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium as gym
 
 import shieldkit as sk
-from shieldkit.config import as_config
+from shieldkit.config.shield_config import as_config
 from shieldkit.spaces.numbers import show
 from shieldkit.wrappers.recipe import Recipe
 from shieldkit_adapters.extras import needs

@@ -10,7 +10,7 @@ import numpy as np
 
 import shieldkit as sk
 from benchmarks.matrix import worlds
-from shieldkit import registry
+from shieldkit.config import registry
 from shieldkit.rollout import random_policy
 from shieldkit_plugins import DVAE, LearnedLinear
 

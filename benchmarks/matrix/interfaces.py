@@ -20,7 +20,7 @@ import shieldkit as sk
 from benchmarks.matrix import environments
 from benchmarks.timing import clock
 from shieldkit.cli.main import main
-from shieldkit.config import load_config
+from shieldkit.config.shield_config import load_config
 from shieldkit_adapters import sb3, six_values
 from shieldkit_adapters.pettingzoo import JointShield, PerAgentShield
 from shieldkit_adapters.torch import Projection, mask_logits

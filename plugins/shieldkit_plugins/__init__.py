@@ -6,7 +6,6 @@ from shieldkit.lazy import lazy_names
 
 if TYPE_CHECKING:
     from shieldkit_plugins.constraints.action_rate import ActionRate as ActionRate
-    from shieldkit_plugins.constraints.clearance.constraint import Clearance as Clearance
     from shieldkit_plugins.constraints.grid import GridMoves as GridMoves
     from shieldkit_plugins.constraints.halfspaces import Halfspaces as Halfspaces
     from shieldkit_plugins.constraints.learned_linear.constraint import (
@@ -17,25 +16,26 @@ if TYPE_CHECKING:
     from shieldkit_plugins.constraints.manhattan import ManhattanHazard as ManhattanHazard
     from shieldkit_plugins.constraints.reachability.constraint import Reachability as Reachability
     from shieldkit_plugins.constraints.reachability.table import TransitionTable as TransitionTable
-    from shieldkit_plugins.dvae.dream import Dream as Dream
-    from shieldkit_plugins.dvae.model import DVAE as DVAE
-    from shieldkit_plugins.dvae.scorers import Curiosity as Curiosity
-    from shieldkit_plugins.dvae.scorers import RiskDirected as RiskDirected
-    from shieldkit_plugins.dvae.uncertainty import Uncertainty as Uncertainty
-    from shieldkit_plugins.dvae.unseen import UnseenActions as UnseenActions
+    from shieldkit_plugins.models.dvae.dream import Dream as Dream
+    from shieldkit_plugins.models.dvae.model import DVAE as DVAE
+    from shieldkit_plugins.models.dvae.scorers import Curiosity as Curiosity
+    from shieldkit_plugins.models.dvae.scorers import RiskDirected as RiskDirected
+    from shieldkit_plugins.models.dvae.uncertainty import Uncertainty as Uncertainty
+    from shieldkit_plugins.models.dvae.unseen import UnseenActions as UnseenActions
     from shieldkit_plugins.projectors.lagrangian import Lagrangian as Lagrangian
     from shieldkit_plugins.projectors.lagrangian_argmax import LagrangianArgmax as LagrangianArgmax
     from shieldkit_plugins.projectors.masking import Masking as Masking
     from shieldkit_plugins.scorers.margin import Margin as Margin
+    from shieldkit_plugins.warehouse.constraint import Clearance as Clearance
 else:
     _HOMES = {
         "ActionRate": "constraints.action_rate",
         "BackupRollout": "constraints.lookahead.backup",
         "Barrier": "constraints.lookahead.barrier",
-        "Clearance": "constraints.clearance.constraint",
-        "Curiosity": "dvae.scorers",
-        "DVAE": "dvae.model",
-        "Dream": "dvae.dream",
+        "Clearance": "warehouse.constraint",
+        "Curiosity": "models.dvae.scorers",
+        "DVAE": "models.dvae.model",
+        "Dream": "models.dvae.dream",
         "GridMoves": "constraints.grid",
         "Halfspaces": "constraints.halfspaces",
         "Lagrangian": "projectors.lagrangian",
@@ -45,10 +45,10 @@ else:
         "Margin": "scorers.margin",
         "Masking": "projectors.masking",
         "Reachability": "constraints.reachability.constraint",
-        "RiskDirected": "dvae.scorers",
+        "RiskDirected": "models.dvae.scorers",
         "TransitionTable": "constraints.reachability.table",
-        "Uncertainty": "dvae.uncertainty",
-        "UnseenActions": "dvae.unseen",
+        "Uncertainty": "models.dvae.uncertainty",
+        "UnseenActions": "models.dvae.unseen",
     }
     __all__ = list(_HOMES)
     __getattr__, __dir__ = lazy_names(__name__, _HOMES)

@@ -12,9 +12,9 @@ import typer
 from shieldkit import Transitions
 from shieldkit.cli.arguments import AsJson, EnvArguments, keywords, make_env
 from shieldkit.cli.output import print_json, progress
+from shieldkit.config.imports import import_callable
+from shieldkit.config.options import validate
 from shieldkit.errors import suggest
-from shieldkit.imports import import_callable
-from shieldkit.options import validate
 
 _TICKS = 1000
 
@@ -48,8 +48,8 @@ def _fit_learned_linear(log: Transitions, request: Request) -> Any:
 
 
 def _fit_dvae(log: Transitions, request: Request) -> Any:
-    from shieldkit_plugins.dvae.model import DVAE
-    from shieldkit_plugins.dvae.settings import DVAESettings
+    from shieldkit_plugins.models.dvae.model import DVAE
+    from shieldkit_plugins.models.dvae.settings import DVAESettings
 
     if request.cost is not None or request.miss_rate is not None:
         raise typer.BadParameter("a dvae takes no --cost or --miss-rate; its shield's config does")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, FiniteFloat
 
 import shieldkit as sk
-from shieldkit.options import Config, Function, import_option
+from shieldkit.config.options import Config, Function, import_option
 from shieldkit_plugins.constraints.grid import GridMoves
 from shieldkit_plugins.constraints.manhattan import ManhattanHazard
 

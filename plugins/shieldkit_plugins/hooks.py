@@ -29,9 +29,9 @@ def shieldkit_constraints() -> list[sk.Factory]:
         _packaged("backup_rollout", "constraints.lookahead", "BackupRolloutConfig"),
         _packaged("barrier", "constraints.lookahead", "BarrierConfig"),
         _packaged("learned_linear", "constraints.learned_linear", "LearnedLinearConfig"),
-        _packaged("clearance", "constraints.clearance", "ClearanceConfig"),
-        _packaged("uncertainty", "dvae", "UncertaintyConfig"),
-        _packaged("unseen_actions", "dvae", "UnseenActionsConfig"),
+        _packaged("clearance", "warehouse", "ClearanceConfig"),
+        _packaged("uncertainty", "models.dvae", "UncertaintyConfig"),
+        _packaged("unseen_actions", "models.dvae", "UnseenActionsConfig"),
     ]
 
 
@@ -52,8 +52,8 @@ def shieldkit_projectors() -> list[sk.Factory]:
 def shieldkit_risk_scorers() -> list[sk.Factory]:
     return [
         _factory("margin", "scorers.margin:Margin", "configs:MarginConfig"),
-        _packaged("risk_directed", "dvae", "RiskDirectedConfig"),
-        _packaged("curiosity", "dvae", "CuriosityConfig"),
+        _packaged("risk_directed", "models.dvae", "RiskDirectedConfig"),
+        _packaged("curiosity", "models.dvae", "CuriosityConfig"),
     ]
 
 

@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from shieldkit import InvalidInput
-from shieldkit.hookspecs import resolved
+from shieldkit.config.hookspecs import resolved
 
 if TYPE_CHECKING:
     from shieldkit_policies.learner import Learner

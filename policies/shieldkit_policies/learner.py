@@ -14,8 +14,8 @@ import numpy as np
 
 from shieldkit import ConfigError, InvalidInput, NotANumber
 from shieldkit.audit.encoding import describe_space
+from shieldkit.config.options import validate
 from shieldkit.model_files import load_model, reading, save_model
-from shieldkit.options import validate
 from shieldkit.spaces import observation_set, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array

@@ -7,8 +7,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, FiniteFloat, model_validator
 
-from shieldkit.options import Config
-from shieldkit_plugins.dvae.settings import MIN_STEPS, DVAESettings
+from shieldkit.config.options import Config
+from shieldkit_plugins.models.dvae.settings import MIN_STEPS, DVAESettings
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(gt=0, le=1)]

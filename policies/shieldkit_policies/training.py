@@ -12,8 +12,8 @@ import numpy as np
 
 from shieldkit import wrap
 from shieldkit.audit.encoding import plain
+from shieldkit.config.hookspecs import resolved
 from shieldkit.envs.making import make_env
-from shieldkit.hookspecs import resolved
 from shieldkit.rollout import instantiated
 from shieldkit_policies.catalogue import LEARNERS
 from shieldkit_policies.learner import Learner

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from shieldkit import ConfigError
-from shieldkit.config import read_toml
+from shieldkit.config.imports import import_callable
+from shieldkit.config.options import Config, ConfigPath, Function, validate
+from shieldkit.config.shield_config import read_toml
 from shieldkit.errors import suggest
-from shieldkit.imports import import_callable
-from shieldkit.options import Config, ConfigPath, Function, validate
 from shieldkit_policies.catalogue import LEARNERS
 from shieldkit_policies.settings import SETTING_NAMES, Count
 

@@ -6,28 +6,28 @@ from shieldkit.audit.options import Audit
 from shieldkit.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from shieldkit.audit.changes import Change, Replay
-    from shieldkit.audit.explaining import Explanation, explain
-    from shieldkit.audit.page.rendering import report
-    from shieldkit.audit.reading import Damage, Log, schema
-    from shieldkit.audit.replaying import replay
-    from shieldkit.audit.setups import logged_config
-    from shieldkit.audit.summarizing import Summary, summary
+    from shieldkit.audit.page.document import report
+    from shieldkit.audit.read.changes import Change, Replay
+    from shieldkit.audit.read.explanation import Explanation, explain
+    from shieldkit.audit.read.log import Damage, Log, schema
+    from shieldkit.audit.read.replay import replay
+    from shieldkit.audit.read.setups import logged_config
+    from shieldkit.audit.read.summary import Summary, summary
 
 # Loaded on first use: `import shieldkit` comes through here.
 _LAZY = {
-    "Change": "changes",
-    "Damage": "reading",
-    "Explanation": "explaining",
-    "Log": "reading",
-    "Replay": "changes",
-    "Summary": "summarizing",
-    "explain": "explaining",
-    "logged_config": "setups",
-    "replay": "replaying",
-    "report": "page.rendering",
-    "schema": "reading",
-    "summary": "summarizing",
+    "Change": "read.changes",
+    "Damage": "read.log",
+    "Explanation": "read.explanation",
+    "Log": "read.log",
+    "Replay": "read.changes",
+    "Summary": "read.summary",
+    "explain": "read.explanation",
+    "logged_config": "read.setups",
+    "replay": "read.replay",
+    "report": "page.document",
+    "schema": "read.log",
+    "summary": "read.summary",
 }
 
 __all__ = [

@@ -10,10 +10,10 @@ from typing import Annotated, Any
 import gymnasium as gym
 import typer
 
-from shieldkit import registry
+from shieldkit.config import registry
+from shieldkit.config.imports import import_callable
 from shieldkit.envs import making
 from shieldkit.errors import ConfigError, ShieldError
-from shieldkit.imports import import_callable
 from shieldkit.rollout import instantiated, random_policy
 
 EnvId = Annotated[str, typer.Option("--env", help="A Gymnasium id, or your own module:Class.")]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shieldkit import audit as tools
-from shieldkit.audit.wording import brief, moment, percent, place
+from shieldkit.audit.read.phrases import brief, moment, percent, place
 from shieldkit.cli.arguments import AsJson, EnvArguments, make_env
 from shieldkit.cli.output import print_json, print_table, printable, progress
 

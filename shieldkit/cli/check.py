@@ -19,8 +19,8 @@ from shieldkit.cli.arguments import (
     make_env,
 )
 from shieldkit.cli.output import print_json, print_table, printable, progress
-from shieldkit.config import load_config
-from shieldkit.imports import import_callable
+from shieldkit.config.imports import import_callable
+from shieldkit.config.shield_config import load_config
 from shieldkit.spaces.numbers import show
 
 Option = typer.Option

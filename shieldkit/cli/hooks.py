@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from shieldkit.hookspecs import hookimpl
+from shieldkit.config.hookspecs import hookimpl
 
 
 @hookimpl

@@ -13,10 +13,10 @@ from typing import Annotated, Any
 
 import typer
 
-from shieldkit import registry
 from shieldkit.cli.output import printable
+from shieldkit.config import registry
+from shieldkit.config.hookspecs import resolved
 from shieldkit.errors import ShieldError
-from shieldkit.hookspecs import resolved
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

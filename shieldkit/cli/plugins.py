@@ -5,10 +5,10 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from shieldkit import registry
 from shieldkit.cli.arguments import AsJson
 from shieldkit.cli.output import print_json, printable
-from shieldkit.hookspecs import Factory, resolved
+from shieldkit.config import registry
+from shieldkit.config.hookspecs import Factory, resolved
 
 
 def plugins(as_json: AsJson = False) -> None:
@@ -41,7 +41,7 @@ def plugins(as_json: AsJson = False) -> None:
 
 
 def _described(factory: Factory, plugin: registry.Plugin) -> dict[str, Any]:
-    from shieldkit.options import keys_of, options_of  # loads pydantic
+    from shieldkit.config.options import keys_of, options_of  # loads pydantic
 
     described = {"name": factory.name, "plugin": plugin.name, "from": plugin.origin}
     try:

@@ -21,7 +21,7 @@ from shieldkit.cli.arguments import (
     make_env,
 )
 from shieldkit.cli.output import print_json, print_table, progress
-from shieldkit.config import load_config
+from shieldkit.config.shield_config import load_config
 from shieldkit.rollout import Returns, rollout
 from shieldkit.wrappers import wrap
 

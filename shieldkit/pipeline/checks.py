@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shieldkit.constraint import Constraint, Context, Linearization, offers
-from shieldkit.differences import differentiate
 from shieldkit.errors import ComponentError, ConfigError, blame
 from shieldkit.spaces import BoxActions, DiscreteActions, tensors, trees
+from shieldkit.spaces.differences import differentiate
 from shieldkit.spaces.numbers import has_masked, show
 from shieldkit.spaces.trees import Array
 

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from shieldkit import registry
+from shieldkit.config import registry
 from shieldkit.constraint import Constraint, Context, is_linear
+from shieldkit.correction.projector import Projector, RiskScorer
 from shieldkit.errors import ComponentError, ConfigError, ShieldError, blame
 from shieldkit.pipeline.checks import Check, returned_numbers
 from shieldkit.pipeline.clock import Clock
 from shieldkit.pipeline.table import TableCheck, tabulated
-from shieldkit.projector import Projector, RiskScorer
 from shieldkit.spaces import trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array

@@ -24,7 +24,7 @@ from shieldkit.spaces.trees import Array
 from shieldkit.stats import Stats
 
 if TYPE_CHECKING:
-    from shieldkit.audit.recorder import Recorder
+    from shieldkit.audit.write.recorder import Recorder
 
 _PASSED, _REFUSED = Status.PASSED, Status.REFUSED
 _ONE = np.uint64(1)

@@ -16,7 +16,7 @@ from shieldkit.wrappers.single import ShieldWrapper
 from shieldkit.wrappers.vector import VectorShieldWrapper
 
 if TYPE_CHECKING:
-    from shieldkit.config import ShieldConfig
+    from shieldkit.config.shield_config import ShieldConfig
 
     Source = Iterable[Constraint] | Constraint | str | os.PathLike[str] | ShieldConfig
 

@@ -56,7 +56,7 @@ class Recipe(CloudPickled):
             constraints, "wrapper_options"
         )
         if self._configured:
-            from shieldkit.config import as_config  # loads pydantic
+            from shieldkit.config.shield_config import as_config  # loads pydantic
 
             constraints = as_config(constraints)
             own |= constraints.wrapper_options()

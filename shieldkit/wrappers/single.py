@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 
 from shieldkit.decision import Decision
 from shieldkit.errors import ConfigError
-from shieldkit.pipeline.outcomes import foresight
 from shieldkit.spaces import DiscreteActions, trees
 from shieldkit.spaces.trees import Array
 from shieldkit.wrappers import own_mask
@@ -34,11 +33,10 @@ class ShieldWrapper(Watching, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         self.decision: Decision | None = None
         self._recipe = recipe
         self._penalty = self.penalty
-        self._masked = recipe.env_mask and isinstance(self.shield._actions, DiscreteActions)
+        self._masked = recipe.env_mask and isinstance(self.shield.actions, DiscreteActions)
         self._mask_in_observation = self._masked and own_mask.in_observation(env.observation_space)
         self._mask_method = own_mask.mask_method(env) if self._masked else None
         self._observes = self.shield.observes
-        self._foreseen = foresight(self.shield._gate)
         self._violation = recipe.violation
         self._mask: Any = None
         self._observation = self._advice = self._proposal = None
@@ -78,9 +76,7 @@ class ShieldWrapper(Watching, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
             step = Step(before, executed, observation, float(reward), terminated, truncated, info)
             report["violation"] = self._recipe.judge(shield, step, 0)
         if self._observes:
-            done, foreseen = terminated or truncated, self._foreseen
-            if not (foreseen and foreseen(before, executed, observation, reward, done)):
-                shield.observe(observation, reward, done)
+            shield.observe(observation, reward, terminated or truncated)
         if self._penalty and decision.status:
             reward = float(reward) - self._penalty
         return observation, reward, terminated, truncated, {**info, "shield": report}
@@ -91,7 +87,7 @@ class ShieldWrapper(Watching, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         For `MultiDiscrete` and `MultiBinary` this lists each axis's choices in turn, and is True
         where some safe action uses that choice. It is advice: `step` enforces the joint mask.
         """
-        actions = self.shield._actions
+        actions = self.shield.actions
         joint = self.joint_mask()
         if joint.ndim == 1:
             return joint

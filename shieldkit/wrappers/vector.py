@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 
 from shieldkit.decision import Decisions
 from shieldkit.errors import InvalidInput
-from shieldkit.pipeline.outcomes import foresight
 from shieldkit.spaces import DiscreteActions, tensors, trees
 from shieldkit.spaces.numbers import numbers
 from shieldkit.spaces.trees import Array
@@ -23,8 +22,6 @@ from shieldkit.wrappers.watching import ResetNeeded, Watching
 VectorEnv = gym.vector.VectorEnv
 
 _SAME_STEP, _DISABLED = AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
-# Up to this many rows, asking whether each outcome is foreseen costs less than delivering them.
-_FEW_ROWS = 128
 
 
 class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
@@ -45,14 +42,13 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
         require_last_word(self.shield, env, recipe.env_mask)
         self.decisions: Decisions | None = None
         self._recipe = recipe
-        self._actions = actions = self.shield._actions
+        self._actions = actions = self.shield.actions
         self._device: Any = None
         self._masks = None
         if recipe.env_mask and isinstance(actions, DiscreteActions):
             self._masks = VectorMasks(env, actions)
         self._ended = np.zeros(env.num_envs, bool)  # and not yet reset
         self._observes = self.shield.observes
-        self._foreseen = foresight(self.shield._gate) if env.num_envs <= _FEW_ROWS else None
 
     @property
     def spec(self) -> None:  # type: ignore[override]
@@ -109,13 +105,13 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
                 after = trees.moved(self._observation, None)
                 if same_step and np.count_nonzero(done):
                     final = infos.get("final_obs")
-                    after = before_reset(self.shield._observations, after, final, done)
+                    after = before_reset(self.shield.observations, after, final, done)
                 if self._recipe.violation is not None:
                     steps = before, executed, after, rewards, terminated, truncated
                     flagged = self._violations(judged, trees.moved(steps, None), infos)
                     report["violation"] = tensors.moved(flagged, self._device)
                 if self._observes:
-                    self._observe(judged, before, executed, after, rewards, done)
+                    self._observe(judged, after, rewards, done)
         finally:
             if np.count_nonzero(restarted := done if same_step else idle):
                 self.shield.reset(restarted)
@@ -174,7 +170,7 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
         return None if self._masks is None else self._masks.current(self._observation)
 
     def _see(self, observations: Any, infos: dict[str, Any], fresh: Array | None) -> None:
-        self._observation = self.shield._observations.many_in_place(observations, self.num_envs)
+        self._observation = self.shield.observations.many_in_place(observations, self.num_envs)
         self._device = trees.device_of(observations)
         if self._masks is not None:
             self._masks.update(infos, fresh)
@@ -220,15 +216,12 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
         whole: Array = trees.take(xp.concat([some, extra]), index)
         return whole
 
-    def _observe(self, judged: Array, *steps: Any) -> None:
-        """Deliver the judged rows' outcomes: observation, action, the next one, reward and done."""
-        before, executed, after, rewards, done = steps
-        steps = before, executed, after, numbers(rewards, (self.num_envs,), "the rewards"), done
+    def _observe(self, judged: Array, after: Any, rewards: Any, done: Array) -> None:
+        """Deliver the judged rows' outcomes."""
+        outcomes = after, numbers(rewards, (self.num_envs,), "the rewards"), done
         if np.count_nonzero(judged) < self.num_envs:
-            steps = trees.take(steps, judged.nonzero()[0])
-        foreseen = self._foreseen
-        if not (foreseen and all(map(foreseen, *[field.tolist() for field in steps]))):
-            self.shield.observe(*steps[2:])
+            outcomes = trees.take(outcomes, judged.nonzero()[0])
+        self.shield.observe(*outcomes)
 
     def _violations(self, judged: Array, steps: tuple[Any, ...], infos: dict[str, Any]) -> Array:
         flagged = np.zeros(self.num_envs, bool)

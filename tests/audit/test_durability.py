@@ -14,7 +14,7 @@ import pytest
 
 import shieldkit as sk
 from shieldkit import audit
-from shieldkit.audit import appending
+from shieldkit.audit.write import shared_file
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 resource = pytest.importorskip("resource")
@@ -140,7 +140,7 @@ def test_rotation_never_takes_the_name_of_a_compressed_file(log, shield_for):
 
 
 def test_a_log_that_is_moved_away_is_begun_again(log, shield_for, records, monkeypatch):
-    monkeypatch.setattr(appending, "_LOOK_EVERY", -1.0)
+    monkeypatch.setattr(shared_file, "_LOOK_EVERY", -1.0)
     shield = shield_for(log)
     shield.filter(1, 1)
     moved = log.rename(log.with_name("moved.jsonl"))

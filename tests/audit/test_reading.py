@@ -8,7 +8,7 @@ import pytest
 
 import shieldkit as sk
 from shieldkit import audit
-from shieldkit.audit import reading
+from shieldkit.audit.read import log as reading
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "audit-format-1.jsonl"
 

@@ -104,7 +104,7 @@ def test_the_log_holds_the_true_values_when_a_rule_edits_its_arguments(log, reco
     ],
 )
 def test_times_have_one_format(log, records, shield_for, monkeypatch, nanoseconds, text):
-    monkeypatch.setattr("shieldkit.audit.run.time_ns", lambda: nanoseconds)
+    monkeypatch.setattr("shieldkit.audit.write.run.time_ns", lambda: nanoseconds)
     shield_for(log).filter(0, 1)
     assert {record["time"] for record in records(log)} == {f"{text}+00:00"}
 
@@ -207,4 +207,4 @@ def test_a_config_gives_every_option(tmp_path):
 def test_importing_shieldkit_loads_no_writer_and_no_reader():
     code = "import sys, shieldkit; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert not loaded & {"structlog", "pydantic", "orjson", "jinja2", "shieldkit.audit.reading"}
+    assert not loaded & {"structlog", "pydantic", "orjson", "jinja2", "shieldkit.audit.read.log"}

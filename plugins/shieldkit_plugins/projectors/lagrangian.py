@@ -21,9 +21,9 @@ from shieldkit.constraint import is_linear
 from shieldkit.spaces import BoxActions
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins import qp
-from shieldkit_plugins.projectors.quadratic import Rows, squared_distances
-from shieldkit_plugins.projectors.search import searched
-from shieldkit_plugins.projectors.sequential import nearest_nonlinear
+from shieldkit_plugins.solvers.rows import Rows, squared_distances
+from shieldkit_plugins.solvers.search import searched
+from shieldkit_plugins.solvers.sequential import nearest_nonlinear
 
 
 class Lagrangian(Projector):

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from shieldkit import ConfigError
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.fitting.features import observation_features
+from shieldkit_plugins.models.fitting.features import observation_features
 
 #: The most weights in a network's first dense layer.
 MAX_WEIGHTS = 2**28

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shieldkit import ConfigError, NotANumber
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.fitting.ensemble import torch_device
+from shieldkit_plugins.models.fitting.ensemble import torch_device
 from shieldkit_policies.deep.drivers import Move, driver_for
 from shieldkit_policies.deep.networks import Network, features, seeded_weights
 from shieldkit_policies.deep.optimiser import Adam

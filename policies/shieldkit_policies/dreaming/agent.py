@@ -25,7 +25,7 @@ from shieldkit import (
 from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins import DVAE, Curiosity, RiskDirected, UnseenActions
-from shieldkit_plugins.dvae.model import part_of
+from shieldkit_plugins.models.dvae.model import part_of
 from shieldkit_policies.deep.dqn import DQN
 from shieldkit_policies.deep.drivers import Move
 from shieldkit_policies.deep.off_policy import States

@@ -10,14 +10,14 @@ import gymnasium as gym
 import numpy as np
 
 from shieldkit import ConfigError, Step, Transitions
-from shieldkit.recording import transitions_of
 from shieldkit.spaces import trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit.transitions.layout import from_leaves
 from shieldkit.transitions.log import FIELDS
-from shieldkit_plugins.dvae.coding import state_size
-from shieldkit_plugins.dvae.settings import MAX_NUMBERS
+from shieldkit.transitions.recording import transitions_of
+from shieldkit_plugins.models.dvae.coding import state_size
+from shieldkit_plugins.models.dvae.settings import MAX_NUMBERS
 
 #: The log grows no further than this, and so the model is then fitted no more.
 MAX_STEPS = 200_000

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from gymnasium import spaces
 
 from shieldkit import ConfigError, Transitions
-from shieldkit.hookspecs import resolved
+from shieldkit.config.hookspecs import resolved
 from shieldkit.model_files import model_kind
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array

@@ -12,8 +12,8 @@ from shieldkit.envs.warehouse import Site, motion
 from shieldkit.envs.warehouse.observations import OFFSET, POSITION, VELOCITY, feature_count
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.constraints.clearance.claims import Workspace
-from shieldkit_plugins.constraints.clearance.referee import Referee
+from shieldkit_plugins.warehouse.claims import Workspace
+from shieldkit_plugins.warehouse.referee import Referee
 from shieldkit_policies.warehouse_expert.planning import Board, plan
 from shieldkit_policies.warehouse_expert.routes import Routes
 

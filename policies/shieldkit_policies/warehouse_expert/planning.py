@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.constraints.clearance.claims import (
+from shieldkit_plugins.warehouse.claims import (
     CLEAR,
     Physics,
     Workspace,
@@ -29,7 +29,7 @@ from shieldkit_plugins.constraints.clearance.claims import (
     stopping,
     survey,
 )
-from shieldkit_plugins.constraints.clearance.compiling import compiled, inner
+from shieldkit_plugins.warehouse.compiling import compiled, inner
 from shieldkit_policies.warehouse_expert.routes import NO_ROUTE
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from shieldkit import ConfigError
 from shieldkit.envs.warehouse import Floor
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.constraints.clearance.compiling import compiled
+from shieldkit_plugins.warehouse.compiling import compiled
 
 #: The most distances that are kept at once; each takes 4 bytes.
 MAX_DISTANCES = 2**28

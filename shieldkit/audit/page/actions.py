@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shieldkit.audit.page.canvas import LARGEST, Chart, shaded, ticks, widened
-from shieldkit.audit.page.collecting import Collector
+from shieldkit.audit.page.samples import Collector
 from shieldkit.spaces.trees import Array
 
 _MOST_CHOICES, _MOST_ELEMENTS, _MOST_DOTS = 12, 4, 1500

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from shieldkit.audit.page.canvas import LARGEST, Chart, number, shaded, ticks, widened
-from shieldkit.audit.page.collecting import VIOLATIONS, Collector
 from shieldkit.audit.page.positions import Axis, Plane
+from shieldkit.audit.page.samples import VIOLATIONS, Collector
 from shieldkit.spaces.trees import Array
 
 _WIDTH, _HEIGHT = 470, 300

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import numpy as np
 
 from shieldkit.audit.page.canvas import Box, Chart, number, round_step, ticks
-from shieldkit.audit.page.collecting import VIOLATIONS, Collector
+from shieldkit.audit.page.samples import VIOLATIONS, Collector
 from shieldkit.spaces.trees import Array
 
 _WIDTH, _HEIGHT, _BARS = 470, 130, 60

@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from shieldkit.config import ShieldConfig
+from shieldkit.config.shield_config import ShieldConfig
 from shieldkit.envs.warehouse.racer import Racer
 from shieldkit.rollout import rollout
 from shieldkit.wrappers import ShieldWrapper, wrap

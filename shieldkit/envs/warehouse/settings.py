@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from shieldkit.config.imports import import_callable
 from shieldkit.envs.text_maps import MapSource
 from shieldkit.envs.warehouse import floors
 from shieldkit.envs.warehouse.orders import Reward, Scheduler, Scoring, random_orders
 from shieldkit.envs.warehouse.site import MAX_TAXIS, Site, require_choice, require_count
 from shieldkit.errors import ConfigError, suggest
-from shieldkit.imports import import_callable
 from shieldkit.spaces.numbers import show
 
 #: Given the site as the scripted taxis see it, returns their controller: observations [B, ...] to

@@ -14,9 +14,9 @@ import shieldkit as sk
 from examples import cartpole
 from shieldkit.cli.main import main
 from shieldkit_plugins import DVAE
-from shieldkit_plugins.dvae.dynamics import Dynamics
-from shieldkit_plugins.dvae.linear import fit_linear, least_squares
-from shieldkit_plugins.dvae.weights import shape_of
+from shieldkit_plugins.models.dvae.dynamics import Dynamics
+from shieldkit_plugins.models.dvae.linear import fit_linear, least_squares
+from shieldkit_plugins.models.dvae.weights import shape_of
 from tests.plugins.dvae import plants
 from tests.plugins.dvae.plants import TINY, cartpole_log, cartpole_model
 

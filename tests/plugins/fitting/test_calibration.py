@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shieldkit as sk
-from shieldkit_plugins.fitting.conformal import conformal_bound, held_out_size
-from shieldkit_plugins.fitting.split import split_episodes
+from shieldkit_plugins.models.fitting.conformal import conformal_bound, held_out_size
+from shieldkit_plugins.models.fitting.split import split_episodes
 
 
 def test_the_bound_is_the_rank_worked_out_by_hand():

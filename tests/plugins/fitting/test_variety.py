@@ -4,7 +4,7 @@ import pytest
 
 import shieldkit as sk
 from examples.learned_ball import follow
-from shieldkit_plugins.fitting.variety import require_variety
+from shieldkit_plugins.models.fitting.variety import require_variety
 
 
 @pytest.mark.parametrize(

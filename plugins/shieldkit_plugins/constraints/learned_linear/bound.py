@@ -13,7 +13,7 @@ from shieldkit import Constraint, Context, LinearConstraint
 from shieldkit.spaces import DiscreteActions, tensors, trees
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.learned_linear.signals import finite_signals, signals
-from shieldkit_plugins.fitting.features import action_features, observation_features
+from shieldkit_plugins.models.fitting.features import action_features, observation_features
 
 if TYPE_CHECKING:
     from shieldkit_plugins.constraints.learned_linear.constraint import LearnedLinear

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shieldkit import Constraint
-from shieldkit.options import Config, ConfigPath, Function
+from shieldkit.config.options import Config, ConfigPath, Function
 
 
 class LearnedLinearConfig(Config):

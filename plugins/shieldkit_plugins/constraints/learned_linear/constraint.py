@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from shieldkit import ConfigError, Constraint, Context, InvalidInput, Transitions
-from shieldkit.options import validate
+from shieldkit.config.options import validate
 from shieldkit.spaces import BoxActions, action_set, observation_set, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
@@ -18,7 +18,7 @@ from shieldkit_plugins.constraints.learned_linear import bound, storage
 from shieldkit_plugins.constraints.learned_linear.fit import Fit, Settings, fit_log
 from shieldkit_plugins.constraints.learned_linear.report import Report
 from shieldkit_plugins.constraints.learned_linear.signals import Cost, finite_signals
-from shieldkit_plugins.fitting.spaces import require_fitted_spaces
+from shieldkit_plugins.models.fitting.spaces import require_fitted_spaces
 
 #: How many batches the networks train on, unless told otherwise.
 UPDATES = 1500

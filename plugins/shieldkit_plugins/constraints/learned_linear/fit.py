@@ -20,10 +20,10 @@ from shieldkit_plugins.constraints.learned_linear.report import (
     root_mean_square,
 )
 from shieldkit_plugins.constraints.learned_linear.signals import Cost, finite_signals
-from shieldkit_plugins.fitting.conformal import conformal_bound, held_out_size
-from shieldkit_plugins.fitting.features import action_features, observation_features, one_hot
-from shieldkit_plugins.fitting.split import split_episodes
-from shieldkit_plugins.fitting.variety import require_variety
+from shieldkit_plugins.models.fitting.conformal import conformal_bound, held_out_size
+from shieldkit_plugins.models.fitting.features import action_features, observation_features, one_hot
+from shieldkit_plugins.models.fitting.split import split_episodes
+from shieldkit_plugins.models.fitting.variety import require_variety
 
 if TYPE_CHECKING:
     from shieldkit_plugins.constraints.learned_linear.gains import Gains

@@ -14,7 +14,7 @@ import numpy as np
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.learned_linear.kernel import evaluate
 from shieldkit_plugins.constraints.learned_linear.report import root_mean_square
-from shieldkit_plugins.fitting.features import standardised
+from shieldkit_plugins.models.fitting.features import standardised
 
 MEMBERS = 4
 # A linear fit that leaves less than this share of the change has left only rounding.
@@ -131,7 +131,7 @@ def fit_gains(
 
 
 def _train(inputs: Array, regressors: Array, targets: Array, training: Training) -> list[Array]:
-    from shieldkit_plugins.fitting.ensemble import Ensemble, torch_device  # loads torch
+    from shieldkit_plugins.models.fitting.ensemble import Ensemble, torch_device  # loads torch
 
     count, width = targets.shape[1], regressors.shape[1]
     device = torch_device(training.device)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shieldkit_plugins.fitting.ensemble import forward
+from shieldkit_plugins.models.fitting.ensemble import forward
 
 
 def evaluate(features: Any, signals: Any, model: tuple[Any, ...]) -> tuple[Any, Any]:

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shieldkit import Context, Linearization
-from shieldkit.differences import differentiate
 from shieldkit.spaces import BoxActions, trees
+from shieldkit.spaces.differences import differentiate
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.lookahead.predictive import UNTRIED, Predictive

@@ -8,10 +8,10 @@ from typing import Any
 from pydantic import StrictFloat, StrictInt
 
 from shieldkit import ConfigError, Constraint
-from shieldkit.options import Config, ConfigPath, Function
+from shieldkit.config.options import Config, ConfigPath, Function
 from shieldkit_plugins.constraints.lookahead.backup import BackupRollout
 from shieldkit_plugins.constraints.lookahead.barrier import Barrier
-from shieldkit_plugins.dvae.config import load
+from shieldkit_plugins.models.dvae.config import load
 
 
 class _ModelConfig(Config):

@@ -16,7 +16,7 @@ from shieldkit import ComponentError, ConfigError, Constraint, Context, InvalidI
 from shieldkit.spaces.numbers import numbers, show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.lookahead.model import BadResult, Model
-from shieldkit_plugins.fitting.spaces import require_fitted_spaces
+from shieldkit_plugins.models.fitting.spaces import require_fitted_spaces
 
 UNTRIED = "the log never has this action, so the model cannot say what it does"
 

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, FiniteFloat, StrictInt
 
 import shieldkit as sk
-from shieldkit.options import Config, Function, import_option
+from shieldkit.config.options import Config, Function, import_option
 
 
 class ReachabilityConfig(Config):

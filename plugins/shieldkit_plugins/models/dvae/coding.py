@@ -1,0 +1,255 @@
+"""Between a log's observations and actions, and the standardised rows that the network reads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from shieldkit import InvalidInput, Transitions
+from shieldkit.spaces import Actions, DiscreteActions, action_set, observation_set
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.models.fitting.features import observation_features, one_hot, standardised
+
+Space = spaces.Space[Any]
+# A value that lies this many of its element's usual ranges outside that range is refused.
+_WILD = 20
+
+
+@dataclass(frozen=True)
+class Coding:
+    """A *state* is an observation as a row of n numbers, with `Discrete` parts one-hot.
+
+    Attributes:
+        mean, factor: Standardise a state, [n]. The factor is 0 where the log never varies.
+        least, most: The range that the log covers, [n].
+        whole: Where the log holds only whole numbers, [n]. Predictions are rounded there.
+        action_mean, action_factor: Standardise an action's features, which makes them *controls*.
+        tried: The least and the most of each control in the log, [2, m].
+    """
+
+    observation_space: Space
+    action_space: Space
+    mean: Array
+    factor: Array
+    least: Array
+    most: Array
+    whole: Array
+    action_mean: Array
+    action_factor: Array
+    tried: Array
+
+    @classmethod
+    def of(cls, log: Transitions, rows: Array) -> Coding:
+        """Measure a log. Only `rows` set the range, so that the others can test it."""
+        space = log.observation_space
+        before, after = (
+            observation_features(space, each) for each in (log.observations, log.next_observations)
+        )
+        regular = ~log.terminated | (log.terminated.mean() > 0.5)
+        last = np.append(np.diff(log.episodes) > 0, True)
+        states = np.concatenate([before, after[last & regular]])
+        steps = np.append(np.arange(len(log)), np.flatnonzero(last & regular))
+        _require_no_glitch(states, steps, _bounds_of(space))
+        _, mean, factor = standardised(states)
+        covered = np.concatenate([before[rows], after[rows[regular[rows]]]])
+        taken = _features(action_set(log.action_space), log.actions)
+        _, action_mean, action_factor = standardised(taken)
+        action_factor[action_factor == 0] = 1  # so that a choice never taken still shows
+        tried = (taken[rows] - action_mean) * action_factor
+        return cls(
+            space,
+            log.action_space,
+            mean,
+            factor,
+            covered.min(axis=0),
+            covered.max(axis=0),
+            (states == np.rint(states)).all(axis=0),
+            action_mean,
+            action_factor,
+            np.stack([tried.min(axis=0), tried.max(axis=0)]),
+        )
+
+    @cached_property
+    def actions(self) -> Actions:
+        return action_set(self.action_space)
+
+    @cached_property
+    def deviation(self) -> Array:
+        """Each element's standard deviation in the log, [n]."""
+        return np.divide(1.0, self.factor, out=np.zeros_like(self.factor), where=self.factor > 0)
+
+    @cached_property
+    def space_bounds(self) -> tuple[Array, Array]:
+        low, high = _bounds_of(self.observation_space)
+        return low, high
+
+    @cached_property
+    def bounds(self) -> tuple[Array, Array]:
+        """Those of the space's bounds that the log rests against, and infinity for the others.
+
+        To hold a prediction inside any other would hide the very crash that the bound stands for.
+        """
+        low, high = self.space_bounds
+        return np.where(self.least == low, low, -np.inf), np.where(self.most == high, high, np.inf)
+
+    def states(self, observations: Any) -> Array:
+        """Check a batch of observations, and return [B, n]."""
+        if not (type(observations) is np.ndarray and observations.shape[1:] == self._vector):
+            valid = self._observations
+            observations = valid.many(observations, valid.batch_size(observations, True) or 0)
+        return observation_features(self.observation_space, observations)
+
+    def standard(self, states: Array) -> Array:
+        scaled: Array = (states - self.mean) * self.factor
+        return scaled
+
+    def controls(self, actions: Any, size: int) -> Array:
+        """Check a batch of actions, and return their standardised features."""
+        actions = self.actions.parse(actions, size, "the actions")
+        if self._table is not None and actions.dtype.kind != "f":
+            rows: Array = self._table[actions - self.actions.low]
+            return rows
+        scaled: Array = (_features(self.actions, actions) - self.action_mean) * self.action_factor
+        return scaled
+
+    def beyond_tried(self, controls: Array) -> Array:
+        """Return by how many deviations each action is outside those of the log, [B]."""
+        outside = np.maximum(self.tried[0] - controls, controls - self.tried[1]).max(axis=1)
+        beyond: Array = np.where(outside > 1e-9, outside, 0.0)
+        return np.where(beyond > 0, np.inf, 0.0) if self.discrete else beyond
+
+    @cached_property
+    def discrete(self) -> bool:
+        return isinstance(self.actions, DiscreteActions)
+
+    def actions_of(self, controls: Array) -> Array:
+        """Return the nearest actions to standardised features."""
+        space = self.actions
+        features = self.action_mean + controls / self.action_factor
+        if isinstance(space, DiscreteActions):
+            return choices(space, features)
+        actions: Array = features.clip(space.low, space.high).reshape(len(controls), *space.shape)
+        return actions
+
+    def moved(self, states: Array, change: Array) -> Array:
+        """Return the states after a standardised change, within the bounds."""
+        low, high = self.bounds
+        within: Array = np.minimum(np.maximum(states + change * self.deviation, low), high)
+        return within
+
+    def observations(self, states: Array) -> Any:
+        """Return observations in float64 and int64."""
+        if self._vector and not self._any_whole:
+            return states
+        return _restored(self.observation_space, self._parts(states))
+
+    def _parts(self, states: Array) -> Iterator[Array]:
+        start = 0
+        for leaf in _leaves(self.observation_space):
+            columns = slice(start, start := start + _width(leaf))
+            part = states[:, columns]
+            if isinstance(leaf, spaces.Discrete):
+                yield part.argmax(axis=1) + int(leaf.start)
+                continue
+            if np.issubdtype(leaf.dtype, np.floating):
+                part = np.where(self.whole[columns], np.rint(part), part)
+            else:
+                part = np.rint(np.nan_to_num(part)).astype(np.int64)
+            yield part.reshape(len(part), *(leaf.shape or ()))
+
+    @cached_property
+    def _observations(self) -> Any:
+        return observation_set(self.observation_space)
+
+    @cached_property
+    def _vector(self) -> tuple[int, ...] | None:
+        """The observation's shape, if it is a state already."""
+        space = self.observation_space
+        return space.shape if isinstance(space, spaces.Box) and len(space.shape) == 1 else None
+
+    @cached_property
+    def _any_whole(self) -> bool:
+        return bool(self.whole.any()) or not np.issubdtype(
+            self.observation_space.dtype, np.floating
+        )
+
+    @cached_property
+    def _table(self) -> Array | None:
+        """The features of every `Discrete` action. A rollout asks for them at each step."""
+        if not isinstance(self.action_space, spaces.Discrete):
+            return None
+        table: Array = (np.eye(self.action_space.n) - self.action_mean) * self.action_factor
+        return table
+
+
+def choices(space: DiscreteActions, scores: Array) -> Array:
+    """Return the actions that take the best choice on each axis, by scores [B, sum(sizes)]."""
+    axes = np.hsplit(scores, np.cumsum(space.sizes[:-1]))
+    best = np.column_stack([axis.argmax(axis=1) for axis in axes])
+    actions: Array = best.reshape(len(scores), *space.shape) + space.low
+    return actions
+
+
+def state_size(space: Space) -> int:
+    return sum(map(_width, _leaves(space)))
+
+
+def _require_no_glitch(states: Array, rows: Array, bounds: Array) -> None:
+    """One wild reading would stretch every scale, and nothing would look unfamiliar any more."""
+    low, high = np.quantile(states[:: 1 + states.size // 2**22], [0.005, 0.995], axis=0)
+    reach = np.where(high > low, _WILD * (high - low), np.inf)
+    wild = (states < low - reach) | (states > high + reach)
+    # Close bounds vouch for whatever lies within them, such as a byte's rare flag.
+    close = bounds[1] / 2 - bounds[0] / 2 <= _WILD * reach
+    wild &= ~(close & (bounds[0] <= states) & (states <= bounds[1]))
+    for index, element in np.argwhere(wild)[:1]:
+        raise InvalidInput(
+            f"element {element} of the observation is {states[index, element]:g} at step "
+            f"{rows[index]} of the log, and nearly always {low[element]:.4g} to {high[element]:.4g}"
+            "; drop such steps if they are glitches, or rescale the element if they are real"
+        )
+
+
+def _features(space: Actions, actions: Array) -> Array:
+    if isinstance(space, DiscreteActions):
+        return one_hot(space, actions)
+    return actions.reshape(len(actions), math.prod(space.shape)).astype(np.float64)
+
+
+def _leaves(space: Space) -> Iterator[Space]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for part in space.values() if isinstance(space, spaces.Dict) else space:
+            yield from _leaves(part)
+    else:
+        yield space
+
+
+def _restored(space: Space, parts: Iterator[Array]) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _restored(part, parts) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_restored(part, parts) for part in space)
+    return next(parts)
+
+
+def _width(leaf: Space) -> int:
+    return int(leaf.n) if isinstance(leaf, spaces.Discrete) else math.prod(leaf.shape or ())
+
+
+def _bounds_of(space: Space) -> Array:
+    return np.hstack([_bounds(leaf) for leaf in _leaves(space)])
+
+
+def _bounds(leaf: Space) -> Array:
+    limits: Any = np.outer([0, 1], np.ones(_width(leaf)))
+    if isinstance(leaf, spaces.Box):
+        limits = [leaf.low, leaf.high]
+    elif isinstance(leaf, spaces.MultiDiscrete):
+        limits = [leaf.start, leaf.start + leaf.nvec - 1]
+    return np.array(limits, np.float64).reshape(2, -1)

@@ -1,0 +1,236 @@
+"""The model as a Gymnasium vector environment, in which a failure costs nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space, create_empty_array
+
+from shieldkit import ConfigError, InvalidInput, NotANumber, Transitions
+from shieldkit.spaces import BoxActions, trees
+from shieldkit.spaces.numbers import numbers, show
+from shieldkit.spaces.trees import Array
+from shieldkit.transitions.layout import from_leaves
+from shieldkit_plugins.models.dvae.chance import Chance
+from shieldkit_plugins.models.dvae.dynamics import History
+from shieldkit_plugins.models.dvae.margins import asked_columns
+from shieldkit_plugins.models.dvae.model import DVAE
+from shieldkit_plugins.models.dvae.plugin import fitted
+from shieldkit_plugins.models.dvae.unseen import UnseenActions
+from shieldkit_plugins.models.fitting.spaces import require_fitted_spaces
+
+MAX_ENVS, MAX_HORIZON = 2**20, 10**6
+# The default penalty makes up for this many steps of a negative mean reward.
+_STEPS_ESCAPED = 100
+_TRIAL_DREAMS, _TRIAL_STEPS = 128, 40
+# However dreams drift, this many times the threshold for real steps is unsure.
+_LOST = 5.0
+
+
+class Dream(VectorEnv[Any, Any, Any]):
+    """Episodes start from logged observations, and rows reset a step after they end.
+
+    A safe controller's log holds no failure to learn from. So an episode also terminates, with a
+    penalty, where the model is unsure or a known limit is passed. The infos `unsure` and
+    `violation` say so.
+
+    Args:
+        horizon: The steps after which an episode is truncated.
+        cost: `cost(observations)` gives [B] or [B, k]; `<= 0` is safe.
+        reward: `reward(observations, actions, next_observations)` gives [B], if not the model.
+        penalty: By default the largest held-out reward's size, and enough more that ending early
+            does not pay where rewards are negative.
+        false_alarm_rate: As for `Uncertainty`. None lets dreams go on where the model is unsure.
+        starts: A log whose observations begin the episodes. The default is the held-out steps.
+    """
+
+    metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP, "render_modes": []}  # noqa: RUF012
+
+    def __init__(
+        self,
+        model: DVAE,
+        num_envs: int = 64,
+        horizon: int = 40,
+        *,
+        cost: Callable[[Any], Any] | None = None,
+        reward: Callable[[Any, Array, Any], Any] | None = None,
+        penalty: float | None = None,
+        false_alarm_rate: float | None = 0.01,
+        starts: Transitions | None = None,
+    ) -> None:
+        self.model, coding = fitted(model, "Dream"), model.coding
+        for name, value, most in (
+            ("num_envs", num_envs, MAX_ENVS),
+            ("horizon", horizon, MAX_HORIZON),
+        ):
+            if not isinstance(value, int | np.integer) or not 1 <= value <= most:
+                raise ConfigError(f"Dream: {name} must be from 1 to {most:,}; got {show(value)}")
+        if reward is None and model.reward_unit is None:
+            raise ConfigError("Dream: the log had no rewards; name their column, or give reward=")
+        self.num_envs, self.horizon, self.autoreset_mode = (
+            num_envs,
+            horizon,
+            AutoresetMode.NEXT_STEP,
+        )
+        self.single_observation_space = coding.observation_space
+        self.single_action_space = coding.action_space
+        self.observation_space = batch_space(coding.observation_space, num_envs)
+        self.action_space = batch_space(coding.action_space, num_envs)
+        self._cost, self._reward = cost, reward
+        self._dtypes = [a.dtype for a in trees.leaves(create_empty_array(coding.observation_space))]
+        self._starts, self._chance = self._safe_starts(starts), Chance(model)
+        self._threshold = 1e300 if false_alarm_rate is None else self._calibrated(false_alarm_rate)
+        self.penalty = self._default_penalty() if penalty is None else penalty
+        if not isinstance(self.penalty, int | float) or not 0 <= self.penalty < np.inf:
+            raise ConfigError(f"Dream: penalty must be 0 or more; got {show(penalty)}")
+
+        self._states = np.zeros((num_envs, len(coding.mean)))
+        self._history = model.dynamics.history(num_envs, model.settings.history)
+        self._age = np.zeros(num_envs, np.int64)
+        self._ended: Array | None = None
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Begin new episodes: in all rows, or where `options["reset_mask"]` is True."""
+        if isinstance(seed, list | tuple | np.ndarray):
+            raise InvalidInput(f"all rows share one seed, a whole number; received {show(seed)}")
+        super().reset(seed=seed)
+        chosen = np.ones(self.num_envs, bool)
+        if self._ended is not None:
+            chosen = (
+                numbers((options or {}).get("reset_mask", chosen), chosen.shape, "reset_mask") > 0
+            )
+        self._restart(chosen)
+        self._ended = ~chosen if self._ended is None else self._ended & ~chosen
+        return self._observed(self._states), {}
+
+    def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
+        if self._ended is None:
+            raise gym.error.ResetNeeded("call reset() before step()")
+        coding, before, live = self.model.coding, self._states, ~self._ended
+        actions = self._executable(trees.moved(actions, None))
+        controls = coding.controls(actions, self.num_envs)
+        after, doubts, rewards, termination = self._advance(
+            before, controls, self._history, self.np_random
+        )
+        unsure = ~(doubts <= self._threshold) & live
+        # Where the model is unsure, neither its next state nor its reward is to be believed.
+        after[unsure] = before[unsure]
+        unsafe = self._unsafe(after) & live & ~unsure
+        rewards = self._rewards(before, actions, after) if self._reward else rewards
+        rewards = np.where(unsure | unsafe, -self.penalty, rewards) * live
+        terminated = ((termination > 0.5) | unsure | unsafe) & live
+
+        self._states, self._age = self._inside(after), self._age + 1
+        self._restart(self._ended)
+        truncated = (self._age >= self.horizon) & ~terminated
+        self._ended = terminated | truncated
+        infos = {"unsure": unsure, "violation": unsafe, "_unsure": live, "_violation": live}
+        return self._observed(self._states), rewards, terminated, truncated, infos
+
+    def _advance(
+        self, states: Array, controls: Array, history: History, random: np.random.Generator
+    ) -> tuple[Array, Array, Array, Array]:
+        """Return the next states, the model's uncertainty, the rewards and the termination."""
+        model, coding = self.model, self.model.coding
+        with np.errstate(all="ignore"):
+            forecast = model.dynamics.forecast(states, controls, history)
+            rewards, termination, _ = model.outcomes(states, controls)
+            after = (forecast.states + self._chance.draw(states, rewards, random)).clip(
+                *coding.bounds
+            )
+            after = coding.states(coding.observations(after))
+            return after, model.doubt(states, controls, forecast), rewards, termination
+
+    def _calibrated(self, rate: float) -> float:
+        """Return the uncertainty that is unusual both for a real step and for a dreamt one.
+
+        A dream drifts from the log whatever is done in it, and a learner must not be blamed for
+        that. So it is compared with dreams that follow the log's own habits.
+        """
+        model, random, habits = self.model, np.random.default_rng(0), UnseenActions(self.model)
+        real = model.threshold(rate)
+        states = self._starts[random.integers(len(self._starts), size=_TRIAL_DREAMS)]
+        history = model.dynamics.history(len(states), model.settings.history)
+        alive, seen = np.ones(len(states), bool), []
+        for _ in range(min(self.horizon, _TRIAL_STEPS)):
+            actions = habits.safe_action(model.coding.observations(states))
+            controls = model.coding.controls(actions, len(states))
+            after, doubts, _, termination = self._advance(states, controls, history, random)
+            seen.append(doubts[alive])
+            alive &= (termination <= 0.5) & (doubts <= _LOST * real)
+            states = np.where(alive[:, None], self._inside(after), states)
+        return max(real, min(float(np.nanquantile(np.concatenate(seen), 1 - rate)), _LOST * real))
+
+    def _restart(self, rows: Array) -> None:
+        picked = self.np_random.integers(len(self._starts), size=np.count_nonzero(rows))
+        self._states[rows], self._age[rows], self._history.known[rows] = (
+            self._starts[picked],
+            0,
+            False,
+        )
+
+    def _inside(self, states: Array) -> Array:
+        coding = self.model.coding
+        return coding.states(coding.observations(states.clip(*coding.space_bounds)))
+
+    def _observed(self, states: Array) -> Any:
+        coding = self.model.coding
+        leaves = zip(
+            trees.leaves(coding.observations(states)),
+            self._dtypes,
+            strict=True,
+        )
+        return from_leaves(coding.observation_space, (a.astype(dtype) for a, dtype in leaves))
+
+    def _executable(self, actions: Any) -> Array:
+        space = self.model.coding.actions
+        parsed = space.parse(actions, self.num_envs, "the actions")
+        if not np.isfinite(parsed).all():
+            raise NotANumber(f"the actions must be finite; received {show(parsed)}")
+        if isinstance(space, BoxActions):
+            parsed = parsed.clip(space.low.reshape(space.shape), space.high.reshape(space.shape))
+        return parsed
+
+    def _unsafe(self, states: Array) -> Array:
+        if self._cost is None:
+            return np.zeros(len(states), bool)
+        observations = self.model.coding.observations(states.copy())
+        unsafe: Array = ~(asked_columns("cost", self._cost, len(states), observations).max(1) <= 0)
+        return unsafe
+
+    def _rewards(self, before: Array, actions: Array, after: Array) -> Array:
+        assert self._reward is not None
+        observed = self.model.coding.observations
+        arguments = observed(before.copy()), actions.copy(), observed(after.copy())
+        rewards: Array = asked_columns("reward", self._reward, len(before), *arguments).sum(axis=1)
+        return rewards
+
+    def _safe_starts(self, log: Transitions | None) -> Array:
+        coding, states = self.model.coding, self.model.held_out.states
+        if log is not None:
+            if not isinstance(log, Transitions):
+                raise ConfigError(f"Dream: starts must be sk.Transitions; got {show(log)}")
+            require_fitted_spaces(
+                coding, log.observation_space, log.action_space, "the model", "starts"
+            )
+            states = coding.states(log.observations)
+        safe: Array = self._inside(states[~self._unsafe(states)])
+        if not len(safe):
+            raise ConfigError("Dream: cost is above 0 at every logged observation; <= 0 is safe")
+        return safe
+
+    def _default_penalty(self) -> float:
+        held, coding = self.model.held_out, self.model.coding
+        rewards = held.rewards
+        if self._reward is not None:
+            rewards = self._rewards(held.states, coding.actions_of(held.controls), held.following)
+        rewards = rewards[np.isfinite(rewards)]
+        if not len(rewards):
+            return 1.0
+        return float(np.abs(rewards).max() + _STEPS_ESCAPED * max(0.0, -rewards.mean())) or 1.0

@@ -1,0 +1,119 @@
+"""How well a DVAE did on the steps that it did not see."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.models.dvae.dynamics import Dynamics
+from shieldkit_plugins.models.dvae.linear import least_squares, with_constant
+from shieldkit_plugins.models.dvae.network import MAX_DIRECT
+from shieldkit_plugins.models.dvae.steps import Steps
+
+HORIZONS = (1, 10, 25, 50, 75, 100)
+_MOST_DREAMS, _MOST_NUMBERS = 256, 2**19
+
+
+@dataclass(frozen=True)
+class DreamError:
+    """The error after dreaming `steps` steps under the logged actions.
+
+    Each is a root mean square over the elements that vary, in their standard deviations.
+
+    Attributes:
+        unchanged: That of predicting that nothing changes.
+        linear: That of a least-squares linear model; None for very large observations.
+    """
+
+    steps: int
+    model: float
+    unchanged: float
+    linear: float | None
+
+
+@dataclass(frozen=True)
+class Report:
+    """A fit's quality, on held-out steps.
+
+    Attributes:
+        errors: For each horizon that some held-out episode is long enough for.
+        reward_error: In the reward's own unit. None if the log has no rewards.
+        terminations: How many the held-out steps have, and how many of those were foreseen.
+        curve: The update and the validation loss at each check during training.
+    """
+
+    steps: int
+    held_out_steps: int
+    errors: tuple[DreamError, ...]
+    reward_error: float | None
+    terminations: tuple[int, int]
+    curve: tuple[tuple[int, float], ...]
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> Report:
+        nested = {
+            "errors": tuple(DreamError(**error) for error in fields["errors"]),
+            "terminations": tuple(fields["terminations"]),
+            "curve": tuple(map(tuple, fields["curve"])),
+        }
+        return cls(**{**fields, **nested})
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        lines = [
+            f"DVAE from {self.steps:,} steps, tested on {self.held_out_steps:,} held out",
+            "dream error, in standard deviations:",
+            f"{'steps':>6}{'model':>11}{'unchanged':>11}{'linear':>11}",
+        ]
+        for error in self.errors:
+            figures = (error.model, error.unchanged, error.linear)
+            cells = ("-" if figure is None else f"{figure:.3g}" for figure in figures)
+            lines.append(f"{error.steps:>6}" + "".join(f"{cell:>11}" for cell in cells))
+        if self.reward_error is not None:
+            lines.append(f"reward error: {self.reward_error:.3g}")
+        ended, foreseen = self.terminations
+        lines.append(f"terminations foreseen: {foreseen:,} of {ended:,}")
+        return "\n".join(lines)
+
+
+def dream_errors(
+    dynamics: Dynamics, history: int, train: Steps, test: Steps, horizons: Sequence[int] = HORIZONS
+) -> tuple[DreamError, ...]:
+    """Dream from evenly spread starts in `test`. The linear model is fitted to `train`."""
+    coding, size = dynamics.coding, test.states.shape[1]
+    count = max(4, min(_MOST_DREAMS, _MOST_NUMBERS // size))
+    # Short episodes must not crowd out the few starts that reach the long horizons.
+    spread = [np.flatnonzero(test.run >= steps) for steps in (1, max(horizons))]
+    starts = np.unique(np.concatenate([s[:: max(1, 2 * len(s) // count)] for s in spread]))
+    rows, valid = test.windows(starts, min(max(horizons), int(test.run[starts].max())))
+    weights = None
+    if size <= MAX_DIRECT:
+        inputs = with_constant(coding.standard(train.states), train.controls)
+        weights = least_squares(inputs, (train.following - train.states) * coding.factor)
+
+    first = dreamt = linear = test.states[starts]
+    buffer, errors = dynamics.history(len(starts), history), []
+    for steps, (now, counted) in enumerate(zip(rows, valid, strict=True), 1):
+        dreamt = dynamics.forecast(dreamt, test.controls[now], buffer).states
+        if weights is not None:
+            inputs = with_constant(coding.standard(linear), test.controls[now])
+            linear = coding.moved(linear, inputs @ weights)
+        if steps in horizons:
+            truth = test.following[now[counted]]
+            model, unchanged, line = (
+                _distance(guess[counted], truth, coding.factor) for guess in (dreamt, first, linear)
+            )
+            errors.append(DreamError(steps, model, unchanged, None if weights is None else line))
+    return tuple(errors)
+
+
+def _distance(guesses: Array, truth: Array, factor: Array) -> float:
+    # A diverged dream counts as very wrong, and still fits in JSON.
+    errors = np.nan_to_num((guesses - truth) * factor, nan=1e100).clip(-1e100, 1e100)
+    return float(np.sqrt(np.square(errors).mean(axis=0).sum() / max(1, np.count_nonzero(factor))))

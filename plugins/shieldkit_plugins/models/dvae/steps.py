@@ -1,0 +1,58 @@
+"""Some of a log's steps, as arrays that remember which step follows which."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shieldkit import Transitions
+from shieldkit.spaces import trees
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.models.dvae.coding import Coding
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Rows in the log's order.
+
+    Attributes:
+        states, following: Before and after each step, not standardised, [N, n].
+        controls: The actions' standardised features.
+        run: How many steps, from each row on, follow each other without a break.
+    """
+
+    states: Array
+    controls: Array
+    following: Array
+    rewards: Array
+    terminated: Array
+    run: Array
+
+    @classmethod
+    def of(cls, log: Transitions, coding: Coding, rows: Array | None = None) -> Steps:
+        rows = np.arange(len(log)) if rows is None else rows
+        broken = (np.diff(rows) != 1) | (np.diff(log.episodes[rows]) != 0)
+        ends, index = np.flatnonzero(np.append(broken, True)), np.arange(len(rows))
+        return cls(
+            coding.states(trees.take(log.observations, rows)),
+            coding.controls(log.actions[rows], len(rows)),
+            coding.states(trees.take(log.next_observations, rows)),
+            log.rewards[rows],
+            log.terminated[rows],
+            ends[np.searchsorted(ends, index)] - index + 1,
+        )
+
+    def __len__(self) -> int:
+        return len(self.run)
+
+    @property
+    def regular(self) -> Array:
+        """Which steps show the dynamics. What follows an ending is often a wreck or a reset."""
+        regular: Array = ~self.terminated | (self.terminated.mean() > 0.5)
+        return regular
+
+    def windows(self, starts: Array, length: int) -> tuple[Array, Array]:
+        """Return the rows [length, B] from each start on, and which come before a break."""
+        ahead, run = np.arange(length)[:, None], self.run[starts]
+        return starts + np.minimum(ahead, run - 1), ahead < run

@@ -1,0 +1,101 @@
+"""Stay where the model is sure, and trust it less once the world has left it behind."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from shieldkit import Constraint, Outcome
+from shieldkit.spaces import observation_set
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.lookahead.predictive import UNTRIED
+from shieldkit_plugins.models.dvae.model import DVAE
+from shieldkit_plugins.models.dvae.plugin import UsesModel
+from shieldkit_plugins.models.fitting.conformal import conformal_bound
+
+# A step is surprising if its error is this many times the held-out 99th percentile.
+_SURPRISING = 2.0
+# Evidence of drift rises by 1 with each surprising step, and falls by `_FADING` with any other.
+_FADING, _ALARM, _MOST_EVIDENCE = 0.25, 5.0, 10.0
+_EVIDENCE, _DRIFTED = range(2)
+# A state this share of the whole log's range outside that range is always blocked.
+_FAR = 0.25
+
+
+class Uncertainty(UsesModel, Constraint):
+    """Blocks steps about which the model is less sure than it was on nearly all held-out ones.
+
+    The cost is `model.uncertainty / threshold - 1`. After each step the prediction is compared with
+    the outcome (Eq. 12). A run of large errors is reported as drift, and the threshold then falls
+    to that of a typical step, until the errors have ceased or the episode ends.
+
+    Args:
+        false_alarm_rate: The share of steps like the log's that may be blocked.
+    """
+
+    def __init__(
+        self, model: DVAE, false_alarm_rate: float = 0.01, name: str = "uncertainty"
+    ) -> None:
+        super().__init__(model, name)
+        self.false_alarm_rate = false_alarm_rate
+        self.threshold = model.threshold(false_alarm_rate)
+        self.cautious_threshold = min(self.threshold, conformal_bound(model.held_out_doubts, 0.5))
+        coding, held = model.coding, model.held_out.states
+        low, high = np.minimum(coding.least, held.min(0)), np.maximum(coding.most, held.max(0))
+        self._covered = (low + high) / 2, np.where(high > low, (0.5 + _FAR) * (high - low), np.inf)
+        self._surprising = _SURPRISING**2 * float(np.quantile(model.held_out_surprises, 0.99))
+
+    def cost(self, observations: Any, actions: Array) -> Array:
+        model, (middle, reach) = self.model, self._covered
+        states, controls = model.inputs(observations, actions)
+        doubts = model.doubt(states, controls, model.dynamics.forecast(states, controls))
+        # One odd held-out episode can raise the threshold a long way, but not this far.
+        far = (np.abs(states - middle) / reach).max(axis=1)
+        costs: Array = np.maximum(doubts / self._thresholds(), np.where(far > 1, far, 0.0)) - 1
+        return costs
+
+    def initial_state(self) -> Array:
+        return np.zeros(2)
+
+    def observe(self, outcome: Outcome) -> Array:
+        surprise = self.model.surprise(
+            outcome.observation, outcome.action, outcome.next_observation
+        )
+        # An episode's last observation often shows a reset or a wreck, and not the dynamics.
+        weight = np.where(surprise <= max(self._surprising, 1.0), -_FADING, 1.0) * ~outcome.done
+        evidence = np.clip(self.state[:, _EVIDENCE] + weight, 0, _MOST_EVIDENCE)
+        before = self.state[:, _DRIFTED] > 0
+        drifted = (evidence >= _ALARM) | (before & (evidence > 0))
+        for row in np.flatnonzero(drifted & ~before).tolist():
+            outcome.report(
+                f"the world has drifted from the model: its errors are {_times(surprise[row])} "
+                "their usual size. The shield now allows only familiar steps; fit a new log",
+                row,
+            )
+        return np.column_stack([evidence, drifted])
+
+    def explain(self, observation: Any, action: Any) -> str:
+        coding = self.model.coding
+        batch = observation_set(coding.observation_space).lift(observation)
+        state, doubt = coding.states(batch), self.model.uncertainty(batch, np.array([action]))[0]
+        limit = self._thresholds()[0]
+        words = f"the model is {doubt:.3g} times as unsure as usual, and {limit:.3g} is the limit"
+        if self.model.untried(np.array([action]))[0]:
+            return UNTRIED
+        if self.state[0, _DRIFTED]:
+            words += " since the world drifted"
+        beyond = self.model.beyond(state)[0]
+        if beyond[at := int(beyond.argmax())] > 0:
+            words += (
+                f"; element {at} of the observation is {state[0, at]:.4g}, and the log covers "
+                f"{coding.least[at]:.4g} to {coding.most[at]:.4g}"
+            )
+        return words
+
+    def _thresholds(self) -> Array:
+        return np.where(self.state[:, _DRIFTED] > 0, self.cautious_threshold, self.threshold)
+
+
+def _times(surprise: float) -> str:
+    return f"{np.sqrt(2 * surprise):,.0f} times"

@@ -1,0 +1,98 @@
+"""A few small networks, trained side by side in torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from shieldkit import InvalidInput
+from shieldkit.spaces.numbers import show
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.models.fitting.descent import Descent, one_thread, rate_at
+
+_BATCH = 128
+_LEARNING_RATE = 0.02
+_WEIGHT_DECAY = 0.01
+
+
+def torch_device(device: Any) -> torch.device:
+    """Return a device that works. `"auto"` is CUDA if there is one, and else the CPU."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.zeros(1, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise InvalidInput(
+            f"the device {show(device)} cannot be used ({str(error).splitlines()[0]}); give 'cpu', "
+            "'cuda' or 'auto'"
+        ) from None
+
+
+def forward(layers: list[tuple[torch.Tensor, torch.Tensor]], inputs: torch.Tensor) -> torch.Tensor:
+    """Run ReLU networks side by side. Weights are [members, in, out], biases [members, 1, out]."""
+    for depth, (weight, bias) in enumerate(layers):
+        inputs = torch.baddbmm(bias, inputs.relu() if depth else inputs, weight)
+    return inputs
+
+
+class Ensemble:
+    """ReLU networks with two hidden layers, which differ in their starts and in their batches.
+
+    It draws from a generator of its own, and leaves torch's global one alone.
+    """
+
+    def __init__(
+        self, members: int, inputs: int, hidden: int, outputs: int, seed: int, device: torch.device
+    ) -> None:
+        self._generator = torch.Generator().manual_seed(seed)
+        self._members, self._device = members, device
+        self._layers = [
+            (self._initial(wide, narrow, wide), self._initial(1, narrow, wide))
+            for wide, narrow in pairwise((inputs, hidden, hidden, outputs))
+        ]
+
+    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
+        """Map [members, B, inputs] to [members, B, outputs]."""
+        return forward(self._layers, inputs)
+
+    @one_thread()
+    def train(
+        self,
+        errors: Callable[..., torch.Tensor],
+        columns: list[Array],
+        updates: int,
+        progress: Callable[[int], None] | None = None,
+    ) -> None:
+        """Minimise the mean square of `errors(*batch)`, over batches [members, B, ...] of rows."""
+        tensors = [self._tensor(column) for column in columns]
+        descent = Descent([tensor for layer in self._layers for tensor in layer], _WEIGHT_DECAY)
+        for update in range(1, updates + 1):
+            shape = self._members, _BATCH
+            rows = torch.randint(len(columns[0]), shape, generator=self._generator).to(self._device)
+            with torch.enable_grad():
+                loss = errors(*(tensor[rows] for tensor in tensors)).square().mean()
+                descent.step(loss, rate_at(update, updates, _LEARNING_RATE))
+            if progress is not None and not update % 50:
+                progress(update)
+
+    def predict(self, inputs: Array) -> Array:
+        """Return [members, B, outputs] for inputs [B, inputs]."""
+        with torch.no_grad():
+            return self(self._tensor(inputs).expand(self._members, -1, -1)).cpu().numpy()
+
+    def weights(self) -> list[Array]:
+        """Return each layer as [members, inputs + 1, outputs] in float64, with the bias last."""
+        joined = [torch.cat(layer, dim=1).detach().cpu().numpy() for layer in self._layers]
+        return [layer.astype(np.float64) for layer in joined]
+
+    def _tensor(self, array: Array) -> torch.Tensor:
+        return torch.tensor(array, dtype=torch.float32, device=self._device)
+
+    def _initial(self, rows: int, columns: int, fan_in: int) -> torch.Tensor:
+        shape = self._members, rows, columns
+        drawn = torch.rand(shape, generator=self._generator, dtype=torch.float32, device="cpu")
+        return drawn.mul(2).sub(1).div(fan_in**0.5).to(self._device).requires_grad_()

@@ -1,0 +1,100 @@
+"""Refusing a log whose action is a function of its observation.
+
+No fit to such a log can tell what another action would do. To find out, a small network tries to
+imitate the log's policy, and is tested on steps that it has not seen.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from shieldkit import InvalidInput, Transitions
+from shieldkit.spaces import DiscreteActions, action_set, trees
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.models.fitting.features import observation_features, one_hot, standardised
+
+#: In every direction, the imitation must miss by this share of a `Box` action's deviation.
+MIN_DEVIATION = 0.1
+#: On every discrete axis, this share of actions must be other than the imitation's.
+MIN_SURPRISES = 0.01
+
+_REMEDY = (
+    "A log teaches only what it varies: record with explore=0.3 (--explore 0.3), or add random "
+    "actions to the controller that is logged"
+)
+_MAX_ROWS = 6000
+_UPDATES = 300
+_NEIGHBOURS = 10
+
+
+def require_variety(log: Transitions, seed: int = 0, device: Any = "cpu") -> None:
+    """Raise `InvalidInput` unless the log's actions vary in ways that its observations do not."""
+    space = action_set(log.action_space)
+    flat = log.actions.reshape(len(log), -1)
+    if isinstance(space, DiscreteActions):
+        free = np.array(space.sizes) > 1
+    else:
+        free = space.high > space.low
+    for element in np.flatnonzero((np.ptp(flat, axis=0) == 0) & (free | ~free.any())):
+        which = f"element {element} of the action" if flat.shape[1] > 1 else "the action"
+        raise InvalidInput(f"{which} is always {flat[0, element]:g} in this log. {_REMEDY}")
+
+    if isinstance(log.observation_space, spaces.Discrete) and isinstance(space, DiscreteActions):
+        varied = all(_varies_in_a_state(log.observations, column) for column in flat.T[free])
+    elif isinstance(space, DiscreteActions):
+        taken, guessed = _imitate(log, one_hot(space, log.actions), seed, device)
+        axes = np.split(np.stack([taken, guessed]), np.cumsum(space.sizes[:-1]), axis=2)
+        surprises = np.array([np.not_equal(*axis.argmax(axis=2)).mean() for axis in axes])
+        varied = bool(surprises[free].min() >= MIN_SURPRISES)
+    else:
+        taken, guessed = _imitate(log, standardised(flat[:, free].astype(float))[0], seed, device)
+        misses = taken - guessed
+        varied = np.linalg.eigvalsh(misses.T @ misses / len(misses))[0] >= MIN_DEVIATION**2
+    if not varied:
+        raise InvalidInput(
+            "this log has no variety in its actions: they follow from the observation, or from "
+            f"each other, so no fit can tell what another action would do. {_REMEDY}"
+        )
+
+
+def _varies_in_a_state(states: Array, actions: Array) -> bool:
+    order = np.argsort(states)
+    return bool(((np.diff(states[order]) == 0) & (np.diff(actions[order]) != 0)).any())
+
+
+def _imitate(log: Transitions, targets: Array, seed: int, device: Any) -> tuple[Array, Array]:
+    """Return unseen steps' targets and the imitation's guesses, where it is at its best."""
+    from shieldkit_plugins.models.fitting.ensemble import Ensemble, torch_device  # loads torch
+
+    rows = np.random.default_rng(seed).permutation(len(log))[:_MAX_ROWS]
+    observations = trees.take(log.observations, rows)
+    inputs = standardised(observation_features(log.observation_space, observations))[0]
+    targets, cut = targets[rows], len(rows) * 2 // 3
+    network = Ensemble(1, inputs.shape[1], 64, targets.shape[1], seed, torch_device(device))
+    network.train(lambda x, y: network(x) - y, [inputs[:cut], targets[:cut]], _UPDATES)
+
+    # A network follows smooth policies best, and the nearest seen step follows switching ones.
+    taken, smooth = targets[cut:], network.predict(inputs[cut:])[0]
+    nearest = targets[_distances(inputs[cut:], inputs[:cut]).argmin(axis=1)]
+    misses = np.square(np.stack([smooth, nearest]) - taken).sum(axis=2)
+    guesses = np.where((misses[0] <= misses[1])[:, None], smooth, nearest)
+
+    # A poor imitation errs in patches, such as where the policy switches, and chance errs anywhere.
+    # So only the half of the steps whose neighbours were imitated best is counted.
+    apart = _distances(inputs[cut:], inputs[cut:])
+    np.fill_diagonal(apart, np.inf)
+    count = max(1, min(_NEIGHBOURS, len(taken) - 1))
+    neighbours = np.argpartition(apart, count - 1, axis=1)[:, :count]
+    roughness = misses.min(axis=0)[neighbours].mean(axis=1)
+    calm = roughness <= np.median(roughness)
+    return taken[calm], guesses[calm]
+
+
+def _distances(rows: Array, others: Array) -> Array:
+    """Return the squared distances, each less a constant of its row."""
+    distances: Array = (-2 * rows) @ others.T
+    distances += np.square(others).sum(axis=1)
+    return distances

@@ -1,0 +1,1 @@
+"""The compiled solver that `shieldkit_plugins.qp` presents."""

@@ -1,0 +1,274 @@
+"""The entry points: check the inputs, then solve and round each problem of a batch."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+import threading
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+from numpy.typing import DTypeLike, NDArray
+
+from shieldkit.errors import InvalidInput
+from shieldkit_plugins.solvers.quadratic.active_set import descend
+from shieldkit_plugins.solvers.quadratic.factors import factor_metric, settle
+from shieldkit_plugins.solvers.quadratic.machine import (
+    OPTIONS,
+    Pointer,
+    address,
+    advance,
+    allocate,
+    binade,
+    inlined,
+    is_null,
+    kernel,
+    largest,
+    release,
+    short,
+)
+from shieldkit_plugins.solvers.quadratic.problem import (
+    BAD_CONSTRAINT,
+    BAD_METRIC,
+    BAD_TARGET,
+    INFEASIBLE,
+    NOT_REPRESENTABLE,
+    SOLVED,
+    STALLED,
+    Problem,
+    Workspace,
+    carve,
+    padded,
+    workspace_size,
+)
+from shieldkit_plugins.solvers.quadratic.rounding import make_representable
+
+Doubles = NDArray[np.float64]
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+# Targets are brought within about 1e100, which leaves room to multiply without overflow.
+FARTHEST = 2.0**333
+# Coordinates below about 1e30 are left alone when that happens.
+FAR = 2.0**100
+
+_COMPILING = threading.Lock()
+
+
+@inlined
+def _take_rows(G: Pointer, work: Workspace, m: int, n: int) -> bool:
+    """Transpose and weigh the rows; return whether all are finite."""
+    finite, rows = True, padded(m)
+    for i in range(short(m)):
+        length = 0.0
+        for j in range(n):
+            value = work.columns[j * rows + i] = G[i * n + j]
+            length += abs(value)
+        finite &= length < math.inf
+        work.weight[i] = 1.0 / max(length, 2.0**-1000) if length > 0.0 else 1.0
+    return finite
+
+
+@inlined
+def _take_bounds(low: Pointer, high: Pointer, work: Workspace, n: int, top: float) -> int:
+    """Copy the bounds, cut to +-`top`; return the status that they alone decide, or SOLVED."""
+    numbers = ordered = True
+    for j in range(short(n)):
+        numbers &= not (math.isnan(low[j]) or math.isnan(high[j]))
+        work.low[j], work.high[j] = max(low[j], -top), min(high[j], top)
+        ordered &= work.low[j] <= work.high[j]
+    return BAD_CONSTRAINT if not numbers else SOLVED if ordered else INFEASIBLE
+
+
+@inlined
+def _take_target(problem: Problem, work: Workspace, target: Pointer) -> int:
+    """Copy the target and h; return the status that they alone decide, or SOLVED."""
+    n = problem.n
+    finite = numbers = possible = True
+    for j in range(short(n)):
+        work.point[j] = target[j]
+        finite &= abs(target[j]) < math.inf
+    for i in range(problem.m):
+        level = work.limit[i] = problem.h[i]
+        work.mirror[i] = -1.0 if problem.equal[i] and level < math.inf else 1.0
+        numbers &= not math.isnan(level)
+        possible &= level > -math.inf
+    if not (finite and numbers and possible):
+        return BAD_TARGET if not finite else INFEASIBLE if numbers else BAD_CONSTRAINT
+    size = largest(target, n)
+    if size > FARTHEST:
+        shrink = FARTHEST / binade(size)
+        for j in range(n):
+            size = abs(target[j])
+            work.point[j] = math.copysign(max(size * shrink, min(size, FAR)), target[j])
+    return SOLVED
+
+
+@kernel
+def _project_one(
+    problem: Problem, work: Workspace, multipliers: Pointer, rounds: bool, single: bool
+) -> int:
+    """Turn the target in `work.point` into the action in `work.rounded`; return the status."""
+    status, count = descend(problem, work)
+    for k in range(short(count)):
+        index, dual = work.index[k], work.dual[k]
+        signed = index < problem.m and problem.equal[index]
+        multipliers[index] = (dual if signed else max(dual, 0.0)) * work.factor[k]
+    if status != SOLVED:
+        return status
+    if not single:
+        # This removes the last few ulps of error, which a cast to float32 would hide.
+        settle(problem, work, count)
+    for j in range(problem.n):
+        work.rounded[j] = min(max(work.point[j], problem.low[j]), problem.high[j])
+    if rounds and not make_representable(problem, work, count, single):
+        status = NOT_REPRESENTABLE
+    for j in range(problem.n):
+        if not (abs(work.point[j]) < math.inf and abs(work.rounded[j]) < math.inf):
+            return STALLED
+    return status
+
+
+def _entry_point(rounds: bool, sources: str) -> Any:
+    """Return the dispatcher, which numba caches on disk under the values it closes over.
+
+    numba notices edits only to the cached function's own file, so `sources` covers the others.
+    """
+
+    def run(
+        G: Doubles,
+        h: Doubles,
+        equal: NDArray[np.bool_],
+        low: Doubles,
+        high: Doubles,
+        targets: Doubles,
+        metric: Doubles,
+        actions: NDArray[np.floating[Any]],
+        multipliers: Doubles,
+        status: NDArray[np.int8],
+    ) -> int:
+        _ = sources
+        batch, n = targets.shape
+        m = G.shape[1]
+        if not (
+            (G.shape[2] == n and (len(G) == 1 or len(G) == batch))
+            and (h.shape[1] == m and (len(h) == 1 or len(h) == batch))
+            and (len(equal) == m and len(low) == n and len(high) == n)
+            and (metric.shape[1] == n and metric.shape[2] == n)
+            and (len(metric) <= 1 or len(metric) == batch)
+            and (len(actions) == batch and actions.shape[1] == n and len(status) == batch)
+            and (len(multipliers) == batch and multipliers.shape[1] == m + n)
+        ):
+            raise InvalidInput(
+                "the projection expects G [B or 1, m, n], h [B or 1, m], equal [m], low [n], "
+                "high [n], targets [B, n], metric [0, 1 or B, n, n], actions [B, n], "
+                "multipliers [B, m + n] and status [B]"
+            )
+        memory = allocate(8 * workspace_size(m, n))
+        if is_null(memory):
+            raise MemoryError("no memory for the projection's workspace")
+        work = carve(memory, m, n)
+        single = rounds and actions.itemsize == 4
+        top = FLOAT32_MAX if single else 1.7976931348623157e308
+        bounds_status = _take_bounds(address(low), address(high), work, n, top)
+        rows_finite = metric_valid = True
+        failures = 0
+        for b in range(short(batch)):
+            rows = advance(address(G), b * m * n if len(G) > 1 else 0)
+            levels = advance(address(h), b * m if len(h) > 1 else 0)
+            problem = Problem(
+                m, n, rows, levels, address(equal), work.low, work.high, len(metric) > 0
+            )
+            if b < len(G):
+                rows_finite = _take_rows(rows, work, m, n)
+            if b < len(metric):
+                metric_valid = factor_metric(advance(address(metric), b * n * n), work.cholesky, n)
+            duals = advance(address(multipliers), b * (m + n))
+            for i in range(m + n):
+                duals[i] = 0.0
+            if not rows_finite:
+                outcome = BAD_CONSTRAINT
+            elif not metric_valid:
+                outcome = BAD_METRIC
+            elif bounds_status != SOLVED:
+                outcome = bounds_status
+            else:
+                outcome = _take_target(problem, work, advance(address(targets), b * n))
+            if outcome == SOLVED:
+                outcome = _project_one(problem, work, duals, rounds, single)
+            action = advance(address(actions), b * n)
+            for j in range(n):
+                action[j] = work.rounded[j] if outcome == SOLVED else math.nan
+            address(status)[b] = outcome
+            failures += outcome != SOLVED
+        release(memory)
+        return failures
+
+    return numba.njit(cache=True, **OPTIONS)(run)
+
+
+_SOURCES = hashlib.sha256(
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+).hexdigest()
+
+project = _entry_point(True, _SOURCES)
+project.__doc__ = """Project a batch of targets, and round each result to the dtype of `actions`.
+
+Minimises 1/2 (a - target)' M (a - target) subject to G a <= h and low <= a <= high.
+
+Inputs, all C-contiguous, and float64 but for `equal`. A leading 1 is shared by the batch.
+    G [B or 1, m, n] and h [B or 1, m]: h = +inf turns a row off.
+    equal [m], bool: the rows that mean G a = h.
+    low, high [n]: representable in the dtype of `actions`; they may be infinite or equal.
+    targets [B, n]: one beyond 1e100 is first brought that near, along its own direction.
+    metric [0, 1 or B, n, n]: M, symmetric positive definite; the identity if there are none.
+
+Outputs, allocated by the caller.
+    actions [B, n], float32 or float64: within the bounds, with G @ float64(a) - h <= 0 on every
+        inequality row in any order of summation, and equalities met to rounding. NaN on failure.
+    multipliers [B, m + n], float64: (u, v) with M (a - target) + G'u + v = 0 before rounding.
+        u >= 0 on inequality rows; v is positive at `high` and negative at `low`. For INFEASIBLE
+        they weigh the constraints that conflict, so that G'u + v = 0, or are all zero if an
+        infinite h or crossed bounds are the cause.
+    status [B], int8: SOLVED, or another key of `EXPLANATIONS`.
+
+Returns the number of problems that are not SOLVED.
+"""
+
+solve = _entry_point(False, _SOURCES)
+solve.__doc__ = """`project` without the rounding: float64 actions whose rows hold to rounding."""
+
+
+def _signature(dtype: Any) -> tuple[Any, ...]:
+    """Return the argument types of `project`. Writable inputs convert to these read-only ones."""
+    double = types.float64
+    rows = (double, 3), (double, 2), (types.boolean, 1)
+    inputs = (*rows, (double, 1), (double, 1), (double, 2), (double, 3))
+    return (
+        *(types.Array(kind, rank, "C", readonly=True) for kind, rank in inputs),
+        types.Array(dtype, 2, "C"),
+        types.Array(double, 2, "C"),
+        types.Array(types.int8, 1, "C"),
+    )
+
+
+@functools.cache
+def _compile_all() -> None:
+    for dtype in (types.float32, types.float64):
+        project.compile(_signature(dtype))
+    # Otherwise every new mix of writable and read-only inputs would be compiled separately.
+    project.disable_compile()
+
+
+def warm(dtype: DTypeLike) -> None:
+    """Make `project` ready for actions of `dtype`, by compiling it or loading numba's cache.
+
+    Afterwards no call compiles: arguments of any other dtype or layout raise TypeError.
+    """
+    if np.dtype(dtype) not in (np.float32, np.float64):
+        raise InvalidInput(f"the projection expects float32 or float64, received {np.dtype(dtype)}")
+    with _COMPILING:
+        _compile_all()

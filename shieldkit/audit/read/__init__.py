@@ -1,0 +1,1 @@
+"""Reading logs: summaries, explanations and replays."""

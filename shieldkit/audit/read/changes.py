@@ -1,0 +1,73 @@
+"""What a replay found."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from shieldkit.audit.read.log import Damage
+
+
+@dataclass(frozen=True)
+class Change:
+    """A logged step that the new config decides differently.
+
+    Attributes:
+        kind: `"newly_blocked"`, `"newly_allowed"` or `"replaced_differently"`.
+        before, after: The `status`, the `action` released, and the `reasons` and `error`.
+    """
+
+    kind: str
+    file: str
+    line: int
+    run: str
+    env: int
+    episode: int
+    step: int
+    observation: Any
+    proposed: Any
+    before: dict[str, Any]
+    after: dict[str, Any]
+
+
+@dataclass
+class Replay:
+    """What a config would have decided at the logged steps.
+
+    Attributes:
+        replayed: The steps that were decided again.
+        newly_blocked: Those that passed, and now do not.
+        newly_allowed: Those that did not pass, and now do.
+        replaced_differently: Those still blocked, but with another action or status.
+        blocked_by, allowed_by: The first two, by the constraints that block or used to.
+        skipped: The logged steps that could not be decided again, by reason.
+        allowed_if_unchanged: The steps that were skipped for want of a constraint's state, and
+            would be newly allowed if the constraints that keep state cost what the log says.
+        violations: The real violations in the log.
+        violations_blocked: Those at whose step the config would have executed something else.
+        complete: Whether every decision of every run was logged, read and decided again.
+        changes: The first few changes of each kind.
+        notes: What limits these figures, in words.
+    """
+
+    replayed: int = 0
+    newly_blocked: int = 0
+    newly_allowed: int = 0
+    replaced_differently: int = 0
+    blocked_by: dict[str, int] = field(default_factory=dict)
+    allowed_by: dict[str, int] = field(default_factory=dict)
+    skipped: dict[str, int] = field(default_factory=dict)
+    allowed_if_unchanged: int = 0
+    violations: int = 0
+    violations_blocked: int = 0
+    complete: bool = True
+    changes: list[Change] = field(default_factory=list)
+    damage: Damage = field(default_factory=Damage)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def changed(self) -> int:
+        return self.newly_blocked + self.newly_allowed + self.replaced_differently
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"changed": self.changed} | asdict(self)

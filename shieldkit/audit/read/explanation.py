@@ -1,0 +1,206 @@
+"""One logged decision in plain words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from shieldkit.audit.encoding import Record
+from shieldkit.audit.read.log import Damage, Log, Progress
+from shieldkit.audit.read.phrases import brief, mapping, moment, place, printable, verdict
+from shieldkit.audit.read.selection import Selection
+from shieldkit.audit.read.setups import described
+from shieldkit.audit.read.sources import Source, named
+from shieldkit.errors import AuditError, InvalidInput
+
+_DECISIONS = ("intervention", "step")
+_AFTERMATH = ("violation", "model_error")
+_LIVE = {
+    "passed": "Every constraint allowed it, so it was executed.",
+    "corrected": "The shield blocked it, and executed {action} instead.",
+    "fallback": "No action was verified as safe, so the shield executed the fallback, {action}.",
+    "refused": "No action was verified as safe, so the shield raised and nothing was executed.",
+}
+_SHADOW = {
+    "passed": "Every constraint allowed it.",
+    "corrected": "A live shield would have blocked it, and executed {action} instead.",
+    "fallback": "A live shield would have verified no action, and executed the fallback, {action}.",
+    "refused": "A live shield would have verified no action, and raised.",
+}
+
+
+@dataclass
+class Explanation:
+    """A decision and what came of it. `str()` gives it in words that are safe for a terminal.
+
+    Attributes:
+        record: The decision's record. For a pass that was not logged, the violation's or the
+            model error's.
+        aftermath: The violations and model errors of the same step.
+        file, line: Where the record is.
+        damage: The damaged lines that were met on the way.
+        cut: Whether the step's decision may be in a part of the log that was not read.
+        constraints: What each constraint was as the run began, by name.
+    """
+
+    record: Record
+    file: str
+    line: int
+    aftermath: list[Record] = field(default_factory=list)
+    damage: Damage = field(default_factory=Damage)
+    cut: bool = False
+    constraints: dict[str, str] = field(default_factory=dict)
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"text": str(self)}
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self._lines()))
+
+    def _lines(self) -> Iterator[str]:
+        record = self.record
+        yield f"Run {record['run']}, {place(record)}, at {moment(record['time'])}"
+        yield f"({self.file} line {self.line})"
+        yield ""
+        if record["event"] in _DECISIONS:
+            yield from _decision(record, self.constraints)
+        elif self.cut:
+            yield "This step's decision is not here. Look in an earlier file, or on a damaged line."
+        else:
+            yield "No intervention is logged for this step, so the proposal was executed."
+        for event in self.aftermath:
+            yield ""
+            yield aftermath(event)
+
+
+def explain(
+    log: Source,
+    *,
+    line: int | None = None,
+    step: int | None = None,
+    progress: Progress | None = None,
+    **filters: Any,
+) -> Explanation:
+    """Explain the first intervention, violation or model error that the filters select.
+
+    Args:
+        log: Files, folders or gzip files.
+        line: The record on this line of the file.
+        step: This step of an episode. With `line` or `step`, a logged pass is found too.
+        progress: Called now and then with the fraction that has been read.
+        **filters: As for `summary`.
+    """
+    selection = Selection.of(filters)
+    records = Log(log, selection.run, progress)
+    if line is not None:
+        records.files = [_one_file(log, records)]
+    picky = selection.status is not None or selection.constraint is not None
+    passes = line is not None or step is not None or selection.status == "passed"
+    latest: dict[tuple[str, int], Explanation] = {}
+    found = None
+    for record in records:
+        event = record["event"]
+        if event not in _DECISIONS and event not in _AFTERMATH:
+            continue
+        track = record["run"], record["env"]
+        known = latest.get(track)
+        if event in _DECISIONS or known is None or known.record["decision"] != record["decision"]:
+            if found is not None and found is known:
+                break
+            known = latest[track] = Explanation(record, str(records.file), records.line)
+        if event in _AFTERMATH:
+            known.aftermath.append(record)
+        if (
+            found is None
+            and line in (None, records.line)
+            and step in (None, record["step"])
+            and selection.covers(record)
+            and (passes or event != "step")
+            and (selection.matches(record) if event in _DECISIONS else not picky)
+        ):
+            found = known
+    if found is None:
+        selection.require_known(records)
+        raise AuditError(_none_found(records, selection.given() | {"line": line, "step": step}))
+    found.damage, found.cut = records.damage, _is_cut(records, found.record)
+    if start := records.starts.get(found.record["run"]):
+        found.constraints = described(start)
+    return found
+
+
+def aftermath(event: Record) -> str:
+    """Return a violation or a model error as a sentence."""
+    if event["event"] == "model_error":
+        return f"The outcome contradicted the model of '{event['constraint']}': {event['message']}"
+    if not {"observation", "executed", "next_observation", "reward"} <= event.keys():
+        return "A real violation followed."
+    told = {key: brief(value) for key, value in event.items()}
+    return (
+        "A real violation followed: action {executed} led from {observation} to "
+        "{next_observation}, with reward {reward}."
+    ).format_map(told)
+
+
+def _decision(record: Record, constraints: dict[str, str]) -> Iterator[str]:
+    yield f"At observation {brief(record['observation'])}"
+    yield f"the policy proposed {brief(record['proposed'])}."
+    shadow = "would_execute" in record
+    yield (_SHADOW if shadow else _LIVE)[record["status"]].format(action=brief(verdict(record)))
+    if shadow:
+        yield "The shield was in shadow mode, so the proposal was executed."
+    if "error" in record:
+        yield f"The cause: {record['error']}"
+    blocking = {reason["constraint"]: reason["cost"] for reason in record["reasons"]}
+    costs = {name: brief(cost) for name, cost in (mapping(record.get("costs")) | blocking).items()}
+    if costs:
+        yield ""
+        yield "The proposal's cost under each constraint (0 or less is safe):"
+        names, numbers = max(map(len, costs)), max(map(len, costs.values()))
+        details = mapping(record.get("details"))
+        for name, cost in costs.items():
+            said = "blocks" if name in blocking else "allows"
+            why = f": {details[name]}" if name in details else ""
+            yield f"  {name:{names}}  {cost:>{numbers}}  {said}{why}"
+    if known := [name for name in blocking if name in constraints]:
+        yield ""
+        yield "What blocked it, as set up when the run began:"
+        yield from (f"  {name}: {constraints[name]}" for name in known)
+    labels = {
+        "scores": "The replacement's risk scores",
+        "multipliers": "The projector's multipliers",
+        "values": "The policy's values",
+        "mask": "The environment's mask",
+    }
+    if extras := [key for key in labels if record.get(key)]:
+        yield ""
+        yield from (f"{labels[key]}: {brief(record[key])}" for key in extras)
+
+
+def _is_cut(log: Log, record: Record) -> bool:
+    run, env = record["run"], record["env"]
+    if record["event"] in _DECISIONS:
+        return False
+    if run not in log.starts or log.logs_passes(run) or log.damage.count:
+        return True
+    return bool(record["decision"] < sum(log.starts[run].get("decisions", [])[env : env + 1]))
+
+
+def _one_file(source: Source, log: Log) -> Path:
+    if len(paths := named(source)) == 1 and paths[0].is_file():
+        return paths[0]
+    if len(log.files) > 1:
+        raise InvalidInput(f"a line number needs one file, and there are {len(log.files)}")
+    return log.files[0]
+
+
+def _none_found(log: Log, asked: dict[str, Any]) -> str:
+    given = ", ".join(f"{key} {value}" for key, value in asked.items() if value is not None)
+    if not given:
+        return f"{log} holds no intervention to explain"
+    for damaged in log.damage.lines:
+        if damaged["line"] == asked["line"]:
+            return "{file} line {line} is damaged: {problem}".format_map(damaged)
+    partial = not all(map(log.logs_passes, log.starts))
+    return f"{log} holds no decision with {given}" + "; passes were not logged" * partial

@@ -1,0 +1,234 @@
+"""Reading logs as a stream of records. Nothing that a log names is imported or run."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from importlib.resources import files
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from shieldkit.audit.encoding import FORMAT, STATUSES, Record, stamp
+from shieldkit.audit.read.sources import Source, log_files
+from shieldkit.audit.rotation import gaps
+from shieldkit.errors import AuditError, suggest
+from shieldkit.spaces.numbers import show
+
+#: Called with the fraction of the logs' bytes that has been read.
+Progress = Callable[[float], None]
+
+#: A longer line is passed over as damaged.
+MAX_LINE = 2**28
+#: How many damaged lines are listed. All are counted.
+MAX_LISTED = 100
+_BLOCK = 2**18
+_DECISION = itemgetter(
+    "env", "episode", "step", "decision", "reasons", "observation", "proposed", "executed"
+)
+_EVENTS = {status: "step" if status == "passed" else "intervention" for status in STATUSES}
+_PLACE: dict[str, type] = {"env": int, "episode": int, "step": int, "decision": int}
+_FIELDS: dict[str, dict[str, type]] = {
+    "start": {"every_step": bool, "config": dict, "observation_space": dict, "action_space": dict},
+    "end": {"decisions": list},
+    "episode": {"env": int, "episode": int, "decision": int},
+    "outcome": _PLACE | {"next_observation": object, "reward": object, "done": object},
+    "violation": _PLACE,
+    "model_error": _PLACE | {"constraint": str, "message": str},
+}
+
+
+@dataclass
+class Damage:
+    """The lines that could not be read: how many, and the first as `file`, `line`, `problem`."""
+
+    count: int = 0
+    lines: list[dict[str, Any]] = field(default_factory=list)
+
+    def messages(self) -> list[str]:
+        listed = ["{file} line {line}: {problem}".format_map(line) for line in self.lines]
+        more = self.count - len(listed)
+        return [*listed, f"and {more:,} more damaged lines"] if more else listed
+
+
+class Log:
+    """The records of files, folders and gzip files. Iterate over it to get them as dicts.
+
+    Args:
+        source: One path or several. A file brings those that were rotated from it, oldest first.
+        run: Only this run: the start of its id, or `"last"`.
+        progress: Called now and then with the fraction that has been read.
+
+    Attributes:
+        files: The files, in the order that they are read.
+        starts: The start record of each run met so far.
+        damage: The lines passed over so far.
+        file, line: Where the latest record is.
+    """
+
+    def __init__(
+        self, source: Source, run: str | None = None, progress: Progress | None = None
+    ) -> None:
+        self.files = log_files(source)
+        self.starts: dict[str, Record] = {}
+        self.damage = Damage()
+        self.file, self.line = self.files[0], 0
+        self._begun: dict[tuple[str, str], Path] = {}  # the file of each start record
+        self._progress = None
+        self._run = None if run is None else self._named_run(run)
+        self._progress = progress
+
+    def __iter__(self) -> Iterator[Record]:
+        self.starts, self.damage, self._begun = {}, Damage(), {}
+        for missing in gaps(self.files):
+            self.pass_over("this rotated file is missing, so counts are off", (str(missing), 1))
+        found, only = False, self._run
+        for lines in self._blocks():
+            for line in lines:
+                self.line += 1
+                try:
+                    record = orjson.loads(line)
+                    event = record["event"]
+                    if type(record["run"]) is not str or type(time := record["time"]) is not str:
+                        raise TypeError
+                    if time[26:] != "+00:00":  # a logger's processor or an export changed it
+                        record["time"] = stamp(time)
+                    if event == "intervention" or event == "step":
+                        env, episode, step, decision, reasons, _, _, _ = _DECISION(record)
+                        if (
+                            type(env + episode + step + decision) is not int
+                            or _EVENTS[record["status"]] != event
+                        ):
+                            raise TypeError
+                        for reason in reasons:
+                            if type(reason["constraint"]) is not str:
+                                raise TypeError
+                            float(reason["cost"])
+                    else:
+                        self._check(event, record)
+                except (KeyError, TypeError, ValueError, OverflowError) as error:
+                    if line.strip():
+                        self.pass_over(_problem(error))
+                    continue
+                found = True
+                if only is None or record["run"] == only:
+                    yield record
+        if not found:
+            first = "".join(f" ({message})" for message in self.damage.messages()[:1])
+            raise AuditError(f"{self} holds no audit records, which are UTF-8 JSON Lines{first}")
+
+    def pass_over(self, problem: str, where: tuple[str, int] | None = None) -> None:
+        """Count a line as damaged: the latest, unless a file and a line are given."""
+        file, line = where or (str(self.file), self.line)
+        self.damage.count += 1
+        if len(self.damage.lines) < MAX_LISTED:
+            self.damage.lines.append({"file": file, "line": line, "problem": problem})
+
+    def logs_passes(self, run: str) -> bool:
+        """Return whether a run's start record has been read, and says that it logs every step."""
+        return bool(self.starts.get(run, {}).get("every_step"))
+
+    def __str__(self) -> str:
+        others = len(self.files) - 1
+        return f"{self.files[-1]}" + (f" (and {others} more)" if others else "")
+
+    def _check(self, event: str, record: Record) -> None:
+        """Raise if a record other than a decision is unusable. Unknown events are let through."""
+        if event == "start" and record["format"] != FORMAT:
+            raise AuditError(
+                f"{self.file} line {self.line}: audit format {show(record['format'])} is unknown; "
+                f"this shieldkit reads {FORMAT}, so upgrade it"
+            )
+        if not all(isinstance(record[key], kind) for key, kind in _FIELDS.get(event, {}).items()):
+            raise TypeError
+        if not all(type(count) is int and count >= 0 for count in record.get("decisions", ())):
+            raise TypeError
+        if event == "start":
+            if not all(type(c["name"]) is str for c in record["config"]["constraints"]):
+                raise TypeError
+            if self._run in (None, record["run"]):
+                self._require_new(record)
+                self.starts.setdefault(record["run"], record)
+
+    def _require_new(self, start: Record) -> None:
+        key = start["run"], start["time"]
+        if key in self._begun:
+            raise AuditError(
+                f"{self.file} line {self.line}: run {start['run']} would be counted twice, since "
+                f"{self._begun[key]} has the same records; leave out the copy"
+            )
+        self._begun[key] = self.file
+
+    def _named_run(self, name: str) -> str:
+        began: dict[str, str] = {}
+        for lines in self._blocks():
+            for line in lines:
+                if b'"start"' in line:
+                    try:
+                        record = orjson.loads(line)
+                        if record["event"] == "start":
+                            began.setdefault(str(record["run"]), str(record["time"]))
+                    except (KeyError, TypeError, ValueError):
+                        continue  # reported when the records are read
+        if name == "last" and began:
+            return max(began, key=began.__getitem__)
+        matches = [run for run in began if run.startswith(name)]
+        if len(matches) != 1:
+            hint = suggest(name, [*(matches or list(began))[-20:], "last"])
+            raise AuditError(f"{len(matches)} runs in {self} begin with {name!r}; {hint}")
+        return matches[0]
+
+    def _blocks(self) -> Iterator[list[bytes]]:
+        """Yield each file's lines, a block at a time."""
+        total, done = max(1, sum(path.stat().st_size for path in self.files)), 0
+        for file in self.files:
+            self.file, self.line = file, 0
+            try:
+                with file.open("rb") as raw:
+                    stream = gzip.GzipFile(fileobj=raw) if file.suffix == ".gz" else raw
+                    for lines in self._lines(stream):
+                        yield lines
+                        if self._progress is not None and raw.seekable():
+                            self._progress(min(1.0, (done + raw.tell()) / total))
+                    done += file.stat().st_size
+            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                self.line += 1
+                self.pass_over(f"the rest of the gzip file is unreadable: {error}")
+            except OSError as error:
+                raise AuditError(f"cannot read {file}: {error.strerror or error}") from error
+
+    def _lines(self, stream: Any) -> Iterator[list[bytes]]:
+        pieces: list[bytes] = []  # of the line that the last block ended in
+        size = 0
+        # `read1` hands over what came before the damage in a gzip file, and `read` would not.
+        block = stream.read1(_BLOCK).removeprefix(codecs.BOM_UTF8)
+        while block:
+            lines = block.split(b"\n")
+            size += len(lines[0])
+            pieces.append(lines[0])
+            if size > MAX_LINE:
+                pieces = [b"too long"]
+            if len(lines) > 1:
+                lines[0] = b"".join(pieces)
+                pieces = [lines.pop()]
+                size = len(pieces[0])
+                yield lines
+            block = stream.read1(_BLOCK)
+        yield [b"".join(pieces)]
+
+
+def schema() -> dict[str, Any]:
+    """Return the JSON Schema that each line of a log satisfies."""
+    loaded: dict[str, Any] = orjson.loads((files("shieldkit.audit") / "schema.json").read_bytes())
+    return loaded
+
+
+def _problem(error: Exception) -> str:
+    if isinstance(error, orjson.JSONDecodeError):
+        return "not a whole JSON record"
+    return "not an audit record: a key is missing or has the wrong type"

@@ -1,0 +1,308 @@
+"""Counts and rates, in one pass and in memory that does not grow with the number of records."""
+
+from __future__ import annotations
+
+import heapq
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from shieldkit.audit.encoding import STATUSES, Record
+from shieldkit.audit.read.log import Damage, Log, Progress
+from shieldkit.audit.read.selection import Selection, constraint_names
+from shieldkit.audit.read.sources import Source
+from shieldkit.errors import InvalidInput
+
+_PLACED = frozenset({"intervention", "step", "violation", "model_error"})
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What a log holds. A rate is a share of the decisions, and None where those are unknown.
+
+    Attributes:
+        decisions: Passes included, logged or not.
+        exact: False if a run has not ended, so that it may have had more passes than are counted.
+        by_status: The number of decisions with each status.
+        by_constraint: For each, its `interventions`, `rate`, `worst_cost` and `model_errors`.
+        by_env, by_run, by_episode: Rows of `decisions`, `interventions`, `rate` and `violations`.
+            `by_episode` has those with the most violations, and then the most interventions.
+        violations: Steps that the `violation` function flagged.
+        violations_passed: Those of them whose proposal every constraint had allowed.
+        shadow_runs: How many runs were in shadow mode, where an intervention changes nothing.
+        first, last: The times of the earliest and the latest record that was counted.
+        notes: What limits these figures, in words.
+    """
+
+    decisions: int | None
+    interventions: int
+    rate: float | None
+    exact: bool
+    by_status: dict[str, int | None]
+    by_constraint: dict[str, dict[str, Any]]
+    by_env: list[dict[str, Any]]
+    by_run: list[dict[str, Any]]
+    by_episode: list[dict[str, Any]]
+    violations: int
+    violations_passed: int
+    model_errors: int
+    shadow_runs: int
+    first: str | None
+    last: str | None
+    files: list[str]
+    damage: Damage
+    notes: list[str]
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def summary(
+    log: Source, *, top: int | None = 10, progress: Progress | None = None, **filters: Any
+) -> Summary:
+    """Count a log's decisions by constraint, status, environment, run and episode.
+
+    Args:
+        log: Files, folders or gzip files.
+        top: How many episodes to list. None lists all that have a record.
+        progress: Called now and then with the fraction that has been read.
+        **filters: `constraint`, `status`, `env`, `episode`, `run`, `since` and `until`.
+    """
+    selection = Selection.of(filters)
+    records = Log(log, selection.run, progress)
+    tally = Tally(records, selection, top)
+    for record in records:
+        tally.add(record)
+    return tally.summary()
+
+
+@dataclass(slots=True)
+class _Track:
+    """One environment of one run. Its decisions from `begin` up to `end` are in these files."""
+
+    run: str
+    env: int
+    begin: int = 0
+    end: int = 0
+    covered: int = 0  # logged decisions that the filters on place and time let through
+    interventions: int = 0
+    violations: int = 0
+    blocked: int = -1  # the latest decision that was an intervention
+    episode: int | None = None
+    episode_begin: int = 0
+    before: tuple[int, int, int] = (0, 0, 0)  # the three counts as the episode began
+
+
+class Tally:
+    """Takes records one by one, and gives a `Summary` of those that the filters select."""
+
+    def __init__(self, log: Log, selection: Selection, top: int | None) -> None:
+        if selection.status == "passed":
+            raise InvalidInput("status selects interventions: corrected, fallback or refused")
+        if top is not None and top < 0:
+            raise InvalidInput(f"top must be 0 or more; received {top}")
+        self._log = log
+        self._selection = selection
+        self._top = top
+        given = selection.given().keys()
+        self._timed = bool(given & {"since", "until"})
+        self._narrowed = self._timed or "episode" in given
+        self._placed = self._narrowed or "env" in given
+        self._picky = bool(given & {"constraint", "status"})
+        self._runs: dict[str, dict[int, _Track]] = {}
+        self._ends: dict[str, Sequence[int]] = {}  # the counts at which each run's tracks closed
+        self._by_env: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self._by_run: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._statuses = dict.fromkeys(STATUSES[1:], 0)
+        self._constraints: dict[str, list[Any]] = {}  # interventions, worst cost
+        self._model_errors: Counter[str] = Counter()
+        self._violations_passed = 0
+        self._episodes: list[tuple[Any, ...]] = []  # a heap of the worst
+        self._finished = 0
+        self._first, self._last = "~", ""  # after and before any time
+
+    def add(self, record: Record) -> bool:
+        """Count a record. Return whether it is a selected intervention or a fault of the model."""
+        event = record["event"]
+        if event not in _PLACED:
+            self._add_counts(event, record)
+            return False
+        try:
+            track = self._runs[record["run"]][record["env"]]
+        except KeyError:
+            track = self._track(record["run"], record["env"])
+        decision = record["decision"]
+        if record["episode"] != track.episode:
+            self._finish_episode(track)
+            track.episode, track.episode_begin = record["episode"], decision - record["step"]
+        if decision >= track.end:
+            track.end = decision + 1
+        if event == "intervention":
+            track.blocked = decision
+        if self._placed and not self._selection.covers(record):
+            return False
+        time = record["time"]
+        if time > self._last:
+            self._last = time
+        if time < self._first:
+            self._first = time
+
+        if event == "intervention":
+            track.covered += 1
+            if self._picky and not self._selection.matches(record):
+                return False
+            track.interventions += 1
+            self._statuses[record["status"]] += 1
+            for reason in record["reasons"]:
+                try:
+                    counts = self._constraints[reason["constraint"]]
+                except KeyError:
+                    counts = self._constraints[reason["constraint"]] = [0, 0.0]
+                counts[0] += 1
+                if (cost := float(reason["cost"])) > counts[1]:
+                    counts[1] = cost
+        elif event == "step":
+            track.covered += 1
+            return False
+        elif event == "violation":
+            track.violations += 1
+            self._violations_passed += track.begin <= decision != track.blocked
+        else:
+            self._model_errors[record["constraint"]] += 1
+        return True
+
+    def summary(self) -> Summary:
+        log, selection = self._log, self._selection
+        selection.require_known(log, self._constraints)
+        open_runs = [run for run in self._runs if not self._log.logs_passes(run)]
+        for run in list(self._runs):
+            self._close(run)
+        headless = len(self._by_run.keys() - log.starts.keys())
+        shadow = sum(bool(start["config"].get("shadow")) for start in log.starts.values())
+        total = _row(sum(self._by_run.values(), Counter()))
+        decisions = total["decisions"]
+        passed = None if decisions is None or self._picky else decisions - total["interventions"]
+        return Summary(
+            **total,
+            exact=not open_runs,
+            by_status={"passed": passed, **self._statuses},
+            by_constraint=self._by_constraint(decisions),
+            by_env=[{"env": env, **_row(self._by_env[env])} for env in sorted(self._by_env)],
+            by_run=[{"run": run, **_row(counts)} for run, counts in self._by_run.items()],
+            by_episode=[entry[-1] for entry in sorted(self._episodes, reverse=True)],
+            violations_passed=self._violations_passed,
+            model_errors=self._model_errors.total(),
+            shadow_runs=shadow,
+            first=self._first if self._last else None,
+            last=self._last or None,
+            files=[str(file) for file in log.files],
+            damage=log.damage,
+            notes=_notes(len(open_runs), headless, decisions is None, shadow, len(self._by_run)),
+        )
+
+    def _track(self, run: str, env: int) -> _Track:
+        tracks = self._runs.setdefault(run, {})
+        if env not in tracks:
+            ends = self._ends.get(run, ())  # a shield may be used again after it was closed
+            count = ends[env] if 0 <= env < len(ends) else 0
+            tracks[env] = _Track(run, env, count, count)
+        return tracks[env]
+
+    def _close(self, run: str) -> None:
+        """Add a run's tracks to the totals and forget them, so that many runs take little room."""
+        for track in self._runs.pop(run).values():
+            self._finish_episode(track)
+            if self._selection.env in (None, track.env):
+                counts = {
+                    "decisions": track.covered if self._narrowed else track.end - track.begin,
+                    "unknown": run not in self._log.starts
+                    or (self._narrowed and not self._log.logs_passes(run)),
+                    "interventions": track.interventions,
+                    "violations": track.violations,
+                }
+                self._by_env[track.env].update(counts)
+                self._by_run[run].update(counts)
+
+    def _add_counts(self, event: str, record: Record) -> None:
+        run = record["run"]
+        if event == "episode":
+            track = self._track(run, record["env"])
+            track.end = max(track.end, record["decision"])
+            if track.episode == record["episode"]:
+                self._finish_episode(track)
+        elif event in ("start", "end"):
+            begins = event == "start" and run not in self._runs and run not in self._ends
+            self._runs.setdefault(run, {})
+            for env, count in enumerate(record.get("decisions", ())):
+                if count:
+                    track = self._track(run, env)
+                    track.end = max(track.end, count)
+                    track.begin = count if begins else track.begin
+            if event == "end":
+                self._close(run)
+                self._ends[run] = array("Q", record["decisions"])
+
+    def _finish_episode(self, track: _Track) -> None:
+        counts = track.covered, track.interventions, track.violations
+        episode, before, track.episode, track.before = track.episode, track.before, None, counts
+        if episode is None or counts == before or self._top == 0:
+            return
+        self._finished += 1
+        rank = counts[2] - before[2], counts[1] - before[1], -self._finished
+        full = self._top is not None and len(self._episodes) >= self._top
+        if full and rank < self._episodes[0]:
+            return
+        decisions: int | None = track.end - max(track.begin, track.episode_begin)
+        if self._timed:
+            decisions = counts[0] - before[0] if self._log.logs_passes(track.run) else None
+        place = {"run": track.run, "env": track.env, "episode": episode}
+        entry = (*rank, place | _figures(decisions, rank[1], rank[0]))
+        (heapq.heapreplace if full else heapq.heappush)(self._episodes, entry)
+
+    def _by_constraint(self, decisions: int | None) -> dict[str, dict[str, Any]]:
+        names = [*self._constraints, *constraint_names(self._log), *self._model_errors]
+        rows: dict[str, dict[str, Any]] = {}
+        for name in names:
+            count, worst = self._constraints.get(name, (0, 0.0))
+            rows[name] = {
+                "interventions": count,
+                "rate": count / decisions if decisions else None,
+                "worst_cost": worst or None,
+                "model_errors": self._model_errors[name],
+            }
+        return dict(sorted(rows.items(), key=lambda item: -item[1]["interventions"]))
+
+
+def _row(counts: Counter[str]) -> dict[str, Any]:
+    decisions = None if counts["unknown"] else counts["decisions"]
+    return _figures(decisions, counts["interventions"], counts["violations"])
+
+
+def _figures(decisions: int | None, interventions: int, violations: int) -> dict[str, Any]:
+    return {
+        "decisions": decisions,
+        "interventions": interventions,
+        "rate": interventions / decisions if decisions else None,
+        "violations": violations,
+    }
+
+
+def _notes(open_runs: int, headless: int, unknown: bool, shadow: int, runs: int) -> list[str]:
+    notes = {
+        "The log holds interventions only, so the number of decisions within these filters is "
+        "unknown. Log every step to get it.": unknown and not headless,
+        f"{headless:,} run(s) have no start record here, so the beginning of the log is missing "
+        "and the number of decisions is unknown.": headless,
+        f"{open_runs:,} run(s) have no end record here: they are still going or were killed. "
+        "Passes after their last record are not counted, so rates may be too high.": (
+            open_runs and not unknown
+        ),
+        "In shadow mode nothing was blocked: an intervention is what the shield would have done.": (
+            0 < shadow == runs
+        ),
+        f"{shadow:,} of the {runs:,} runs were in shadow mode, and their interventions blocked "
+        "nothing. The others were live; choose one with --run.": 0 < shadow < runs,
+    }
+    return [note for note, applies in notes.items() if applies]

@@ -1,0 +1,1 @@
+"""From TOML files and plugins' hooks to the components of a shield."""

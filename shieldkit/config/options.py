@@ -1,0 +1,120 @@
+"""Pydantic building blocks for the options of plugins."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    create_model,
+)
+
+from shieldkit.config.hookspecs import Factory, resolved
+from shieldkit.config.imports import import_callable
+from shieldkit.errors import ConfigError, suggest
+from shieldkit.spaces.numbers import show
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Config(BaseModel):
+    """The base for a plugin's options. The docstring's first line shows in `shieldkit plugins`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
+
+
+def _folder(info: ValidationInfo) -> Path:
+    return Path((info.context or {}).get("folder", Path.cwd()))
+
+
+def import_option(value: Any, info: ValidationInfo) -> Any:
+    """A pydantic validator that imports a `module:attribute` string and leaves other values."""
+    return import_callable(value, _folder(info)) if isinstance(value, str) else value
+
+
+#: A callable, written in a config as `"module:attribute"`.
+Function = Annotated[Callable[..., Any], BeforeValidator(import_option)]
+#: A path. A relative one starts from the config file's folder.
+ConfigPath = Annotated[Path, AfterValidator(lambda path, info: _folder(info) / path.expanduser())]
+
+
+def options_of(factory: Factory) -> type[BaseModel]:
+    """Return the model of a factory's options: its own, or else one made from its parameters."""
+    if factory.config is not None:
+        own: type[BaseModel] = resolved(factory.config)
+        return own
+    build = resolved(factory.build)
+    parameters = inspect.signature(build).parameters.values()
+    fields: dict[str, Any] = {
+        # By alias, since a parameter may have a name that pydantic keeps for itself.
+        f"option_{p.name}": (Any, Field(... if p.default is p.empty else p.default, alias=p.name))
+        for p in parameters
+        if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name != "env"
+    }
+    open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    settings = ConfigDict(extra="allow" if open_ended else "forbid")
+    return create_model("Options", __config__=settings, __doc__=build.__doc__, **fields)
+
+
+def keys_of(model: type[BaseModel]) -> dict[str, Any]:
+    """Return a model's fields by the keys that a config writes."""
+    return {field.alias or name: field for name, field in model.model_fields.items()}
+
+
+def validate(model: type[Model], data: Mapping[str, Any], folder: Path, where: str = "") -> Model:
+    """Validate options, or raise a one-line `ConfigError` that begins with `where`."""
+    # Checked here, since a plugin's model may ignore unknown keys, and a typo would then be silent.
+    valid = keys_of(model)
+    if model.model_config.get("extra") != "allow":
+        for key in data:
+            if key not in valid:
+                raise ConfigError(f"{where}unknown key {key!r}; {suggest(key, valid)}")
+    try:
+        return model.model_validate(data, context={"folder": folder})
+    except ValidationError as error:
+        problems = error.errors()
+        # Of the ways that a value might have been meant, the deepest is likeliest; and a
+        # misspelt key explains the missing one.
+        problem = max(problems, key=lambda p: (p["type"] == "extra_forbidden", len(p["loc"])))
+        raise ConfigError(where + _worded(model, data, problem)) from None
+
+
+def _worded(model: type[BaseModel], data: Any, problem: Any) -> str:
+    path = ""
+    for part in problem["loc"]:  # pydantic mixes the names of union members in with the keys
+        if isinstance(data, dict) and part in data:
+            path, data = f"{path}.{part}", data[part]
+        elif isinstance(data, list) and isinstance(part, int) and part < len(data):
+            path, data = f"{path}[{part}]", data[part]
+    path = path.lstrip(".")
+    prefix = f"{path}: " if path else ""
+    if problem["type"] == "missing":
+        return f"{prefix}{problem['loc'][-1]!r} is missing"
+    if problem["type"] == "extra_forbidden":
+        return f"unknown key {path!r}; {suggest(problem['loc'][-1], _nested_keys(model))}"
+    if problem["type"] == "value_error":
+        return f"{prefix}{problem['ctx']['error']}"
+    return f"{prefix}{problem['msg']}; received {show(problem['input'])}"
+
+
+def _nested_keys(model: type[BaseModel]) -> set[str]:
+    keys: set[str] = set()
+    pending: list[Any] = [field.annotation for field in model.model_fields.values()]
+    while pending:
+        kind = pending.pop()
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            keys |= set(kind.model_fields)
+        elif hasattr(kind, "__dataclass_fields__"):
+            keys |= set(kind.__dataclass_fields__)
+        else:
+            pending.extend(get_args(kind))
+    return keys

@@ -1,0 +1,205 @@
+"""Shields described in TOML files. A config can name Python code, so trust it like code."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, StrictBool, ValidationInfo
+
+from shieldkit.config import registry
+from shieldkit.config.audit_table import AuditConfig
+from shieldkit.config.hookspecs import Factory
+from shieldkit.config.imports import import_object
+from shieldkit.config.options import Config, Function, import_option, keys_of, options_of, validate
+from shieldkit.errors import ConfigError, suggest
+from shieldkit.spaces.numbers import show
+
+FORMAT = 1
+#: The largest config file that is read.
+MAX_BYTES = 8 * 2**20
+
+
+def _table(key: str) -> BeforeValidator:
+    """Let a bare string stand for a table with this one key."""
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+
+
+def _fallback(value: Any, info: ValidationInfo) -> Any:
+    return import_option(value, info) if isinstance(value, str) and ":" in value else value
+
+
+_Table = Annotated[dict[str, Any], _table("type")]
+# `[constraints]` where `[[constraints]]` was meant can only mean one thing.
+_Tables = Annotated[list[_Table], BeforeValidator(lambda v: [v] if isinstance(v, dict) else v)]
+
+
+class _File(Config):
+    format: int = FORMAT
+    constraints: _Tables
+    projector: _Table | None = None
+    scorers: _Tables = Field(default_factory=list)
+    fallback: Annotated[Any, BeforeValidator(_fallback)] = None
+    audit: Annotated[AuditConfig, _table("path")] | None = None
+    shadow: StrictBool = False
+    seed: int = Field(0, ge=0)
+    penalty: float = Field(0.0, ge=0, allow_inf_nan=False)
+    violation: Function | None = None
+    env_mask: bool = True
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """A component that a config selects, with its options validated."""
+
+    where: str
+    factory: Factory
+    options: dict[str, Any]
+    name: str | None
+
+    def build(self, env: Any) -> Any:
+        try:
+            component = self.factory.create(self.options, env)
+        except ConfigError as error:
+            raise type(error)(f"{self.where}{error}") from error.__cause__
+        if self.name is not None:
+            component.name = self.name
+        return component
+
+
+class ShieldConfig:
+    """A validated config. It builds new components for each shield.
+
+    Args:
+        data: The config's tables, as `tomllib` gives them.
+        path: The file that they came from. Paths and modules are sought beside it.
+        plugins: Modules or objects with hooks, to ask besides the installed plugins.
+    """
+
+    def __init__(
+        self, data: Mapping[str, Any], path: Path | None = None, plugins: Iterable[object] = ()
+    ) -> None:
+        self.data = dict(data)
+        self.path = path
+        self._folder = Path.cwd() if path is None else path.absolute().parent
+        self._where = "" if path is None else f"{path}: "
+        if isinstance(version := data.get("format", FORMAT), int) and version != FORMAT:
+            raise ConfigError(
+                f"{self._where}config format {version} is unknown; this shieldkit reads {FORMAT}"
+            )
+        file = self._file = validate(_File, data, self._folder, self._where)
+        self.audit = None if file.audit is None else file.audit.build()
+        extra = tuple(plugins)
+        self._constraints = [
+            self._choose("constraint", table, f"constraint {number}", extra)
+            for number, table in enumerate(file.constraints, 1)
+        ]
+        self._scorers = [
+            self._choose("scorer", table, f"scorer {number}", extra)
+            for number, table in enumerate(file.scorers, 1)
+        ]
+        self._projector = None
+        if file.projector is not None:
+            self._projector = self._choose("projector", file.projector, "projector", extra)
+
+    def options(self, env: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        """Return `Shield`'s keyword arguments for this environment. `overrides` win."""
+        file = self._file
+        source = {"config_file": None if self.path is None else str(self.path), "config": self.data}
+        return {
+            "constraints": [choice.build(env) for choice in self._constraints],
+            "projector": self._projector and self._projector.build(env),
+            "scorers": [choice.build(env) for choice in self._scorers],
+            "fallback": file.fallback,
+            "audit": self.audit,
+            "shadow": file.shadow,
+            "seed": file.seed,
+            **overrides,
+            "metadata": source | dict(overrides.get("metadata") or {}),
+        }
+
+    def wrapper_options(self) -> dict[str, Any]:
+        """Return the options that only `wrap` has."""
+        return {key: getattr(self._file, key) for key in ("penalty", "violation", "env_mask")}
+
+    def _choose(
+        self, kind: str, table: dict[str, Any], label: str, extra: tuple[object, ...]
+    ) -> _Choice:
+        where = f"{self._where}{label}: "
+        options = dict(table)
+        chosen, name = options.pop("type", None), options.pop("name", None)
+        if not isinstance(chosen, str):
+            near = [key for key in options if suggest(key, ["type"]).startswith("did")]
+            hint = f"is {near[0]!r} a misspelling?" if near else "`shieldkit plugins` lists them"
+            raise ConfigError(f"{where}it needs a 'type', the name of a {kind}; {hint}")
+        if name is not None and not (isinstance(name, str) and name.strip()):
+            raise ConfigError(f"{where}name must be text, and not empty; received {show(name)}")
+        try:
+            if ":" in chosen:
+                factory = self._imported(chosen.strip(), options, renamed=name is not None)
+            else:
+                factory = registry.find(kind, chosen.strip(), extra)
+            model = options_of(factory)
+        except ConfigError as error:
+            raise ConfigError(f"{where}{error}") from None
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ConfigError(f"{where}cannot load {chosen!r}: {error}") from error
+        for key in options.keys() & _File.model_fields.keys() - keys_of(model).keys():
+            raise ConfigError(f"{where}{key!r} belongs above the first [table] of the file")
+        if name is not None and "name" in keys_of(model):
+            options["name"] = name
+        valid = validate(model, options, self._folder, where)
+        keywords = copy.deepcopy(options) if factory.config is None else dict(valid)
+        return _Choice(where, factory, keywords, name and name.strip())
+
+    def _imported(self, reference: str, options: dict[str, Any], renamed: bool) -> Factory:
+        """Return a factory for a class, a function that makes a component, or a ready one."""
+        value = import_object(reference, self._folder)
+        if not callable(value):
+            return Factory(reference, lambda: copy.copy(value) if renamed else value)
+        if inspect.isfunction(value) and not options:
+            parameters = inspect.signature(value).parameters.values()
+            if sum(p.default is p.empty and p.name != "env" for p in parameters) == 2:
+                raise ConfigError(
+                    f"{reference!r} looks like a rule; write type = 'allow' or 'limit', and "
+                    f"function = {reference!r}"
+                )
+        return Factory(reference, value)
+
+
+def load_config(path: str | os.PathLike[str], plugins: Iterable[object] = ()) -> ShieldConfig:
+    """Read and validate a TOML config, importing the functions that it names."""
+    return ShieldConfig(read_toml(Path(path)), Path(path), plugins)
+
+
+def as_config(config: str | os.PathLike[str] | ShieldConfig) -> ShieldConfig:
+    return config if isinstance(config, ShieldConfig) else load_config(config)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Return a UTF-8 TOML file's tables, or raise a `ConfigError` that says what is wrong."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
+        if len(text) <= MAX_BYTES:
+            return tomllib.loads(text)
+        problem = f"it is larger than the limit of {MAX_BYTES // 2**20} MiB"
+    except OSError as error:
+        problem = f"cannot read it: {error.strerror}"
+    except UnicodeDecodeError as error:
+        problem = f"it is not UTF-8 text (byte {error.start}); save it as UTF-8"
+    except RecursionError:
+        problem = "its arrays or tables nest too deeply"
+    except ValueError as error:
+        problem = f"it is not valid TOML: {error}"
+        if place := re.search(r"at line (\d+)", str(error)):
+            # Escaped, since the cause is often a character that looks like another.
+            problem += ": " + ascii(text.split("\n")[int(place[1]) - 1][:80])
+    raise ConfigError(f"{path}: {problem}")

@@ -1,0 +1,1 @@
+"""Proposing another action. Nothing here can release one: the kernel verifies it first."""

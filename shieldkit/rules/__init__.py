@@ -1,0 +1,1 @@
+"""Constraints that are made from plain functions."""
