@@ -64,7 +64,7 @@ class Outcome:
     done: Any
     reports: list[tuple[int, str]] = field(default_factory=list)
 
-    def report(self, message: str, row: int = 0) -> None:
+    def report(self, message: str, row: int = 0, *, covered: bool = False) -> None:
         """Say that this row contradicts the constraint's model. The shield counts and logs it."""
         self.reports.append((row, message))
 

@@ -29,6 +29,10 @@ class ComponentError(ShieldError):
     """A constraint, projector, scorer or fallback raised, or returned something unusable."""
 
 
+class WrongModel(ShieldError):
+    """An outcome contradicted a constraint's model, so it verifies nothing there until a reset."""
+
+
 class InvalidInput(ShieldError, ValueError):
     """The caller passed the wrong shape, type or value. No fallback covers this."""
 
