@@ -14,6 +14,7 @@ from numpy import ndarray
 
 from shieldkit.audit.encoding import Record
 from shieldkit.audit.options import Audit
+from shieldkit.spaces.layout import from_parts, parts_of
 from shieldkit.spaces.trees import Array
 
 _ARRAYS = (spaces.Box, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -36,7 +37,8 @@ class ObservationWriter:
         self._pack = audit.large == "pack"
         self._limit = math.inf if audit.large == "list" else audit.max_elements
         self._dtype = space.dtype if isinstance(space, _ARRAYS) else None
-        self._parts = {key: ObservationWriter(part, audit) for key, part in _parts(space).items()}
+        parts = parts_of(space) or {}
+        self._parts = {key: ObservationWriter(part, audit) for key, part in parts.items()}
         self._large = self._dtype is not None and math.prod(space.shape or ()) > self._limit
         self.shrinks: bool = self._large or any(part.shrinks for part in self._parts.values())
 
@@ -75,13 +77,13 @@ class ObservationWriter:
 
 def restored(value: Any, space: spaces.Space[Any], dtype: Any = None) -> Any:
     """Return a logged observation as the shield saw it. `dtype` is the record's own."""
-    if parts := _parts(space):
+    if parts := parts_of(space):
         keyed = isinstance(space, spaces.Dict)
         items = {
             key: restored(value[str(key) if keyed else key], part, (dtype or {}).get(str(key)))
             for key, part in parts.items()
         }
-        return items if keyed else tuple(items.values())
+        return from_parts(space, items)
     if isinstance(space, spaces.Discrete):
         return float(value) if isinstance(value, str) else value
     if isinstance(space, _ARRAYS):
@@ -118,9 +120,3 @@ def _shrunk(array: Array, pack: bool) -> dict[str, Any]:
     else:
         method, text = "sha256", hashlib.sha256(data).hexdigest()
     return {"$array": method, "shape": array.shape, "dtype": array.dtype.name, "data": text}
-
-
-def _parts(space: spaces.Space[Any]) -> dict[Any, spaces.Space[Any]]:
-    if isinstance(space, spaces.Dict):
-        return dict(space.spaces)
-    return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else {}

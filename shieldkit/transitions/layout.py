@@ -10,10 +10,9 @@ import numpy as np
 from gymnasium import spaces
 
 from shieldkit.errors import InvalidInput
+from shieldkit.spaces.layout import Space, bounds_of, from_parts, parts_of
 from shieldkit.spaces.numbers import numbers, outside, show
 from shieldkit.spaces.trees import Array
-
-Space = spaces.Space[Any]
 
 #: Whole numbers that span more than this are taken for measurements, and not for choices.
 MAX_GUESSED_ACTIONS = 32
@@ -69,24 +68,10 @@ def _unbounded(array: Array) -> Space:
     return spaces.Box(-np.inf, np.inf, array.shape[1:] or (1,), dtype)
 
 
-def require_numeric(space: Space, what: str) -> None:
-    """Raise unless every value of the space is made of arrays of numbers."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, part in _parts(space):
-            require_numeric(part, f"{what}[{key!r}]")
-    elif not isinstance(
-        space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
-    ):
-        raise InvalidInput(
-            f"a log holds only numbers, but {what} is {space}; leave that part out, as "
-            "gymnasium.wrappers.FilterObservation does"
-        )
-
-
 def conform(values: Any, space: Space, size: int, what: str) -> Any:
     """Return a read-only copy of `size` finite values, shaped as the space says."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        keys = [key for key, _ in _parts(space)]
+    if (parts := parts_of(space)) is not None:
+        keys = list(parts)
         if isinstance(space, spaces.Dict):
             if not isinstance(values, Mapping) or set(values) != set(keys):
                 raise InvalidInput(
@@ -96,8 +81,8 @@ def conform(values: Any, space: Space, size: int, what: str) -> Any:
             raise InvalidInput(
                 f"{what} must be a tuple of {len(keys)} arrays; received {show(values)}"
             )
-        parts = {k: conform(values[k], part, size, f"{what}[{k!r}]") for k, part in _parts(space)}
-        return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+        held = {k: conform(values[k], part, size, f"{what}[{k!r}]") for k, part in parts.items()}
+        return from_parts(space, held)
     array, shape = numbers(values, None, what), (size, *(space.shape or ()))
     if 1 <= array.ndim <= 2 and len(array) == size and array.size == np.prod(shape):
         array = array.reshape(shape)  # a table's columns have no shape of their own
@@ -107,10 +92,7 @@ def conform(values: Any, space: Space, size: int, what: str) -> Any:
         array = np.where(np.ma.getmaskarray(values).reshape(shape), np.nan, array)
     require_rows(np.isfinite(array), array, f"{what} must be finite")
     if not isinstance(space, spaces.Box):
-        start = np.asarray(getattr(space, "start", 0))
-        choices = 2 if isinstance(space, spaces.MultiBinary) else getattr(space, "nvec", None)
-        last = start + (getattr(space, "n", 0) if choices is None else choices) - 1
-        if (wrong := outside(array, start, np.asarray(last))) is not None:
+        if (wrong := outside(array, *bounds_of(space))) is not None:
             require_rows(~wrong, array, f"{what} must be in {space}")
         array = array.astype(np.int64)
     elif array.dtype.kind != "f" and np.issubdtype(space.dtype, np.floating):
@@ -145,19 +127,6 @@ def _leafwise(join: Any, values: list[Any]) -> Any:
     if isinstance(values[0], tuple):
         return tuple(_leafwise(join, list(parts)) for parts in zip(*values, strict=True))
     return join(values)
-
-
-def from_leaves(space: Space, leaves: Any) -> Any:
-    """Return the batch whose arrays, in order, are taken from the iterator `leaves`."""
-    if isinstance(space, spaces.Dict):
-        return {key: from_leaves(part, leaves) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(from_leaves(part, leaves) for part in space)
-    return next(leaves)
-
-
-def _parts(space: spaces.Dict | spaces.Tuple[Any]) -> list[tuple[Any, Space]]:
-    return list(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
 
 
 def space_from(described: Mapping[str, Any]) -> Space:

@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike
 
 from shieldkit.errors import InvalidInput
 from shieldkit.spaces import action_set, trees
+from shieldkit.spaces.layout import Space, require_numbers
 from shieldkit.spaces.numbers import numbers, show
 from shieldkit.spaces.trees import Array
 from shieldkit.transitions import layout, npz, tables
-from shieldkit.transitions.layout import Space
 
 #: The attributes that have a row for each step.
 FIELDS = (
@@ -70,7 +70,7 @@ class Transitions:
         if observation_space is None:
             observation_space = layout.guess_observation_space(observations, next_observations)
         self.observation_space = space = observation_space
-        layout.require_numeric(space, "the observation")
+        require_numbers(space, "a log", InvalidInput)
         action_set(self.action_space)  # raises for a space that no shield takes
 
         self.observations: Any = layout.conform(observations, space, size, "observations")

@@ -21,7 +21,8 @@ from shieldkit.audit.encoding import describe_space
 from shieldkit.errors import InvalidInput, ShieldError
 from shieldkit.files import atomic_write
 from shieldkit.spaces import trees
-from shieldkit.transitions.layout import Space, from_leaves, space_from
+from shieldkit.spaces.layout import Space, from_leaves
+from shieldkit.transitions.layout import space_from
 
 FORMAT = 1
 #: The most that a file's arrays may add up to, once unpacked.

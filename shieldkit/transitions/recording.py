@@ -11,6 +11,7 @@ import numpy as np
 from shieldkit.errors import InvalidInput
 from shieldkit.rollout import random_policy, rollout
 from shieldkit.spaces import action_set, observation_set
+from shieldkit.spaces.layout import require_numbers
 from shieldkit.spaces.numbers import show
 from shieldkit.transitions import Transitions, layout
 from shieldkit.wrappers import ShieldWrapper
@@ -45,7 +46,7 @@ def record(
             )
     if not isinstance(explore, int | float | np.floating) or not 0 <= explore <= 1:
         raise InvalidInput(f"explore must be a share from 0 to 1; received {show(explore)}")
-    layout.require_numeric(env.observation_space, "the observation")
+    require_numbers(env.observation_space, "a log", InvalidInput)
 
     rows = []
     for step in rollout(env, _Explorer(env, controller, explore, seed), steps, int(seed)):

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from shieldkit import ConfigError, Decisions, ShieldError, Status
 from shieldkit.spaces import BoxActions, action_set, trees
+from shieldkit.spaces.layout import from_numbered, numbered
 from shieldkit.spaces.trees import Array
-from shieldkit.transitions.layout import from_leaves
 from shieldkit_policies.deep.drivers import driver_for
 from shieldkit_policies.deep.off_policy import OffPolicyLearner, States
 from shieldkit_policies.deep.replay import Sample
@@ -138,7 +138,7 @@ class ContinuousQLearning(OffPolicyLearner[ContinuousSettings]):
             return states
         seen = driver.shield_view()
         if not self._stateful:
-            return states | {f"seen.{at}": leaf for at, leaf in enumerate(trees.leaves(seen))}
+            return states | numbered("seen", seen)
         # The safe set depends on a state that will be gone by the time of the replay.
         best = np.zeros((len(inputs), self._box.size), np.float32)
         if len(rows := np.flatnonzero(~terminated)):
@@ -167,9 +167,8 @@ class ContinuousQLearning(OffPolicyLearner[ContinuousSettings]):
             best[rows] = columns["best"][reached[rows]]
         rows = np.flatnonzero(columns["judged"][reached] & (sample.discounts > 0))
         if len(rows) and self._driver.shielded and not self._stateful:
-            leaves = (columns[f"seen.{at}"][reached[rows]] for at in range(len(columns)))
-            seen = from_leaves(self._driver.wrapper.shield.observation_space, leaves)
-            best[rows] = self._best_safe(seen, outputs[rows])
+            seen = from_numbered(self._driver.wrapper.shield.observation_space, "seen", columns)
+            best[rows] = self._best_safe(trees.take(seen, reached[rows]), outputs[rows])
         targets = sample.returns + sample.discounts * self._q(outputs, best)
         estimates = self.network.forward(self._tensor(columns["features"][sample.slots]))
         actions = self._tensor(columns["action"][sample.slots])

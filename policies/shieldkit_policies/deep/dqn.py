@@ -12,7 +12,6 @@ from shieldkit import NotANumber
 from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
 from shieldkit_policies.choices import allowed_by, listed_actions
-from shieldkit_policies.deep.networks import features
 from shieldkit_policies.deep.off_policy import OffPolicyLearner, States
 from shieldkit_policies.deep.replay import Sample
 from shieldkit_policies.settings import DQNSettings
@@ -50,7 +49,7 @@ class DQN(OffPolicyLearner[DQNSettings]):
         batch = self._validator.many(observations, self._validator.batch_size(observations) or 1)
         if trees.has_nan(batch):
             raise NotANumber(f"{type(self).__name__}: NaN in the observations")
-        return self._predict(features(self.observation_space, batch))
+        return self._predict(self.network.features(batch))
 
     def _outputs(self) -> int:
         self._actions = listed_actions(self.action_space, type(self).__name__)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -14,8 +15,10 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from shieldkit import ConfigError
+from shieldkit.spaces import trees
+from shieldkit.spaces.layout import Layout
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.models.fitting.features import observation_features
+from shieldkit_plugins.models.images import image_of
 
 #: The most weights in a network's first dense layer.
 MAX_WEIGHTS = 2**28
@@ -25,26 +28,6 @@ _FOR_PLANES = ((16, 3, 1, 1), (32, 3, 1, 1))
 _SMALLEST_FRAME = 36
 
 
-def features(space: spaces.Space[Any], observations: Any) -> Array:
-    """Return a batch of observations as one new array, in the form that replay stores.
-
-    Images keep their dtype, and a `Discrete` observation is an index until it reaches the network.
-    """
-    if isinstance(space, spaces.Box):
-        return np.array(observations, np.float32 if space.dtype == np.float64 else space.dtype)
-    if isinstance(space, spaces.Discrete):
-        return np.asarray(observations, np.int64) - int(space.start)
-    return _flattened(space, observations)
-
-
-def _flattened(space: spaces.Space[Any], batch: Any) -> Array:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-        return np.hstack([_flattened(part, batch[key]) for key, part in parts])
-    flat = observation_features(space, np.asarray(batch))
-    return np.multiply(flat, _scale(space), dtype=np.float32)
-
-
 def _scale(space: spaces.Space[Any]) -> float:
     """Return the factor that brings bytes into 0 to 1. Other numbers are left as they are."""
     is_bytes = isinstance(space, spaces.Box) and space.dtype == np.uint8
@@ -52,27 +35,18 @@ def _scale(space: spaces.Space[Any]) -> float:
 
 
 class Network(nn.Module):
-    """Convolutions if the observation is an image, then dense ReLU layers, then `outputs` numbers.
-
-    With `encoder="auto"`, a `Box` of three axes is an image, and so is one of two axes of bytes.
-    Its channels are the shorter of its first and last axes.
-    """
+    """Convolutions if the observation is an image, then dense ReLU layers, then the outputs."""
 
     def __init__(
         self, space: spaces.Space[Any], hidden: Sequence[int], outputs: int, encoder: str
     ) -> None:
         super().__init__()
-        shape = space.shape if isinstance(space, spaces.Box) else ()
-        if encoder == "image" and len(shape) not in (2, 3):
-            raise ConfigError(f"encoder='image' needs a Box of two or three axes, not {space}")
-        pictured = len(shape) == 3 or (len(shape) == 2 and space.dtype == np.uint8)
-        self._scale = _scale(space)
+        self._layout = layout = Layout(space, "a network", one_hot=True)
+        self._scale, self._image = _scale(space), image_of(space, encoder)
         self._states = int(space.n) if isinstance(space, spaces.Discrete) else 0
-        self._channels_last = len(shape) == 3 and shape[2] < shape[0]
-        self.convolutions, width = None, _width(space)
-        if encoder == "image" or (encoder == "auto" and pictured):
-            planes = (shape[2], *shape[:2]) if self._channels_last else (1, *shape)[-3:]
-            self.convolutions, width = _convolutions(*planes)
+        self.convolutions, width = nn.Sequential(), layout.size
+        if self._image is not None:
+            self.convolutions, width = _convolutions(*self._image[:3])
         if max(a * b for a, b in pairwise([width, *hidden, outputs])) > MAX_WEIGHTS:
             raise ConfigError(
                 f"{width:,} inputs and hidden={list(hidden)} need a layer of more than "
@@ -82,6 +56,23 @@ class Network(nn.Module):
         # Looked up once: at these sizes, a module's bookkeeping costs as much as its arithmetic.
         self._dense: list[Any] = [(layer.weight, layer.bias) for layer in self.layers]
         self._rescaled = False
+
+    def features(self, observations: Any) -> Array:
+        """Return a batch of observations as one new array, in the form that replay stores.
+
+        Images keep their dtype, and a `Discrete` observation is an index until `forward`.
+        """
+        space = self._layout.space
+        if isinstance(space, spaces.Box):
+            return np.array(observations, np.float32 if space.dtype == np.float64 else space.dtype)
+        if isinstance(space, spaces.Discrete):
+            return np.asarray(observations, np.int64) - int(space.start)
+        rows = self._layout.flatten(trees.moved(observations, None))
+        return np.multiply(rows, self._column_scales, dtype=np.float32)
+
+    @cached_property
+    def _column_scales(self) -> Array:
+        return self._layout.per_column(map(_scale, self._layout.leaves.values()))
 
     def rescale(self, shift: Array, gain: Array) -> None:
         """Read a vector observation as `(observation - shift) * gain` from now on."""
@@ -96,10 +87,8 @@ class Network(nn.Module):
             batch = (batch - self.get_buffer("shift")) * self.get_buffer("gain")
         else:
             batch = batch.float() if self._scale == 1 else batch * self._scale
-        if self.convolutions is not None:
-            if self._channels_last:
-                batch = batch.permute(0, 3, 1, 2)
-            batch = self.convolutions(batch if batch.ndim == 4 else batch[:, None])
+        if self._image is not None:
+            batch = self.convolutions(self._image.planes(batch))
         if batch.ndim != 2:
             batch = batch.reshape(len(batch), -1)
         for weight, bias in self._dense[:-1]:
@@ -115,18 +104,6 @@ def _convolutions(channels: int, *sides: int) -> tuple[nn.Sequential, int]:
         layers += [nn.Conv2d(channels, width, kernel, stride, padding), nn.ReLU(inplace=True)]
         channels, sides = width, tuple((s + 2 * padding - kernel) // stride + 1 for s in sides)
     return nn.Sequential(*layers), channels * math.prod(sides)
-
-
-def _width(space: spaces.Space[Any]) -> int:
-    """Return how many numbers a dense layer is given for one observation."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        return sum(map(_width, space.values() if isinstance(space, spaces.Dict) else space))
-    if space.shape is None:
-        raise ConfigError(
-            f"a network reads only numbers of a fixed shape, not {space}; leave that part out, as "
-            "gymnasium.wrappers.FilterObservation does"
-        )
-    return int(space.n) if isinstance(space, spaces.Discrete) else math.prod(space.shape)
 
 
 @contextmanager

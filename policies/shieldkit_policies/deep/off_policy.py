@@ -16,7 +16,7 @@ from shieldkit import ConfigError, NotANumber
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.fitting.ensemble import torch_device
 from shieldkit_policies.deep.drivers import Move, driver_for
-from shieldkit_policies.deep.networks import Network, features, seeded_weights
+from shieldkit_policies.deep.networks import Network, seeded_weights
 from shieldkit_policies.deep.optimiser import Adam
 from shieldkit_policies.deep.replay import Replay, Sample
 from shieldkit_policies.episodes import Episode
@@ -149,7 +149,7 @@ class OffPolicyLearner(Learner[S]):
             yield
 
     def _states(self, observations: Any, terminated: Array) -> States:
-        inputs = features(self.observation_space, observations)
+        inputs = self.network.features(observations)
         if inputs.dtype.kind == "f" and not np.isfinite(inputs).all():
             # A terminal state's value is multiplied by 0, which only a finite one survives.
             inputs[terminated] = 0
@@ -196,7 +196,7 @@ class OffPolicyLearner(Learner[S]):
             return self.network.forward(self._tensor(inputs)).numpy(force=True)
 
     def _inputs_for(self, observation: Any) -> Array:
-        return features(self.observation_space, self._validator.lift(self._checked(observation)))
+        return self.network.features(self._validator.lift(self._checked(observation)))
 
     def _arrays(self, checkpoint: bool) -> dict[str, Array]:
         parts = {"network": _weights(self.network)}

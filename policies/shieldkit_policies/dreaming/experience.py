@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from typing import Any
 
@@ -10,10 +9,9 @@ import gymnasium as gym
 import numpy as np
 
 from shieldkit import ConfigError, Step, Transitions
-from shieldkit.spaces import trees
+from shieldkit.spaces.layout import from_numbered, numbered
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
-from shieldkit.transitions.layout import from_leaves
 from shieldkit.transitions.log import FIELDS
 from shieldkit.transitions.recording import transitions_of
 from shieldkit_plugins.models.dvae.coding import state_size
@@ -73,8 +71,7 @@ class Experience:
         arrays = {"fitted": np.array(self.fitted)}
         if whole and (log := self._joined()) is not None:
             for key in FIELDS:
-                leaves = enumerate(trees.leaves(getattr(log, key)))
-                arrays |= {f"{key}.{index}": leaf for index, leaf in leaves}
+                arrays |= numbered(key, getattr(log, key))
         return arrays
 
     def restore(self, arrays: dict[str, Array]) -> None:
@@ -82,8 +79,7 @@ class Experience:
         if "actions.0" in arrays:
             fields: dict[str, Any] = {key: arrays[f"{key}.0"] for key in FIELDS}
             for key in ("observations", "next_observations"):
-                leaves = (arrays[f"{key}.{index}"] for index in itertools.count())
-                fields[key] = from_leaves(self._spaces["observation_space"], leaves)
+                fields[key] = from_numbered(self._spaces["observation_space"], key, arrays)
             self._log = Transitions(**fields, **self._spaces)
 
     def _joined(self) -> Transitions | None:

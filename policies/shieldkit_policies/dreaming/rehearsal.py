@@ -11,7 +11,6 @@ from shieldkit import Shield, Transitions, wrap
 from shieldkit.spaces import DiscreteActions, trees
 from shieldkit_plugins import DVAE, Dream, UnseenActions
 from shieldkit_policies.deep.dqn import DQN
-from shieldkit_policies.deep.networks import features
 from shieldkit_policies.settings import DQNSettings, DreamingSettings
 
 #: The learning rate falls to this share by the end of a dream, so that real steps are taken by a
@@ -56,12 +55,12 @@ def rehearse(
 
 def _replay(dreamer: DQN, log: Transitions, shield: Shield) -> None:
     """Store the log's latest steps, with the masks that the shield would have given."""
-    replay, space = dreamer.replay, dreamer.observation_space
+    replay, features = dreamer.replay, dreamer.network.features
     actions = DiscreteActions(dreamer.action_space)  # type: ignore[arg-type]
 
     def added(observations: Any) -> Any:
         masks = shield.mask(observations, batched=True)
-        states = {"features": features(space, observations), "mask": masks.reshape(len(masks), -1)}
+        states = {"features": features(observations), "mask": masks.reshape(len(masks), -1)}
         return replay.add(states)
 
     kept = np.arange(len(log))[-(replay.capacity // 4) :]

@@ -6,9 +6,9 @@ import warnings
 from typing import Any
 
 from shieldkit import ConfigError, InvalidInput, ShieldWarning, Transitions
-from shieldkit.spaces import trees
+from shieldkit.spaces.layout import from_leaves, numbered
 from shieldkit.spaces.trees import Array
-from shieldkit.transitions.layout import from_leaves, stack
+from shieldkit.transitions.layout import stack
 from shieldkit_policies.shielding import Shielded
 
 _FIELDS = ("observations", "actions", "next_observations", "rewards", "terminated", "truncated")
@@ -68,8 +68,7 @@ class Refitter:
 
 def log_arrays(log: Transitions) -> dict[str, Array]:
     """Return a log's arrays, for a checkpoint."""
-    leaves = trees.leaves(tuple(getattr(log, field) for field in _FIELDS))
-    return {f"log.{at}": leaf for at, leaf in enumerate(leaves)}
+    return numbered("log", tuple(getattr(log, field) for field in _FIELDS))
 
 
 def log_from(arrays: dict[str, Array], wrapper: Shielded) -> Transitions:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from shieldkit import ConfigError, InvalidInput
+from shieldkit.spaces.layout import Layout, bounds_of
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
@@ -38,8 +40,14 @@ class Table:
     """Rows by state. A state is the observation's place in its space, counted from 0 in C order."""
 
     def __init__(self, space: spaces.Space[Any], actions: int, initial: float) -> None:
-        self._space = space
-        self._axes = _axes(space)
+        self._space, self._layout = space, Layout(space, "a table")
+        if self._layout.real.any():
+            raise ConfigError(f"a table needs observations of whole numbers, not {space}; use DQN")
+        # The first value and the number of values of each element.
+        lows, highs = map(
+            _elements, zip(*map(bounds_of, self._layout.leaves.values()), strict=True)
+        )
+        self._axes = [(low, high - low + 1) for low, high in zip(lows, highs, strict=True)]
         self.states = math.prod(size for _, size in self._axes)
         if self.states >= 2**63:
             raise ConfigError(f"a table cannot number the observations of {space}; use DQN")
@@ -51,8 +59,8 @@ class Table:
     def state(self, observation: Any) -> int:
         if self._first is not None and 0 <= observation - self._first < self.states:
             return int(observation - self._first)
-        state = 0
-        for digit, (first, size) in zip(_digits(self._space, observation), self._axes, strict=True):
+        state, digits = 0, _elements(self._layout.split(observation))
+        for digit, (first, size) in zip(digits, self._axes, strict=True):
             if not 0 <= digit - first < size:
                 raise InvalidInput(f"the observation {show(observation)} is not in {self._space}")
             state = state * size + int(digit) - first
@@ -100,26 +108,6 @@ class Table:
         }
 
 
-def _axes(space: spaces.Space[Any]) -> list[tuple[int, int]]:
-    """Return the first value and the number of values of each part of an observation."""
-    if isinstance(space, spaces.Discrete):
-        return [(int(space.start), int(space.n))]
-    if isinstance(space, spaces.MultiDiscrete):
-        return list(zip(space.start.ravel().tolist(), space.nvec.ravel().tolist(), strict=True))
-    if isinstance(space, spaces.MultiBinary):
-        return [(0, 2)] * math.prod(space.shape)
-    if isinstance(space, spaces.Box) and space.low.dtype.kind in "iu":
-        bounds = zip(space.low.ravel().tolist(), space.high.ravel().tolist(), strict=True)
-        return [(low, high - low + 1) for low, high in bounds]
-    if isinstance(space, spaces.Tuple | spaces.Dict):
-        parts = space.values() if isinstance(space, spaces.Dict) else space
-        return [axis for part in parts for axis in _axes(part)]
-    raise ConfigError(f"a table needs observations of whole numbers, not {space}; use DQN")
-
-
-def _digits(space: spaces.Space[Any], observation: Any) -> list[int]:
-    if isinstance(space, spaces.Tuple | spaces.Dict):
-        parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-        return [digit for key, part in parts for digit in _digits(part, observation[key])]
-    digits: list[int] = np.ravel(observation).tolist()
-    return digits
+def _elements(leaves: Iterable[Any]) -> list[int]:
+    """Return Python's integers, since a float64 would round large ones."""
+    return [element for leaf in leaves for element in np.ravel(leaf).tolist()]

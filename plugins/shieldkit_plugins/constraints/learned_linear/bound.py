@@ -13,7 +13,7 @@ from shieldkit import Constraint, Context, LinearConstraint
 from shieldkit.spaces import DiscreteActions, tensors, trees
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.learned_linear.signals import finite_signals, signals
-from shieldkit_plugins.models.fitting.features import action_features, observation_features
+from shieldkit_plugins.models.fitting.features import action_features
 
 if TYPE_CHECKING:
     from shieldkit_plugins.constraints.learned_linear.constraint import LearnedLinear
@@ -86,13 +86,13 @@ class _FromGains(Bound):
 
         self._evaluate = evaluate
         fit = self.source.fitted
-        features = observation_features(fit.observation_space, fit.probes)
+        features = fit.layout.flatten(fit.probes)
         evaluate(features, np.zeros(fit.probe_signals.shape), *fit.model)
 
     def halfspaces(self, observations: Any) -> tuple[Array, Array]:
         """Return G [B, k, n] and h [B, k], over the features of the action."""
         fit = self.source.fitted
-        features = observation_features(fit.observation_space, observations)
+        features = fit.layout.flatten(observations)
         now = signals(self.source.signal, observations)
         if type(features) is np.ndarray:
             return self._evaluate(features, now, *fit.model)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from pydantic import Field
 
 from shieldkit import Config, InvalidInput, ShieldWarning, Transitions
 from shieldkit.spaces import Actions, DiscreteActions, action_set, trees
+from shieldkit.spaces.layout import Layout
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.learned_linear.report import (
     Report,
@@ -21,7 +23,7 @@ from shieldkit_plugins.constraints.learned_linear.report import (
 )
 from shieldkit_plugins.constraints.learned_linear.signals import Cost, finite_signals
 from shieldkit_plugins.models.fitting.conformal import conformal_bound, held_out_size
-from shieldkit_plugins.models.fitting.features import action_features, observation_features, one_hot
+from shieldkit_plugins.models.fitting.features import action_features, one_hot
 from shieldkit_plugins.models.fitting.split import split_episodes
 from shieldkit_plugins.models.fitting.variety import require_variety
 
@@ -76,6 +78,11 @@ class Fit:
     settings: Settings
     probes: Any
     probe_signals: Array
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Turns observations into the features that `Gains` reads."""
+        return Layout(self.observation_space, one_hot=True)
 
 
 class _Judged(NamedTuple):
@@ -167,14 +174,15 @@ def _networks(
 ) -> _Judged:
     from shieldkit_plugins.constraints.learned_linear.gains import Training, fit_gains  # numba
 
-    breadth = observation_features(log.observation_space, log[:1].observations).shape[1]
+    layout = Layout(log.observation_space, one_hot=True)
+    breadth = layout.size
     if len(log) * breadth > MAX_NUMBERS:
         raise InvalidInput(
             f"{len(log):,} steps of {breadth:,} features are more than the limit of "
             f"{MAX_NUMBERS:,} numbers; fit to a part, such as log[:{MAX_NUMBERS // breadth}]"
         )
     require_variety(log, settings.seed, device)
-    features = observation_features(log.observation_space, log.observations)
+    features = layout.flatten(log.observations)
     actions = action_features(space, log.actions)
     reach = np.stack([actions.min(axis=0), actions.max(axis=0)])
     if isinstance(space, DiscreteActions):

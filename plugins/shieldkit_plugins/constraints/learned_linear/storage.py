@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 
 import numpy as np
@@ -10,9 +9,9 @@ import numpy as np
 from shieldkit import InvalidInput
 from shieldkit.audit.encoding import describe_space
 from shieldkit.model_files import load_model, reading, save_model
-from shieldkit.spaces import trees
+from shieldkit.spaces.layout import from_numbered, numbered
 from shieldkit.spaces.trees import Array
-from shieldkit.transitions.layout import from_leaves, space_from
+from shieldkit.transitions.layout import space_from
 from shieldkit_plugins.constraints.learned_linear.fit import Fit, Settings
 from shieldkit_plugins.constraints.learned_linear.report import Report
 from shieldkit_plugins.constraints.learned_linear.signals import Cost, finite_signals
@@ -23,7 +22,7 @@ FORMAT = 1
 
 def save_fit(path: str | os.PathLike[str], fit: Fit) -> None:
     arrays = {"table": fit.model} if isinstance(fit.model, np.ndarray) else fit.model._asdict()
-    arrays |= {f"probes.{i}": leaf for i, leaf in enumerate(trees.leaves(fit.probes))}
+    arrays |= numbered("probes", fit.probes)
     metadata = {
         "observation_space": describe_space(fit.observation_space),
         "action_space": describe_space(fit.action_space),
@@ -51,7 +50,7 @@ def load_fit(path: str | os.PathLike[str], cost: Cost) -> Fit:
             model,
             Report.from_dict(metadata["report"]),
             Settings(**metadata["settings"]),
-            from_leaves(observation_space, (arrays[f"probes.{i}"] for i in itertools.count())),
+            from_numbered(observation_space, "probes", arrays),
             arrays["probe_signals"],
         )
     # The model predicts changes, so it still holds for a limit that has only been moved.

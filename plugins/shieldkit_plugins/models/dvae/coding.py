@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,10 +12,10 @@ from gymnasium import spaces
 
 from shieldkit import InvalidInput, Transitions
 from shieldkit.spaces import Actions, DiscreteActions, action_set, observation_set
+from shieldkit.spaces.layout import Layout, Space
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.models.fitting.features import observation_features, one_hot, standardised
+from shieldkit_plugins.models.fitting.features import one_hot, standardised
 
-Space = spaces.Space[Any]
 # A value that lies this many of its element's usual ranges outside that range is refused.
 _WILD = 20
 
@@ -48,14 +47,12 @@ class Coding:
     def of(cls, log: Transitions, rows: Array) -> Coding:
         """Measure a log. Only `rows` set the range, so that the others can test it."""
         space = log.observation_space
-        before, after = (
-            observation_features(space, each) for each in (log.observations, log.next_observations)
-        )
-        regular = ~log.terminated | (log.terminated.mean() > 0.5)
+        layout, regular = Layout(space, one_hot=True), shows_dynamics(log.terminated)
+        before, after = layout.flatten(log.observations), layout.flatten(log.next_observations)
         last = np.append(np.diff(log.episodes) > 0, True)
         states = np.concatenate([before, after[last & regular]])
         steps = np.append(np.arange(len(log)), np.flatnonzero(last & regular))
-        _require_no_glitch(states, steps, _bounds_of(space))
+        _require_no_glitch(states, steps, layout.bounds)
         _, mean, factor = standardised(states)
         covered = np.concatenate([before[rows], after[rows[regular[rows]]]])
         taken = _features(action_set(log.action_space), log.actions)
@@ -85,9 +82,8 @@ class Coding:
         return np.divide(1.0, self.factor, out=np.zeros_like(self.factor), where=self.factor > 0)
 
     @cached_property
-    def space_bounds(self) -> tuple[Array, Array]:
-        low, high = _bounds_of(self.observation_space)
-        return low, high
+    def layout(self) -> Layout:
+        return Layout(self.observation_space, one_hot=True)
 
     @cached_property
     def bounds(self) -> tuple[Array, Array]:
@@ -95,15 +91,17 @@ class Coding:
 
         To hold a prediction inside any other would hide the very crash that the bound stands for.
         """
-        low, high = self.space_bounds
+        low, high = self.layout.bounds
         return np.where(self.least == low, low, -np.inf), np.where(self.most == high, high, np.inf)
 
     def states(self, observations: Any) -> Array:
         """Check a batch of observations, and return [B, n]."""
-        if not (type(observations) is np.ndarray and observations.shape[1:] == self._vector):
+        layout = self.layout
+        rows = type(observations) is np.ndarray and observations.shape[1:] == (layout.size,)
+        if not (layout.flat and rows):
             valid = self._observations
             observations = valid.many(observations, valid.batch_size(observations, True) or 0)
-        return observation_features(self.observation_space, observations)
+        return layout.flatten(observations)
 
     def standard(self, states: Array) -> Array:
         scaled: Array = (states - self.mean) * self.factor
@@ -145,39 +143,19 @@ class Coding:
 
     def observations(self, states: Array) -> Any:
         """Return observations in float64 and int64."""
-        if self._vector and not self._any_whole:
-            return states
-        return _restored(self.observation_space, self._parts(states))
-
-    def _parts(self, states: Array) -> Iterator[Array]:
-        start = 0
-        for leaf in _leaves(self.observation_space):
-            columns = slice(start, start := start + _width(leaf))
-            part = states[:, columns]
-            if isinstance(leaf, spaces.Discrete):
-                yield part.argmax(axis=1) + int(leaf.start)
-                continue
-            if np.issubdtype(leaf.dtype, np.floating):
-                part = np.where(self.whole[columns], np.rint(part), part)
-            else:
-                part = np.rint(np.nan_to_num(part)).astype(np.int64)
-            yield part.reshape(len(part), *(leaf.shape or ()))
+        if self._rounded is not None:
+            states = np.where(self._rounded, np.rint(states), states)
+        return states if self.layout.flat else self.layout.unflatten(states)
 
     @cached_property
     def _observations(self) -> Any:
         return observation_set(self.observation_space)
 
     @cached_property
-    def _vector(self) -> tuple[int, ...] | None:
-        """The observation's shape, if it is a state already."""
-        space = self.observation_space
-        return space.shape if isinstance(space, spaces.Box) and len(space.shape) == 1 else None
-
-    @cached_property
-    def _any_whole(self) -> bool:
-        return bool(self.whole.any()) or not np.issubdtype(
-            self.observation_space.dtype, np.floating
-        )
+    def _rounded(self) -> Array | None:
+        """Which floats were always whole in the log, or None if none was."""
+        rounded: Array = self.whole & self.layout.real
+        return rounded if rounded.any() else None
 
     @cached_property
     def _table(self) -> Array | None:
@@ -196,8 +174,14 @@ def choices(space: DiscreteActions, scores: Array) -> Array:
     return actions
 
 
+def shows_dynamics(terminated: Array) -> Array:
+    """Return which steps show the dynamics. What follows an ending is often a wreck or a reset."""
+    regular: Array = ~terminated | (terminated.mean() > 0.5)
+    return regular
+
+
 def state_size(space: Space) -> int:
-    return sum(map(_width, _leaves(space)))
+    return Layout(space, one_hot=True).size
 
 
 def _require_no_glitch(states: Array, rows: Array, bounds: Array) -> None:
@@ -220,36 +204,3 @@ def _features(space: Actions, actions: Array) -> Array:
     if isinstance(space, DiscreteActions):
         return one_hot(space, actions)
     return actions.reshape(len(actions), math.prod(space.shape)).astype(np.float64)
-
-
-def _leaves(space: Space) -> Iterator[Space]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for part in space.values() if isinstance(space, spaces.Dict) else space:
-            yield from _leaves(part)
-    else:
-        yield space
-
-
-def _restored(space: Space, parts: Iterator[Array]) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _restored(part, parts) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_restored(part, parts) for part in space)
-    return next(parts)
-
-
-def _width(leaf: Space) -> int:
-    return int(leaf.n) if isinstance(leaf, spaces.Discrete) else math.prod(leaf.shape or ())
-
-
-def _bounds_of(space: Space) -> Array:
-    return np.hstack([_bounds(leaf) for leaf in _leaves(space)])
-
-
-def _bounds(leaf: Space) -> Array:
-    limits: Any = np.outer([0, 1], np.ones(_width(leaf)))
-    if isinstance(leaf, spaces.Box):
-        limits = [leaf.low, leaf.high]
-    elif isinstance(leaf, spaces.MultiDiscrete):
-        limits = [leaf.start, leaf.start + leaf.nvec - 1]
-    return np.array(limits, np.float64).reshape(2, -1)

@@ -8,13 +8,13 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space, create_empty_array
+from gymnasium.vector.utils import batch_space
 
 from shieldkit import ConfigError, InvalidInput, NotANumber, Transitions
 from shieldkit.spaces import BoxActions, trees
+from shieldkit.spaces.layout import from_leaves
 from shieldkit.spaces.numbers import numbers, show
 from shieldkit.spaces.trees import Array
-from shieldkit.transitions.layout import from_leaves
 from shieldkit_plugins.models.dvae.chance import Chance
 from shieldkit_plugins.models.dvae.dynamics import History
 from shieldkit_plugins.models.dvae.margins import asked_columns
@@ -81,7 +81,6 @@ class Dream(VectorEnv[Any, Any, Any]):
         self.observation_space = batch_space(coding.observation_space, num_envs)
         self.action_space = batch_space(coding.action_space, num_envs)
         self._cost, self._reward = cost, reward
-        self._dtypes = [a.dtype for a in trees.leaves(create_empty_array(coding.observation_space))]
         self._starts, self._chance = self._safe_starts(starts), Chance(model)
         self._threshold = 1e300 if false_alarm_rate is None else self._calibrated(false_alarm_rate)
         self.penalty = self._default_penalty() if penalty is None else penalty
@@ -177,16 +176,13 @@ class Dream(VectorEnv[Any, Any, Any]):
 
     def _inside(self, states: Array) -> Array:
         coding = self.model.coding
-        return coding.states(coding.observations(states.clip(*coding.space_bounds)))
+        return coding.states(coding.observations(states.clip(*coding.layout.bounds)))
 
     def _observed(self, states: Array) -> Any:
         coding = self.model.coding
-        leaves = zip(
-            trees.leaves(coding.observations(states)),
-            self._dtypes,
-            strict=True,
-        )
-        return from_leaves(coding.observation_space, (a.astype(dtype) for a, dtype in leaves))
+        layout = coding.layout
+        pairs = zip(layout.split(coding.observations(states)), layout.leaves.values(), strict=True)
+        return from_leaves(layout.space, (part.astype(leaf.dtype) for part, leaf in pairs))
 
     def _executable(self, actions: Any) -> Array:
         space = self.model.coding.actions

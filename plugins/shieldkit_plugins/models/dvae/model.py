@@ -317,7 +317,7 @@ def _dynamics(
     coding: Coding, weights: dict[str, Array], settings: DVAESettings, device: Any
 ) -> Dynamics:
     shape = shape_of(coding, settings.encoder)
-    if shape.picture is None and str(device) == "cpu":
+    if shape.image is None and str(device) == "cpu":
         return Dynamics(coding, weights, shape, None)
     from shieldkit_plugins.models.fitting.ensemble import torch_device  # loads torch
 

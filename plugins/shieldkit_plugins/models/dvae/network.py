@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shieldkit.spaces import tensors
+from shieldkit_plugins.models.images import Image
 
 #: States with more elements than this reach the heads through their embedding alone.
 MAX_DIRECT = 1024
@@ -25,13 +26,11 @@ class Shape(NamedTuple):
     """How a state is read.
 
     Attributes:
-        picture: The observation's shape, if it is read by convolutions.
-        channels_last: Whether its channels are its last axis.
+        image: How convolutions read it, if they do.
         direct: Whether the state itself is an input of the heads and of the linear part.
     """
 
-    picture: tuple[int, ...] | None
-    channels_last: bool
+    image: Image | None
     direct: bool
 
 
@@ -58,8 +57,8 @@ class Network:
 
     def encoded(self, states: Any) -> Any:
         """Return the encoder's last layer, from which an embedding's mean and spread are read."""
-        if self.shape.picture is not None:
-            states = self._convolved(states, self.shape.picture)
+        if self.shape.image is not None:
+            states = self._convolved(self.shape.image.planes(states))
         return self.hidden("encoder", states)
 
     def embed(self, states: Any) -> Any:
@@ -132,12 +131,9 @@ class Network:
     def _rectified(self, sums: Any) -> Any:
         return np.maximum(sums, 0.0, out=sums) if self._numpy else sums.relu()
 
-    def _convolved(self, states: Any, picture: tuple[int, ...]) -> Any:
+    def _convolved(self, planes: Any) -> Any:
         import torch
 
-        planes = states.reshape(len(states), *(1, *picture)[-3:])
-        if self.shape.channels_last:
-            planes = planes.permute(0, 3, 1, 2)
         depth = 0
         while (weight := self.weights.get(f"convolution.{depth}.weight")) is not None:
             bias = self.weights[f"convolution.{depth}.bias"]

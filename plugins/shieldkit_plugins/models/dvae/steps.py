@@ -9,7 +9,7 @@ import numpy as np
 from shieldkit import Transitions
 from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.models.dvae.coding import Coding
+from shieldkit_plugins.models.dvae.coding import Coding, shows_dynamics
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,7 @@ class Steps:
 
     @property
     def regular(self) -> Array:
-        """Which steps show the dynamics. What follows an ending is often a wreck or a reset."""
-        regular: Array = ~self.terminated | (self.terminated.mean() > 0.5)
-        return regular
+        return shows_dynamics(self.terminated)
 
     def windows(self, starts: Array, length: int) -> tuple[Array, Array]:
         """Return the rows [length, B] from each start on, and which come before a break."""

@@ -6,17 +6,16 @@ import math
 from itertools import pairwise
 
 import numpy as np
-from gymnasium import spaces
 
-from shieldkit import ConfigError
 from shieldkit.spaces import DiscreteActions
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.dvae.coding import Coding
 from shieldkit_plugins.models.dvae.network import MAX_DIRECT, Shape
 from shieldkit_plugins.models.dvae.settings import DVAESettings
+from shieldkit_plugins.models.images import image_of
 
 _CHANNELS = 16
-# Convolutions halve a picture until no side is longer than this.
+# Convolutions halve an image until no side is longer than this.
 _SMALL_SIDE = 8
 #: The small decoders, which are trained once the dynamics are.
 DECODERS = ("outcome", "habit")
@@ -27,15 +26,8 @@ REWARD, LEVELS = slice(3, None), 16
 
 
 def shape_of(coding: Coding, encoder: str) -> Shape:
-    """With "auto", a `Box` of three axes is a picture, and so is one of two axes of bytes."""
-    space = coding.observation_space
-    axes = space.shape if isinstance(space, spaces.Box) else ()
-    if encoder == "image" and len(axes) not in (2, 3):
-        raise ConfigError(f"encoder='image' needs a Box of two or three axes, not {space}")
-    pictured = len(axes) == 3 or (len(axes) == 2 and space.dtype == np.uint8)
-    if encoder == "image" or (encoder == "auto" and pictured):
-        return Shape(axes, len(axes) == 3 and axes[2] < axes[0], direct=False)
-    return Shape(None, False, direct=len(coding.mean) <= MAX_DIRECT)
+    image = image_of(coding.observation_space, encoder)
+    return Shape(image, direct=image is None and len(coding.mean) <= MAX_DIRECT)
 
 
 def initial_weights(
@@ -52,8 +44,8 @@ def initial_weights(
         weights[f"{name}.bias"] = drawn(inputs, outputs)
 
     size = width = len(coding.mean)
-    if shape.picture is not None:
-        channels, *sides = np.roll((1, *shape.picture)[-3:], int(shape.channels_last)).tolist()
+    if shape.image is not None:
+        channels, *sides = shape.image[:3]
         depth = 0
         while not depth or max(sides) > _SMALL_SIDE:
             weights[f"convolution.{depth}.weight"] = drawn(channels * 3, _CHANNELS, channels, 3, 3)

@@ -1,36 +1,14 @@
-"""Observations and actions as rows of numbers, for a network to read. Tensors stay tensors."""
+"""Actions as rows of numbers, for a network to read. Tensors stay tensors."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
-from gymnasium import spaces
 
 from shieldkit.spaces import Actions, DiscreteActions, tensors
 from shieldkit.spaces.trees import Array
 
 # A column that varies by less than this share of its size holds only float64's rounding.
 _ROUNDING = 1e-13
-
-
-def observation_features(space: spaces.Space[Any], observations: Any) -> Array:
-    """Return [B, features] in float64. `Discrete` parts are one-hot, and the rest is flattened."""
-    if type(space) is not spaces.Box:  # asked first, because a decision waits for this
-        if isinstance(space, spaces.Discrete):
-            states = tensors.beside(np.arange(space.n) + space.start, observations)
-            encoded: Array = tensors.cast(observations[:, None] == states, np.float64)
-            return encoded
-        if isinstance(space, spaces.Dict | spaces.Tuple):
-            keys: Any = space.keys() if isinstance(space, spaces.Dict) else range(len(space))
-            parts = [observation_features(space[key], observations[key]) for key in keys]
-            joined: Array = tensors.namespace(parts[0]).concat(parts, axis=1)
-            return joined
-    if tensors.device_of(observations) is None:
-        flat: Array = np.array(observations, np.float64, order="C")
-    else:
-        flat = tensors.cast(observations, np.float64)
-    return flat if flat.ndim == 2 else flat.reshape(len(flat), int(np.prod(space.shape or ())))
 
 
 def one_hot(space: DiscreteActions, actions: Array, skip: int = 0) -> Array:

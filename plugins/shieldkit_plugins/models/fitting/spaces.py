@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from shieldkit import ConfigError
 from shieldkit.spaces import action_set
+from shieldkit.spaces.layout import Space, leaves_of
 
 
 def require_fitted_spaces(
@@ -18,22 +19,22 @@ def require_fitted_spaces(
         ("observation", fitted.observation_space, observations),
         ("action", fitted.action_space, actions),
     ):
-        if _layout(own, what) != _layout(given, what):
+        if _shapes(own, what) != _shapes(given, what):
             raise ConfigError(
                 f"{who} was fitted to {what}s in {own}, but {other} has {given}. For a log from "
                 f"arrays or a table, give {what}_space= (or --env)"
             )
 
 
-def _layout(space: spaces.Space[Any], what: str) -> Any:
+def _shapes(space: Space, what: str) -> dict[Any, Any]:
     """Return what two spaces must share for one model to serve both. Bounds do not count."""
-    if isinstance(space, spaces.Dict):
-        return {key: _layout(part, what) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return [_layout(part, what) for part in space]
-    if isinstance(space, spaces.Discrete):
-        return ("Discrete", int(space.n), int(space.start))
-    if what == "observation" or isinstance(space, spaces.Box):
-        return space.shape
-    choices = action_set(space)
-    return ("choices", choices.low.tolist(), choices.high.tolist())
+
+    def shape(leaf: Space) -> Any:
+        if isinstance(leaf, spaces.Discrete):
+            return ("Discrete", int(leaf.n), int(leaf.start))
+        if what == "observation" or isinstance(leaf, spaces.Box):
+            return leaf.shape
+        choices = action_set(leaf)
+        return ("choices", choices.low.tolist(), choices.high.tolist())
+
+    return {path: shape(leaf) for path, leaf in leaves_of(space).items()}

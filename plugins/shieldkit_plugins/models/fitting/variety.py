@@ -13,8 +13,9 @@ from gymnasium import spaces
 
 from shieldkit import InvalidInput, Transitions
 from shieldkit.spaces import DiscreteActions, action_set, trees
+from shieldkit.spaces.layout import Layout
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.models.fitting.features import observation_features, one_hot, standardised
+from shieldkit_plugins.models.fitting.features import one_hot, standardised
 
 #: In every direction, the imitation must miss by this share of a `Box` action's deviation.
 MIN_DEVIATION = 0.1
@@ -71,7 +72,7 @@ def _imitate(log: Transitions, targets: Array, seed: int, device: Any) -> tuple[
 
     rows = np.random.default_rng(seed).permutation(len(log))[:_MAX_ROWS]
     observations = trees.take(log.observations, rows)
-    inputs = standardised(observation_features(log.observation_space, observations))[0]
+    inputs = standardised(Layout(log.observation_space, one_hot=True).flatten(observations))[0]
     targets, cut = targets[rows], len(rows) * 2 // 3
     network = Ensemble(1, inputs.shape[1], 64, targets.shape[1], seed, torch_device(device))
     network.train(lambda x, y: network(x) - y, [inputs[:cut], targets[:cut]], _UPDATES)
