@@ -44,7 +44,7 @@ class Network(nn.Module):
         self._layout = layout = Layout(space, "a network", one_hot=True)
         self._scale, self._image = _scale(space), image_of(space, encoder)
         self._states = int(space.n) if isinstance(space, spaces.Discrete) else 0
-        self.convolutions, width = nn.Sequential(), layout.size
+        self.convolutions, width = None, layout.size
         if self._image is not None:
             self.convolutions, width = _convolutions(*self._image[:3])
         if max(a * b for a, b in pairwise([width, *hidden, outputs])) > MAX_WEIGHTS:
@@ -87,7 +87,7 @@ class Network(nn.Module):
             batch = (batch - self.get_buffer("shift")) * self.get_buffer("gain")
         else:
             batch = batch.float() if self._scale == 1 else batch * self._scale
-        if self._image is not None:
+        if self._image is not None and self.convolutions is not None:
             batch = self.convolutions(self._image.planes(batch))
         if batch.ndim != 2:
             batch = batch.reshape(len(batch), -1)

@@ -246,7 +246,7 @@ def test_nested_and_integer_observations():
     for at, speed in itertools.product(range(0, 11, 2), range(4)):
         expected = [by_hand(at, speed, action, 12, False) for action in (-1, 0, 1)]
         assert shield.mask({"at": at, "speed": ([speed],)}).tolist() == expected
-    with pytest.raises(sk.ConfigError, match="must be numbers, not Text"):
+    with pytest.raises(sk.ConfigError, match=r"only numbers .* is Text"):
         sk.Shield(spaces.Text(4), PUSH, [BackupRollout(step, past_wall, backup, 2)])
 
 
