@@ -12,7 +12,7 @@ from shieldkit_policies import QLearning, SafeQLearning
 def shielded(env):
     """Forbid every move into a hazard of a grid world."""
     grid = env.unwrapped
-    return sk.wrap(env, [ManhattanHazard(grid.hazards, grid.next_position)])
+    return sk.wrap(env, [ManhattanHazard(grid.hazards, grid.next_position, static=True)])
 
 
 def greedy_path(agent, env, limit=200):

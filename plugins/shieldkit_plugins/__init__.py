@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from shieldkit_plugins.models.dvae.scorers import RiskDirected as RiskDirected
     from shieldkit_plugins.models.dvae.uncertainty import Uncertainty as Uncertainty
     from shieldkit_plugins.models.dvae.unseen import UnseenActions as UnseenActions
+    from shieldkit_plugins.models.dynamics import Dynamics as Dynamics
     from shieldkit_plugins.projectors.lagrangian import Lagrangian as Lagrangian
     from shieldkit_plugins.projectors.lagrangian_argmax import LagrangianArgmax as LagrangianArgmax
     from shieldkit_plugins.projectors.masking import Masking as Masking
@@ -36,6 +37,7 @@ else:
         "Curiosity": "models.dvae.scorers",
         "DVAE": "models.dvae.model",
         "Dream": "models.dvae.dream",
+        "Dynamics": "models.dynamics",
         "GridMoves": "constraints.grid",
         "Halfspaces": "constraints.halfspaces",
         "Lagrangian": "projectors.lagrangian",

@@ -1,102 +1,155 @@
-"""How configs spell the rules, the projectors and the scorers."""
+"""Where a config spells a built-in's options otherwise than Python does.
+
+All other options are the constructor's parameters, and the constructor validates every value.
+"""
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BeforeValidator, FiniteFloat
+import numpy as np
+from pydantic import Field
 
 import shieldkit as sk
-from shieldkit.config.options import Config, Function, import_option
-from shieldkit_plugins.constraints.grid import GridMoves
-from shieldkit_plugins.constraints.manhattan import ManhattanHazard
-
-Numbers = float | list[float]
-Imported = BeforeValidator(import_option)
+import shieldkit_plugins as plugins
+from shieldkit.config.options import Config, ConfigPath, Imported, Spelling
+from shieldkit.option_checks import OptionChecks
 
 
-class AllowConfig(Config):
+def _require_one(**options: Any) -> None:
+    if sum(value is not None for value in options.values()) != 1:
+        raise sk.ConfigError(f"give one of {' and '.join(options)}")
+
+
+class Allow(Spelling):
     """A yes/no rule: function(observation, action) returns True where the action is allowed."""
 
-    function: Function
+    component = "shieldkit:allow"
+    function: Imported
+    safe_action: Imported = None
     batched: bool = False
     static: bool = False
-    safe_action: Annotated[Any, Imported] = None
 
 
-class LimitConfig(AllowConfig):
+class Limit(Allow):
     """Holds the value of function(observation, action) within bounds, or equal to a target."""
 
-    at_most: Numbers | None = None
-    at_least: Numbers | None = None
-    equals: Numbers | None = None
-    tolerance: Numbers | None = None
+    component = "shieldkit:limit"
 
 
-class GridConfig(Config):
-    shape: tuple[int, int]
-    moves: list[tuple[int, int]]
+class Grid(Config):
+    shape: Any
+    moves: Any
 
 
-class ManhattanHazardConfig(Config):
-    """Keeps the next cell at a Manhattan distance from fixed or moving hazards."""
+class ManhattanHazard(Spelling):
+    component = "shieldkit_plugins:ManhattanHazard"
+    hazards: Imported
+    next_position: Imported = None
+    grid: Grid | None = None
 
-    hazards: Annotated[list[list[FiniteFloat]] | list[FiniteFloat] | Function, Imported]
-    next_position: Function | None = None
-    grid: GridConfig | None = None
-    min_distance: float = 1
-    batched: bool = False
-    static: bool | None = None
-
-
-def manhattan_hazard(next_position: Any, grid: GridConfig | None, **options: Any) -> sk.Constraint:
-    if (next_position is None) == (grid is None):
-        raise sk.ConfigError("give one of next_position and grid")
-    if grid is not None:
-        next_position = GridMoves(grid.shape, grid.moves)
-    return ManhattanHazard(next_position=next_position, **options)
+    @classmethod
+    def build(cls, *, next_position: Any = None, grid: Any = None, **options: Any) -> Any:
+        _require_one(next_position=next_position, grid=grid)
+        if grid is not None:
+            next_position = plugins.GridMoves(grid.shape, grid.moves)
+        return super().build(next_position=next_position, **options)
 
 
-class HalfspacesConfig(Config):
-    """G @ action <= h, with fixed G and h or from function(observations)."""
+class Halfspaces(Spelling):
+    component = "shieldkit_plugins:Halfspaces"
+    fn: Imported = Field(None, alias="function")
+    G: Any = None
 
-    function: Function | None = None
-    G: list[list[float]] | None = None
-    h: list[float] | None = None
-
-
-def halfspaces(function: Any, G: Any, h: Any) -> sk.Constraint:
-    from shieldkit_plugins.constraints.halfspaces import Halfspaces  # loads numba
-
-    if (function is None) == (G is None):
-        raise sk.ConfigError("give either function, or G and h")
-    return Halfspaces(function or G, h)
+    @classmethod
+    def build(cls, *, fn: Any = None, G: Any = None, **options: Any) -> Any:
+        _require_one(function=fn, G=G)
+        return super().build(fn=G if fn is None else fn, **options)
 
 
-class ActionRateConfig(Config):
-    """Limits how much a Box action may change from one step to the next."""
+class Reachability(Spelling):
+    component = "shieldkit_plugins:Reachability"
+    unsafe: Imported = None
+    unsafe_states: Any = None
+    unsafe_reward: Any = None
+    table: sk.Function | None = None
+    plan: Imported = None
 
-    max_change: Numbers
-    initial: Numbers | None = None
+    @classmethod
+    def build(cls, *, env: Any = None, table: Any = None, **options: Any) -> Any:
+        states, reward = options.pop("unsafe_states"), options.pop("unsafe_reward")
+        if (options["unsafe"] is None) == (states is None and reward is None):
+            raise sk.ConfigError("give either unsafe, or unsafe_states, unsafe_reward or both")
+        check, listed, worst = OptionChecks("constraint", options["name"]), np.empty(0), -np.inf
+        if states is not None:
+            listed = check.numbers("unsafe_states", states, "a list of states", np.ndim)
+        if reward is not None:
+            worst = check.number("unsafe_reward", reward, "a finite number", np.isfinite)
+        if options["unsafe"] is None:
+            options["unsafe"] = lambda s, a, reached, paid: (
+                np.isin(reached, listed) | (paid <= worst)
+            )
+            options["batched"] = True
+        constraint = super().build(env=env if table is None else table(), **options)
+        for state in listed[~np.isin(listed, constraint.table.next_states())][:1]:
+            raise sk.ConfigError(
+                f"unsafe_states has {state:.15g}, which no transition reaches; if entering it only "
+                "shows in the reward, use unsafe_reward"
+            )
+        return constraint
 
 
-class MaskingConfig(Config):
-    """The best safe discrete action: by values, else by the scorers, else by a seeded draw."""
+class Barrier(Spelling):
+    component = "shieldkit_plugins:Barrier"
+    step: Imported = None
+    model: ConfigPath | None = None
+    cost: Imported
+
+    @classmethod
+    def build(cls, *, step: Any = None, model: Any = None, **options: Any) -> Any:
+        _require_one(step=step, model=model)
+        return super().build(step=step if model is None else plugins.DVAE.load(model), **options)
 
 
-class LagrangianArgmaxConfig(Config):
-    """The best safe discrete action, with the Lagrange multipliers that price safety."""
-
-    multipliers: float | dict[str, float] | None = None
-
-
-class LagrangianConfig(Config):
-    """The nearest Box action that satisfies all constraints and the bounds together."""
-
-    metric: list[float] | list[list[float]] | None = None
+class BackupRollout(Barrier):
+    component = "shieldkit_plugins:BackupRollout"
+    backup: Imported
+    terminal: Imported = None
 
 
-class MarginConfig(Config):
-    """Prefers the safe action that is furthest inside its tightest limit."""
+class LearnedLinear(Spelling):
+    """Keeps cost(next observation) <= 0, by a model that `shieldkit fit` learned from a log."""
 
-    constraints: list[str] | None = None
+    component = "shieldkit_plugins:LearnedLinear.load"
+    path: ConfigPath = Field(alias="model")
+    cost: Imported
+
+
+class _WithModel(Spelling):
+    model: ConfigPath
+
+    @classmethod
+    def build(cls, **options: Any) -> Any:
+        return super().build(**options | {"model": plugins.DVAE.load(options["model"])})
+
+
+class Uncertainty(_WithModel):
+    component = "shieldkit_plugins:Uncertainty"
+
+
+class UnseenActions(_WithModel):
+    component = "shieldkit_plugins:UnseenActions"
+
+
+class Curiosity(_WithModel):
+    """Prefers the safe action that a DVAE is surest of."""
+
+    component = "shieldkit_plugins:Curiosity"
+
+
+class RiskDirected(_WithModel):
+    """Prefers the safe action with a predictable outcome and a high return."""
+
+    component = "shieldkit_plugins:RiskDirected"
+    values: Imported = None
+    policy: Imported = None

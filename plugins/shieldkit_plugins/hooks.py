@@ -7,53 +7,49 @@ from typing import Any
 import shieldkit as sk
 
 
-def _factory(name: str, build: str, config: str) -> sk.Factory:
-    return sk.Factory(name, f"{__package__}.{build}", f"{__package__}.{config}")
+def _plain(name: str, component: str) -> sk.Factory:
+    """Return a factory whose options are the component's parameters, as they are."""
+    return sk.Factory(name, f"{__package__}:{component}")
 
 
-def _packaged(name: str, package: str, config: str) -> sk.Factory:
-    """Return the factory of a component whose package has a `config` module of its own."""
-    module = f"{package}.config"
-    return _factory(name, f"{module}:{name}", f"{module}:{config}")
+def _spelt(name: str, spelling: str) -> sk.Factory:
+    config = f"{__package__}.configs:{spelling}"
+    return sk.Factory(name, f"{config}.build", config)
 
 
 @sk.hookimpl
 def shieldkit_constraints() -> list[sk.Factory]:
     return [
-        sk.Factory("allow", sk.allow, f"{__package__}.configs:AllowConfig"),
-        sk.Factory("limit", sk.limit, f"{__package__}.configs:LimitConfig"),
-        _factory("manhattan_hazard", "configs:manhattan_hazard", "configs:ManhattanHazardConfig"),
-        _factory("halfspaces", "configs:halfspaces", "configs:HalfspacesConfig"),
-        _factory("action_rate", "constraints.action_rate:ActionRate", "configs:ActionRateConfig"),
-        _packaged("reachability", "constraints.reachability", "ReachabilityConfig"),
-        _packaged("backup_rollout", "constraints.lookahead", "BackupRolloutConfig"),
-        _packaged("barrier", "constraints.lookahead", "BarrierConfig"),
-        _packaged("learned_linear", "constraints.learned_linear", "LearnedLinearConfig"),
-        _packaged("clearance", "warehouse", "ClearanceConfig"),
-        _packaged("uncertainty", "models.dvae", "UncertaintyConfig"),
-        _packaged("unseen_actions", "models.dvae", "UnseenActionsConfig"),
+        _spelt("allow", "Allow"),
+        _spelt("limit", "Limit"),
+        _spelt("manhattan_hazard", "ManhattanHazard"),
+        _spelt("halfspaces", "Halfspaces"),
+        _plain("action_rate", "ActionRate"),
+        _spelt("reachability", "Reachability"),
+        _spelt("backup_rollout", "BackupRollout"),
+        _spelt("barrier", "Barrier"),
+        _spelt("learned_linear", "LearnedLinear"),
+        _plain("clearance", "Clearance"),
+        _spelt("uncertainty", "Uncertainty"),
+        _spelt("unseen_actions", "UnseenActions"),
     ]
 
 
 @sk.hookimpl
 def shieldkit_projectors() -> list[sk.Factory]:
     return [
-        _factory("masking", "projectors.masking:Masking", "configs:MaskingConfig"),
-        _factory(
-            "lagrangian_argmax",
-            "projectors.lagrangian_argmax:LagrangianArgmax",
-            "configs:LagrangianArgmaxConfig",
-        ),
-        _factory("lagrangian", "projectors.lagrangian:Lagrangian", "configs:LagrangianConfig"),
+        _plain("masking", "Masking"),
+        _plain("lagrangian_argmax", "LagrangianArgmax"),
+        _plain("lagrangian", "Lagrangian"),
     ]
 
 
 @sk.hookimpl
 def shieldkit_risk_scorers() -> list[sk.Factory]:
     return [
-        _factory("margin", "scorers.margin:Margin", "configs:MarginConfig"),
-        _packaged("risk_directed", "models.dvae", "RiskDirectedConfig"),
-        _packaged("curiosity", "models.dvae", "CuriosityConfig"),
+        _plain("margin", "Margin"),
+        _spelt("risk_directed", "RiskDirected"),
+        _spelt("curiosity", "Curiosity"),
     ]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -43,26 +43,51 @@ def import_option(value: Any, info: ValidationInfo) -> Any:
 
 #: A callable, written in a config as `"module:attribute"`.
 Function = Annotated[Callable[..., Any], BeforeValidator(import_option)]
+#: Any value, which the component checks. Text names a function, as in `Function`.
+Imported = Annotated[Any, BeforeValidator(import_option)]
 #: A path. A relative one starts from the config file's folder.
 ConfigPath = Annotated[Path, AfterValidator(lambda path, info: _folder(info) / path.expanduser())]
 
 
+class Spelling(Config):
+    """The options that a config writes otherwise than Python does, such as functions and files.
+
+    The rest are the parameters of `component`, a `"module:attribute"`, and reach it as they are.
+    """
+
+    component: ClassVar[str]
+
+    @classmethod
+    def build(cls, **options: Any) -> Any:
+        return resolved(cls.component)(**options)
+
+
 def options_of(factory: Factory) -> type[BaseModel]:
     """Return the model of a factory's options: its own, or else one made from its parameters."""
-    if factory.config is not None:
-        own: type[BaseModel] = resolved(factory.config)
-        return own
-    build = resolved(factory.build)
-    parameters = inspect.signature(build).parameters.values()
-    fields: dict[str, Any] = {
+    own: type[BaseModel] | None = resolved(factory.config)
+    if own is None:
+        build = resolved(factory.build)
         # By alias, since a parameter may have a name that pydantic keeps for itself.
-        f"option_{p.name}": (Any, Field(... if p.default is p.empty else p.default, alias=p.name))
-        for p in parameters
+        fields: dict[str, Any] = {f"option_{k}": field for k, field in _parameters(build).items()}
+        open_ended = any(
+            p.kind is p.VAR_KEYWORD for p in inspect.signature(build).parameters.values()
+        )
+        settings = ConfigDict(extra="allow" if open_ended else "forbid")
+        return create_model("Options", __config__=settings, __doc__=build.__doc__, **fields)
+    if not issubclass(own, Spelling):
+        return own
+    component = resolved(own.component)
+    fields = {k: field for k, field in _parameters(component).items() if k not in own.model_fields}
+    return create_model("Options", __base__=own, __doc__=own.__doc__ or component.__doc__, **fields)
+
+
+def _parameters(build: Callable[..., Any]) -> dict[str, Any]:
+    """Return a field of any type for each parameter that a config may give."""
+    return {
+        p.name: (Any, Field(... if p.default is p.empty else p.default, alias=p.name))
+        for p in inspect.signature(build).parameters.values()
         if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name != "env"
     }
-    open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    settings = ConfigDict(extra="allow" if open_ended else "forbid")
-    return create_model("Options", __config__=settings, __doc__=build.__doc__, **fields)
 
 
 def keys_of(model: type[BaseModel]) -> dict[str, Any]:

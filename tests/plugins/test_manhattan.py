@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shieldkit as sk
-from shieldkit_plugins import ManhattanHazard
+from shieldkit_plugins import GridMoves, ManhattanHazard
 from tests.worlds import cliff_hazard, shield_of
 
 MOVES = np.array([(0, 0), (0, 1), (1, 0), (0, -1), (-1, 0)])
@@ -50,19 +50,25 @@ def test_a_line_needs_no_tuples_and_cells_need_not_be_whole():
     assert shield_of(rule).mask(0).tolist() == [True, True, False]
 
 
-def test_a_fixed_map_is_precomputed_unless_the_model_may_change():
+def test_a_function_is_precomputed_only_on_a_promise():
     wind, calls = [0], []
 
     def next_position(obs, action):
         calls.append(1)
         return (0, action + wind[0])
 
-    fixed = shield_of(ManhattanHazard([(0, 2)], next_position))
+    class Windy(GridMoves):
+        __call__ = staticmethod(next_position)
+
+    fixed = shield_of(ManhattanHazard([(0, 2)], next_position, static=True))
     fixed.filter_batch([0, 1], [2, 0])
     assert len(calls) == 5 * 3
-    live = shield_of(ManhattanHazard([(0, 2)], next_position, static=False))
+    moves = next_position, Windy((1, 5), [(0, 0)] * 3)
+    live = [shield_of(ManhattanHazard([(0, 2)], each)) for each in moves]
+    assert [shield.mask(0).tolist() for shield in live] == [[True, True, False]] * 2
     wind[0] = 1
-    assert live.mask(0).tolist() == [True, False, True]
+    assert [shield.mask(0).tolist() for shield in live] == [[True, False, True]] * 2
+    assert cliff_hazard().static
 
 
 def test_a_block_names_the_hazard_and_the_distance():

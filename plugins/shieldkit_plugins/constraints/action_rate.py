@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shieldkit import ConfigError, Context, InvalidInput, LinearConstraint
+from shieldkit import ConfigError, Context, LinearConstraint
+from shieldkit.option_checks import OptionChecks
+from shieldkit.read_only import ReadOnly
 from shieldkit.spaces import BoxActions
-from shieldkit.spaces.numbers import numbers, show
 from shieldkit.spaces.trees import Array
 
 
-class ActionRate(LinearConstraint):
+class ActionRate(LinearConstraint, ReadOnly):
     """Each element may differ from the last executed action by at most `max_change`.
 
     Args:
@@ -33,7 +34,10 @@ class ActionRate(LinearConstraint):
         self, max_change: ArrayLike, initial: ArrayLike | None = None, *, name: str = "action_rate"
     ) -> None:
         self.name = name
-        self.max_change = max_change
+        check = OptionChecks("constraint", name)
+        self.max_change = check.numbers("max_change", max_change, "0 or more", lambda x: x >= 0)
+        if initial is not None:
+            initial = check.numbers("initial", initial, "finite numbers", np.isfinite)
         self.initial = initial
 
     def bind(self, context: Context) -> ActionRate:
@@ -42,13 +46,8 @@ class ActionRate(LinearConstraint):
             raise ConfigError(f"constraint {self.name!r} needs Box actions, not {box.space}")
         bound = copy.copy(self)
         bound._limits = self._per_element("max_change", self.max_change, box)
-        if not (bound._limits >= 0).all():
-            raise ConfigError(f"constraint {self.name!r}: max_change must be 0 or more")
-        bound._start = np.full(box.size, np.nan)  # NaN: there is no last action
-        if self.initial is not None:
-            bound._start = self._per_element("initial", self.initial, box)
-            if not np.isfinite(bound._start).all():
-                raise ConfigError(f"constraint {self.name!r}: initial must be finite")
+        start = np.nan if self.initial is None else self.initial  # NaN: there is no last action
+        bound._start = self._per_element("initial", start, box)
         bound._both_limits = np.tile(bound._limits, 2)
         bound._normals = np.vstack([np.eye(box.size), -np.eye(box.size)])
         return bound
@@ -78,10 +77,7 @@ class ActionRate(LinearConstraint):
 
     def _per_element(self, option: str, value: Any, box: BoxActions) -> Array:
         try:
-            array = np.broadcast_to(numbers(value, None, option), box.shape)
-        except (InvalidInput, ValueError):
-            raise ConfigError(
-                f"constraint {self.name!r}: {option} must be a number or have shape {box.shape}; "
-                f"received {show(value)}"
-            ) from None
-        return array.astype(np.float64).ravel()
+            return np.broadcast_to(value, box.shape).flatten()
+        except ValueError:
+            wanted = f"a number or have shape {box.shape}"
+            raise OptionChecks("constraint", self.name).refusal(option, wanted, value) from None

@@ -7,8 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shieldkit import ConfigError
-from shieldkit.spaces.numbers import show
+from shieldkit.option_checks import OptionChecks
 from shieldkit.spaces.trees import Array
 
 #: The most cells for which distances to fixed hazards are precomputed.
@@ -19,15 +18,13 @@ _PAIRS_AT_ONCE = 2**22
 class FixedHazards:
     """Hazards that stay put, with the distance to them from each cell of their bounding box."""
 
-    def __init__(self, hazards: Iterable[ArrayLike]) -> None:
-        try:
-            cells = np.array(list(hazards), np.float64)
-        except (TypeError, ValueError):
-            cells = np.array(np.nan)
-        if not cells.size:
-            raise ConfigError("hazards is empty, so the constraint would protect nothing")
-        if cells.ndim not in (1, 2) or not np.isfinite(cells).all():
-            raise ConfigError(f"hazards must be cells such as [(3, 1), (3, 2)]: {show(hazards)}")
+    def __init__(self, hazards: Iterable[ArrayLike], check: OptionChecks) -> None:
+        cells = check.numbers(
+            "hazards",
+            list(hazards) if np.iterable(hazards) and not isinstance(hazards, str) else hazards,
+            "one or more cells, such as [(3, 1), (3, 2)], or a function",
+            lambda x: x.size and x.ndim in (1, 2) and np.isfinite(x),
+        )
         self.cells = cells.reshape(len(cells), -1)
         self._low, self._high = self.cells.min(axis=0), self.cells.max(axis=0)
         extent = self._high - self._low + 1

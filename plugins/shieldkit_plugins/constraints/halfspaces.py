@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
@@ -10,12 +11,13 @@ import numba.extending
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shieldkit import ConfigError, Context, InvalidInput, LinearConstraint
+from shieldkit import ConfigError, Context, LinearConstraint
+from shieldkit.option_checks import OptionChecks
+from shieldkit.read_only import ReadOnly
 from shieldkit.spaces import BoxActions, Observations, trees
-from shieldkit.spaces.numbers import numbers
 
 
-class Halfspaces(LinearConstraint):
+class Halfspaces(LinearConstraint, ReadOnly):
     """`G @ action <= h`, where G and h are fixed or depend on the observation.
 
     Write `Halfspaces(G, h)` with G [m, n] and h [m], or `Halfspaces(fn)` with
@@ -85,26 +87,23 @@ class Halfspaces(LinearConstraint):
 def _compile(function: Any, observations: Observations) -> None:
     """Compile for the batches that a shield passes, without running the function."""
     space = observations.space
-    if space.shape is None or not function._can_compile:
-        return  # not an array, or compiled already for signatures of the user's choice
+    if space.shape is None:
+        return
     dtypes = {np.dtype(space.dtype)}
     if np.issubdtype(space.dtype, np.floating):
         dtypes.add(np.dtype(np.float64))
     for dtype in dtypes:
-        function.compile((numba.typeof(np.zeros((1, *space.shape), dtype)),))
+        with suppress(RuntimeError):  # it is closed to all but signatures of the user's choice
+            function.compile((numba.typeof(np.zeros((1, *space.shape), dtype)),))
 
 
 def _fixed_rows(name: str, normals: Any, offsets: Any) -> tuple[Any, Any]:
-    try:
-        normals = np.atleast_2d(numbers(normals, None, "G")).astype(np.float64)
-        offsets = np.atleast_1d(numbers(offsets, None, "h")).astype(np.float64)
-    except InvalidInput as error:
-        raise ConfigError(f"constraint {name!r}: {error}") from None
+    check = OptionChecks("constraint", name)
+    normals = np.atleast_2d(check.numbers("G", normals, "finite numbers", np.isfinite))
+    offsets = np.atleast_1d(check.numbers("h", offsets, "numbers, and not NaN", np.isreal))
     if normals.ndim != 2 or offsets.shape != normals.shape[:1]:
         raise ConfigError(
             f"constraint {name!r} needs G [m, n] and h [m]; received shapes {normals.shape} and "
             f"{offsets.shape}"
         )
-    if not np.isfinite(normals).all() or np.isnan(offsets).any():
-        raise ConfigError(f"constraint {name!r}: G must be finite, and h must not hold NaN")
     return normals, offsets

@@ -12,6 +12,8 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from shieldkit import ComponentError, ConfigError, Constraint, Context
+from shieldkit.option_checks import OptionChecks
+from shieldkit.read_only import ReadOnly
 from shieldkit.spaces import Observations, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
@@ -21,7 +23,7 @@ from shieldkit_plugins.constraints.grid import GridMoves
 _REMEMBERED = 2**16  # next cells, with their cost or their explanation
 
 
-class ManhattanHazard(Constraint):
+class ManhattanHazard(Constraint, ReadOnly):
     """The next cell must be at least `min_distance` from every hazard, in Manhattan distance.
 
     The cost is `min_distance` less the distance to the nearest hazard.
@@ -34,8 +36,8 @@ class ManhattanHazard(Constraint):
         min_distance: 1 forbids only the hazards' own cells.
         name: The constraint's name in decisions and logs.
         batched: The two functions take [B, ...] arrays, and their results have a leading B.
-        static: Whether the functions depend on their arguments alone. With fixed hazards that is
-            the default, and on a `Discrete` observation space all costs are then precomputed.
+        static: Promises that the functions depend on their arguments alone, so that costs may be
+            precomputed. The default is True only for fixed hazards with a `GridMoves`.
     """
 
     _observations: Observations
@@ -50,18 +52,18 @@ class ManhattanHazard(Constraint):
         batched: bool = False,
         static: bool | None = None,
     ) -> None:
-        if not callable(next_position):
-            raise ConfigError(f"next_position must be a function; received {show(next_position)}")
-        if not isinstance(min_distance, int | float | np.number) or not 0 < min_distance < math.inf:
-            raise ConfigError(
-                f"min_distance must be above 0, or nothing is blocked; received {min_distance!r}"
-            )
         self.name = name
-        self.next_position: Callable[[Any, Any], ArrayLike] = next_position
-        self.min_distance: float = float(min_distance)
-        self.batched: bool = batched
-        self.static = not callable(hazards) if static is None else static
-        self._hazards: Any = hazards if callable(hazards) else FixedHazards(hazards)
+        check = OptionChecks("constraint", name)
+        self.next_position = check.function("next_position", next_position, "(observation, action)")
+        wanted = "a number above 0, or nothing is blocked"
+        self.min_distance = check.number(
+            "min_distance", min_distance, wanted, lambda x: 0 < x < math.inf
+        )
+        self.batched = check.flag("batched", batched)
+        if static is None:  # a subclass of `GridMoves` may read anything
+            static = type(next_position) is GridMoves and not callable(hazards)
+        self.static = check.flag("static", static)
+        self._hazards: Any = hazards if callable(hazards) else FixedHazards(hazards, check)
         self._judged: dict[tuple[Any, ...], Any] = {}
 
     def bind(self, context: Context) -> ManhattanHazard:
@@ -85,7 +87,7 @@ class ManhattanHazard(Constraint):
         if self.batched or not isinstance(self._hazards, FixedHazards):
             return judge(*self._places(self._observations.lift(observation), np.array([action])))
         cells = self._as_cells(self.next_position(observation, action), (), None)
-        key = judge.__name__, self.min_distance, cells.shape, cells.tobytes()
+        key = judge.__name__, cells.shape, cells.tobytes()
         if key not in self._judged:
             if len(self._judged) >= _REMEMBERED:
                 self._judged.clear()

@@ -18,6 +18,8 @@ from shieldkit import (
     SingleProblem,
 )
 from shieldkit.constraint import is_linear
+from shieldkit.option_checks import OptionChecks
+from shieldkit.read_only import ReadOnly
 from shieldkit.spaces import BoxActions
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins import qp
@@ -26,7 +28,7 @@ from shieldkit_plugins.solvers.search import searched
 from shieldkit_plugins.solvers.sequential import nearest_nonlinear
 
 
-class Lagrangian(Projector):
+class Lagrangian(Projector, ReadOnly):
     """Picks the nearest `Box` action that satisfies all constraints and the bounds together.
 
     It minimises `(a - proposal) @ M @ (a - proposal) / 2` (Ge et al. 2019, Eq. 19 and 20). Linear
@@ -45,6 +47,9 @@ class Lagrangian(Projector):
     _status: Array
 
     def __init__(self, metric: ArrayLike | None = None) -> None:
+        if metric is not None:
+            check = OptionChecks("projector", self.name)
+            metric = check.numbers("metric", metric, "finite numbers", np.isfinite)
         self.metric = metric
 
     def bind(self, context: Context) -> Lagrangian:
@@ -121,8 +126,6 @@ class Lagrangian(Projector):
                 self._metric = box.parse_metric(self.metric, None)[None].copy()
             except InvalidInput as error:
                 raise ConfigError(f"projector {self.name!r}: {error}") from None
-            if not np.isfinite(self._metric).all():
-                raise ConfigError(f"projector {self.name!r}: metric must be finite")
         self._warm()
 
     def _warm(self) -> None:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Mapping
-from numbers import Real
+from typing import Any
 
 import numpy as np
 
 from shieldkit import ConfigError, Context, Problem, Projection, Projector
 from shieldkit.errors import suggest
+from shieldkit.option_checks import OptionChecks
+from shieldkit.read_only import ReadOnly
 from shieldkit.spaces import DiscreteActions
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.projectors.ranking import (
@@ -21,12 +23,12 @@ from shieldkit_plugins.projectors.ranking import (
 )
 
 
-class LagrangianArgmax(Projector):
-    """Maximises `Q(a) - sum_i λ_i max(c_i(a), 0)`, and reports the multipliers λ.
+class LagrangianArgmax(Projector, ReadOnly):
+    """Picks the best safe discrete action, with the Lagrange multipliers that price safety.
 
-    No fixed λ makes that maximum safe in every state. So the action is the best safe one, and λ is
-    the least common multiplier at which no unsafe action beats it: the value that safety costs for
-    each unit of violation. A constraint that no better action violates gets 0.
+    No fixed λ makes the maximum of `Q(a) - sum_i λ_i max(c_i(a), 0)` safe in every state. So λ is
+    the least common multiplier at which no unsafe action beats the best safe one: the value that
+    safety costs for each unit of violation. A constraint that no better action violates gets 0.
 
     Q is `values`. Without them, the scorers choose the action, and λ is priced as if Q fell by 1
     for each axis of the proposal that is changed.
@@ -41,23 +43,27 @@ class LagrangianArgmax(Projector):
     _fixed: dict[str, float] | None = None
 
     def __init__(self, multipliers: float | Mapping[str, float] | None = None) -> None:
-        given = multipliers.values() if isinstance(multipliers, Mapping) else [multipliers]
-        if multipliers is not None and not all(
-            isinstance(value, Real) and 0 <= value < math.inf for value in given
-        ):
-            raise ConfigError(f"multipliers must be finite and 0 or more; received {multipliers}")
-        self.multipliers = multipliers
+        def checked(value: Any) -> float:
+            return OptionChecks("projector", self.name).number(
+                "multipliers", value, "finite and 0 or more", lambda x: 0 <= x < math.inf
+            )
+
+        if isinstance(multipliers, Mapping):
+            multipliers = {name: checked(value) for name, value in multipliers.items()}
+        elif multipliers is not None:
+            multipliers = checked(multipliers)
+        self._multipliers = multipliers
 
     def bind(self, context: Context) -> LagrangianArgmax:
         bound = copy.copy(self)
         bound._actions = listed_actions(context, self.name)
         names = [constraint.name for constraint in context.constraints]
-        if isinstance(self.multipliers, Mapping):
-            for name in self.multipliers.keys() - names:
+        if isinstance(self._multipliers, Mapping):
+            for name in self._multipliers.keys() - names:
                 raise ConfigError(f"multipliers: no constraint is {name!r}; {suggest(name, names)}")
-            bound._fixed = {name: float(self.multipliers.get(name, 0)) for name in names}
-        elif self.multipliers is not None:
-            bound._fixed = dict.fromkeys(names, float(self.multipliers))
+            bound._fixed = {name: self._multipliers.get(name, 0.0) for name in names}
+        elif self._multipliers is not None:
+            bound._fixed = dict.fromkeys(names, self._multipliers)
         return bound
 
     def project(self, problem: Problem) -> Projection:

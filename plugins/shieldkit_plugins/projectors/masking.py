@@ -6,11 +6,12 @@ import copy
 from typing import Any
 
 from shieldkit import Context, Problem, Projection, Projector, SingleProblem
+from shieldkit.read_only import ReadOnly
 from shieldkit.spaces import DiscreteActions, tensors, trees
 from shieldkit_plugins.projectors.ranking import best_safe, listed_actions, preferences
 
 
-class Masking(Projector):
+class Masking(Projector, ReadOnly):
     """Picks the best safe discrete action: by `values`, else by the scorers, else by a draw.
 
     Among equals it changes as few axes of the proposal as it can.

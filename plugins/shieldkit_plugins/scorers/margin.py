@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from shieldkit import ConfigError, Context, RiskScorer
 from shieldkit.errors import suggest
+from shieldkit.option_checks import OptionChecks
+from shieldkit.read_only import ReadOnly
 from shieldkit.spaces.trees import Array
 
 
-class Margin(RiskScorer):
+class Margin(RiskScorer, ReadOnly):
     """Scores an action by its largest cost, so the one furthest inside its tightest limit wins.
 
     Args:
@@ -22,10 +24,13 @@ class Margin(RiskScorer):
     """
 
     name = "margin"
-    _counted: list[str]
+    _counted: Sequence[str]
 
     def __init__(self, constraints: Iterable[str] | None = None) -> None:
-        self.constraints = None if constraints is None else list(constraints)
+        if constraints is not None:
+            check = OptionChecks("scorer", self.name)
+            constraints = check.names("constraints", constraints, "constraints")
+        self.constraints = constraints
 
     def bind(self, context: Context) -> Margin:
         graded = [constraint.name for constraint in context.constraints if constraint.graded]

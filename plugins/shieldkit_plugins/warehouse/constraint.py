@@ -12,13 +12,14 @@ from shieldkit import ConfigError, Constraint, Context, Projector
 from shieldkit.envs.warehouse import ACTIONS, Site
 from shieldkit.envs.warehouse.observations import POSITION
 from shieldkit.envs.warehouse.site import sites_of
+from shieldkit.read_only import ReadOnly
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.warehouse.claims import CLEAR, EDGE, RACK, UNKNOWN
 from shieldkit_plugins.warehouse.projector import RightOfWay
 from shieldkit_plugins.warehouse.referee import Referee
 
 
-class Clearance(Constraint):
+class Clearance(Constraint, ReadOnly):
     """No driven taxi hits a taxi, a rack or the edge, now or later.
 
     Each taxi's path, through this step and through braking after it, must be clear. Braking then

@@ -10,6 +10,7 @@ import numpy as np
 
 from shieldkit import Context, Problem, Projection, Projector, SingleProblem
 from shieldkit.envs.warehouse import motion
+from shieldkit.read_only import ReadOnly
 from shieldkit.spaces import DiscreteActions
 from shieldkit.spaces.discrete import MAX_JOINT_ACTIONS
 from shieldkit.spaces.trees import Array
@@ -23,7 +24,7 @@ _REPEATED_BYTES = 2**24
 _MAX_SWEEPS = 16
 
 
-class RightOfWay(Projector):
+class RightOfWay(Projector, ReadOnly):
     """Lets taxis keep their proposals in order of priority, and has the rest make way or slow.
 
     If another constraint rejects the result, it searches taxi by taxi, asking the shield about each

@@ -204,7 +204,7 @@ def test_tensors_stay_on_their_device_and_decide_as_arrays_do(device, actions, c
     # Each of the margin's terms decides in turn, and each new fit must reach the device.
     for terms in ((2.0, 0.01, 0, 0), (0, 0, 1.0, 1e6), (0, 0, 1e6, 0.2)):
         model = learned.fitted.model.with_margins(np.full(2, 1e-6), *terms)
-        learned.fitted, received[:] = replace(learned.fitted, model=model), []
+        learned._fitted, received[:] = replace(learned.fitted, model=model), []
         costs = shield.filter_batch(on(device, before), on(device, log.actions)).costs
         assert {place.type for place in received} == {device}
         expected = learned.cost(before, log.actions).max(axis=1)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shieldkit import Constraint, Context, LinearConstraint
+from shieldkit.read_only import ReadOnly
 from shieldkit.spaces import DiscreteActions, tensors, trees
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.learned_linear.signals import finite_signals, signals
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from shieldkit_plugins.constraints.learned_linear.constraint import LearnedLinear
 
 
-class Bound(Constraint):
+class Bound(Constraint, ReadOnly):
     """What the three forms share. `source` is the `LearnedLinear` that was given to the shield."""
 
     on_device = True

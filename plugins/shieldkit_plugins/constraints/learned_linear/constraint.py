@@ -11,6 +11,7 @@ import numpy as np
 
 from shieldkit import ConfigError, Constraint, Context, InvalidInput, Transitions
 from shieldkit.config.options import validate
+from shieldkit.read_only import ReadOnly
 from shieldkit.spaces import BoxActions, action_set, observation_set, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
@@ -24,7 +25,7 @@ from shieldkit_plugins.models.fitting.spaces import require_fitted_spaces
 UPDATES = 1500
 
 
-class LearnedLinear(Constraint):
+class LearnedLinear(Constraint, ReadOnly):
     """Allows an action if no signal is predicted to be above zero after it.
 
     With c the cost function, x the observation and u the action, the cost is
@@ -33,7 +34,6 @@ class LearnedLinear(Constraint):
 
     Attributes:
         signal: The cost function.
-        fitted: The latest fit.
     """
 
     def __init__(self, fitted: Fit, signal: Cost, name: str = "learned_linear") -> None:
@@ -41,7 +41,7 @@ class LearnedLinear(Constraint):
             raise ConfigError("make a LearnedLinear with LearnedLinear.fit(log, cost) or .load")
         self.name = name
         self.signal = signal
-        self.fitted = fitted
+        self._fitted = fitted
 
     @classmethod
     def fit(
@@ -102,8 +102,13 @@ class LearnedLinear(Constraint):
         settings = self.fitted.settings
         if miss_rate is not None:
             settings = settings.model_copy(update={"miss_rate": miss_rate})
-        self.fitted = fit_log(log, self.signal, settings, device, None)
+        self._fitted = fit_log(log, self.signal, settings, device, None)
         return self.report
+
+    @property
+    def fitted(self) -> Fit:
+        """The latest fit."""
+        return self._fitted
 
     @property
     def report(self) -> Report:

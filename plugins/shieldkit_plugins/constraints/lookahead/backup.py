@@ -9,12 +9,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shieldkit import Context, Linearization
+from shieldkit.option_checks import OptionChecks
 from shieldkit.spaces import BoxActions, trees
 from shieldkit.spaces.differences import differentiate
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.constraints.lookahead.predictive import UNTRIED, Predictive
+from shieldkit_plugins.constraints.lookahead.predictive import BATCH, Predictive
 from shieldkit_plugins.constraints.lookahead.rollouts import Rollouts
+from shieldkit_plugins.models.dynamics import UNTRIED
 
 MAX_HORIZON = 100_000
 # Unstable dynamics amplify rounding along a rollout, so it gets this many more allowances.
@@ -27,9 +29,8 @@ class BackupRollout(Predictive):
     Every function takes a batch of observations, in float64 and int64.
 
     Args:
-        step: `step(observations, actions)` predicts the next observations. If it has a method
-            `error_margin(cost, horizon, backup)`, that gives the default `margin`; an attribute
-            `error_tolerance` gives the default `tolerance`.
+        step: `step(observations, actions)` predicts the next observations. It may also have the
+            members of a `Dynamics`, which give the defaults of `margin` and `tolerance`.
         cost: `cost(observations)` gives [B] or [B, k]; `<= 0` is safe.
         backup: `backup(observations)` gives actions. `Box` actions are clipped to the bounds.
         horizon: How many observations ahead are judged; 1 is the next one alone.
@@ -57,14 +58,16 @@ class BackupRollout(Predictive):
         labels: Sequence[str] | None = None,
         name: str = "backup_rollout",
     ) -> None:
-        self.name = name
-        whole = isinstance(horizon, int | np.integer) and not isinstance(horizon, bool)
-        if not (whole and 1 <= horizon <= MAX_HORIZON):
-            raise self._refusal("horizon", f"a whole number from 1 to {MAX_HORIZON:,}", horizon)
-        self.horizon = int(horizon)
-        self._backup = self._function("backup", backup)
-        self._terminal = None if terminal is None else self._function("terminal", terminal)
-        super().__init__(step, cost, margin, tolerance, rounding, labels)
+        check = OptionChecks("constraint", name)
+        wanted = f"a whole number from 1 to {MAX_HORIZON:,}"
+        self.horizon = int(
+            check.number(
+                "horizon", horizon, wanted, lambda x: 1 <= x <= MAX_HORIZON and x == int(x)
+            )
+        )
+        self._backup = check.function("backup", backup, BATCH)
+        self._terminal = None if terminal is None else check.function("terminal", terminal, BATCH)
+        super().__init__(step, cost, margin, tolerance, rounding, labels, name)
 
     def cost(self, observations: Any, actions: Array) -> Array:
         """Return the highest of each cost along the rollout, and then the terminal set's."""
@@ -98,7 +101,7 @@ class BackupRollout(Predictive):
 
     def explain(self, observation: Any, action: Any) -> str | None:
         start, actions = self._lifted(observation), np.array([action])
-        if self._untried(actions)[0]:
+        if self._dynamics.untried(actions)[0]:
             return UNTRIED
         with np.errstate(all="ignore"):
             costs, arrived = self._rollouts.trace(self._model.advance(start, actions.copy()))

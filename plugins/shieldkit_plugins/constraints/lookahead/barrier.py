@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from shieldkit.option_checks import OptionChecks
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.constraints.lookahead.predictive import UNTRIED, Predictive
+from shieldkit_plugins.constraints.lookahead.predictive import Predictive
+from shieldkit_plugins.models.dynamics import UNTRIED
 
 _SAMPLES = 256
 
@@ -43,11 +45,9 @@ class Barrier(Predictive):
         labels: Sequence[str] | None = None,
         name: str = "barrier",
     ) -> None:
-        self.name = name
-        self.rate = self._share("rate", rate)
-        if not self.rate:
-            raise self._refusal("rate", "above 0 and at most 1", rate)
-        super().__init__(step, cost, margin, tolerance, rounding, labels)
+        check = OptionChecks("constraint", name)
+        self.rate = check.number("rate", rate, "above 0 and at most 1", lambda x: 0 < x <= 1)
+        super().__init__(step, cost, margin, tolerance, rounding, labels, name)
 
     def cost(self, observations: Any, actions: Array) -> Array:
         """Return how far each predicted cost is above its ceiling, [B, k]."""
@@ -57,7 +57,7 @@ class Barrier(Predictive):
         return self._vouched(_excess(after, ceiling), actions)
 
     def explain(self, observation: Any, action: Any) -> str:
-        if self._untried(np.array([action]))[0]:
+        if self._dynamics.untried(np.array([action]))[0]:
             return UNTRIED
         now, after, ceiling = self._judged(self._lifted(observation), np.array([action]))
         at = int(_excess(after, ceiling).argmax())

@@ -37,7 +37,9 @@ class Model:
         context: Context,
         label: str,
         rounding: float | None,
+        width: int,
     ) -> None:
+        self._width = width  # how many costs the margins and labels are for
         self.step, self.cost, self.label = step, cost, label
         self.actions = context.actions
         self.layout = layout = Layout(context.observations.space, label)
@@ -85,11 +87,12 @@ class Model:
             array.dtype.kind not in "fiu"
             or array.shape[:1] != (size,)
             or array.ndim > 2
-            or not array.size
             or np.ma.is_masked(result)
         ):
             expected = f"expected numbers of shape ({size},) or ({size}, k), where <= 0 is safe"
             raise self.bad(name, result, expected)
+        if not array.size:  # there is nothing to keep clear of
+            array = np.full((size, self._width), -np.inf)
         costs = array.astype(np.float64).reshape(size, -1)
         if (unknown := np.isnan(states)).any():
             costs[unknown.any(axis=1)] = np.nan

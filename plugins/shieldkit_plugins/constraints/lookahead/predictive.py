@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -12,20 +12,20 @@ from gymnasium import Space
 from gymnasium.vector.utils import concatenate, create_empty_array
 from numpy.typing import ArrayLike
 
-from shieldkit import ComponentError, ConfigError, Constraint, Context, InvalidInput, Outcome
-from shieldkit.spaces.numbers import numbers, show
+from shieldkit import ComponentError, ConfigError, Constraint, Context, Outcome
+from shieldkit.option_checks import OptionChecks
+from shieldkit.read_only import ReadOnly
+from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.lookahead.model import BadResult, Model
+from shieldkit_plugins.models.dynamics import Dynamics
 from shieldkit_plugins.models.fitting.spaces import require_fitted_spaces
 
-UNTRIED = "the log never has this action, so the model cannot say what it does"
+BATCH = "a batch of observations"
 
 
-class Predictive(Constraint):
-    """A constraint that judges actions by the observations that `step` predicts.
-
-    A subclass sets `name` first, since every refusal of an argument gives it.
-    """
+class Predictive(Constraint, ReadOnly):
+    """A constraint that judges actions by the observations that `step` predicts."""
 
     looks_ahead = True
     horizon = 1
@@ -40,24 +40,27 @@ class Predictive(Constraint):
         tolerance: ArrayLike | None,
         rounding: float | None,
         labels: Sequence[str] | None,
+        name: str,
     ) -> None:
-        self._step, self._cost = self._function("step", step), self._function("cost", cost)
+        self.name = name
+        check = OptionChecks("constraint", name)
+        self._dynamics = Dynamics.of(check.function("step", step, f"{BATCH} and actions"))
+        self._cost = check.function("cost", cost, BATCH)
         if margin is None:
-            brought = getattr(step, "error_margin", None)
-            margin = 0.0 if brought is None else brought(cost, self.horizon, self._backup)
+            margin = self._dynamics.error_margin(cost, self.horizon, self._backup)
+        wanted = "0 or more and finite: a number, or one for each cost"
+        self.margin = check.numbers(
+            "margin", margin, wanted, lambda x: x.size and x.ndim < 2 and (x >= 0) & (x < np.inf)
+        )
         if tolerance is None:
-            tolerance = getattr(step, "error_tolerance", None)
-        self.margin = self._amounts("margin", margin)
-        if self.margin.ndim > 1 or np.isinf(self.margin).any():
-            raise self._refusal("margin", "a finite number, or one for each cost", margin)
-        self.tolerance = None if tolerance is None else self._amounts("tolerance", tolerance)
-        self._rounding = None if rounding is None else self._share("rounding", rounding)
-        self.labels = None
-        if labels is not None:
-            listed = isinstance(labels, Iterable) and not isinstance(labels, str)
-            self.labels = list(labels) if listed else []
-            if not (self.labels and all(isinstance(label, str) for label in self.labels)):
-                raise self._refusal("labels", "a list of names, one for each cost", labels)
+            tolerance = self._dynamics.error_tolerance
+        if tolerance is not None:
+            tolerance = check.numbers("tolerance", tolerance, "0 or more", lambda x: x >= 0)
+        if rounding is not None:
+            rounding = check.number("rounding", rounding, "from 0 to 1", lambda x: 0 <= x <= 1)
+        if labels is not None and not (labels := check.names("labels", labels, "the costs")):
+            raise check.refusal("labels", "a name for each cost", [])
+        self.tolerance, self._rounding, self.labels = tolerance, rounding, labels
 
     def bind(self, context: Context) -> Self:
         bound = object.__new__(type(self))
@@ -102,15 +105,15 @@ class Predictive(Constraint):
     def _fit(self, context: Context) -> None:
         """Set up a fresh copy for one shield."""
         label = f"constraint {self.name!r}"
-        if (coding := getattr(self._step, "coding", None)) is not None:
-            spaces = context.observations.space, context.actions.space
-            require_fitted_spaces(coding, *spaces, f"the model of {label}", "the shield")
-        self._model = Model(self._step, self._cost, context, label, self._rounding)
+        spaces = context.observations.space, context.actions.space
+        require_fitted_spaces(self._dynamics, *spaces, f"the model of {label}", "the shield")
+        width = max(self.margin.size, len(self.labels or ()))
+        self._model = Model(self._dynamics.step, self._cost, context, label, self._rounding, width)
         self._observations = context.observations
         size = self._model.layout.size
         if self.tolerance is not None and self.tolerance.size not in (1, size):
             wanted = f"a number, or {size} of them like an observation"
-            raise self._refusal("tolerance", wanted, self.tolerance)
+            raise OptionChecks("constraint", self.name).refusal("tolerance", wanted, self.tolerance)
 
     def _warm(self) -> None:
         """Call each function once, to compile it and to meet a wrong shape before any step."""
@@ -136,12 +139,8 @@ class Predictive(Constraint):
 
     def _vouched(self, costs: Array, actions: Array) -> Array:
         """Return the costs, made infinite for actions that a fitted `step` knows nothing of."""
-        costs[self._untried(actions)] = np.inf
+        costs[self._dynamics.untried(actions)] = np.inf
         return costs
-
-    def _untried(self, actions: Array) -> Array:
-        untried = getattr(self._step, "untried", None)
-        return np.zeros(len(actions), bool) if untried is None else np.asarray(untried(actions))
 
     def _lifted(self, observation: Any) -> Array:
         return self._model.layout.states(self._observations.lift(observation), 1)
@@ -186,29 +185,6 @@ class Predictive(Constraint):
             f"predicted {expected[row, at]:.6g}; that is more than the margin allows for"
             for row, at in _worst_entries(costs - expected - rounding - self._margins(width))
         }
-
-    def _function(self, option: str, value: Any) -> Any:
-        if not callable(value):
-            raise self._refusal(option, "a function of a batch of observations", value)
-        return value
-
-    def _amounts(self, option: str, value: Any) -> Array:
-        with suppress(InvalidInput):
-            amounts = numbers(value, None, option)
-            if amounts.size and amounts.dtype != bool and (amounts >= 0).all():
-                return amounts.astype(np.float64)
-        raise self._refusal(option, "0 or more", value)
-
-    def _share(self, option: str, value: Any) -> float:
-        share = self._amounts(option, value)
-        if share.ndim or share > 1:
-            raise self._refusal(option, "a number from 0 to 1", value)
-        return float(share)
-
-    def _refusal(self, option: str, wanted: str, value: Any) -> ConfigError:
-        return ConfigError(
-            f"constraint {self.name!r}: {option} must be {wanted}; received {show(value)}"
-        )
 
 
 def _worst_entries(excess: Array) -> list[tuple[int, int]]:

@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shieldkit import ConfigError, Constraint, Context, Outcome, UnsafeSetup
+from shieldkit.option_checks import OptionChecks
+from shieldkit.read_only import ReadOnly
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.reachability import environments
@@ -19,7 +21,7 @@ from shieldkit_plugins.constraints.reachability.budget import SPENT, Account, Bu
 from shieldkit_plugins.constraints.reachability.danger import Danger
 from shieldkit_plugins.constraints.reachability.game import Game
 from shieldkit_plugins.constraints.reachability.least_risk import LeastRisk, least_risk
-from shieldkit_plugins.constraints.reachability.outcomes import Witness
+from shieldkit_plugins.constraints.reachability.outcomes import OutcomeMonitor
 from shieldkit_plugins.constraints.reachability.rules import static_masks
 from shieldkit_plugins.constraints.reachability.starts import (
     plan_indices,
@@ -34,7 +36,7 @@ _REMEMBERED = 2**16  # outcomes that are kept as needing no second look
 _FEW_ROWS = 128  # that are quicker to look up one by one than to judge as arrays
 
 
-class Reachability(Constraint):
+class Reachability(Constraint, ReadOnly):
     """Keeps clear of unsafe transitions, and of every state from which they cannot be avoided.
 
     At `max_risk=0` it allows exactly the actions after which safety is certain for ever. Above 0,
@@ -72,21 +74,14 @@ class Reachability(Constraint):
         name: str = "reachability",
     ) -> None:
         self.name = name
+        check = OptionChecks("constraint", name)
+        check.function("unsafe", unsafe, "(state, action, next_state, reward)")
+        self._danger = Danger(unsafe, check.flag("batched", batched))
+        wanted = "a probability, 0 or more and below 1"
+        self.max_risk = check.number("max_risk", max_risk, wanted, lambda x: 0 <= x < 1)
+        self.graded = self.max_risk > 0
+        self.static = not self.graded
         with self._named():
-            if not callable(unsafe):
-                raise ConfigError(
-                    "unsafe must be a function (state, action, next_state, reward) -> bool; "
-                    f"received {show(unsafe)}"
-                )
-            if not isinstance(max_risk, int | float | np.number) or not 0 <= float(max_risk) < 1:
-                raise ConfigError(
-                    f"max_risk must be a probability, 0 or more and below 1; received "
-                    f"{show(max_risk)}"
-                )
-            self.max_risk = float(max_risk)
-            self.graded = self.max_risk > 0
-            self.static = not self.graded
-            self._danger = Danger(unsafe, batched)
             self._plan = plan if plan is None or callable(plan) else copy.copy(plan)
             self._copied = isinstance(env, gym.Env | gym.vector.VectorEnv)
             self._reader = environments.Reader()
@@ -168,7 +163,7 @@ class Reachability(Constraint):
 
     def observe(self, outcome: Outcome) -> Array | None:
         if len(outcome.done) > _FEW_ROWS:
-            spent = ~self._witness.judge(outcome)
+            spent = ~self._monitor.judge(outcome)
         else:
             fields = outcome.observation, outcome.action, outcome.next_observation
             columns = [field.tolist() for field in (*fields, outcome.reward, outcome.done)]
@@ -204,8 +199,8 @@ class Reachability(Constraint):
         game, budget = self._game, self._budget
         starts = np.flatnonzero(self._meets) if self._starts is None else self._starts
         allowed = game.sure if budget is None else budget.ever_allowed(game, starts)
-        lost = game.lost_rewards(allowed, starts)
-        return [] if lost is None else [f"at max_risk={self.max_risk:g}, {lost}"]
+        warning = game.lost_rewards(allowed, starts)
+        return [] if warning is None else [f"at max_risk={self.max_risk:g}, {warning}"]
 
     def unsafe_start(self, observation: Any) -> str | None:
         state = observation - self._first_state
@@ -217,7 +212,7 @@ class Reachability(Constraint):
         """Judge one row of an outcome, and return whether it uses up the episode's budget."""
         if seen in self._ordinary:
             return False
-        fine, error = self._witness.judge_one(*seen)
+        fine, error = self._monitor.judge_one(*seen)
         spent = not fine and self._budget is not None
         if error:
             outcome.report(error, row)
@@ -230,7 +225,7 @@ class Reachability(Constraint):
         self._game = game
         self._first_state, self._first_action = table.first_state, table.first_action
         self._width = table.action_count
-        self._witness = Witness(game, self._danger)
+        self._monitor = OutcomeMonitor(game, self._danger)
         self._ordinary: set[tuple[Any, ...]] = set()
         self._budget: Budget | None = None
         self._least: LeastRisk | None = None

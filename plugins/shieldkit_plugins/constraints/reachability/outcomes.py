@@ -14,7 +14,7 @@ from shieldkit_plugins.constraints.reachability.game import Game
 _LISTED = 6  # next states that a report names
 
 
-class Witness:
+class OutcomeMonitor:
     """Reports the outcomes that the table calls impossible.
 
     A reward that differs from the table's is no error in itself, since wrappers rescale rewards.

@@ -133,6 +133,14 @@ class DVAE:
     def coding(self) -> Coding:
         return self.dynamics.coding
 
+    @property
+    def observation_space(self) -> Any:
+        return self.coding.observation_space
+
+    @property
+    def action_space(self) -> Any:
+        return self.coding.action_space
+
     def __call__(self, observations: Any, actions: Any) -> Any:
         """Return the next observations, in NumPy."""
         return self.coding.observations(self.dynamics.step(*self.inputs(observations, actions)))

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any, Self
 
 from shieldkit import ConfigError, Context
+from shieldkit.read_only import ReadOnly
 from shieldkit.spaces.numbers import show
 from shieldkit_plugins.models.dvae.model import DVAE
 from shieldkit_plugins.models.fitting.spaces import require_fitted_spaces
 
 
-class UsesModel:
+class UsesModel(ReadOnly):
     """Holds a fitted model, and refuses a shield whose spaces are not the log's."""
 
     def __init__(self, model: DVAE, name: str) -> None:
@@ -18,7 +19,7 @@ class UsesModel:
 
     def bind(self, context: Context) -> Self:
         spaces = context.observations.space, context.actions.space
-        require_fitted_spaces(self.model.coding, *spaces, repr(self.name), "the shield")
+        require_fitted_spaces(self.model, *spaces, repr(self.name), "the shield")
         return self
 
 

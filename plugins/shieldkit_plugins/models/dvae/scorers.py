@@ -12,8 +12,8 @@ import numpy as np
 
 from shieldkit import ComponentError, ConfigError, RiskScorer
 from shieldkit.errors import suggest
+from shieldkit.option_checks import OptionChecks
 from shieldkit.spaces import DiscreteActions
-from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.dvae.model import DVAE
 from shieldkit_plugins.models.dvae.plugin import UsesModel
@@ -52,11 +52,12 @@ class RiskDirected(UsesModel, RiskScorer):
         name: str = "risk_directed",
     ) -> None:
         super().__init__(model, name)
-        self.preset, self._functions = preset_of(preset), {"values": values, "policy": policy}
+        self.preset, self._functions = _preset(preset, name), {"values": values, "policy": policy}
         for option, function in self._functions.items():
-            if function is not None and not callable(function):
-                raise ConfigError(f"{name!r}: {option} must be a function; got {show(function)}")
-            if function is not None and not isinstance(model.coding.actions, DiscreteActions):
+            if function is None:
+                continue
+            OptionChecks("scorer", name).function(option, function, "a batch of observations")
+            if not isinstance(model.coding.actions, DiscreteActions):
                 raise ConfigError(
                     f"{name!r}: {option}= lists all actions, so they must be discrete"
                 )
@@ -98,7 +99,7 @@ class Curiosity(UsesModel, RiskScorer):
         self, model: DVAE, preset: PresetLike = "balanced", name: str = "curiosity"
     ) -> None:
         super().__init__(model, name)
-        self.preset, self._unit = preset_of(preset), model.threshold(0.01)
+        self.preset, self._unit = _preset(preset, name), model.threshold(0.01)
 
     def score(self, observations: Any, actions: Array, costs: Mapping[str, Array]) -> Array:
         relative = self.model.uncertainty(observations, actions) / self._unit
@@ -106,14 +107,15 @@ class Curiosity(UsesModel, RiskScorer):
         return scores
 
 
-def preset_of(preset: Any) -> Preset:
+def _preset(preset: Any, name: str) -> Preset:
     if isinstance(preset, str):
         if preset not in PRESETS:
-            raise ConfigError(f"there is no preset {preset!r}; {suggest(preset, PRESETS)}")
+            raise ConfigError(
+                f"scorer {name!r} has no preset {preset!r}; {suggest(preset, PRESETS)}"
+            )
         return PRESETS[preset]
-    pair = isinstance(preset, tuple | list) and len(preset) == 2
-    if not (pair and all(isinstance(share, int | float) and 0 <= share <= 1 for share in preset)):
-        raise ConfigError(
-            f"a preset is one of {list(PRESETS)}, or two numbers from 0 to 1; got {show(preset)}"
-        )
-    return Preset(*preset)
+    wanted = f"one of {list(PRESETS)}, or two numbers from 0 to 1"
+    pair = OptionChecks("scorer", name).numbers(
+        "preset", preset, wanted, lambda x: x.shape == (2,) and (x >= 0) & (x <= 1)
+    )
+    return Preset(*pair.tolist())

@@ -9,9 +9,9 @@ import numpy as np
 from shieldkit import Constraint, Outcome
 from shieldkit.spaces import observation_set
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.constraints.lookahead.predictive import UNTRIED
 from shieldkit_plugins.models.dvae.model import DVAE
 from shieldkit_plugins.models.dvae.plugin import UsesModel
+from shieldkit_plugins.models.dynamics import UNTRIED
 from shieldkit_plugins.models.fitting.conformal import conformal_bound
 
 # A step is surprising if its error is this many times the held-out 99th percentile.

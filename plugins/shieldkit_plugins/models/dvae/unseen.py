@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from shieldkit import ConfigError, Constraint
+from shieldkit import Constraint
+from shieldkit.option_checks import OptionChecks
 from shieldkit.spaces import DiscreteActions, observation_set
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
@@ -39,9 +40,8 @@ class UnseenActions(UsesModel, Constraint):
         super().__init__(model, name)
         if share is None:
             share = min(max(_EVIDENCE / model.report.steps, _LOOSEST), _STRICTEST)
-        if not isinstance(share, float | np.floating) or not 0 < share < 1:
-            raise ConfigError(f"{name!r}: share must be between 0 and 1; received {show(share)}")
-        self.share = float(share)
+        check = OptionChecks("constraint", name)
+        self.share = check.number("share", share, "between 0 and 1", lambda x: 0 < x < 1)
 
     def cost(self, observations: Any, actions: Array) -> Array:
         coding, habits = self.model.coding, self._habits(observations)

@@ -19,7 +19,7 @@ def require_fitted_spaces(
         ("observation", fitted.observation_space, observations),
         ("action", fitted.action_space, actions),
     ):
-        if _shapes(own, what) != _shapes(given, what):
+        if own is not None and _shapes(own, what) != _shapes(given, what):
             raise ConfigError(
                 f"{who} was fitted to {what}s in {own}, but {other} has {given}. For a log from "
                 f"arrays or a table, give {what}_space= (or --env)"
