@@ -78,7 +78,7 @@ class Mentor:
         return [BackupRollout(model, self.cost, self.backup, settings.look_ahead, rounding=0.0)]
 
     def shield(self, model: DVAE, settings: DreamingSettings, adviser: Adviser) -> Shield:
-        constraints = [
+        constraints: list[Constraint] = [
             Uncertainty(model, settings.false_alarm_rate),
             UnseenActions(model, settings.share),
             *adviser.limits.constraints,
