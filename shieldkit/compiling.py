@@ -20,6 +20,7 @@ from typing import Any, TypeVar, overload
 
 import numba
 from numba.core import caching, serialize
+from numba.extending import is_jitted
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -54,9 +55,44 @@ def _compile(function: Any, signatures: Sequence[Any], cache: bool = True, **opt
     return dispatcher
 
 
+# For tight loops that make no arrays, and divide by zero as NumPy does. `_nrt=False` drops the
+# arrays' reference counts, which would make a batch of shielded warehouses 1.8 times as slow.
+_LEAN: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_INNER: dict[str, Any] = _LEAN | {"cache": False, "no_cpython_wrapper": True}
+
+
+def entry_point(function: Function) -> Function:
+    """Compile a function that makes no arrays, for Python to call."""
+    return njit(function, **_LEAN)
+
+
+def subroutine(function: Function) -> Function:
+    """Compile a function that makes no arrays, and that only compiled code calls."""
+    return njit(function, **_INNER)
+
+
+def inlined(function: Function) -> Function:
+    """Compile a subroutine that is copied into its callers."""
+    return njit(function, forceinline=True, **_INNER)
+
+
+def spliced(function: Function) -> Function:
+    """Merge a subroutine into its one caller first, which spares LLVM a level to optimise."""
+    return njit(function, inline="always", **_INNER)
+
+
+def _source_folders(function: Any, found: set[Path]) -> set[Path]:
+    """Return the folders of a function and of every compiled function that its module imports."""
+    if (path := Path(inspect.getfile(function))) not in found:
+        found.add(path)
+        for value in list(function.__globals__.values()):
+            if is_jitted(value):
+                _source_folders(value.py_func, found)
+    return {path.parent for path in found}
+
+
 @functools.cache
 def _digest_of_sources(folder: Path) -> bytes:
-    """Return a digest of this module and all in `folder`, where a function's callees must be."""
     paths = [Path(__file__), *sorted(folder.glob("*.py"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
 
@@ -66,7 +102,7 @@ class _Cache(caching.FunctionCache):
 
     def __init__(self, function: Any) -> None:
         super().__init__(function)
-        sources = _digest_of_sources(Path(inspect.getfile(function)).parent)
+        sources = sorted(map(_digest_of_sources, _source_folders(function, set())))
         stamp = sources, self._impl.locator.get_source_stamp()
         self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
 

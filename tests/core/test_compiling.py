@@ -5,6 +5,7 @@ import struct
 import sys
 
 import numba
+import numpy as np
 import pytest
 
 from shieldkit import compiling
@@ -32,12 +33,16 @@ def load(tmp_path, monkeypatch):
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     (tmp_path / "compiled_caller.py").write_text(SOURCE)
-    (tmp_path / "compiled_callee.py").write_text(CALLEE.format(1234.5))
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/compiled_callee.py").write_text(CALLEE.format(1234.5))
 
     def load():
         compiling._digest_of_sources.cache_clear()
-        for name in ("compiled_callee", "compiled_caller"):
-            spec = importlib.util.spec_from_file_location(name, tmp_path / f"{name}.py")
+        for name, folder in (
+            ("compiled_callee", tmp_path / "other"),
+            ("compiled_caller", tmp_path),
+        ):
+            spec = importlib.util.spec_from_file_location(name, folder / f"{name}.py")
             module = importlib.util.module_from_spec(spec)
             monkeypatch.setitem(sys.modules, name, module)
             spec.loader.exec_module(module)
@@ -99,7 +104,7 @@ def test_an_edit_to_a_callee_is_noticed_even_if_the_old_entry_stays(load, tmp_pa
     load()(1.0)
     (path,) = tmp_path.glob("__pycache__/*.nbc")
     old = path.read_bytes()
-    (tmp_path / "compiled_callee.py").write_text(CALLEE.format(2.0))
+    (tmp_path / "other/compiled_callee.py").write_text(CALLEE.format(2.0))
     assert result_and_hits(load()) == (3.0, 0)
     path.write_bytes(old)
     assert result_and_hits(load()) == (3.0, 0)
@@ -111,3 +116,12 @@ def test_signatures_are_compiled_at_once_and_are_the_only_ones():
     assert double(2) == 4.0
     with pytest.raises(TypeError, match="No matching definition"):
         double("a")
+
+
+def test_an_entry_point_counts_no_references_and_so_can_make_no_array():
+    def ones():
+        return np.ones(1)[0]
+
+    assert compiling.njit(ones, cache=False)() == 1
+    with pytest.raises(numba.TypingError):
+        compiling.entry_point(ones)()

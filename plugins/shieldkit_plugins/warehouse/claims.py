@@ -20,10 +20,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shieldkit.compiling import inlined
 from shieldkit.envs.warehouse import Site, motion
 from shieldkit.envs.warehouse.motion import PLAY, TAXI_REACH
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.warehouse.compiling import inner
 
 Claim = tuple[float, float, float, float]
 
@@ -73,15 +73,15 @@ class Workspace(NamedTuple):
         return Workspace(np.empty((4, site.taxis)), starts, *np.empty((3, site.taxis), np.int64))
 
 
-@inner
+@inlined
 def clamp(value: float, low: float, high: float) -> float:
     return min(max(value, low), high)
 
 
-stopping = inner(motion.stopping)
+stopping = inlined(motion.stopping)
 
 
-@inner
+@inlined
 def span(position: float, speed: float, thrust: float, physics: Physics) -> tuple[float, float]:
     """Return the two ends of a claim along one axis."""
     final = clamp(speed + thrust, -physics.top, physics.top)
@@ -96,20 +96,20 @@ def span(position: float, speed: float, thrust: float, physics: Physics) -> tupl
     return low, high
 
 
-@inner
+@inlined
 def claim_of(fleet: Array, taxi: int, down: float, right: float, physics: Physics) -> Claim:
     rows = span(fleet[taxi, 0], fleet[taxi, 2], down, physics)
     columns = span(fleet[taxi, 1], fleet[taxi, 3], right, physics)
     return rows[0], rows[1], columns[0], columns[1]
 
 
-@inner
+@inlined
 def grant(claim: Claim, taxi: int, work: Workspace) -> None:
     claims, seat = work.claims, work.seats[taxi]
     claims[0, seat], claims[1, seat], claims[2, seat], claims[3, seat] = claim
 
 
-@inner
+@inlined
 def survey(fleet: Array, physics: Physics, work: Workspace) -> bool:
     """Seat the taxis. Give the driven ones the claim of braking, and the others their own.
 
@@ -142,7 +142,7 @@ def survey(fleet: Array, physics: Physics, work: Workspace) -> bool:
     return True
 
 
-@inner
+@inlined
 def neighbours(taxi: int, work: Workspace) -> tuple[Any, Any]:
     """Return the first seat in sight of a taxi, and the one past the last."""
     band = work.bands[taxi]
@@ -150,7 +150,7 @@ def neighbours(taxi: int, work: Workspace) -> tuple[Any, Any]:
     return np.uint64(work.starts[band - 1]), np.uint64(work.starts[band + 2])
 
 
-@inner
+@inlined
 def meets(claim: Claim, seat: int, work: Workspace) -> bool:
     """Return whether taxis in this claim and in the one held in a seat could overlap."""
     (top, bottom, left, right), claims = claim, work.claims
@@ -162,7 +162,7 @@ def meets(claim: Claim, seat: int, work: Workspace) -> bool:
     )
 
 
-@inner
+@inlined
 def obstacle(claim: Claim, taxi: int, totals: Array, work: Workspace) -> int:
     """Return what is in the way of a taxi's claim: the edge, a rack, another taxi, or `CLEAR`.
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from shieldkit.compiling import inlined
 from shieldkit.envs.warehouse.motion import TAXI_REACH
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.warehouse.claims import (
@@ -23,7 +24,6 @@ from shieldkit_plugins.warehouse.claims import (
     neighbours,
     obstacle,
 )
-from shieldkit_plugins.warehouse.compiling import inner
 
 #: A thrust or a velocity, as (down, right).
 Pair = tuple[float, float]
@@ -44,31 +44,31 @@ class Scene(NamedTuple):
     work: Workspace
 
 
-@inner
+@inlined
 def is_driven(scene: Scene, taxi: int) -> bool:
     return scene.physics.first <= taxi < scene.physics.past
 
 
-@inner
+@inlined
 def brake_of(scene: Scene, taxi: int) -> Pair:
     return clamp(-scene.fleet[taxi, 2], -1.0, 1.0), clamp(-scene.fleet[taxi, 3], -1.0, 1.0)
 
 
-@inner
+@inlined
 def velocity_after(scene: Scene, taxi: int, thrust: Pair) -> Pair:
     fleet, top = scene.fleet, scene.physics.top
     down, right = fleet[taxi, 2] + thrust[0], fleet[taxi, 3] + thrust[1]
     return clamp(down, -top, top), clamp(right, -top, top)
 
 
-@inner
+@inlined
 def adopt(scene: Scene, taxi: int, thrust: Pair) -> None:
     agent = taxi - scene.physics.first
     scene.thrusts[agent, 0], scene.thrusts[agent, 1] = thrust
     grant(claim_of(scene.fleet, taxi, thrust[0], thrust[1], scene.physics), taxi, scene.work)
 
 
-@inner
+@inlined
 def conflict(scene: Scene, taxi: int, thrust: Pair) -> int:
     """Return what is in the way of a thrust: the edge, a rack, another taxi, or `CLEAR`."""
     physics, work = scene.physics, scene.work
@@ -84,13 +84,13 @@ def conflict(scene: Scene, taxi: int, thrust: Pair) -> int:
     return CLEAR
 
 
-@inner
+@inlined
 def _blocks(scene: Scene, other: int, taxi: int, thrust: Pair) -> bool:
     """Return whether another taxi is in the way, given that its claim is."""
     return not is_driven(scene, other) or paths_meet(scene, taxi, thrust, other)
 
 
-@inner
+@inlined
 def paths_meet(scene: Scene, taxi: int, thrust: Pair, other: int) -> bool:
     """Return False if, through each tick, two driven taxis stay a cell apart on some axis."""
     fleet, ticks, agent = scene.fleet, scene.physics.ticks, other - scene.physics.first
@@ -112,12 +112,12 @@ def paths_meet(scene: Scene, taxi: int, thrust: Pair, other: int) -> bool:
     return False
 
 
-@inner
+@inlined
 def _comes_near(start: float, end: float) -> bool:
     return (min(start, end) < TAXI_REACH) & (max(start, end) > -TAXI_REACH)
 
 
-@inner
+@inlined
 def _slowed(velocity: Pair) -> Pair:
     down, right = velocity
     return down - clamp(down, -1.0, 1.0), right - clamp(right, -1.0, 1.0)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shieldkit.compiling import entry_point, inlined
 from shieldkit.envs.warehouse.motion import TAXI_REACH
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.warehouse.claims import (
@@ -24,7 +25,6 @@ from shieldkit_plugins.warehouse.claims import (
     stopping,
     survey,
 )
-from shieldkit_plugins.warehouse.compiling import compiled, inner
 from shieldkit_plugins.warehouse.paths import (
     Pair,
     Scene,
@@ -58,7 +58,7 @@ class Docket(NamedTuple):
     wishes: Array
 
 
-@compiled
+@entry_point
 def judge(
     fleets: Array, thrusts: Array, totals: Array, physics: Physics, work: Workspace, costs: Array
 ) -> None:
@@ -74,7 +74,7 @@ def judge(
                 costs[row] += conflict(scene, taxi, thrust) != CLEAR
 
 
-@compiled
+@entry_point
 def settle(
     fleets: Array,
     proposals: Array,
@@ -110,7 +110,7 @@ def settle(
             _hear(scene, docket, orders[row])
 
 
-@inner
+@inlined
 def _hear(scene: Scene, docket: Docket, order: Array) -> None:
     """Grant proposals in order. Go round again for those behind a taxi that has now moved off."""
     again = True
@@ -127,7 +127,7 @@ def _hear(scene: Scene, docket: Docket, order: Array) -> None:
                     docket.standings[agent], again = SETTLED, held_up
 
 
-@inner
+@inlined
 def _let_through(scene: Scene, docket: Docket, taxi: int, levels: Array) -> None:
     """Replace a refused taxi's thrust, and first those of the refused taxis in line before it."""
     first, line, last = scene.physics.first, docket.line, 0
@@ -145,7 +145,7 @@ def _let_through(scene: Scene, docket: Docket, taxi: int, levels: Array) -> None
         _replace(scene, docket, link, levels)
 
 
-@inner
+@inlined
 def _next_in_line(scene: Scene, docket: Docket, link: int) -> int:
     """Return a refused taxi that boxes this one in, ahead or else to a side, or `CLEAR`."""
     down, right = velocity_after(scene, docket.line[link - 1], _pair(docket.wishes, link - 1))
@@ -158,7 +158,7 @@ def _next_in_line(scene: Scene, docket: Docket, link: int) -> int:
     return CLEAR
 
 
-@inner
+@inlined
 def _replace(scene: Scene, docket: Docket, link: int, levels: Array) -> bool:
     """Give a taxi of the line the clear thrust nearest its proposal, or leave it braking.
 
@@ -192,7 +192,7 @@ def _replace(scene: Scene, docket: Docket, link: int, levels: Array) -> bool:
     return least < _IN_THE_WAY
 
 
-@inner
+@inlined
 def _conflict(scene: Scene, taxi: int, thrust: Pair, suspect: int) -> int:
     """As `conflict`, but quicker where the taxi that was in the way before still is."""
     if suspect != taxi and is_driven(scene, suspect) and paths_meet(scene, taxi, thrust, suspect):
@@ -200,7 +200,7 @@ def _conflict(scene: Scene, taxi: int, thrust: Pair, suspect: int) -> int:
     return conflict(scene, taxi, thrust)
 
 
-@inner
+@inlined
 def _rival_thrust(scene: Scene, docket: Docket, taxi: int) -> Pair:
     """Return the proposal of another taxi that waits for this one's place, or no thrust.
 
@@ -216,13 +216,13 @@ def _rival_thrust(scene: Scene, docket: Docket, taxi: int) -> Pair:
     return 0.0, 0.0
 
 
-@inner
+@inlined
 def _is_waiting(scene: Scene, docket: Docket, taxi: int) -> bool:
     """Return whether what stands in the way is a driven taxi that has no thrust yet."""
     return is_driven(scene, taxi) and docket.standings[taxi - scene.physics.first] == WAITING
 
 
-@inner
+@inlined
 def _travel(scene: Scene, taxi: int, thrust: Pair) -> Pair:
     """Return how far a thrust and the braking after it take a taxi."""
     (down, right), lag = velocity_after(scene, taxi, thrust), scene.physics.lag
@@ -232,11 +232,11 @@ def _travel(scene: Scene, taxi: int, thrust: Pair) -> Pair:
     )
 
 
-@inner
+@inlined
 def _within(place: float, low: float, high: float) -> bool:
     return low - TAXI_REACH < place < high + TAXI_REACH
 
 
-@inner
+@inlined
 def _pair(array: Array, index: int) -> Pair:
     return array[index, 0], array[index, 1]

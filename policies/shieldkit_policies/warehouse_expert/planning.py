@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shieldkit.compiling import entry_point, inlined
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.warehouse.claims import (
     CLEAR,
@@ -29,7 +30,6 @@ from shieldkit_plugins.warehouse.claims import (
     stopping,
     survey,
 )
-from shieldkit_plugins.warehouse.compiling import compiled, inner
 from shieldkit_policies.warehouse_expert.routes import NO_ROUTE
 
 
@@ -59,7 +59,7 @@ class Board(NamedTuple):
         return Board(width, berths, done, holders, reserved, visits, queue, parents)
 
 
-@compiled
+@entry_point
 def plan(
     fleets: Array,
     berths: Array,
@@ -103,7 +103,7 @@ def plan(
                     break
 
 
-@inner
+@inlined
 def _steer(
     fleet: Array,
     taxi: int,
@@ -144,7 +144,7 @@ def _steer(
     return bool(route[chosen] < route[berth] or route[berth] == 0)
 
 
-@inner
+@inlined
 def _aim(position: float, speed: float, change: int, physics: Physics) -> tuple[float, float, int]:
     """On one axis, aim at a whole speed and a cell's centre. Return the thrust, speed and berth."""
     place = position + physics.lag * speed
@@ -154,13 +154,13 @@ def _aim(position: float, speed: float, change: int, physics: Physics) -> tuple[
     return final - speed, final, math.floor(rest + 0.5)
 
 
-@inner
+@inlined
 def _speeds(final: float, speed: float, limit: float) -> bool:
     """Return whether a taxi would be over the limit without braking as hard as it can."""
     return abs(final) > limit + 0.5 and abs(final) > abs(speed) - 0.5
 
 
-@inner
+@inlined
 def _trespasses(berth: int, cell: int, board: Board) -> bool:
     """Return whether the rectangle from a berth to a cell holds another cell that is reserved."""
     width = board.width
@@ -171,7 +171,7 @@ def _trespasses(berth: int, cell: int, board: Board) -> bool:
     return False
 
 
-@inner
+@inlined
 def _make_way(taxi: int, route: Array, board: Board) -> tuple[int, int]:
     """Reserve the next cell of a blocked taxi. Return who is to move for it and to where, or -1."""
     berth, width = board.berths[taxi], board.width

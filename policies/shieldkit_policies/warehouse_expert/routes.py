@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from shieldkit import ConfigError
+from shieldkit.compiling import entry_point
 from shieldkit.envs.warehouse import Floor
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.warehouse.compiling import compiled
 
 #: The most distances that are kept at once; each takes 4 bytes.
 MAX_DISTANCES = 2**28
@@ -57,7 +57,7 @@ class Routes:
         return slots
 
 
-@compiled
+@entry_point
 def _spread(is_open: Array, width: int, target: int, distances: Array, queue: Array) -> None:
     for cell in range(len(distances)):
         distances[cell] = NO_ROUTE

@@ -1,4 +1,4 @@
-"""The structlog loggers that records go through. The host's own logging setup is never touched."""
+"""The files and loggers that records go to. The host's own logging setup is never touched."""
 
 from __future__ import annotations
 
@@ -53,23 +53,23 @@ def open_sink(audit: Audit) -> Sink:
     )
 
 
-class FileSink(structlog.BoundLoggerBase):
-    """A bound logger with no levels. Its event is several records, so a batch is one write."""
+class FileSink:
+    """Appends records to a file as lines of strict JSON. A batch is one write."""
 
     def __init__(self, file: AppendedFile) -> None:
-        super().__init__(file, [_as_lines], {})
         self.file = file
-        self.prepare = file.prepare
-        self.close = file.close
 
-    def write(self, records: Any) -> None:
-        if type(records) is list and len(records) == 1:  # a control loop is waiting
-            self.file.write(_line(records[0]))
-        else:
-            self.file.write(self._process_event("write", records, {})[0][0])
+    def prepare(self) -> bool:
+        return self.file.prepare()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FileSink, (self.file,)
+    def write(self, records: Iterable[Record]) -> None:
+        lines = bytearray()  # orjson's results have spare room, so a list of them takes far more
+        for record in records:
+            lines += _line(record)
+        self.file.write(lines)
+
+    def close(self) -> None:
+        self.file.close()
 
     def __str__(self) -> str:
         return str(self.file.path)
@@ -88,9 +88,7 @@ class LoggerSink:
         return False
 
     def write(self, records: Iterable[Record]) -> None:
-        bound = self._logger.bind()  # each time, since the host may configure structlog later
-        processors = [p for p in bound._processors if p is not structlog.stdlib.filter_by_level]
-        logger = _Unfiltered(bound._logger, processors, structlog.get_context(bound))
+        logger = _Unfiltered.like(self._logger)  # each time: the host may configure structlog later
         for line in list(map(_line, records)):
             logger.record(orjson.loads(line))  # plain values, which any renderer can take
 
@@ -98,18 +96,34 @@ class LoggerSink:
         """The logger is the user's to close."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        inner = self._logger._logger
-        if not (isinstance(inner, _FILE_LOGGERS) and _is_file(name := _file_name(inner))):
-            return LoggerSink, (self._logger,)
-        bound = self._logger.bind()
-        context = structlog.get_context(bound)
-        return _reopened, (type(inner), Path(name).absolute(), bound._processors, context)
+        return _Unfiltered.like(self._logger).reopening() or (LoggerSink, (self._logger,))
 
     def __str__(self) -> str:
         return "its logger"
 
 
 class _Unfiltered(structlog.BoundLoggerBase):
+    """A user's structlog logger without its level, and the one user of structlog's internals.
+
+    Subclasses may use `_logger` and `_process_event`, but `_processors` and a logger's `_file` have
+    no public accessor. So pyproject.toml bounds structlog to the versions that are tested.
+    """
+
+    @classmethod
+    def like(cls, logger: Any) -> _Unfiltered:
+        bound = logger.bind()
+        processors = [p for p in bound._processors if p is not structlog.stdlib.filter_by_level]
+        return cls(bound._logger, processors, structlog.get_context(bound))
+
+    def reopening(self) -> tuple[Any, ...] | None:
+        """Return how to pickle a logger that writes to a file by its name, or None for another."""
+        if isinstance(self._logger, _FILE_LOGGERS):
+            name = getattr(self._logger._file, "name", None)
+            if isinstance(name, str | os.PathLike) and (path := Path(name).absolute()).is_file():
+                context = structlog.get_context(self)
+                return _reopened, (type(self._logger), path, self._processors, context)
+        return None
+
     def record(self, record: Record) -> None:
         try:
             arguments, keywords = self._process_event("warning", None, record)
@@ -148,26 +162,10 @@ def _handlers(logger: logging.Logger) -> Iterator[logging.Handler]:
         yield from _handlers(logger.parent)
 
 
-def _file_name(logger: Any) -> Any:
-    return getattr(logger._file, "name", None)
-
-
-def _is_file(name: Any) -> bool:
-    return isinstance(name, str | os.PathLike) and Path(name).is_file()
-
-
 def _reopened(kind: Any, path: Path, processors: Any, context: Any) -> LoggerSink:
     """Open files do not pickle, so a copy opens its own."""
     file = path.open("ab") if kind is structlog.BytesLogger else path.open("a", encoding="utf-8")
     return LoggerSink(_Unfiltered(kind(file), processors, context))
-
-
-def _as_lines(logger: Any, method: str, event: Any) -> bytearray:
-    """Return the records as lines of strict JSON."""
-    lines = bytearray()  # orjson's results have spare room, so a list of them takes far more
-    for record in event["event"]:
-        lines += _line(record)
-    return lines
 
 
 def _line(record: Record) -> bytes:

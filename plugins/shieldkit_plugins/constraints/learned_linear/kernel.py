@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import numba
 import numpy as np
 
+from shieldkit.compiling import njit
 from shieldkit.spaces.trees import Array
 
 
-@numba.njit(cache=True, inline="always")
+@njit(inline="always")
 def _layer(weights: Array, inputs: Array, outputs: Array, rectify: bool) -> None:
     """Set `outputs` to `inputs @ weights[:-1] + weights[-1]`, after a ReLU if `rectify`."""
     for j in range(len(outputs)):
@@ -21,7 +21,7 @@ def _layer(weights: Array, inputs: Array, outputs: Array, rectify: bool) -> None
             outputs[j] += value * weights[i, j]
 
 
-@numba.njit(cache=True, inline="always")
+@njit(inline="always")
 def _margin(terms: Array, doubt: float, reach: float) -> float:
     """Return the margin that `Gains.with_margins` describes."""
     calibrated: float = terms[0] + terms[1] * doubt + terms[2] * reach
@@ -29,7 +29,7 @@ def _margin(terms: Array, doubt: float, reach: float) -> float:
     return max(calibrated, cautious)
 
 
-@numba.njit(cache=True)
+@njit
 def evaluate(
     features: Array,
     signals: Array,

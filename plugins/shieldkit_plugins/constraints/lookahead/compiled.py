@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-import numba
 import numpy as np
 
+from shieldkit.compiling import njit
 from shieldkit.spaces.trees import Array
 
 
@@ -41,5 +41,4 @@ def compiled_loop(step: Any, backup: Any, dtype: np.dtype[Any]) -> Callable[...,
                 states.flat[at] = value
         return True
 
-    compiled: Any = numba.njit(loop)
-    return compiled  # type: ignore[no-any-return]
+    return njit(loop, cache=False)

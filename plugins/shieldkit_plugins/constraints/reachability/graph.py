@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
+from shieldkit.compiling import njit
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.reachability.table import TransitionTable
 
@@ -38,7 +38,7 @@ def reachable(table: TransitionTable, unsafe: Array, allowed: Array, starts: Arr
     return taken
 
 
-@numba.njit(cache=True)
+@njit
 def _retreat(
     owner: Array, successor: Array, unsafe: Array, onward: Array, usable: Array, width: int
 ) -> tuple[Array, Array]:
@@ -84,7 +84,7 @@ def _retreat(
     return steps, cause
 
 
-@numba.njit(cache=True)
+@njit
 def _advance(
     offsets: Array, successor: Array, onward: Array, allowed: Array, starts: Array, width: int
 ) -> Array:

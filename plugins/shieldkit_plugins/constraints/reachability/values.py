@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
+from shieldkit.compiling import njit
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.reachability.game import Game
 
@@ -72,7 +72,7 @@ def plan_risk(game: Game, equations: Equations, plan: Array) -> Array:
     return risk
 
 
-@numba.njit(cache=True, inline="always")
+@njit(inline="always")
 def _one(equations: Equations, values: Array, pair: int) -> float:
     total: float = equations.now[pair]
     for transition in range(equations.offsets[pair], equations.offsets[pair + 1]):
@@ -80,7 +80,7 @@ def _one(equations: Equations, values: Array, pair: int) -> float:
     return min(total, equations.ceiling)
 
 
-@numba.njit(cache=True)
+@njit
 def _backup(equations: Equations, values: Array) -> Array:
     backed = np.empty(len(equations.now))
     for pair in range(len(backed)):
@@ -88,7 +88,7 @@ def _backup(equations: Equations, values: Array) -> Array:
     return backed
 
 
-@numba.njit(cache=True)
+@njit
 def _settle(
     equations: Equations, values: Array, chosen: Array, tolerance: float, sweeps: int
 ) -> bool:

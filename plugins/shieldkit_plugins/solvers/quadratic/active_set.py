@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import math
 
+from shieldkit.compiling import inlined, subroutine
 from shieldkit_plugins.solvers.quadratic.factors import move, orthogonalise, remove, settle, whiten
 from shieldkit_plugins.solvers.quadratic.lanes import (
     LANES,
@@ -29,8 +30,6 @@ from shieldkit_plugins.solvers.quadratic.machine import (
     binade,
     dot,
     dot_and_size,
-    inlined,
-    kernel,
     largest,
     short,
 )
@@ -134,7 +133,7 @@ def _load(problem: Problem, work: Workspace, count: int, sign: float, weight: fl
     work.factor[count] = factor
 
 
-@kernel
+@subroutine
 def _implied(problem: Problem, work: Workspace, count: int, spread: float) -> bool:
     """Return whether the active constraints imply the entering one, which depends on them.
 
@@ -164,7 +163,7 @@ def _blocking(problem: Problem, work: Workspace, count: int, floor: float) -> tu
     return slot, max(length, 0.0)
 
 
-@kernel
+@subroutine
 def _regain_digits(problem: Problem, work: Workspace, count: int, reach: float) -> float:
     """Remove the error left by coming from `reach` away; return the point's new magnitude.
 
@@ -184,7 +183,7 @@ def _regain_digits(problem: Problem, work: Workspace, count: int, reach: float) 
     return largest(work.point, n)
 
 
-@kernel
+@subroutine
 def descend(problem: Problem, work: Workspace) -> tuple[int, int]:
     """Replace `work.point` by its projection; return the status and the slots in use.
 

@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import math
 import threading
-from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 from numba import types
 from numpy.typing import DTypeLike, NDArray
 
+from shieldkit.compiling import entry_point, inlined, subroutine
 from shieldkit.errors import InvalidInput
 from shieldkit_plugins.solvers.quadratic.active_set import descend
 from shieldkit_plugins.solvers.quadratic.factors import factor_metric, settle
 from shieldkit_plugins.solvers.quadratic.machine import (
-    OPTIONS,
     Pointer,
     address,
     advance,
     allocate,
     binade,
-    inlined,
     is_null,
-    kernel,
     largest,
     release,
     short,
@@ -107,7 +102,7 @@ def _take_target(problem: Problem, work: Workspace, target: Pointer) -> int:
     return SOLVED
 
 
-@kernel
+@subroutine
 def _project_one(
     problem: Problem, work: Workspace, multipliers: Pointer, rounds: bool, single: bool
 ) -> int:
@@ -132,12 +127,10 @@ def _project_one(
     return status
 
 
-def _entry_point(rounds: bool, sources: str) -> Any:
-    """Return the dispatcher, which numba caches on disk under the values it closes over.
+def _batch_solver(rounds: bool) -> Any:
+    """Return the compiled loop over a batch. Without `rounds`, it holds no rounding code."""
 
-    numba notices edits only to the cached function's own file, so `sources` covers the others.
-    """
-
+    @entry_point
     def run(
         G: Doubles,
         h: Doubles,
@@ -150,7 +143,6 @@ def _entry_point(rounds: bool, sources: str) -> Any:
         multipliers: Doubles,
         status: NDArray[np.int8],
     ) -> int:
-        _ = sources
         batch, n = targets.shape
         m = G.shape[1]
         if not (
@@ -207,14 +199,10 @@ def _entry_point(rounds: bool, sources: str) -> Any:
         release(memory)
         return failures
 
-    return numba.njit(cache=True, **OPTIONS)(run)
+    return run
 
 
-_SOURCES = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-).hexdigest()
-
-project = _entry_point(True, _SOURCES)
+project = _batch_solver(rounds=True)
 project.__doc__ = """Project a batch of targets, and round each result to the dtype of `actions`.
 
 Minimises 1/2 (a - target)' M (a - target) subject to G a <= h and low <= a <= high.
@@ -238,7 +226,7 @@ Outputs, allocated by the caller.
 Returns the number of problems that are not SOLVED.
 """
 
-solve = _entry_point(False, _SOURCES)
+solve = _batch_solver(rounds=False)
 solve.__doc__ = """`project` without the rounding: float64 actions whose rows hold to rounding."""
 
 

@@ -11,6 +11,7 @@ import math
 
 import numpy as np
 
+from shieldkit.compiling import inlined, subroutine
 from shieldkit_plugins.solvers.quadratic.machine import (
     EPSILON,
     Pointer,
@@ -18,8 +19,6 @@ from shieldkit_plugins.solvers.quadratic.machine import (
     binade,
     dot_and_size,
     fused,
-    inlined,
-    kernel,
     short,
 )
 from shieldkit_plugins.solvers.quadratic.problem import Problem, Workspace
@@ -34,7 +33,7 @@ def doubt(size: float, n: int) -> float:
     return (n + 1) * EPSILON * size + UNDERFLOW
 
 
-@kernel
+@subroutine
 def _order_free(row: Pointer, point: Pointer, n: int, size: float) -> bool:
     """Return whether every order of summation gives the same inner product.
 
@@ -63,7 +62,7 @@ def holds(row: Pointer, level: float, point: Pointer, n: int) -> bool:
     return slack >= doubt(size, n) or (slack >= 0.0 and _order_free(row, point, n, size))
 
 
-@kernel
+@subroutine
 def first_doubtful(problem: Problem, work: Workspace) -> int:
     """Return the first inequality row that is not certain at `work.rounded`, or -1.
 

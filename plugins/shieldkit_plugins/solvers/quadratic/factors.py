@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 
+from shieldkit.compiling import inlined, subroutine
 from shieldkit_plugins.solvers.quadratic.lanes import (
     LANES,
     load,
@@ -25,8 +26,6 @@ from shieldkit_plugins.solvers.quadratic.machine import (
     Pointer,
     advance,
     dot,
-    inlined,
-    kernel,
     short,
 )
 from shieldkit_plugins.solvers.quadratic.problem import Problem, Workspace, normal, padded
@@ -35,7 +34,7 @@ from shieldkit_plugins.solvers.quadratic.problem import Problem, Workspace, norm
 ASYMMETRY = 1e-5
 
 
-@kernel
+@subroutine
 def factor_metric(metric: Pointer, lower: Pointer, n: int) -> bool:
     """Write the Cholesky factor of `metric` [n, n] to `lower`; return whether it has one."""
     for i in range(short(n)):
@@ -54,14 +53,14 @@ def factor_metric(metric: Pointer, lower: Pointer, n: int) -> bool:
     return True
 
 
-@kernel
+@subroutine
 def whiten(lower: Pointer, vector: Pointer, n: int) -> None:
     """Replace a normal g by L^-1 g."""
     for i in range(short(n)):
         vector[i] = (vector[i] - dot(advance(lower, i * n), vector, i)) / lower[i * n + i]
 
 
-@kernel
+@subroutine
 def unwhiten(lower: Pointer, vector: Pointer, n: int) -> None:
     """Replace a step in y by the same step in a, L'^-1 y."""
     for i in range(n - 1, -1, -1):
@@ -163,7 +162,7 @@ def move(problem: Problem, work: Workspace, direction: Pointer, length: float) -
         work.point[j] = 0.0 if abs(value) < 2.0 * EPSILON * abs(work.point[j]) else value
 
 
-@kernel
+@subroutine
 def settle(problem: Problem, work: Workspace, count: int) -> None:
     """Move the point by the shortest step that puts it on the level of every active constraint."""
     n = problem.n

@@ -8,42 +8,17 @@ negative indices would cost more than the arithmetic. The kernels take pointers 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, cast
 
-import numba
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
+
+from shieldkit.compiling import inlined
 
 Pointer: TypeAlias = Any
 """The address of a run of numbers, indexed from 0. Matrices are stored row after row."""
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 EPSILON = 2.0**-52
-
-# Without numba's runtime, passing an array in from Python allocates and counts nothing.
-OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_INTERNAL: dict[str, Any] = {**OPTIONS, "no_cpython_wrapper": True}
-
-
-def kernel(function: Function) -> Function:
-    """Compile a function that only other compiled functions call."""
-    return cast(Function, numba.njit(**_INTERNAL)(function))
-
-
-def inlined(function: Function) -> Function:
-    """Compile a kernel that is copied into its callers."""
-    return cast(Function, numba.njit(forceinline=True, **_INTERNAL)(function))
-
-
-def spliced(function: Function) -> Function:
-    """Merge a function into its one caller before compiling.
-
-    LLVM optimises a kernel again for each level of calls above it, so this saves compile time
-    where it removes a level above the solver.
-    """
-    return cast(Function, numba.njit(inline="always", **OPTIONS)(function))
 
 
 def operation(definition: Callable[..., Any]) -> Callable[..., Any]:
@@ -91,7 +66,7 @@ def is_null(_: Any, pointer: Any) -> Any:
     """Return whether `allocate` failed."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return cgutils.is_null(builder, args[0])
+        return builder.icmp_unsigned("==", args[0], args[0].type(None))
 
     return types.boolean(pointer), emit
 

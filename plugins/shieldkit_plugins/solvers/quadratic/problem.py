@@ -10,11 +10,11 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
+from shieldkit.compiling import inlined
 from shieldkit_plugins.solvers.quadratic.lanes import LANES
 from shieldkit_plugins.solvers.quadratic.machine import (
     Pointer,
     advance,
-    inlined,
     reinterpret,
     short,
 )

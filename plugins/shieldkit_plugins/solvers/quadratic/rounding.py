@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from shieldkit.compiling import inlined, spliced, subroutine
 from shieldkit_plugins.solvers.quadratic.active_set import descend
 from shieldkit_plugins.solvers.quadratic.certain import doubt, first_doubtful, holds
 from shieldkit_plugins.solvers.quadratic.factors import settle
@@ -24,11 +25,8 @@ from shieldkit_plugins.solvers.quadratic.machine import (
     advance,
     binade,
     dot_and_size,
-    inlined,
-    kernel,
     largest,
     short,
-    spliced,
 )
 from shieldkit_plugins.solvers.quadratic.problem import INFEASIBLE, SOLVED, Problem, Workspace
 
@@ -67,7 +65,7 @@ def _margin(row: Pointer, point: Pointer, n: int, single: bool) -> float:
     return 0.5 * loss + 2.0 * doubt(size, n)
 
 
-@kernel
+@subroutine
 def _repair(problem: Problem, work: Workspace, single: bool) -> bool:
     """Try to mend `work.rounded` by moving one coordinate for each doubtful row.
 
