@@ -11,9 +11,9 @@ from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
 import shieldkit as sk
 from benchmarks.learning import Failures
 from examples import cartpole
+from shieldkit_plugins.models.fitting.optimiser import Adam
 from shieldkit_policies import DQN
 from shieldkit_policies.deep.dqn import td_targets
-from shieldkit_policies.deep.optimiser import Adam
 from tests.policies.tasks import QUICK, Counter, Cue, Levers, guarded
 
 RANDOM = QUICK | {"epsilon": 1.0, "n_step": 1}
@@ -31,7 +31,7 @@ def test_targets_worked_by_hand():
 def test_the_optimiser_is_adam_on_a_clipped_gradient():
     ours, batch = torch.nn.Linear(3, 1), torch.tensor([[1.0, 2.0, 3.0]])
     weights, inputs = np.append(ours.weight.detach(), ours.bias.item()), np.array([1, 2, 3, 1])
-    mine, mean, square = Adam(ours, 0.1, 20.0), 0, 0
+    mine, mean, square = Adam(ours.parameters(), 0.1, 20.0), 0, 0
     for count in range(1, 21):
         mine.descend((ours(batch) - 9).square().sum())
         gradient = 2 * (weights @ inputs - 9) * inputs

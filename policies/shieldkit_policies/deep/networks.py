@@ -52,7 +52,9 @@ class Network(nn.Module):
                 f"{width:,} inputs and hidden={list(hidden)} need a layer of more than "
                 f"{MAX_WEIGHTS:,} weights; shrink the observation or the layers"
             )
-        self.layers = nn.ModuleList(nn.Linear(*s) for s in pairwise([width, *hidden, outputs]))
+        self.layers = nn.ModuleList(
+            nn.Linear(*s, dtype=torch.float32) for s in pairwise([width, *hidden, outputs])
+        )
         # Looked up once: at these sizes, a module's bookkeeping costs as much as its arithmetic.
         self._dense: list[Any] = [(layer.weight, layer.bias) for layer in self.layers]
         self._rescaled = False
@@ -77,7 +79,7 @@ class Network(nn.Module):
     def rescale(self, shift: Array, gain: Array) -> None:
         """Read a vector observation as `(observation - shift) * gain` from now on."""
         for name, values in (("shift", shift), ("gain", gain)):
-            self.register_buffer(name, torch.tensor(values).to(self._dense[0][0]))
+            self.register_buffer(name, self._dense[0][0].new_tensor(values))
         self._rescaled = True
 
     def forward(self, batch: Tensor) -> Tensor:
@@ -86,7 +88,7 @@ class Network(nn.Module):
         if self._rescaled:
             batch = (batch - self.get_buffer("shift")) * self.get_buffer("gain")
         else:
-            batch = batch.float() if self._scale == 1 else batch * self._scale
+            batch = batch.float() if self._scale == 1 else batch.float() * self._scale
         if self._image is not None and self.convolutions is not None:
             batch = self.convolutions(self._image.planes(batch))
         if batch.ndim != 2:
@@ -101,14 +103,15 @@ def _convolutions(channels: int, *sides: int) -> tuple[nn.Sequential, int]:
     layers: list[nn.Module] = []
     plan = _FOR_FRAMES if min(sides) >= _SMALLEST_FRAME else _FOR_PLANES
     for width, kernel, stride, padding in plan:
-        layers += [nn.Conv2d(channels, width, kernel, stride, padding), nn.ReLU(inplace=True)]
+        convolution = nn.Conv2d(channels, width, kernel, stride, padding, dtype=torch.float32)
+        layers += [convolution, nn.ReLU(inplace=True)]
         channels, sides = width, tuple((s + 2 * padding - kernel) // stride + 1 for s in sides)
     return nn.Sequential(*layers), channels * math.prod(sides)
 
 
 @contextmanager
 def seeded_weights(seed: int) -> Iterator[None]:
-    """Seed the layers made inside, and leave torch's global generator as it was."""
-    with torch.random.fork_rng(devices=[]):
+    """Make seeded layers on the CPU, and leave torch's global generator as it was."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(seed)
         yield

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from shieldkit import ConfigError, NotANumber
+from shieldkit.spaces.devices import torch_device
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.models.fitting.ensemble import torch_device
+from shieldkit_plugins.models.fitting.optimiser import Adam
 from shieldkit_policies.deep.drivers import Move, driver_for
 from shieldkit_policies.deep.networks import Network, seeded_weights
-from shieldkit_policies.deep.optimiser import Adam
 from shieldkit_policies.deep.replay import Replay, Sample
 from shieldkit_policies.episodes import Episode
 from shieldkit_policies.learner import Learner
@@ -101,7 +101,9 @@ class OffPolicyLearner(Learner[S]):
             )
         self.network = network.to(self.device)
         self.target = copy.deepcopy(self.network).requires_grad_(False)
-        self.optimiser = Adam(self.network, settings.learning_rate, settings.max_gradient_norm)
+        self.optimiser = Adam(
+            self.network.parameters(), settings.learning_rate, settings.max_gradient_norm
+        )
         exponent = settings.priority_exponent if settings.prioritised else None
         self.replay = Replay(settings.replay_size, settings.discount, exponent)
         self.updates = 0

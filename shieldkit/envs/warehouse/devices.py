@@ -8,6 +8,7 @@ import numpy as np
 
 from shieldkit.errors import ConfigError
 from shieldkit.spaces import tensors
+from shieldkit.spaces.devices import has_float64, torch_device
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
@@ -19,17 +20,13 @@ class Device:
         self.name = name
         self.xp: Any = np
         if name is not None:
-            import torch
-
-            try:
-                probe = torch.zeros(1, device=name)
-                probe.cpu()  # the "meta" device holds no numbers
-            except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+            self.name = torch_device(name)
+            if not has_float64(self.name):
                 raise ConfigError(
-                    f"torch cannot use device {show(name)} ({str(error).splitlines()[0]}); leave "
-                    'it out for NumPy arrays, or pass "cpu" for tensors'
-                ) from None
-            self.xp = tensors.namespace(probe)
+                    f"the warehouse needs float64, which the device {show(name)} lacks; leave the "
+                    "device out for NumPy arrays, or pass 'cpu' for tensors"
+                )
+            self.xp = tensors.namespace(self.put(np.zeros(1)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Device, (self.name,)
@@ -37,7 +34,11 @@ class Device:
     def put(self, array: Any, dtype: Any = None) -> Any:
         """Return an array on this device. It may share memory with the one given."""
         placed = tensors.moved(tensors.as_array(array), self.name)
-        return placed if dtype is None else self.xp.asarray(placed, dtype=dtype)
+        return placed if dtype is None else self.xp.asarray(placed, dtype=dtype, device=self.name)
+
+    def copy(self, array: Any) -> Any:
+        """Return a copy of an array that is on this device."""
+        return self.xp.asarray(array, copy=True, device=self.name)
 
     def get(self, array: Any) -> Array:
         """Return a NumPy array. It may share memory with the one given."""

@@ -178,14 +178,14 @@ class Simulator:
         self.target = self._with(self.target, (slice(None), env, taxi), targets.T)
 
     def _with(self, array: Any, index: Any, values: Any) -> Any:
-        changed = self.device.xp.asarray(array, copy=True)
+        changed = self.device.copy(array)
         changed[index] = self.device.put(values, array.dtype)
         return changed
 
     def _rewards(self, events: Events) -> Any:
         xp, reward = self.device.xp, self.settings.reward
         if type(reward) is not Scoring:  # the events hold the state itself, which it could edit
-            events = Events(*(xp.asarray(part, copy=True) for part in events))
+            events = Events(*map(self.device.copy, events))
         try:
             rewards = self.device.put(reward(events), xp.float32)
         except Exception as error:

@@ -9,14 +9,13 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from shieldkit.envs.vector_reset import begin_reset
 from shieldkit.envs.warehouse import rendering
 from shieldkit.envs.warehouse.devices import Device
 from shieldkit.envs.warehouse.env import WarehouseEnv
 from shieldkit.envs.warehouse.settings import Settings
 from shieldkit.envs.warehouse.simulator import Simulator
 from shieldkit.envs.warehouse.starts import given_start
-from shieldkit.errors import InvalidInput
-from shieldkit.spaces.numbers import numbers, show
 
 
 class WarehouseVectorEnv(VectorEnv[Any, Any, Any]):
@@ -54,15 +53,8 @@ class WarehouseVectorEnv(VectorEnv[Any, Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Begin new episodes: in all rows, or where `options["reset_mask"]` is True."""
-        if isinstance(seed, list | tuple | np.ndarray):
-            raise InvalidInput(f"all rows share one seed, a whole number; received {show(seed)}")
-        super().reset(seed=seed)
         options = dict(options or {})
-        everything = np.ones(self.num_envs, bool)
-        mask = self._device.get(options.pop("reset_mask", everything))
-        chosen = numbers(mask, everything.shape, "reset_mask") > 0
-        if self._live is None and not chosen.all():
-            raise gym.error.ResetNeeded("the first reset() must reset every row")
+        chosen = begin_reset(self, seed, options.pop("reset_mask", None), self._live is None)
         simulator, fresh = self._simulator, self._device.put(chosen)
         if chosen.any():
             given = given_start(self.site, options)
@@ -92,7 +84,7 @@ class WarehouseVectorEnv(VectorEnv[Any, Any, Any]):
             "pickups": xp.sum(events.picked_up[:, agents], axis=1),
             "deliveries": xp.sum(events.delivered[:, agents], axis=1),
             "rewards": rewards,
-            "crashed": xp.asarray(events.crashed, copy=True),
+            "crashed": self._device.copy(events.crashed),
         }
         infos |= {f"_{key}": live for key in infos}
         return simulator.observe(), xp.sum(rewards, axis=1), terminated, truncated, infos

@@ -223,7 +223,7 @@ def test_editing_what_a_step_returned_changes_nothing():
         ({"taxis": 3, "agents": 1}, "nobody drives 2"),
         ({"traffic": parked}, "traffic has no taxi"),
         ({"taxis": 2, "traffic": lambda observation: 0}, "take a Site and return a controller"),
-        ({"device": "abacus"}, "torch cannot use device 'abacus'"),
+        ({"device": "abacus"}, "torch cannot use the device 'abacus'"),
         ({"num_envs": 10**9}, "num_envs must be"),
     ],
 )

@@ -131,12 +131,11 @@ def fit_gains(
 
 
 def _train(inputs: Array, regressors: Array, targets: Array, training: Training) -> list[Array]:
-    from shieldkit_plugins.models.fitting.ensemble import Ensemble, torch_device  # loads torch
+    from shieldkit_plugins.models.fitting.ensemble import Ensemble  # loads torch
 
     count, width = targets.shape[1], regressors.shape[1]
-    device = torch_device(training.device)
     networks = Ensemble(
-        MEMBERS, inputs.shape[1], training.hidden, count * width, training.seed, device
+        MEMBERS, inputs.shape[1], training.hidden, count * width, training.seed, training.device
     )
 
     def errors(inputs: Any, regressors: Any, targets: Any) -> Any:

@@ -18,7 +18,7 @@ from torch.nn import functional
 from shieldkit.spaces import DiscreteActions
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.dvae.coding import Coding
-from shieldkit_plugins.models.dvae.minimising import Loss, Losses, Minimiser
+from shieldkit_plugins.models.dvae.descent import Descent, Loss, Losses
 from shieldkit_plugins.models.dvae.network import Network
 from shieldkit_plugins.models.dvae.steps import Steps
 from shieldkit_plugins.models.dvae.weights import LAST_REWARD, LEVELS, REWARD, SPREAD, TERMINATION
@@ -37,12 +37,15 @@ _PIECE = 1024
 
 def fit_outcomes(
     network: Network,
-    minimiser: Minimiser,
+    descent: Descent,
     steps: Sequence[Steps],
     columns: Columns,
     reward_unit: tuple[float, float],
-) -> None:
-    """Learn the reward, the termination, and the size of the dynamics' error. Habits come first."""
+) -> Array:
+    """Learn the reward, the termination, and the size of the dynamics' error. Habits come first.
+
+    Return the levels that a predicted reward is a mix of.
+    """
 
     def prepared(states: Tensor, controls: Tensor, following: Tensor) -> tuple[Tensor, Tensor]:
         heads = network.heads(network.view(states, network.embed(states)), controls)
@@ -51,9 +54,8 @@ def fit_outcomes(
         return network.circumstances(states, controls), (errors + 1e-6).log()
 
     levels, tables = _reward_levels(steps[0], reward_unit[0]), []
-    network.weights["rewards.levels"] = torch.tensor(levels)
     for part, tensors in zip(steps, columns, strict=True):
-        facts = (torch.tensor(f).to(tensors[0]) for f in _outcomes(part, levels, *reward_unit))
+        facts = (tensors[0].new_tensor(f) for f in _outcomes(part, levels, *reward_unit))
         tables.append([*_in_pieces(prepared, *tensors), *facts])
     typical = tables[0][1].mean()
 
@@ -71,7 +73,8 @@ def fit_outcomes(
     favoured = heeded.nonzero()[:, 0] if network.shape.direct and heeded.sum() <= _FEW else None
     if favoured is not None:
         favoured = torch.cat([favoured, favoured + len(heeded)])
-    _fit(network, minimiser, "outcome", tables, losses, favoured)
+    _fit(network, descent, "outcome", tables, losses, favoured)
+    return levels
 
 
 def _reward_levels(steps: Steps, mean: float) -> Array:
@@ -97,7 +100,7 @@ def _outcomes(steps: Steps, levels: Array, mean: float, deviation: float) -> lis
     return [shares, last, paid_last, steps.terminated]
 
 
-def fit_habits(network: Network, minimiser: Minimiser, coding: Coding, columns: Columns) -> None:
+def fit_habits(network: Network, descent: Descent, coding: Coding, columns: Columns) -> None:
     """Learn the distribution of the logged action, given the state."""
     tables = [
         [*_in_pieces(lambda some: (network.situation(some),), states), controls]
@@ -115,12 +118,12 @@ def fit_habits(network: Network, minimiser: Minimiser, coding: Coding, columns: 
         spread = spread.clamp(-5, 5)
         return {"habit": (0.5 * ((taken - mean) / spread.exp()).square() + spread).mean()}
 
-    _fit(network, minimiser, "habit", tables, losses)
+    _fit(network, descent, "habit", tables, losses)
 
 
 def _fit(
     network: Network,
-    minimiser: Minimiser,
+    descent: Descent,
     name: str,
     tables: list[list[Tensor]],
     losses: Callable[..., Losses],
@@ -130,7 +133,7 @@ def _fit(
 
     The `favoured` inputs are the last to be dropped.
     """
-    first, size = f"{name}.1.weight", _BATCHES * minimiser.settings.batch_size
+    first, size = f"{name}.1.weight", _BATCHES * descent.settings.batch_size
     names, whole = [n for n in network.weights if n.startswith(name)], network.weights[first]
 
     def use(kept: Tensor, weights: dict[str, Tensor], price: float) -> tuple[list[Tensor], Loss]:
@@ -151,7 +154,7 @@ def _fit(
     kept, weights = torch.arange(len(whole), device=whole.device), dict(network.weights)
     best, least = (kept, weights), math.inf
     while network.shape.direct and len(whole) > _FEW and len(kept) >= _FEWEST:
-        error = minimiser.settle(*use(kept, weights, _PRICE), size)
+        error = descent.settle(*use(kept, weights, _PRICE), size)
         weights = dict(network.weights)
         if error <= least + _AS_GOOD * abs(least):
             best, least = (kept, weights), min(error, least)
@@ -160,7 +163,7 @@ def _fit(
             sizes += sizes.max() * torch.isin(kept, favoured)
         used = sizes.topk(len(kept) // 2).indices
         kept, weights = kept[used], weights | {first: weights[first][used]}
-    minimiser.minimise(*use(*best, 0.0), size)
+    descent.minimise(*use(*best, 0.0), size)
     network.weights[first] = torch.zeros_like(whole).index_put(best[:1], network.weights[first])
 
 

@@ -10,10 +10,11 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from shieldkit import ConfigError, InvalidInput, NotANumber, Transitions
+from shieldkit import ConfigError, NotANumber, Transitions
+from shieldkit.envs.vector_reset import begin_reset
 from shieldkit.spaces import BoxActions, trees
 from shieldkit.spaces.layout import from_leaves
-from shieldkit.spaces.numbers import numbers, show
+from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.dvae.chance import Chance
 from shieldkit_plugins.models.dvae.dynamics import History
@@ -71,11 +72,8 @@ class Dream(VectorEnv[Any, Any, Any]):
                 raise ConfigError(f"Dream: {name} must be from 1 to {most:,}; got {show(value)}")
         if reward is None and model.reward_unit is None:
             raise ConfigError("Dream: the log had no rewards; name their column, or give reward=")
-        self.num_envs, self.horizon, self.autoreset_mode = (
-            num_envs,
-            horizon,
-            AutoresetMode.NEXT_STEP,
-        )
+        self.num_envs, self.horizon = num_envs, horizon
+        self.autoreset_mode = AutoresetMode.NEXT_STEP
         self.single_observation_space = coding.observation_space
         self.single_action_space = coding.action_space
         self.observation_space = batch_space(coding.observation_space, num_envs)
@@ -96,14 +94,7 @@ class Dream(VectorEnv[Any, Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Begin new episodes: in all rows, or where `options["reset_mask"]` is True."""
-        if isinstance(seed, list | tuple | np.ndarray):
-            raise InvalidInput(f"all rows share one seed, a whole number; received {show(seed)}")
-        super().reset(seed=seed)
-        chosen = np.ones(self.num_envs, bool)
-        if self._ended is not None:
-            chosen = (
-                numbers((options or {}).get("reset_mask", chosen), chosen.shape, "reset_mask") > 0
-            )
+        chosen = begin_reset(self, seed, (options or {}).get("reset_mask"), self._ended is None)
         self._restart(chosen)
         self._ended = ~chosen if self._ended is None else self._ended & ~chosen
         return self._observed(self._states), {}
@@ -168,11 +159,8 @@ class Dream(VectorEnv[Any, Any, Any]):
 
     def _restart(self, rows: Array) -> None:
         picked = self.np_random.integers(len(self._starts), size=np.count_nonzero(rows))
-        self._states[rows], self._age[rows], self._history.known[rows] = (
-            self._starts[picked],
-            0,
-            False,
-        )
+        self._states[rows], self._age[rows] = self._starts[picked], 0
+        self._history.known[rows] = False
 
     def _inside(self, states: Array) -> Array:
         coding = self.model.coding

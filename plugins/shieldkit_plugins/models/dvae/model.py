@@ -15,6 +15,7 @@ from shieldkit import InvalidInput, Transitions
 from shieldkit.audit.encoding import describe_space
 from shieldkit.config.options import validate
 from shieldkit.model_files import load_model, reading, save_model
+from shieldkit.spaces.devices import has_float64, torch_device
 from shieldkit.spaces.trees import Array
 from shieldkit.transitions.layout import space_from
 from shieldkit_plugins.models.dvae import margins
@@ -97,8 +98,7 @@ class DVAE:
         options = validate(DVAESettings, settings, Path.cwd(), "DVAE.fit: ")
         require_fittable(log, seed)
         from shieldkit_plugins.models.dvae.training import Training  # loads torch
-        from shieldkit_plugins.models.fitting.descent import one_thread
-        from shieldkit_plugins.models.fitting.ensemble import torch_device
+        from shieldkit_plugins.models.fitting.optimiser import one_thread
 
         place = torch_device(device)
         require_variety(log, seed, place)
@@ -325,8 +325,9 @@ def _dynamics(
     coding: Coding, weights: dict[str, Array], settings: DVAESettings, device: Any
 ) -> Dynamics:
     shape = shape_of(coding, settings.encoder)
-    if shape.image is None and str(device) == "cpu":
-        return Dynamics(coding, weights, shape, None)
-    from shieldkit_plugins.models.fitting.ensemble import torch_device  # loads torch
-
-    return Dynamics(coding, weights, shape, torch_device(device))
+    # On the CPU, NumPy is quicker than torch, except that it has no convolutions.
+    place = None if shape.image is None else "cpu"
+    # Predictions are in float64, so a device without it only trains.
+    if str(device) != "cpu" and has_float64(asked := torch_device(device)):
+        return Dynamics(coding, weights, shape, asked)
+    return Dynamics(coding, weights, shape, place and torch_device(place))

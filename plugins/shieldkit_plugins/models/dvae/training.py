@@ -13,8 +13,8 @@ from torch.nn import functional
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.dvae.coding import Coding
 from shieldkit_plugins.models.dvae.decoders import fit_habits, fit_outcomes
+from shieldkit_plugins.models.dvae.descent import Descent, Losses
 from shieldkit_plugins.models.dvae.linear import fit_linear
-from shieldkit_plugins.models.dvae.minimising import Losses, Minimiser
 from shieldkit_plugins.models.dvae.network import Network, Shape
 from shieldkit_plugins.models.dvae.settings import DVAESettings
 from shieldkit_plugins.models.dvae.steps import Steps
@@ -80,14 +80,15 @@ class Training:
     def run(self, reward_unit: tuple[float, float], progress: Callable[[float], None]) -> None:
         """Train. `progress` is given the share that is done."""
         settings, network = self._settings, self._network
-        minimiser = Minimiser(settings, [len(part) for part in self._steps], self._random)
+        descent = Descent(settings, [len(part) for part in self._steps], self._random)
         weights = [w for name, w in self._trained.items() if not name.startswith(DECODERS)]
-        self.curve = minimiser.minimise(
+        self.curve = descent.minimise(
             weights, self._dynamics_loss, settings.batch_size, lambda share: progress(0.6 * share)
         )
-        fit_habits(network, minimiser, self._coding, self._columns)
+        fit_habits(network, descent, self._coding, self._columns)
         progress(0.8)
-        fit_outcomes(network, minimiser, self._steps, self._columns, reward_unit)
+        levels = fit_outcomes(network, descent, self._steps, self._columns, reward_unit)
+        self._fixed["rewards.levels"] = levels
         progress(1.0)
 
     def weights(self) -> dict[str, Array]:
@@ -134,8 +135,10 @@ class Training:
         spread = self._network.dense("spread", encoded).clamp(max=2)
         embedding = mean
         if sample:
-            noise = torch.randn(mean.shape, generator=self._generator).to(self._device)
-            embedding = mean + spread.exp() * noise
+            noise = torch.randn(
+                mean.shape, generator=self._generator, dtype=mean.dtype, device="cpu"
+            )
+            embedding = mean + spread.exp() * noise.to(self._device)
         nats = 0.5 * (mean.square() + (2 * spread).exp() - 1) - spread
         error = functional.mse_loss(self._network.reconstruct(embedding), states)
         return {

@@ -9,27 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from shieldkit import InvalidInput
-from shieldkit.spaces.numbers import show
+from shieldkit.spaces.devices import torch_device
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.models.fitting.descent import Descent, one_thread, rate_at
+from shieldkit_plugins.models.fitting.optimiser import Adam, one_thread, rate_at
 
 _BATCH = 128
 _LEARNING_RATE = 0.02
 _WEIGHT_DECAY = 0.01
-
-
-def torch_device(device: Any) -> torch.device:
-    """Return a device that works. `"auto"` is CUDA if there is one, and else the CPU."""
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        return torch.zeros(1, device=device).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise InvalidInput(
-            f"the device {show(device)} cannot be used ({str(error).splitlines()[0]}); give 'cpu', "
-            "'cuda' or 'auto'"
-        ) from None
 
 
 def forward(layers: list[tuple[torch.Tensor, torch.Tensor]], inputs: torch.Tensor) -> torch.Tensor:
@@ -46,10 +32,10 @@ class Ensemble:
     """
 
     def __init__(
-        self, members: int, inputs: int, hidden: int, outputs: int, seed: int, device: torch.device
+        self, members: int, inputs: int, hidden: int, outputs: int, seed: int, device: Any
     ) -> None:
         self._generator = torch.Generator().manual_seed(seed)
-        self._members, self._device = members, device
+        self._members, self._device = members, torch_device(device)
         self._layers = [
             (self._initial(wide, narrow, wide), self._initial(1, narrow, wide))
             for wide, narrow in pairwise((inputs, hidden, hidden, outputs))
@@ -69,13 +55,15 @@ class Ensemble:
     ) -> None:
         """Minimise the mean square of `errors(*batch)`, over batches [members, B, ...] of rows."""
         tensors = [self._tensor(column) for column in columns]
-        descent = Descent([tensor for layer in self._layers for tensor in layer], _WEIGHT_DECAY)
+        weights = [tensor for layer in self._layers for tensor in layer]
+        optimiser = Adam(weights, _LEARNING_RATE, weight_decay=_WEIGHT_DECAY, memory=0.99)
         for update in range(1, updates + 1):
             shape = self._members, _BATCH
-            rows = torch.randint(len(columns[0]), shape, generator=self._generator).to(self._device)
+            rows = torch.randint(len(columns[0]), shape, generator=self._generator, device="cpu")
+            optimiser.learning_rate = rate_at(update, updates, _LEARNING_RATE)
             with torch.enable_grad():
-                loss = errors(*(tensor[rows] for tensor in tensors)).square().mean()
-                descent.step(loss, rate_at(update, updates, _LEARNING_RATE))
+                batch = (tensor[rows.to(self._device)] for tensor in tensors)
+                optimiser.descend(errors(*batch).square().mean())
             if progress is not None and not update % 50:
                 progress(update)
 

@@ -68,13 +68,13 @@ def _varies_in_a_state(states: Array, actions: Array) -> bool:
 
 def _imitate(log: Transitions, targets: Array, seed: int, device: Any) -> tuple[Array, Array]:
     """Return unseen steps' targets and the imitation's guesses, where it is at its best."""
-    from shieldkit_plugins.models.fitting.ensemble import Ensemble, torch_device  # loads torch
+    from shieldkit_plugins.models.fitting.ensemble import Ensemble  # loads torch
 
     rows = np.random.default_rng(seed).permutation(len(log))[:_MAX_ROWS]
     observations = trees.take(log.observations, rows)
     inputs = standardised(Layout(log.observation_space, one_hot=True).flatten(observations))[0]
     targets, cut = targets[rows], len(rows) * 2 // 3
-    network = Ensemble(1, inputs.shape[1], 64, targets.shape[1], seed, torch_device(device))
+    network = Ensemble(1, inputs.shape[1], 64, targets.shape[1], seed, device)
     network.train(lambda x, y: network(x) - y, [inputs[:cut], targets[:cut]], _UPDATES)
 
     # A network follows smooth policies best, and the nearest seen step follows switching ones.
