@@ -15,12 +15,12 @@ import numpy as np
 from shieldkit import ConfigError, InvalidInput, NotANumber
 from shieldkit.audit.encoding import describe_space
 from shieldkit.config.options import validate
+from shieldkit.layers import single_spaces
 from shieldkit.model_files import load_model, reading, save_model
 from shieldkit.spaces import observation_set, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit.transitions.layout import space_from
-from shieldkit.wrappers.recipe import single_spaces
 from shieldkit_policies import episodes
 from shieldkit_policies.settings import Settings
 

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 
 from shieldkit import ConfigError, ShieldWrapper, VectorShieldWrapper
-from shieldkit.wrappers.recipe import single_spaces
+from shieldkit.layers import attributes, bare, changes_actions, have, layers, stacks
 
 Shielded = ShieldWrapper | VectorShieldWrapper
 
@@ -19,31 +19,26 @@ def find_shield(env: Any) -> Shielded | None:
         ConfigError: A wrapper above the live shield changes actions, or is a second shield. The
             masks and executed actions that the learner reads would then be the wrong ones.
     """
-    found = None
-    above: list[Any] = []
-    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
-        if isinstance(env, Shielded) and not env.shield.shadow:
-            _require_transparent(above)
-            found = env
-        above.append(env)
-        env = env.env
+    for stack in stacks(env):
+        for depth, layer in enumerate(stack):
+            if _is_live(layer):
+                _require_transparent(stack[:depth])
     if shields_inside(env):
-        _require_transparent(above)
-    if isinstance(env, gym.vector.SyncVectorEnv):
-        for part in env.envs:
-            find_shield(part)
-    return found
+        _require_transparent(list(layers(env)))
+    return next(filter(_is_live, layers(env)), None)
+
+
+def _is_live(layer: Any) -> bool:
+    return isinstance(layer, Shielded) and not layer.shield.shadow
 
 
 def shields_inside(env: Any) -> bool:
     """Return whether each sub-environment of a vector environment has a live shield of its own."""
-    if not (isinstance(env, gym.vector.VectorEnv) and hasattr(env.unwrapped, "call")):
+    if not isinstance(env, gym.vector.VectorEnv):
         return False
-    call = env.unwrapped.call
-    # Asking outright would make an async worker without the attribute shut down.
-    live = call("has_wrapper_attr", "shield")
+    live = have(bare(env), "shield")
     if all(live):
-        live = [not shield.shadow for shield in call("shield")]
+        live = [not shield.shadow for shield in attributes(bare(env), "shield")]
     if any(live) and not all(live):
         raise ConfigError(
             "only some sub-environments have a live shield; call sk.wrap on the vector environment"
@@ -58,10 +53,7 @@ def _require_transparent(wrappers: list[Any]) -> None:
                 "one shield wraps another, and hides from the learner which action the inner one "
                 "executed; give all the constraints to one sk.wrap"
             )
-        if (
-            isinstance(wrapper, gym.ActionWrapper | gym.vector.VectorActionWrapper)
-            or single_spaces(wrapper)[1] != single_spaces(wrapper.env)[1]
-        ):
+        if changes_actions(wrapper):
             raise ConfigError(
                 f"{type(wrapper).__name__} changes actions between the learner and the shield; "
                 "apply it first, and call sk.wrap on the result"

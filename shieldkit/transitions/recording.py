@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from shieldkit.errors import InvalidInput
+from shieldkit.layers import changes_actions, layers
 from shieldkit.rollout import random_policy, rollout
 from shieldkit.spaces import action_set, observation_set
 from shieldkit.spaces.layout import require_numbers
@@ -77,18 +78,17 @@ def transitions_of(
 def _is_shielded(env: gym.Env[Any, Any]) -> bool:
     """Return whether a shield replaces actions. Raise if it reports them in other terms."""
     changer = None
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, ShieldWrapper):
+    for layer in layers(env):
+        if isinstance(layer, ShieldWrapper):
             if changer is not None:
                 raise InvalidInput(
                     f"{type(changer).__name__} changes actions before the shield sees them, so "
                     "what was executed cannot be logged in this environment's terms; apply "
                     "sk.wrap after that wrapper, or record the environment inside it"
                 )
-            return not env.shield.shadow
-        if isinstance(env, gym.ActionWrapper) or env.action_space != env.env.action_space:
-            changer = env
-        env = env.env
+            return not layer.shield.shadow
+        if changes_actions(layer):
+            changer = layer
     return False
 
 

@@ -8,10 +8,10 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
-import gymnasium as gym
 import numpy as np
 
 from shieldkit.errors import ComponentError, ConfigError, blame, suggest
+from shieldkit.layers import single_spaces
 from shieldkit.pickling import CloudPickled
 from shieldkit.shield import Shield
 from shieldkit.spaces import trees
@@ -35,13 +35,6 @@ class Step(NamedTuple):
     terminated: bool
     truncated: bool
     info: Mapping[str, Any]
-
-
-def single_spaces(env: Any) -> tuple[gym.Space[Any], gym.Space[Any]]:
-    """Return the observation space and the action space of one environment."""
-    if isinstance(env, gym.vector.VectorEnv):
-        return env.single_observation_space, env.single_action_space
-    return env.observation_space, env.action_space
 
 
 class Recipe(CloudPickled):
@@ -83,9 +76,10 @@ class Recipe(CloudPickled):
         return Shield(*single_spaces(env), self._source, env=env, **self._options)
 
     def judge(self, shield: Shield, step: Step, row: int) -> bool:
-        """Ask the `violation` function about a step, and have the shield record a yes."""
+        """Ask the `violation` function about a step, and have the shield record all but a no."""
         assert self.violation is not None
         before, action, after = trees.copy(tuple(step[:3]))
+        failure = None
         try:
             verdict = self.violation(Step(before, action, after, *step[3:]))
             if np.shape(verdict) != () or np.asarray(verdict).dtype != bool:
@@ -94,11 +88,10 @@ class Recipe(CloudPickled):
                     f"sk.Step, with {', '.join(Step._fields)}"
                 )
         except Exception as error:
-            shield._gate.tolerate(blame("the violation function", error))
-            return False
+            verdict, failure = True, blame("the violation function", error)
         if verdict:
             names = "observation", "executed", "next_observation", "reward"
-            shield.report_violation(dict(zip(names, step, strict=False)), row)
+            shield.report_violation(dict(zip(names, step, strict=False)), row, failure)
         return bool(verdict)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import SyncVectorEnv
 
 from shieldkit.audit.encoding import Record, describe_space, plain
 from shieldkit.constraint import Constraint, offers
+from shieldkit.layers import stacks
 from shieldkit.pipeline.parts import Parts
 
 if TYPE_CHECKING:
@@ -75,9 +75,7 @@ def _is_few_numbers(value: Any) -> bool:
 
 def _grid(env: Any, space: spaces.Space[Any]) -> tuple[int, ...] | None:
     """Return the rows and columns, if the environment's states are the cells of a grid."""
-    inner = getattr(env, "unwrapped", None)
-    if isinstance(inner, SyncVectorEnv):
-        inner = inner.envs[0].unwrapped
+    inner = None if env is None else stacks(env)[0][-1]
     shape = getattr(inner, "shape", (getattr(inner, "nrow", 0), getattr(inner, "ncol", 0)))
     match shape, space:
         case (Integral() as rows, Integral() as columns), spaces.Discrete(n=states):

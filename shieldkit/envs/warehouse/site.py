@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv
 from numpy.typing import ArrayLike
 
 from shieldkit.envs.warehouse import motion, observations
 from shieldkit.envs.warehouse.floors import Floor
 from shieldkit.envs.warehouse.observations import ANNOUNCED, POSITION, VELOCITY
 from shieldkit.errors import ConfigError, InvalidInput, NotANumber, suggest
+from shieldkit.layers import attributes
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
@@ -163,12 +163,7 @@ class Site:
 
 def sites_of(env: Any) -> list[Site]:
     """Return the site of each warehouse in an environment, if it holds any."""
-    inner = getattr(env, "unwrapped", env)
-    found = [getattr(inner, "site", inner)]
-    is_stack = isinstance(inner, VectorEnv) and hasattr(inner, "call")
-    if is_stack and all(inner.call("has_wrapper_attr", "site")):
-        found = inner.call("site")
-    return [site for site in found if isinstance(site, Site)]
+    return [site for site in [env, *attributes(env, "site")] if isinstance(site, Site)]
 
 
 def require_choice(option: str, value: Any, choices: tuple[str, ...]) -> None:

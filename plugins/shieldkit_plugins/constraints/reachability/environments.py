@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from shieldkit import ConfigError, UnsafeSetup
+from shieldkit.layers import attributes, single_spaces, stacks
 from shieldkit.spaces.trees import Array
-from shieldkit.wrappers.recipe import single_spaces
 from shieldkit_plugins.constraints.reachability.nested import Listing
 from shieldkit_plugins.constraints.reachability.table import TransitionTable
 
@@ -33,12 +34,12 @@ class Reader:
 
     def table(self, env: Any) -> TransitionTable | None:
         """Return the environment's `P`, or None. Sub-environments must all have the same."""
-        found = _attributes(env, "P")
+        found = attributes(env, "P")
         return None if all(nested is None for nested in found) else self._common(found, env)
 
     def require_alike(self, env: Any) -> None:
         """Raise if sub-environments have different tables. A `P` that is no table is ignored."""
-        found = _attributes(env, "P")
+        found = attributes(env, "P")
         if len(found) > 1:
             try:
                 self._converted(found[0], *single_spaces(env))
@@ -76,7 +77,7 @@ def own_starts(env: Any) -> Array | None:
     space = single_spaces(env)[0]
     found = [
         np.flatnonzero(distribution)
-        for distribution in _attributes(env, "initial_state_distrib")
+        for distribution in attributes(env, "initial_state_distrib")
         if np.shape(distribution) == (getattr(space, "n", None),)
     ]
     return np.unique(np.concatenate(found)) + getattr(space, "start", 0) if found else None
@@ -84,30 +85,11 @@ def own_starts(env: Any) -> Array | None:
 
 def require_untranslated(env: Any) -> None:
     """Raise if a wrapper changes the states or the actions on their way to or from `P`."""
-    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
-        if hasattr(env, "P"):
-            return
-        if isinstance(env, _TRANSLATORS):
-            raise UnsafeSetup(
-                f"the wrapper {type(env).__name__} changes observations or actions, so the table "
-                "`P` inside it does not describe this environment; put the shield inside that "
-                "wrapper, or give a TransitionTable of the wrapped environment"
-            )
-        env = env.env
-    for part in getattr(env, "envs", ()):
-        require_untranslated(part)
-
-
-def _attributes(env: Any, name: str) -> list[Any]:
-    """Return the outermost attribute of that name: one, or one for each sub-environment."""
-    while not hasattr(env, name) and isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
-        env = env.env
-    if hasattr(env, name):
-        return [getattr(env, name)]
-    if isinstance(env, gym.vector.SyncVectorEnv):
-        return [value for part in env.envs for value in _attributes(part, name)]
-    if isinstance(env, gym.vector.VectorEnv) and hasattr(env, "call"):
-        # Asking outright would shut down a worker that lacks it.
-        present = env.call("has_wrapper_attr", name)
-        return list(env.call(name)) if all(present) else [None]
-    return [None]
+    for stack in stacks(env):
+        for layer in takewhile(lambda layer: not hasattr(layer, "P"), stack):
+            if isinstance(layer, _TRANSLATORS):
+                raise UnsafeSetup(
+                    f"the wrapper {type(layer).__name__} changes observations or actions, so the "
+                    "table `P` inside it does not describe this environment; put the shield inside "
+                    "that wrapper, or give a TransitionTable of the wrapped environment"
+                )
