@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import gymnasium as gym
+import numba
 import numpy as np
 import pytest
 
@@ -84,3 +85,12 @@ ActionRate(1), ManhattanHazard([(0, 0)], GridMoves((2, 2), [(0, 1)])), Margin(),
 print([name for name in ("torch", "numba", "pydantic") if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+def test_halfspaces_take_a_function_that_is_compiled_for_one_signature():
+    @numba.njit("Tuple((f8[:, ::1], f8[::1]))(f4[:, ::1])")
+    def rows(observations):
+        return np.ones((1, 2)), np.zeros(1)
+
+    shield = sk.Shield(*[gym.spaces.Box(-1, 1, (2,))] * 2, [Halfspaces(rows)])
+    assert shield.filter(np.zeros(2, np.float32), [1.0, 1.0]).action == pytest.approx([0, 0])

@@ -156,6 +156,17 @@ def test_what_counts_as_a_wrong_model(batch, action, outcome, complaint):
     assert shield.stats.model_errors == (2 if complaint else 0)
 
 
+@pytest.mark.parametrize("rows", [1, 200])
+def test_a_reward_that_was_rounded_to_float32_is_no_wrong_model(rows):
+    table = {0: {0: [(1.0, 0, -0.1, False)], 1: [(1.0, 0, -1.0, False)]}}
+    careful = Reachability(table, lambda s, a, n, reward: reward < -0.1)
+    shield = sk.Shield(gym.spaces.Discrete(1), gym.spaces.Discrete(2), [careful])
+    zeros = np.zeros(rows, int)
+    shield.filter_batch(zeros, zeros)
+    shield.observe(zeros, np.full(rows, -0.1, np.float32), zeros > 0)
+    assert shield.stats.model_errors == 0
+
+
 def test_taxi_with_its_own_mask_and_300_starts():
     env = gym.make(next(name for name in gym.registry if name.startswith("Taxi-v")))
     env = sk.wrap(env, [Reachability(env, lambda s, a, n, reward: reward == -10)])

@@ -110,6 +110,17 @@ class Model:
         moved = np.abs(costs[1:] - costs[0]).sum(axis=0)
         return costs[0], np.where(moved < np.inf, moved, 0.0)
 
+    def amplified_rounding(self, state: Array, action: Array) -> Array:
+        """Return how far rounding of one state could move each element of the next, [n].
+
+        Stiff dynamics, and a switch such as a contact, make far more of it than `rounding`.
+        """
+        nudges = self._probes[:, 0] * np.maximum(np.abs(state), self.layout.unit)
+        probes = state + np.concatenate([nudges, -nudges])
+        following = self.advance(probes, np.repeat([action], len(probes), axis=0))
+        moved = np.abs(following - following[0]).reshape(2, -1, len(state)).max(axis=0).sum(axis=0)
+        return np.where(moved < np.inf, moved, 0.0)
+
     def executable(self, actions: Array) -> Array:
         """Return actions as the environment would receive them, in float64 or int64."""
         space = self.actions

@@ -85,12 +85,22 @@ class Predictive(Constraint, ReadOnly):
         before = model.layout.states(outcome.observation, size)
         seen = model.layout.states(outcome.next_observation, size)
         with np.errstate(all="ignore"):
-            predicted = model.advance(before, model.executable(outcome.action))
-            told = self._strays(before, predicted, seen)
+            actions = model.executable(outcome.action)
+            predicted = model.advance(before, actions.copy())
+            told = self._strays(before, actions, predicted, seen)
             if self.margin.any():
                 told |= self._overruns(predicted, seen)
-        for row, message in sorted(told.items()):
-            outcome.report(f"after action {show(outcome.action[row])}, {message}", row)
+            for row, message in sorted(told.items()):
+                action = outcome.action[row]
+                # A plant may or may not clip an action outside its bounds, as in shadow mode.
+                if (
+                    (action.ravel() < model.actions.low) | (action.ravel() > model.actions.high)
+                ).any():
+                    continue
+                # An episode's last observation may show a wreck or a reset, and not the dynamics.
+                if outcome.done[row] and not self._harmed_unforeseen(predicted[row], seen[row]):
+                    continue
+                outcome.report(f"after action {show(action)}, {message}", row)
 
     def unsafe_start(self, observation: Any) -> str | None:
         with np.errstate(all="ignore"):
@@ -160,7 +170,9 @@ class Predictive(Constraint, ReadOnly):
             return f"the limit on {self.labels[column]}"
         return "the limit" if width == 1 else f"limit {column}"
 
-    def _strays(self, before: Array, predicted: Array, seen: Array) -> dict[int, str]:
+    def _strays(
+        self, before: Array, actions: Array, predicted: Array, seen: Array
+    ) -> dict[int, str]:
         """Describe the rows where an element is further from its prediction than is tolerated."""
         if self.tolerance is None and self.margin.any():
             return {}  # a margin says that errors are expected
@@ -169,22 +181,30 @@ class Predictive(Constraint, ReadOnly):
         allowed = self._model.rounding * np.maximum(scale, self._model.layout.unit) * real
         if self.tolerance is not None:
             allowed += self.tolerance.ravel()
+        errors = np.abs(seen - predicted)
+        for row, _ in _worst_entries(errors - allowed):
+            allowed[row] += self._model.amplified_rounding(before[row], actions[row])
         return {
             row: f"element {at} of the observation was {seen[row, at]:.8g}, where step predicted "
             f"{predicted[row, at]:.8g}; correct the model, or allow for its error with margin="
-            for row, at in _worst_entries(np.abs(seen - predicted) - allowed)
+            for row, at in _worst_entries(errors - allowed)
         }
 
     def _overruns(self, predicted: Array, seen: Array) -> dict[int, str]:
         """Describe the rows where one step's error has used up more than the margin."""
-        expected, rounding = self._model.costs_and_rounding(predicted)
-        costs = self._model.costs(seen)
-        width = costs.shape[1]
+        both, rounding = self._model.costs_and_rounding(np.concatenate([predicted, seen]))
+        (expected, costs), width = np.split(both, 2), both.shape[1]
+        allowed = expected + rounding[: len(seen)] + self._margins(width)
+        allowed[expected == -np.inf] = 0  # a limit that comes into view need only hold
         return {
             row: f"the cost of {self._label(at, width)} was {costs[row, at]:.6g}, where step "
             f"predicted {expected[row, at]:.6g}; that is more than the margin allows for"
-            for row, at in _worst_entries(costs - expected - rounding - self._margins(width))
+            for row, at in _worst_entries(costs - allowed)
         }
+
+    def _harmed_unforeseen(self, predicted: Array, seen: Array) -> bool:
+        expected, costs = self._model.costs(np.array([predicted, seen]))
+        return bool((costs > 0).any() and not (expected > 0).any())
 
 
 def _worst_entries(excess: Array) -> list[tuple[int, int]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import isnan
+from math import isclose, isnan
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from shieldkit_plugins.constraints.reachability.danger import Danger
 from shieldkit_plugins.constraints.reachability.game import Game
 
 _LISTED = 6  # next states that a report names
+_ROUNDING = 2.0**-23  # of a reward that has passed through float32
 
 
 class OutcomeMonitor:
@@ -72,7 +73,9 @@ class OutcomeMonitor:
             )
         if isnan(reward):  # nor, then, is the end of the episode known
             return not done and any(not (unsafe[t] or table.terminated[t]) for t in same), None
-        if exact := [t for t in same if table.reward.item(t) == reward]:
+        exact = [t for t in same if table.reward.item(t) == reward]
+        exact = exact or [t for t in same if isclose(table.reward[t], reward, rel_tol=_ROUNDING)]
+        if exact:
             same, harmed = exact, unsafe.item(exact[0])
         else:
             columns = (np.array([value]) for value in (int(state), action, reached, reward))

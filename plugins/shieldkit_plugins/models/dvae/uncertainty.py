@@ -72,6 +72,7 @@ class Uncertainty(UsesModel, Constraint):
                 f"the world has drifted from the model: its errors are {_times(surprise[row])} "
                 "their usual size. The shield now allows only familiar steps; fit a new log",
                 row,
+                covered=True,
             )
         return np.column_stack([evidence, drifted])
 
