@@ -1,7 +1,8 @@
 """Models on disk: safetensors arrays with JSON metadata, a kind and a format version.
 
 The header's one entry, `shieldkit`, is a JSON object with `kind`, `format`, `crc32` (of the arrays'
-bytes, in order of name) and `metadata`. Nothing is ever unpickled, and torch is not loaded.
+bytes, in order of name), `metadata` and `header_crc32` (of all else). Nothing is ever unpickled,
+and torch is not loaded.
 """
 
 from __future__ import annotations
@@ -19,11 +20,13 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import ArrayLike
 
-from shieldkit.errors import InvalidInput, ShieldError
-from shieldkit.files import atomic_write
+from shieldkit.errors import InvalidInput
+from shieldkit.files import atomic_write, shallow
+from shieldkit.files import reading as reading
 from shieldkit.spaces.trees import Array
 
 _KEY = "shieldkit"
+_HEADER_CHECKSUM = "header_crc32"
 
 
 class ModelFile(NamedTuple):
@@ -47,8 +50,9 @@ def save_model(
     stored = {name: np.array(array, order="C") for name, array in arrays.items()}
     header = {"kind": kind, "format": version, "crc32": _checksum(stored), "metadata": metadata}
     try:
-        text = json.dumps(header, allow_nan=False, default=_plain)
-        content = safetensors.numpy.save(stored, {_KEY: text})
+        header = shallow(json.loads(json.dumps(header, allow_nan=False, default=_plain)))
+        header[_HEADER_CHECKSUM] = _header_checksum(header, stored)
+        content = safetensors.numpy.save(stored, {_KEY: json.dumps(header)})
     except (TypeError, ValueError, safetensors.SafetensorError) as error:
         raise InvalidInput(f"cannot save the {kind} model to {path}: {error}") from error
     with atomic_write(path) as file:
@@ -65,45 +69,38 @@ def load_model(path: str | os.PathLike[str], kind: str, version: int) -> ModelFi
     """Read a model of this kind, in a format no newer than `version`."""
     with _opened(path) as (file, header):
         if header["kind"] != kind:
-            raise InvalidInput(f"{path} holds a {header['kind']!r} model, and not a {kind!r} one")
+            raise InvalidInput(f"it holds a {header['kind']!r} model, and not a {kind!r} one")
         if not 1 <= header["format"] <= version:
             raise InvalidInput(
-                f"{path} is in format {header['format']} of {kind!r}, and this shieldkit reads up "
+                f"it is in format {header['format']} of {kind!r}, and this shieldkit reads up "
                 f"to {version}; upgrade shieldkit"
             )
         names = file.keys()
         arrays = {name: np.array(file.get_tensor(name)) for name in names}
         if _checksum(arrays) != header["crc32"]:
             raise ValueError("its arrays do not match their checksum")
+        # Files from before the header had a checksum lack it.
+        if header.get(_HEADER_CHECKSUM) not in (None, _header_checksum(header, arrays)):
+            raise ValueError("its header does not match its checksum")
         return ModelFile(kind, header["format"], arrays, dict(header["metadata"]))
 
 
 @contextmanager
-def reading(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Blame the file for what goes wrong while a model is put together from its contents."""
-    try:
-        yield
-    except ShieldError:
-        raise
-    except (LookupError, TypeError, ValueError, RuntimeError, AttributeError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise InvalidInput(f"{path} is damaged: {cause}; save the model again") from error
-
-
-@contextmanager
 def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[Any, dict[str, Any]]]:
-    target = Path(path).expanduser()
-    try:
+    with reading(path, fault="is damaged, cut short or not a model file"):
+        target = Path(path).expanduser()
         target.open("rb").close()  # for the system's own account of a missing file or a folder
-        with safetensors.safe_open(target, framework="numpy") as file, reading(path):
+        with safetensors.safe_open(target, framework="numpy") as file:
             text = (file.metadata() or {}).get(_KEY)
             if text is None:
-                raise InvalidInput(f"{path} is a safetensors file, but shieldkit did not write it")
-            yield file, json.loads(text)
-    except OSError as error:
-        raise InvalidInput(f"cannot read {path}: {error.strerror or error}") from error
-    except safetensors.SafetensorError as error:
-        raise InvalidInput(f"{path} is not a model file, or is cut short: {error}") from error
+                raise InvalidInput("it is a safetensors file, but shieldkit did not write it")
+            yield file, shallow(json.loads(text))
+
+
+def _header_checksum(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> int:
+    layout = [(name, arrays[name].dtype.name, arrays[name].shape) for name in sorted(arrays)]
+    facts = [header["kind"], header["format"], header["metadata"], layout]
+    return zlib.crc32(json.dumps(facts).encode())
 
 
 def _checksum(arrays: Mapping[str, Array]) -> int:

@@ -76,7 +76,7 @@ class RunFolder:
         try:
             records = [json.loads(line) for line in lines if line.strip()]
             return [Episode._make(r[field] or 0 for field in Episode._fields) for r in records]
-        except (ValueError, LookupError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise InvalidInput(
                 f"{self.metrics} is damaged ({error!r}); --resume with --seed {self.seed} writes "
                 "it again"

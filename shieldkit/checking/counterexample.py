@@ -5,15 +5,14 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from shieldkit.audit.encoding import plain
 from shieldkit.checking.episodes import KINDS, Episode, play, shielded
-from shieldkit.errors import ConfigError, InvalidInput
-from shieldkit.files import atomic_write
+from shieldkit.errors import ConfigError
+from shieldkit.files import atomic_write, read_text, reading, shallow
 from shieldkit.wrappers import ShieldWrapper
 
 FORMAT = 1
@@ -64,14 +63,8 @@ class Counterexample:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Counterexample:
-        try:
-            with Path(path).expanduser().open(encoding="utf-8-sig") as file:
-                text = file.read(MAX_BYTES + 1)
-            if len(text) > MAX_BYTES:
-                raise ValueError(f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
-            return cls._parsed(json.loads(text))
-        except (OSError, ValueError, RecursionError) as error:
-            raise InvalidInput(f"cannot read the counterexample {path}: {error}") from None
+        with reading(path, fault="is not a counterexample"):
+            return cls._parsed(shallow(json.loads(read_text(path, MAX_BYTES))))
 
     @classmethod
     def _parsed(cls, data: Any) -> Counterexample:
@@ -83,10 +76,18 @@ class Counterexample:
             "kind": data.get("kind") in KINDS,
             "policy": isinstance(data.get("policy"), str),
             "seed": type(data.get("seed")) is int and data["seed"] >= 0,
-            "proposals": isinstance(data.get("proposals"), list) and len(data["proposals"]) > 0,
+            "proposals": isinstance(data.get("proposals"), list)
+            and _are_numbers(data["proposals"]),
             "env": isinstance(data.get("env"), str | None),
         }
         for key in valid:
             if not valid[key]:
                 raise ValueError(f"its {key!r} is missing or not valid")
         return cls(**{key: data.get(key) for key in valid})  # type: ignore[arg-type]
+
+
+def _are_numbers(proposals: list[Any]) -> bool:
+    try:
+        return bool([np.array(proposal, np.float64).size for proposal in proposals])
+    except (TypeError, ValueError, OverflowError):
+        return False

@@ -14,6 +14,7 @@ from shieldkit.config import registry
 from shieldkit.config.imports import import_callable
 from shieldkit.envs import making
 from shieldkit.errors import ConfigError, ShieldError
+from shieldkit.files import reading
 from shieldkit.rollout import instantiated, random_policy
 
 EnvId = Annotated[str, typer.Option("--env", help="A Gymnasium id, or your own module:Class.")]
@@ -77,7 +78,10 @@ def _keyword(argument: str, option: str) -> tuple[str, Any]:
     constants = {"true": True, "false": False, "none": None}
     if text.lower() in constants:
         return key, constants[text.lower()]
-    try:
-        return key, tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return key, text
+    from shieldkit.config.shield_config import parse_toml  # loads pydantic
+
+    with reading(f"{option} {key}", ConfigError, "is not a valid value"):
+        try:
+            return key, parse_toml(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            return key, text

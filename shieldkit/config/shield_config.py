@@ -20,11 +20,24 @@ from shieldkit.config.hookspecs import Factory
 from shieldkit.config.imports import import_object
 from shieldkit.config.options import Config, Function, import_option, keys_of, options_of, validate
 from shieldkit.errors import ConfigError, suggest
+from shieldkit.files import MAX_DEPTH, TOO_DEEP, read_text, reading, shallow
 from shieldkit.spaces.numbers import show
 
 FORMAT = 1
 #: The largest config file that is read.
 MAX_BYTES = 8 * 2**20
+#: The most keys that it may have. Each part of a dotted key counts.
+MAX_KEYS = 100_000
+
+# Every pattern here takes linear time: none backtracks, and a string may be left unclosed.
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?'
+    r"|'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|(#[^\n]*+)",
+    re.DOTALL,
+)
+_KEY_START = r"(?<![\w \t.-])"
+_LONG_KEY = re.compile(rf"{_KEY_START}(?:[\w \t-]++\.){{{MAX_DEPTH}}}")
+_KEY = re.compile(rf"{_KEY_START}[\w \t.-]++(?==|\]\]?[ \t]*+$)", re.MULTILINE)
 
 
 def _table(key: str) -> BeforeValidator:
@@ -185,21 +198,24 @@ def as_config(config: str | os.PathLike[str] | ShieldConfig) -> ShieldConfig:
 
 def read_toml(path: Path) -> dict[str, Any]:
     """Return a UTF-8 TOML file's tables, or raise a `ConfigError` that says what is wrong."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_BYTES + 1)
-        if len(text) <= MAX_BYTES:
-            return tomllib.loads(text)
-        problem = f"it is larger than the limit of {MAX_BYTES // 2**20} MiB"
-    except OSError as error:
-        problem = f"cannot read it: {error.strerror}"
-    except UnicodeDecodeError as error:
-        problem = f"it is not UTF-8 text (byte {error.start}); save it as UTF-8"
-    except RecursionError:
-        problem = "its arrays or tables nest too deeply"
-    except ValueError as error:
-        problem = f"it is not valid TOML: {error}"
-        if place := re.search(r"at line (\d+)", str(error)):
-            # Escaped, since the cause is often a character that looks like another.
-            problem += ": " + ascii(text.split("\n")[int(place[1]) - 1][:80])
-    raise ConfigError(f"{path}: {problem}")
+    with reading(path, ConfigError, "is not valid TOML"):
+        text = read_text(path, MAX_BYTES)
+        try:
+            return parse_toml(text)
+        except tomllib.TOMLDecodeError as error:
+            problem = f"it is not valid TOML: {error}"
+            if place := re.search(r"at line (\d+)", str(error)):
+                # Escaped, since the cause is often a character that looks like another.
+                problem += ": " + ascii(text.split("\n")[int(place[1]) - 1][:80])
+            raise ConfigError(problem) from None
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """As `tomllib.loads`, whose time and memory grow with the square of a dotted key's length."""
+    outline = _STRING_OR_COMMENT.sub(lambda found: "" if found[1] else "text", text)
+    if _LONG_KEY.search(outline):
+        raise ConfigError(TOO_DEEP)
+    if sum(key.count(".") + 1 for key in _KEY.findall(outline)) > MAX_KEYS:
+        raise ConfigError(f"it has more than the limit of {MAX_KEYS:,} keys")
+    tables: dict[str, Any] = shallow(tomllib.loads(text))
+    return tables

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from operator import length_hint
+from operator import index, length_hint
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from shieldkit.spaces.trees import Array
 #: Whole numbers that span more than this are taken for measurements, and not for choices.
 MAX_GUESSED_ACTIONS = 32
 MAX_GUESSED_STATES = 2**16
+#: The most elements that a space in a file may have.
+MAX_ELEMENTS = 2**26
 
 
 def batched(values: Any, size: int) -> Any:
@@ -129,21 +132,34 @@ def _leafwise(join: Any, values: list[Any]) -> Any:
     return join(values)
 
 
-def space_from(described: Mapping[str, Any]) -> Space:
-    """Return the space that `describe_space` described."""
+def space_from(described: Mapping[str, Any], most: int = MAX_ELEMENTS) -> Space:
+    """Return the space that `describe_space` described, if it has at most `most` elements."""
+    if _elements(described) > most:
+        raise InvalidInput(f"it describes a space of more than {most:,} elements")
+    return _space(described)
+
+
+def _elements(described: Mapping[str, Any]) -> int:
+    parts = described.get("spaces", ())
+    own = math.prod(abs(index(side)) for side in described.get("shape", [0]))
+    return own + sum(map(_elements, parts.values() if isinstance(parts, dict) else parts))
+
+
+def _space(described: Mapping[str, Any]) -> Space:
     match described:  # by its fields, since a subclass of a space has a type name of its own
         case {"n": choices, "start": start}:
             return spaces.Discrete(choices, start=start)
         case {"nvec": choices, "start": start}:
             return spaces.MultiDiscrete(choices, start=start)
         case {"shape": shape, "dtype": name, "low": low, "high": high}:
-            dtype = np.dtype(name)
+            if (dtype := np.dtype(name)).kind not in "fiub":
+                raise ValueError(f"it has a Box of {dtype}, which is not a number")
             low, high = (np.full(shape, np.array(bound, dtype)) for bound in (low, high))
             return spaces.Box(low, high, tuple(shape), dtype.type)
         case {"shape": shape}:
             return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
         case {"spaces": dict(parts)}:
-            return spaces.Dict([(key, space_from(part)) for key, part in parts.items()])
+            return spaces.Dict([(key, _space(part)) for key, part in parts.items()])
         case {"spaces": parts}:
-            return spaces.Tuple(map(space_from, parts))
+            return spaces.Tuple(map(_space, parts))
     raise ValueError(f"it has a space of the unknown type {described['type']!r}")

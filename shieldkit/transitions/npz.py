@@ -8,25 +8,27 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 import os
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from shieldkit.audit.encoding import describe_space
-from shieldkit.errors import InvalidInput, ShieldError
-from shieldkit.files import atomic_write
+from shieldkit.errors import InvalidInput
+from shieldkit.files import atomic_write, reading, shallow
 from shieldkit.spaces import trees
 from shieldkit.spaces.layout import Space, from_leaves
-from shieldkit.transitions.layout import space_from
+from shieldkit.transitions.layout import MAX_ELEMENTS, space_from
 
 FORMAT = 1
 #: The most that a file's arrays may add up to, once unpacked.
 MAX_BYTES = 32 * 2**30
+#: The most that the description of its spaces may take, at four bytes a character.
+MAX_SPACES_BYTES = 2**28
 _REQUIRED = ("observations", "actions", "next_observations")
 # Other libraries' names for the ends of episodes. To ignore one would lose every termination.
 _FOREIGN = ("dones", "done", "terminals", "terminations")
@@ -48,30 +50,54 @@ def write(
 
 def read(path: str | os.PathLike[str], fields: Sequence[str]) -> dict[str, Any]:
     """Return the arguments of `Transitions` that a file holds."""
-    try:
-        with Path(path).expanduser().open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
-            assert arrays.zip is not None
-            if sum(entry.file_size for entry in arrays.zip.infolist()) > MAX_BYTES:
-                raise InvalidInput(f"it unpacks to more than the limit of {MAX_BYTES >> 30} GiB")
-            return _arguments(arrays, fields)
-    except ShieldError as error:
-        problem = str(error)
-    except OSError as error:
-        problem = f"cannot read it: {error.strerror or error}"
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        problem = f"it is not an npz file, or is damaged ({error})"
-    except (LookupError, TypeError, ValueError, MemoryError) as error:
-        problem = f"it is not a log of plain numbers ({error})"
-    raise InvalidInput(f"{path}: {problem}")
+    with (
+        reading(path, fault="is damaged, or is not an npz file of plain numbers"),
+        Path(path).expanduser().open("rb") as file,
+        np.lib.npyio.NpzFile(file) as arrays,
+    ):
+        assert arrays.zip is not None
+        # A log has at least one row, so no space of its own has more elements than it has bytes.
+        return _arguments(arrays, fields, min(_unpacked_size(arrays.zip), MAX_ELEMENTS))
 
 
-def _arguments(arrays: Mapping[str, Any], fields: Sequence[str]) -> dict[str, Any]:
+def _unpacked_size(archive: zipfile.ZipFile) -> int:
+    """Return the size of an archive's arrays, after checking what their checksums do not cover."""
+    size = sum(entry.file_size for entry in archive.infolist())
+    if size > MAX_BYTES:
+        raise InvalidInput(f"it unpacks to more than the limit of {MAX_BYTES >> 30} GiB")
+    for entry in archive.infolist():
+        if entry.filename == "spaces.npy" and entry.file_size > MAX_SPACES_BYTES:
+            raise InvalidInput(f"its 'spaces' is over the limit of {MAX_SPACES_BYTES >> 20} MiB")
+        # An optional array must not go missing in silence. Opening an entry compares the two copies
+        # of its name, and a comment of the wrong length swallows the entries after it.
+        if b"PK\x01\x02" in entry.comment:
+            raise ValueError("its list of arrays is broken")
+        with archive.open(entry) as member:
+            if entry.filename.endswith(".npy") and _claimed_size(member) != entry.file_size:
+                raise ValueError(f"{entry.filename} does not have the size that its header gives")
+    return size
+
+
+def _claimed_size(member: IO[bytes]) -> int:
+    """Return the size of an npy file by its header. zipfile checks only what is read to its end."""
+    npy = np.lib.format
+    old = npy.read_magic(member) == (1, 0)
+    shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(member)
+    # Objects are pickled, at any length, and NumPy refuses them if they are asked for.
+    return (
+        member.seek(0, os.SEEK_END)
+        if dtype.hasobject
+        else member.tell() + math.prod(shape) * dtype.itemsize
+    )
+
+
+def _arguments(arrays: Mapping[str, Any], fields: Sequence[str], most: int) -> dict[str, Any]:
     if (version := int(arrays.get("format", FORMAT))) != FORMAT:
         raise InvalidInput(f"log format {version} is unknown; this shieldkit reads {FORMAT}")
     arguments = {key: arrays[key] for key in fields if key in arrays}
-    described = json.loads(str(arrays.get("spaces", "{}")))
+    described = shallow(json.loads(str(arrays.get("spaces", "{}"))))
     for key in ("observation_space", "action_space") if described else ():
-        arguments[key] = space_from(described[key])
+        arguments[key] = space_from(described[key], most)
     for key in _REQUIRED:
         if f"{key}.0" in arrays:
             leaves = (arrays[f"{key}.{i}"] for i in itertools.count())

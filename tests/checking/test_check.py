@@ -313,7 +313,8 @@ def test_mistaken_arguments_are_refused(options, complaint):
         ("[]", "no 'format'"),
         ('{"format": 2}', "format 2 is unknown"),
         ('{"format": 1, "kind": "dead_end", "policy": "", "seed": -1}', "'seed'"),
-        ("[" * 100_000, "recursion"),
+        ("[" * 100_000, "nest too deeply"),
+        ('{"format":1,"kind":"dead_end","policy":"","seed":0,"proposals":["up"]}', "'proposals'"),
     ],
     ids=lambda value: value[:16],
 )

@@ -43,7 +43,7 @@ def test_damage_is_noticed(path, damage, message):
 
 
 def test_a_missing_file_is_named(tmp_path):
-    with pytest.raises(sk.InvalidInput, match="cannot read .*absent: No such file"):
+    with pytest.raises(sk.InvalidInput, match="absent: cannot read it: No such file"):
         model_kind(tmp_path / "absent")
 
 

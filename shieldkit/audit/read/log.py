@@ -17,7 +17,8 @@ import orjson
 from shieldkit.audit.encoding import FORMAT, STATUSES, Record, stamp
 from shieldkit.audit.read.sources import Source, log_files
 from shieldkit.audit.rotation import gaps
-from shieldkit.errors import AuditError, suggest
+from shieldkit.errors import AuditError, InvalidInput, suggest
+from shieldkit.files import shallow
 from shieldkit.spaces.numbers import show
 
 #: Called with the fraction of the logs' bytes that has been read.
@@ -149,6 +150,7 @@ class Log:
         if not all(type(count) is int and count >= 0 for count in record.get("decisions", ())):
             raise TypeError
         if event == "start":
+            shallow(record)
             if not all(type(c["name"]) is str for c in record["config"]["constraints"]):
                 raise TypeError
             if self._run in (None, record["run"]):
@@ -231,4 +233,6 @@ def schema() -> dict[str, Any]:
 def _problem(error: Exception) -> str:
     if isinstance(error, orjson.JSONDecodeError):
         return "not a whole JSON record"
+    if isinstance(error, InvalidInput):
+        return str(error)
     return "not an audit record: a key is missing or has the wrong type"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import gymnasium as gym
@@ -15,8 +14,6 @@ from shieldkit.shield import Shield
 from shieldkit.transitions.layout import space_from
 
 GIVE_ENV = "give the environment, as with --env"
-#: The most elements that a space is rebuilt with.
-MAX_ELEMENTS = 2**26
 _KEYS = ("observation_space", "action_space")
 
 
@@ -27,8 +24,6 @@ class LoggedSpaces(gym.Env[Any, Any]):
         if start["event"] != "start":
             raise AuditError(f"the log does not begin with its spaces; {GIVE_ENV}")
         try:
-            if max(map(_elements, map(start.get, _KEYS))) > MAX_ELEMENTS:
-                raise ValueError(f"one has more than {MAX_ELEMENTS:,} elements")
             self.observation_space = space_from(start["observation_space"])
             self.action_space = space_from(start["action_space"])
         except (*MISFITS, AssertionError) as error:
@@ -57,11 +52,6 @@ def _layout(space: Any) -> Any:
     space = mapping(space)
     sizes = [space.get(key) for key in ("type", "shape", "n", "nvec", "start")]
     return sizes, {key: _layout(part) for key, part in _parts(space).items()}
-
-
-def _elements(space: Any) -> int:
-    own: int = math.prod(map(int, mapping(space).get("shape", ())))
-    return own + sum(map(_elements, _parts(space).values()))
 
 
 def _parts(space: Any) -> dict[Any, Any]:
