@@ -52,6 +52,7 @@ class Learner(ABC, Generic[S]):
         violations: As in `Episode`, over all steps. None if no step has said either way.
         interventions: As in `Episode`, over all steps.
         restricted: As in `Episode`, over all steps.
+        random: The generator of all its random choices.
         metadata: Any JSON to be saved with the agent.
     """
 
@@ -70,7 +71,7 @@ class Learner(ABC, Generic[S]):
         self.violations: int | None = None
         self.episodes: list[episodes.Episode] = []
         self.metadata: dict[str, Any] = {}
-        self._random = np.random.default_rng(seed)
+        self.random = np.random.default_rng(seed)
         self._validator = observation_set(self.observation_space)
         self._build(device)
         if not isinstance(env, Spaces):
@@ -109,7 +110,7 @@ class Learner(ABC, Generic[S]):
         last_episode = len(self.episodes) + _limit("episodes", episodes)
         if steps == 0 or episodes == 0:
             return self
-        for _ in self._practise(int(self._random.integers(2**31))):
+        for _ in self._practise(int(self.random.integers(2**31))):
             stop = callback is not None and callback(self)
             if stop or self.steps >= last_step or len(self.episodes) >= last_episode:
                 break
@@ -121,7 +122,7 @@ class Learner(ABC, Generic[S]):
 
     def save(self, path: str | os.PathLike[str], *, checkpoint: bool = False) -> None:
         """Write the agent. A `checkpoint` adds its history and all that learning on needs."""
-        arrays = self._arrays(checkpoint)
+        arrays = self.arrays(checkpoint)
         if checkpoint:
             arrays["episodes"] = episodes.as_array(self.episodes)
         metadata = {
@@ -129,7 +130,7 @@ class Learner(ABC, Generic[S]):
             "action_space": describe_space(self.action_space),
             "settings": self.settings.model_dump(mode="json"),
             "seed": self.seed,
-            "random": self._random.bit_generator.state,
+            "random": self.random.bit_generator.state,
             "counts": {name: getattr(self, name) for name in _COUNTS},
             "metadata": self.metadata,
         }
@@ -143,13 +144,18 @@ class Learner(ABC, Generic[S]):
             saved = file.metadata
             spaces = Spaces(*(space_from(saved[name]) for name in Spaces._fields))
             agent = cls(spaces, saved["seed"], device, **saved["settings"])
-            agent._random.bit_generator.state = saved["random"]
+            agent.random.bit_generator.state = saved["random"]
             for name in _COUNTS:
                 setattr(agent, name, saved["counts"][name])
             agent.metadata = dict(saved["metadata"])
             agent.episodes = episodes.from_array(file.arrays.pop("episodes", np.empty(0)))
-            agent._restore(file.arrays)
+            agent.restore(file.arrays)
         return agent if env is None else agent.attach(env)
+
+    def copy_counts(self, other: Learner[Any]) -> None:
+        """Take over another learner's counts, and share its list of episodes."""
+        for name in (*_COUNTS, "episodes"):
+            setattr(self, name, getattr(other, name))
 
     def _checked(self, observation: Any) -> Any:
         observation = self._validator.one(observation)
@@ -177,12 +183,12 @@ class Learner(ABC, Generic[S]):
         """Reset the environment and learn for ever, yielding after each of its steps."""
 
     @abstractmethod
-    def _arrays(self, checkpoint: bool) -> dict[str, Array]:
-        """Return what was learnt."""
+    def arrays(self, checkpoint: bool) -> dict[str, Array]:
+        """Return what was learnt, as a file holds it."""
 
     @abstractmethod
-    def _restore(self, arrays: dict[str, Array]) -> None:
-        """Take back what `_arrays` returned."""
+    def restore(self, arrays: dict[str, Array]) -> None:
+        """Take back what `arrays` returned."""
 
 
 def _limit(name: str, value: Any) -> float:

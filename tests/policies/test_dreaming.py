@@ -12,9 +12,9 @@ import shieldkit as sk
 from shieldkit.cli.main import main
 from shieldkit.rollout import rollout
 from shieldkit_policies import DreamingDQN, curves, load_agent
+from shieldkit_policies.dreaming.driver import ReportingDriver
 from shieldkit_policies.dreaming.handover import Handover
 from shieldkit_policies.dreaming.mentor import Deferring
-from shieldkit_policies.dreaming.witness import Witness
 from shieldkit_policies.run_folder import RunFolder
 from tests.plugins.dvae.plants import Courier, deliver, off_the_line
 
@@ -66,7 +66,7 @@ def trained():
 def test_it_outdoes_its_expert_and_crashes_only_before_its_first_model():
     agent, crashes = trained()
     assert crashes[0] > 5 and crashes == [agent.violations] * 3
-    assert agent.steps == 5400 and agent.handover.control == 1
+    assert agent.steps == agent.dqn.steps == 5400 and agent.handover.control == 1
     pace, crashed = score(agent.guarded())
     assert crashed == 0 and pace < 0.8 * score(dawdle)[0]
 
@@ -121,9 +121,13 @@ def test_control_rises_after_clean_trials_and_halves_after_a_failure():
     ],
 )
 def test_a_fall_is_a_failure_and_a_goal_is_not(env, policy, fails):
-    witness = Witness(gym.make(env), lambda: None, lambda step, failed: None)
-    ending = next(step for step in rollout(witness, policy, 200, 0) if step.terminated)
-    assert ending.info["violation"] is fails
+    failures = []
+    driver = ReportingDriver(gym.make(env), lambda: None, lambda _, failed: failures.append(failed))
+    driver.reset(0)
+    while not (move := driver.step(np.array([policy(driver.observation)]))).ended[0]:
+        pass
+    assert move.terminated[0] and move.violations[0] == fails
+    assert failures == [False] * (len(failures) - 1) + [fails]
 
 
 @pytest.mark.parametrize(

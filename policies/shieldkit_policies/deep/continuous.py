@@ -148,7 +148,7 @@ class ContinuousQLearning(OffPolicyLearner[ContinuousSettings]):
     def _explore(self, states: States) -> Array:
         _, peaks, factors = self._quadratic(self._predict(states["features"]))
         memory = self.settings.noise_memory
-        fresh = self._random.standard_normal(peaks.shape)
+        fresh = self.random.standard_normal(peaks.shape)
         self._noise = memory * self._noise + np.sqrt(1 - memory**2) * fresh
         if self._driver.shielded:
             self._driver.advise(self._metric(factors))

@@ -25,6 +25,9 @@ class DQN(OffPolicyLearner[DQNSettings]):
     expects the shield to allow. That is imitation, and guarantees nothing.
 
     The network gives each action's advantage, the state's value, and each action's mask logit.
+
+    Attributes:
+        was_masked: Whether a shield has ever ruled an action out, so that the logits mean anything.
     """
 
     kind = "dqn"
@@ -53,7 +56,7 @@ class DQN(OffPolicyLearner[DQNSettings]):
 
     def _outputs(self) -> int:
         self._actions = listed_actions(self.action_space, type(self).__name__)
-        self._was_masked = False
+        self.was_masked = False
         return 2 * self._actions.count + 1
 
     def _q(self, outputs: Any) -> Any:
@@ -66,7 +69,7 @@ class DQN(OffPolicyLearner[DQNSettings]):
 
     def _greedy(self, outputs: Array, allowed: Array | None) -> Array:
         count = self._actions.count
-        if allowed is None and self._was_masked:
+        if allowed is None and self.was_masked:
             logits = outputs[:, count + 1 :]
             allowed = logits >= np.minimum(logits.max(axis=1, keepdims=True), 0)
         return _best(outputs[:, :count], allowed)
@@ -75,28 +78,28 @@ class DQN(OffPolicyLearner[DQNSettings]):
         masks = self._driver.masks(terminated)
         if masks is None:
             masks = np.ones((len(inputs), self._actions.count), bool)
-        elif not self._was_masked:
-            self._was_masked = not masks.all()
+        elif not self.was_masked:
+            self.was_masked = not masks.all()
         return {"mask": masks}
 
     def _restricted(self, states: States) -> Array | None:
-        return np.asarray(~states["mask"].all(axis=1)) if self._was_masked else None
+        return np.asarray(~states["mask"].all(axis=1)) if self.was_masked else None
 
     def _explore(self, states: States) -> Array:
         masks = states["mask"]
-        wandering = self._random.random(len(masks)) < self.settings.epsilon_at(self.steps)
+        wandering = self.random.random(len(masks)) < self.settings.epsilon_at(self.steps)
         wanderers = np.count_nonzero(wandering)
         if wanderers == len(masks):
-            scores = self._random.random(masks.shape)
+            scores = self.random.random(masks.shape)
         else:
             scores = self._predict(states["features"])[:, : self._actions.count]
             if wanderers:
-                scores[wandering] = self._random.random((wanderers, self._actions.count))
-        return self._actions.every[_best(scores, masks if self._was_masked else None)]
+                scores[wandering] = self.random.random((wanderers, self._actions.count))
+        return self._actions.every[_best(scores, masks if self.was_masked else None)]
 
     def _remember(self, slots: Array, executed: Array) -> Array:
         index = self._actions.index(executed) if len(slots) else slots
-        if self._was_masked:
+        if self.was_masked:
             # Where nothing was safe, the fallback is the one action whose value is learnt.
             self.replay.columns["mask"][slots, index] = True
         return index.astype(np.int64, copy=False)
@@ -111,7 +114,7 @@ class DQN(OffPolicyLearner[DQNSettings]):
             sample.discounts,
             later,
             self._predict(reached)[:, :count] if self.settings.double else later,
-            columns["mask"][sample.reached] if self._was_masked else None,
+            columns["mask"][sample.reached] if self.was_masked else None,
         )
         inputs = self._tensor(columns["features"].take(sample.slots, axis=0))
         if self.settings.action_gap:
@@ -124,7 +127,7 @@ class DQN(OffPolicyLearner[DQNSettings]):
         mix[np.arange(len(mix)), columns["action"][sample.slots]] += 1
         values = (outputs * self._tensor(mix)).sum(1)
         imitation = None
-        if self._was_masked:
+        if self.was_masked:
             masks = self._tensor(columns["mask"][sample.slots].astype(np.float32))
             logits = outputs[:, count + 1 :]
             imitation = torch.nn.functional.binary_cross_entropy_with_logits(logits, masks)
@@ -135,16 +138,16 @@ class DQN(OffPolicyLearner[DQNSettings]):
         with torch.no_grad():
             values = self._q(self.target.forward(inputs).numpy(force=True))
         columns, rows = self.replay.columns, np.arange(len(slots))
-        best = _best(values, columns["mask"][slots] if self._was_masked else None)
+        best = _best(values, columns["mask"][slots] if self.was_masked else None)
         regrets: Array = np.maximum(values[rows, best] - values[rows, columns["action"][slots]], 0)
         return regrets
 
-    def _arrays(self, checkpoint: bool) -> dict[str, Array]:
-        return super()._arrays(checkpoint) | {"was_masked": np.array(self._was_masked)}
+    def arrays(self, checkpoint: bool) -> dict[str, Array]:
+        return super().arrays(checkpoint) | {"was_masked": np.array(self.was_masked)}
 
-    def _restore(self, arrays: dict[str, Array]) -> None:
-        super()._restore(arrays)
-        self._was_masked = bool(arrays["was_masked"])
+    def restore(self, arrays: dict[str, Array]) -> None:
+        super().restore(arrays)
+        self.was_masked = bool(arrays["was_masked"])
 
 
 def td_targets(

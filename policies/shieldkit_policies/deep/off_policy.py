@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,8 +16,9 @@ from torch import Tensor
 from shieldkit import ConfigError, NotANumber
 from shieldkit.spaces.devices import torch_device
 from shieldkit.spaces.trees import Array
+from shieldkit_plugins.models.array_names import by_part, part_of
 from shieldkit_plugins.models.fitting.optimiser import Adam
-from shieldkit_policies.deep.drivers import Move, driver_for
+from shieldkit_policies.deep.drivers import Driver, Move, driver_for
 from shieldkit_policies.deep.networks import Network, seeded_weights
 from shieldkit_policies.deep.replay import Replay, Sample
 from shieldkit_policies.episodes import Episode
@@ -52,7 +54,7 @@ class OffPolicyLearner(Learner[S]):
         settings = self.settings
         progress = min(1.0, self.steps / settings.importance_steps)
         importance = settings.importance_exponent + (1 - settings.importance_exponent) * progress
-        sample = self.replay.sample(settings.batch_size, settings.n_step, self._random, importance)
+        sample = self.replay.sample(settings.batch_size, settings.n_step, self.random, importance)
         values, targets, auxiliary = self._estimates(sample)
         measure = _LOSSES[settings.loss]
         if sample.weights is None:
@@ -118,14 +120,23 @@ class OffPolicyLearner(Learner[S]):
         self._driver = driver
 
     def _practise(self, seed: int) -> Iterator[None]:
-        driver, replay, settings = self._driver, self.replay, self.settings
+        return self.follow(self._driver, self._explore, seed)
+
+    def follow(
+        self, driver: Driver, choose: Callable[[States], Array], seed: int, update: bool = True
+    ) -> Iterator[None]:
+        """Reset, and then step for ever by `choose`'s proposals, yielding after each step.
+
+        The steps are counted and stored, and with `update` the network is trained as they come.
+        """
+        self._driver, replay, settings = driver, self.replay, self.settings
         nowhere = np.zeros(driver.size, bool)
         # Each row's running length, return, violations, interventions and restricted steps.
         running = np.zeros((5, driver.size))
         states = self._states(driver.reset(seed), nowhere)
         slots = replay.add(states)
         while True:
-            move = driver.step(self._explore(states))
+            move = driver.step(choose(states))
             self._count(move, self._restricted(states), running)
             states = self._states(move.reached, move.terminated)
             before, slots = slots, replay.add(states)
@@ -147,7 +158,8 @@ class OffPolicyLearner(Learner[S]):
                 self._unpaid += np.count_nonzero(move.taken)
                 while self._unpaid >= settings.train_every:
                     self._unpaid -= settings.train_every
-                    self.update()
+                    if update:
+                        self.update()
             yield
 
     def _states(self, observations: Any, terminated: Array) -> States:
@@ -200,20 +212,17 @@ class OffPolicyLearner(Learner[S]):
     def _inputs_for(self, observation: Any) -> Array:
         return self.network.features(self._validator.lift(self._checked(observation)))
 
-    def _arrays(self, checkpoint: bool) -> dict[str, Array]:
+    def arrays(self, checkpoint: bool) -> dict[str, Array]:
         parts = {"network": _weights(self.network)}
         if checkpoint:
             parts["target"] = _weights(self.target)
             parts["optimiser"] = self.optimiser.arrays()
             parts["replay"] = self.replay.arrays()
-        arrays = {f"{part}.{name}": a for part, some in parts.items() for name, a in some.items()}
-        return arrays | {"updates": np.array(self.updates), "unpaid": np.array(self._unpaid)}
+        counts = {"updates": np.array(self.updates), "unpaid": np.array(self._unpaid)}
+        return by_part(**parts) | counts
 
-    def _restore(self, arrays: dict[str, Array]) -> None:
-        def part(name: str) -> dict[str, Array]:
-            prefix = f"{name}."
-            return {k.removeprefix(prefix): a for k, a in arrays.items() if k.startswith(prefix)}
-
+    def restore(self, arrays: dict[str, Array]) -> None:
+        part = partial(part_of, arrays)
         self.updates, self._unpaid = int(arrays["updates"]), float(arrays["unpaid"])
         pairs = (self.network, part("network")), (self.target, part("target") or part("network"))
         for network, weights in pairs:

@@ -25,23 +25,23 @@ from shieldkit import (
 from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins import DVAE, Curiosity, RiskDirected, UnseenActions
-from shieldkit_plugins.models.dvae.model import part_of
+from shieldkit_plugins.models.array_names import by_part, part_of
+from shieldkit_policies.choices import listed_actions
 from shieldkit_policies.deep.dqn import DQN
-from shieldkit_policies.deep.drivers import Move
 from shieldkit_policies.deep.off_policy import States
+from shieldkit_policies.dreaming.driver import ReportingDriver
 from shieldkit_policies.dreaming.experience import Experience
 from shieldkit_policies.dreaming.handover import Handover
 from shieldkit_policies.dreaming.mentor import Adviser, Function, Mentor
 from shieldkit_policies.dreaming.rehearsal import AWAKE, rehearse
-from shieldkit_policies.dreaming.witness import Witness
-from shieldkit_policies.learner import Spaces
-from shieldkit_policies.settings import DreamingSettings
+from shieldkit_policies.learner import Learner, Spaces
+from shieldkit_policies.settings import DQNSettings, DreamingSettings
 
 # With known limits, a first model guards the exploration after this share of `observe_steps`.
 _FIRST_LOOK = 0.2
 
 
-class DreamingDQN(DQN):
+class DreamingDQN(Learner[DreamingSettings]):
     """Watches an expert, fits a DVAE, trains in its dream, and takes over as failures allow.
 
     `learn` counts real steps, those of the expert included. Whenever they have doubled, the model
@@ -57,6 +57,7 @@ class DreamingDQN(DQN):
         audit: Where the learned shield logs.
 
     Attributes:
+        dqn: The learner that it trains, in the dream and on the real steps.
         model: The DVAE, once fitted.
         shield: The learned shield on the agent's own steps, once it has dreamt.
         handover: Its `control` is the agent's share of the steps.
@@ -64,7 +65,6 @@ class DreamingDQN(DQN):
 
     kind = "dvae"
     settings_model = DreamingSettings
-    settings: DreamingSettings
 
     def __init__(
         self,
@@ -84,14 +84,25 @@ class DreamingDQN(DQN):
         self.handover = Handover()
         self._mentor: Mentor | None = None
         self._adviser: Adviser | None = None
-        self._decision: Decision | None = None
-        self._knew: list[bool] | None = None
+        self._had_limits: list[bool] | None = None
         self._dreamt = False
         super().__init__(env, seed, device, **settings)
         self._experience = Experience(self.observation_space, self.action_space, log)
         self._experience.require_room(self.settings.observe_steps)
         if not isinstance(env, Spaces):
             self.consult(expert, cost=cost, backup=backup, audit=audit)
+
+    def __call__(self, observation: Any, mask: Any = None) -> Any:
+        """Return the best action within `mask`, which by default is the predicted one."""
+        return self._trained()(observation, mask)
+
+    def act(self, observations: Any) -> Array:
+        """Return the greedy actions for a batch of observations."""
+        return self._trained().act(observations)
+
+    def values(self, observations: Any) -> Array:
+        """Return Q for a batch, [B, actions]. A blocked action's value means nothing."""
+        return self._trained().values(observations)
 
     def consult(
         self,
@@ -103,11 +114,13 @@ class DreamingDQN(DQN):
     ) -> Self:
         """Give a loaded agent its functions again. They are code, so no file holds them."""
         mentor = Mentor(expert, cost, backup, audit)
-        for name, had, has in zip(("cost", "backup"), self._knew or (), mentor.knows, strict=False):
+        for name, had, has in zip(
+            ("cost", "backup"), self._had_limits or (), mentor.knows, strict=False
+        ):
             if had and not has:
                 raise ConfigError(f"this agent was shielded with {name}=; give it again")
-        self._mentor, self._knew = mentor, mentor.knows
-        self._raise_shield()
+        self._mentor, self._had_limits = mentor, mentor.knows
+        self._build_shield()
         return self
 
     def guarded(self, unproven: bool = False) -> Guard:
@@ -123,7 +136,7 @@ class DreamingDQN(DQN):
             )
         adviser = Adviser(mentor, model, self.settings)
         shield = mentor.shield(model, self.settings, adviser)
-        return shield.guard(_Pilot(self._practised, adviser, mentor.reset))
+        return shield.guard(_Pilot(self._own_choice, adviser, mentor.reset))
 
     def _require_dream(self) -> DVAE:
         if self.model is None or not self._dreamt:
@@ -133,33 +146,35 @@ class DreamingDQN(DQN):
             )
         return self.model
 
-    def _predict(self, inputs: Array) -> Array:
+    def _trained(self) -> DQN:
         self._require_dream()
-        return super()._predict(inputs)
-
-    def update(self) -> None:
-        if self._dreamt:  # until then, nothing says how to scale the inputs or mask the targets
-            super().update()
+        return self.dqn
 
     def _build(self, device: Any) -> None:
-        super()._build(device)
+        self._actions = listed_actions(self.action_space, type(self).__name__)
+        settings = self.settings.model_dump(include=set(DQNSettings.model_fields))
+        spaces = Spaces(self.observation_space, self.action_space)
+        self.dqn = DQN(spaces, self.seed, device, **settings)
+        self.dqn.random = self.random  # a file holds the state of one generator
         self._scale_inputs()
 
     def _connect(self, env: Any) -> None:
         if not isinstance(env, gym.Env):
             raise ConfigError("DreamingDQN watches one real environment; leave num_envs at 1")
-        self._witness = Witness(env, self._on_reset, self._on_step)
-        super()._connect(self._witness)
+        self._driver = ReportingDriver(env, self._on_reset, self._on_step)
+        self._driver.learned = self.shield
 
     def _practise(self, seed: int) -> Iterator[None]:
         if self._adviser is None:
-            self._raise_shield()  # raises again, if the user's functions failed it before
+            self._build_shield()  # raises again, if the user's functions failed it before
         while True:
             if self._due(between_episodes=True):
                 self._fit()
-            for _ in super()._practise(seed):
+            # Until it has dreamt, nothing says how to scale the inputs or mask the targets.
+            for _ in self.dqn.follow(self._driver, self._choose, seed, update=self._dreamt):
+                self.copy_counts(self.dqn)
                 if due := self._due(bool(self.episodes) and self.episodes[-1].step == self.steps):
-                    seed = int(self._random.integers(2**31))
+                    seed = int(self.random.integers(2**31))
                     if not self._dreamt:  # at once, in case this is the last step asked for
                         self._fit()
                 yield
@@ -178,9 +193,9 @@ class DreamingDQN(DQN):
 
     def _fit(self) -> None:
         settings, log = self.settings, self._experience.take()
-        seed = int(self._random.integers(2**31))
+        seed = int(self.random.integers(2**31))
         try:
-            self.model = DVAE.fit(log, seed, self.device, **settings.model.model_dump())
+            self.model = DVAE.fit(log, seed, self.dqn.device, **settings.model.model_dump())
         except InvalidInput as error:
             if not self._dreamt and len(log) >= settings.observe_steps:
                 raise
@@ -190,10 +205,10 @@ class DreamingDQN(DQN):
             if not self._dreamt:
                 self._scale_inputs()
             mentor = self._consulted()
-            rehearse(self, settings, self.model, log, mentor.backup and mentor.cost, seed)
-            self._dreamt = self._was_masked = True
+            rehearse(self.dqn, settings, self.model, log, mentor.backup and mentor.cost, seed)
+            self._dreamt = True
             self.handover.begin()
-        self._raise_shield()
+        self._build_shield()
 
     def _scale_inputs(self) -> None:
         """Standardise a vector observation, and mute what neither rewards nor the expert heed."""
@@ -202,20 +217,22 @@ class DreamingDQN(DQN):
             shift, gain = np.zeros(space.shape), np.ones(space.shape)
             if (model := self.model) is not None:
                 shift, gain = model.coding.mean, model.coding.factor * model.relevance
-            for network in (self.network, self.target):
+            for network in (self.dqn.network, self.dqn.target):
                 network.rescale(shift, gain)
 
-    def _raise_shield(self) -> None:
+    def _build_shield(self) -> None:
         mentor, model, settings = self._consulted(), self.model, self.settings
         if model is None:
             return
         self._adviser = Adviser(mentor, model, settings)
         if not self._dreamt:
             return
-        self.optimiser.learning_rate = AWAKE * settings.learning_rate
+        self.dqn.optimiser.learning_rate = AWAKE * settings.learning_rate
         if self.shield is not None:
             self.shield.close()
         self.shield = mentor.shield(model, settings, self._adviser)
+        if self.env is not None:
+            self._driver.learned = self.shield
         self._habits = UnseenActions(model, settings.share)
         self._scorers = (
             RiskDirected(model, settings.preset, self.values),
@@ -227,36 +244,26 @@ class DreamingDQN(DQN):
             raise ConfigError("a file holds no code; call consult(expert, ...) on this agent first")
         return self._mentor
 
-    def _states(self, observations: Any, terminated: Array) -> States:
-        states = super()._states(observations, terminated)
-        if self.shield is not None and not terminated[0]:
-            states["mask"] = states["mask"] & self.shield.mask(self._witness.observation).ravel()
-        return states
-
-    def _explore(self, states: States) -> Array:
-        observation, allowed = self._witness.observation, states["mask"][0]
-        adviser, self._decision = self._adviser, None
+    def _choose(self, states: States) -> Array:
+        """Return the real step's proposal: the expert's, a random one, or the agent's own."""
+        driver, adviser = self._driver, self._adviser
+        observation, allowed = driver.observation, states["mask"][0]
         advice = (self._consulted().advice if adviser is None else adviser.ask)(observation)
         action = self._actions.parse_one(advice, "the expert's action")
         if self.shield is None or adviser is None:
-            if self._random.random() < self.settings.explore:
+            if self.random.random() < self.settings.explore:
                 if adviser is not None:
                     allowed = allowed & adviser.limits.mask(observation).ravel()
                 if allowed.any():
-                    action = self._actions.listed[self._random.choice(np.flatnonzero(allowed))]
-        elif self._random.random() < self.handover.control:
-            self._decision = self._drive(self.shield, observation, allowed)
-            action = self._decision.action
+                    action = self._actions.listed[self.random.choice(np.flatnonzero(allowed))]
+        elif self.random.random() < self.handover.control:
+            driver.decision = self._drive(self.shield, observation, allowed)
+            action = driver.decision.action
         elif not allowed[self._actions.index_one(action)]:
             action = adviser.checked(observation)
         return np.array([action])
 
-    def _count(self, move: Move, restricted: Array | None, running: Array) -> None:
-        if self._decision is not None and self._decision.status:
-            move = move._replace(replaced=np.ones(1, bool))
-        super()._count(move, restricted, running)
-
-    def _practised(self, observation: Any) -> Any:
+    def _own_choice(self, observation: Any) -> Any:
         """Return the best action that the dream allowed. The others' values are untrained."""
         return self(observation, self._habits.cost_all(self._validator.lift(observation))[0] <= 0)
 
@@ -267,11 +274,11 @@ class DreamingDQN(DQN):
         leave the agent waiting for ever in front of something that is waiting for it.
         """
         actions, index = self._actions, np.flatnonzero(allowed)
-        proposal = self._practised(observation)
+        proposal = self._own_choice(observation)
         utility, wanted = np.where(allowed, 0.0, -np.inf), actions.index_one(proposal)
         if len(index) > 1:
-            wanders = not allowed[wanted] or self._random.random() < self.settings.epsilon
-            chosen = self._random.choice(index) if wanders else wanted
+            wanders = not allowed[wanted] or self.random.random() < self.settings.epsilon
+            chosen = self.random.choice(index) if wanders else wanted
             batch = trees.take(self._validator.lift(observation), np.zeros_like(index))
             risks = sum(scorer.score(batch, actions.every[index], {}) for scorer in self._scorers)
             utility[index] = (1 - self._scorers[0].preset.aversion) * (index == chosen) - risks
@@ -281,42 +288,37 @@ class DreamingDQN(DQN):
 
     def _on_reset(self) -> None:
         self._consulted().reset()
-        if self.shield is not None:
-            self.shield.reset()
 
     def _on_step(self, step: Step, failed: bool) -> None:
         self._experience.add(step)
         if self.shield is not None:
             settings = self.settings
             self.handover.count(failed, settings.trial_steps, settings.max_failure_rate)
-            # The environment's own shield may have replaced the action, and that is no drift.
-            if self._decision is not None and np.array_equal(self._decision.action, step.action):
-                done = step.terminated or step.truncated
-                self.shield.observe(step.next_observation, step.reward, done)
 
-    def _arrays(self, checkpoint: bool) -> dict[str, Array]:
-        arrays, facts = super()._arrays(checkpoint), None
+    def arrays(self, checkpoint: bool) -> dict[str, Array]:
+        arrays, facts = self.dqn.arrays(checkpoint), None
         parts = {"log": self._experience.arrays(checkpoint)}
         if self.model is not None:
             parts["model"], facts = self.model.contents()
         progress = {
             "model": facts,
             "dreamt": self._dreamt,
-            "knew": self._knew,
+            "knew": self._had_limits,
             "handover": astuple(self.handover),
         }
         arrays["dreaming"] = np.frombuffer(json.dumps(progress).encode(), np.uint8)
-        return arrays | {f"{p}.{name}": a for p, some in parts.items() for name, a in some.items()}
+        return arrays | by_part(**parts)
 
-    def _restore(self, arrays: dict[str, Array]) -> None:
-        super()._restore(arrays)
+    def restore(self, arrays: dict[str, Array]) -> None:
+        self.dqn.restore(arrays)
+        self.dqn.copy_counts(self)
         progress = json.loads(arrays["dreaming"].tobytes())
-        self._dreamt, self._knew = progress["dreamt"], progress["knew"]
+        self._dreamt, self._had_limits = progress["dreamt"], progress["knew"]
         self.handover = Handover(*progress["handover"])
         self._experience.restore(part_of(arrays, "log"))
         if progress["model"] is not None:
             self.model = DVAE.from_contents(
-                part_of(arrays, "model"), progress["model"], self.device
+                part_of(arrays, "model"), progress["model"], self.dqn.device
             )
 
 

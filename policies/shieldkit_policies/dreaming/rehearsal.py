@@ -11,7 +11,7 @@ from shieldkit import Shield, Transitions, wrap
 from shieldkit.spaces import DiscreteActions, trees
 from shieldkit_plugins import DVAE, Dream, UnseenActions
 from shieldkit_policies.deep.dqn import DQN
-from shieldkit_policies.settings import DQNSettings, DreamingSettings
+from shieldkit_policies.settings import DreamingSettings
 
 #: The learning rate falls to this share by the end of a dream, so that real steps are taken by a
 #: settled policy.
@@ -39,11 +39,10 @@ def rehearse(
         starts=log,
     )
     env = wrap(dream, [UnseenActions(model, settings.share)])
-    own = settings.model_dump(include=set(DQNSettings.model_fields))
-    own |= {"epsilon": 0.1, "epsilon_steps": settings.dream_steps // 2}
+    own = agent.settings.model_dump() | {"epsilon": 0.1, "epsilon_steps": settings.dream_steps // 2}
     dreamer = DQN(env, seed, agent.device, **own)
     _replay(dreamer, log, env.shield)
-    agent.replay = dreamer.replay
+    agent.replay, agent.was_masked = dreamer.replay, True
     dreamer.share_network(agent)
 
     def cool(_: DQN) -> None:

@@ -114,19 +114,19 @@ class SafeQLearning(QLearning):
         if self._refitter is not None:
             self._refitter.begin()
 
-    def _witness(self, action: Any, reward: float, ends: tuple[Any, Any], violated: Any) -> None:
+    def _after_step(self, action: Any, reward: float, ends: tuple[Any, Any], violated: Any) -> None:
         if self._refitter is not None:
             self._refitter.add(action, reward, *ends)
             if violated or not self.steps % self.settings.refit_every:
                 self._refitter.refit()
 
-    def _arrays(self, checkpoint: bool) -> dict[str, Array]:
+    def arrays(self, checkpoint: bool) -> dict[str, Array]:
         log = self.log if checkpoint else None
         logged = log_arrays(log) if log is not None else self._saved_log if checkpoint else {}
-        return super()._arrays(checkpoint) | logged
+        return super().arrays(checkpoint) | logged
 
-    def _restore(self, arrays: dict[str, Array]) -> None:
-        super()._restore(arrays)
+    def restore(self, arrays: dict[str, Array]) -> None:
+        super().restore(arrays)
         self._saved_log = {name: a for name, a in arrays.items() if name.startswith("log.")}
 
 

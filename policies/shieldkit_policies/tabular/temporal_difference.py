@@ -55,7 +55,7 @@ class TabularLearner(Learner[S]):
     def _begin(self) -> None:
         """Note that an episode starts."""
 
-    def _witness(self, action: Any, reward: float, ends: tuple[Any, Any], violated: Any) -> None:
+    def _after_step(self, action: Any, reward: float, ends: tuple[Any, Any], violated: Any) -> None:
         """Note what a step did, before the shield is asked about the state reached."""
 
     def _build(self, device: Any) -> None:
@@ -101,7 +101,7 @@ class TabularLearner(Learner[S]):
                 raise NotANumber(f"the environment paid {reward} at step {self.steps:,}")
             total += reward
             row.visits[action] += 1
-            self._witness(executed, reward, (terminated, truncated), violated)
+            self._after_step(executed, reward, (terminated, truncated), violated)
             # A truncated episode would have gone on, so its last state keeps its value.
             reached = None if terminated else self._visit(observation)
             choice = self._update(row, action, reward, reached)
@@ -126,14 +126,14 @@ class TabularLearner(Learner[S]):
         return row
 
     def _choose(self, row: Row) -> int:
-        options, values, draw = row.options, row.values, self._random.random
+        options, values, draw = row.options, row.values, self.random.random
         if draw() >= self.settings.epsilon_at(self.steps):
             best = max([values[action] for action in options])
             options = [action for action in options if values[action] == best]
         return options[0] if len(options) == 1 else options[int(draw() * len(options))]
 
-    def _arrays(self, checkpoint: bool) -> dict[str, Array]:
+    def arrays(self, checkpoint: bool) -> dict[str, Array]:
         return self._table.arrays()
 
-    def _restore(self, arrays: dict[str, Array]) -> None:
+    def restore(self, arrays: dict[str, Array]) -> None:
         self._table.restore(arrays)

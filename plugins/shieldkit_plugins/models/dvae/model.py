@@ -18,6 +18,7 @@ from shieldkit.model_files import load_model, reading, save_model
 from shieldkit.spaces.devices import has_float64, torch_device
 from shieldkit.spaces.trees import Array
 from shieldkit.transitions.layout import space_from
+from shieldkit_plugins.models.array_names import by_part, part_of
 from shieldkit_plugins.models.dvae import margins
 from shieldkit_plugins.models.dvae.coding import Coding
 from shieldkit_plugins.models.dvae.dynamics import Dynamics, Forecast
@@ -190,7 +191,7 @@ class DVAE:
 
     def contents(self) -> tuple[dict[str, Array], dict[str, Any]]:
         """Return the arrays and the JSON that a file holds."""
-        arrays = {f"weights.{name}": weight for name, weight in self.dynamics.weights.items()}
+        arrays = by_part(weights=self.dynamics.weights)
         metadata = {
             "settings": self.settings.model_dump(),
             "reward_unit": self.reward_unit,
@@ -314,11 +315,6 @@ class DVAE:
     def _surprise(self, errors: Array) -> Array:
         surprise: Array = 0.5 * np.square(errors / self._usual_error).mean(axis=1)
         return surprise
-
-
-def part_of(arrays: dict[str, Array], name: str) -> dict[str, Array]:
-    prefix = f"{name}."
-    return {key.removeprefix(prefix): a for key, a in arrays.items() if key.startswith(prefix)}
 
 
 def _dynamics(

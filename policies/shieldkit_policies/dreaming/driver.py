@@ -1,0 +1,81 @@
+"""The real environment, as the agent's DQN steps it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from shieldkit import Decision, Shield, Step
+from shieldkit.spaces import trees
+from shieldkit.spaces.trees import Array
+from shieldkit_policies.deep.drivers import Move, SingleDriver
+
+_STEPS_FORGONE = 100
+
+
+class ReportingDriver(SingleDriver):
+    """Reports each reset and each step, and keeps the learned shield in step with them.
+
+    If nobody else counts violations, an ending is one if it pays no more than going on at the usual
+    reward would have. So a fallen pole and a crash are failures, and reaching a goal is not.
+
+    Args:
+        on_step: Is given the step, and whether it was a failure.
+
+    Attributes:
+        observation: The latest one.
+        learned: The learned shield, once there is one. Its mask narrows the environment's own.
+        decision: What that shield decided for the coming step, if it was asked.
+    """
+
+    def __init__(
+        self,
+        env: gym.Env[Any, Any],
+        on_reset: Callable[[], None],
+        on_step: Callable[[Step, bool], None],
+    ) -> None:
+        super().__init__(env)
+        self._on_reset, self._on_step = on_reset, on_step
+        self.observation: Any = None
+        self.learned: Shield | None = None
+        self.decision: Decision | None = None
+        self._paid, self._steps = 0.0, 0
+
+    def reset(self, seed: int | None) -> Any:
+        observations = super().reset(seed)
+        self.observation = trees.copy(trees.row(observations, 0))
+        self._on_reset()
+        if self.learned is not None:
+            self.learned.reset()
+        return observations
+
+    def step(self, actions: Array) -> Move:
+        decision, self.decision = self.decision, None
+        move = super().step(actions)
+        reward, terminated, ended = move.rewards.item(), move.terminated.item(), move.ended.item()
+        if not terminated:
+            self._paid, self._steps = self._paid + reward, self._steps + 1
+        violations = move.violations
+        if violations is None:
+            going_on = _STEPS_FORGONE * self._paid / max(self._steps, 1)
+            violations = move.terminated & (reward <= going_on)
+        before, executed = self.observation, trees.copy(trees.row(move.executed, 0))
+        self.observation = after = trees.copy(trees.row(move.reached, 0))
+        step = Step(before, executed, after, reward, terminated, ended and not terminated, {})
+        self._on_step(step, violations.item())
+        if decision is None or self.learned is None:
+            return move._replace(violations=violations)
+        # The environment's own shield may have replaced the action, and that is no drift.
+        if np.array_equal(decision.action, executed):
+            self.learned.observe(after, reward, ended)
+        return move._replace(violations=violations, replaced=move.replaced | bool(decision.status))
+
+    def masks(self, terminated: Array) -> Array | None:
+        masks = super().masks(terminated)
+        if self.learned is None or terminated[0]:
+            return masks
+        learned: Array = self.learned.mask(self.observation).reshape(1, -1)
+        return learned if masks is None else masks & learned
