@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from shieldkit import Constraint, Outcome
+from shieldkit.option_checks import OptionChecks
 from shieldkit.spaces import observation_set
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.dvae.model import DVAE
@@ -38,8 +39,10 @@ class Uncertainty(UsesModel, Constraint):
         self, model: DVAE, false_alarm_rate: float = 0.01, name: str = "uncertainty"
     ) -> None:
         super().__init__(model, name)
-        self.false_alarm_rate = false_alarm_rate
-        self.threshold = model.threshold(false_alarm_rate)
+        self.false_alarm_rate = OptionChecks("constraint", name).number(
+            "false_alarm_rate", false_alarm_rate, "between 0 and 1", lambda x: 0 < x < 1
+        )
+        self.threshold = model.threshold(self.false_alarm_rate)
         self.cautious_threshold = min(self.threshold, conformal_bound(model.held_out_doubts, 0.5))
         coding, held = model.coding, model.held_out.states
         low, high = np.minimum(coding.least, held.min(0)), np.maximum(coding.most, held.max(0))
