@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from shieldkit.config.options import Config, ConfigPath, Function
     from shieldkit.config.shield_config import ShieldConfig, load_config
     from shieldkit.transitions import Transitions
-    from shieldkit.transitions.recording import record
+    from shieldkit.transitions.recorder import record
 
 # Loaded on first use, so that importing the package stays quick.
 _LAZY = {
@@ -44,7 +44,7 @@ _LAZY = {
     "check": "checking",
     "checking": "checking",
     "load_config": "config.shield_config",
-    "record": "transitions.recording",
+    "record": "transitions.recorder",
     "testing": "testing",
 }
 

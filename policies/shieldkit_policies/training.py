@@ -13,12 +13,12 @@ import numpy as np
 from shieldkit import wrap
 from shieldkit.audit.encoding import plain
 from shieldkit.config.hookspecs import resolved
-from shieldkit.envs.making import make_env
+from shieldkit.envs.factory import make_env
 from shieldkit.rollout import instantiated
 from shieldkit_policies.catalogue import LEARNERS
 from shieldkit_policies.learner import Learner
 from shieldkit_policies.run_folder import RunFolder, folders_in
-from shieldkit_policies.shielding import find_shield
+from shieldkit_policies.shield_lookup import find_shield
 from shieldkit_policies.training_config import TrainingConfig
 
 #: The longest time between checkpoints, unless the config counts steps.

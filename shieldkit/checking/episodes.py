@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 
 from shieldkit.decision import Decision
-from shieldkit.envs.making import make_env
+from shieldkit.envs.factory import make_env
 from shieldkit.errors import (
     ConfigError,
     InvalidInput,

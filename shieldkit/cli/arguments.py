@@ -12,7 +12,7 @@ import typer
 
 from shieldkit.config import registry
 from shieldkit.config.imports import import_callable
-from shieldkit.envs import making
+from shieldkit.envs import factory
 from shieldkit.errors import ConfigError, ShieldError
 from shieldkit.files import reading
 from shieldkit.rollout import instantiated, random_policy
@@ -30,7 +30,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def make_env(env_id: str, arguments: list[str] | None) -> gym.Env[Any, Any]:
     """Make an environment from `--env` and `--env-arg`."""
-    env: gym.Env[Any, Any] = making.make_env(env_id, keywords(arguments, "--env-arg"))
+    env: gym.Env[Any, Any] = factory.make_env(env_id, keywords(arguments, "--env-arg"))
     return env
 
 

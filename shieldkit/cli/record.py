@@ -10,7 +10,7 @@ import typer
 
 from shieldkit.cli.arguments import AsJson, EnvArguments, EnvId, Policy, Seed, load_policy, make_env
 from shieldkit.cli.output import print_json, print_table, progress
-from shieldkit.transitions.recording import record as record_steps
+from shieldkit.transitions.recorder import record as record_steps
 from shieldkit.wrappers import wrap
 
 

@@ -10,7 +10,7 @@ import gymnasium as gym
 import pytest
 
 from shieldkit.cli.main import main
-from shieldkit.envs.making import make_env
+from shieldkit.envs.factory import make_env
 from tests.worlds import CLIFF_TOML, records
 
 RUN = ["run", "shield.toml", "--env", "CliffWalking-v1", "--steps", "500"]

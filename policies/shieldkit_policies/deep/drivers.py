@@ -13,7 +13,7 @@ from shieldkit.spaces import observation_set, trees
 from shieldkit.spaces.trees import Array
 from shieldkit.wrappers.autoreset import autoreset_mode, before_reset
 from shieldkit_policies.episodes import violation_in
-from shieldkit_policies.shielding import find_shield, shields_inside
+from shieldkit_policies.shield_lookup import find_shield, shields_inside
 
 
 class Move(NamedTuple):

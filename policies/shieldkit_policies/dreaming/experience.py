@@ -13,7 +13,7 @@ from shieldkit.spaces.layout import from_numbered, numbered
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit.transitions.log import FIELDS
-from shieldkit.transitions.recording import transitions_of
+from shieldkit.transitions.recorder import transitions_of
 from shieldkit_plugins.models.dvae.coding import state_size
 from shieldkit_plugins.models.dvae.settings import MAX_NUMBERS
 

@@ -16,8 +16,8 @@ from shieldkit.spaces.trees import Array
 from shieldkit_policies.catalogue import LEARNERS
 from shieldkit_policies.learner import Spaces
 from shieldkit_policies.settings import SafeQSettings, TabularSettings
-from shieldkit_policies.shielding import find_shield
-from shieldkit_policies.tabular.refitting import Refitter, log_arrays, log_from
+from shieldkit_policies.shield_lookup import find_shield
+from shieldkit_policies.tabular.refitter import Refitter, log_arrays, log_from
 from shieldkit_policies.tabular.table import Row
 from shieldkit_policies.tabular.temporal_difference import TabularLearner
 

@@ -17,7 +17,7 @@ from shieldkit_policies.choices import allowed_by, listed_actions
 from shieldkit_policies.episodes import Episode, violation_in
 from shieldkit_policies.learner import Learner
 from shieldkit_policies.settings import TabularSettings
-from shieldkit_policies.shielding import find_shield
+from shieldkit_policies.shield_lookup import find_shield
 from shieldkit_policies.tabular.table import Row, Table
 
 S = TypeVar("S", bound=TabularSettings)

@@ -14,7 +14,7 @@ from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.warehouse.claims import Workspace
 from shieldkit_plugins.warehouse.referee import Referee
-from shieldkit_policies.warehouse_expert.planning import Board, plan
+from shieldkit_policies.warehouse_expert.planner import Board, plan
 from shieldkit_policies.warehouse_expert.routes import Routes
 
 

@@ -16,8 +16,8 @@ from shieldkit.spaces import BoxActions, trees
 from shieldkit.spaces.layout import from_leaves
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.models.dvae.chance import Chance
 from shieldkit_plugins.models.dvae.dynamics import History
+from shieldkit_plugins.models.dvae.error_sampler import ErrorSampler
 from shieldkit_plugins.models.dvae.margins import asked_columns
 from shieldkit_plugins.models.dvae.model import DVAE
 from shieldkit_plugins.models.dvae.plugin import fitted
@@ -29,7 +29,7 @@ MAX_ENVS, MAX_HORIZON = 2**20, 10**6
 _STEPS_ESCAPED = 100
 _TRIAL_DREAMS, _TRIAL_STEPS = 128, 40
 # However dreams drift, this many times the threshold for real steps is unsure.
-_LOST = 5.0
+_ALWAYS_UNSURE = 5.0
 
 
 class Dream(VectorEnv[Any, Any, Any]):
@@ -79,7 +79,7 @@ class Dream(VectorEnv[Any, Any, Any]):
         self.observation_space = batch_space(coding.observation_space, num_envs)
         self.action_space = batch_space(coding.action_space, num_envs)
         self._cost, self._reward = cost, reward
-        self._starts, self._chance = self._safe_starts(starts), Chance(model)
+        self._starts, self._errors = self._safe_starts(starts), ErrorSampler(model)
         self._threshold = 1e300 if false_alarm_rate is None else self._calibrated(false_alarm_rate)
         self.penalty = self._default_penalty() if penalty is None else penalty
         if not isinstance(self.penalty, int | float) or not 0 <= self.penalty < np.inf:
@@ -131,7 +131,7 @@ class Dream(VectorEnv[Any, Any, Any]):
         with np.errstate(all="ignore"):
             forecast = model.dynamics.forecast(states, controls, history)
             rewards, termination, _ = model.outcomes(states, controls)
-            after = (forecast.states + self._chance.draw(states, rewards, random)).clip(
+            after = (forecast.states + self._errors.draw(states, rewards, random)).clip(
                 *coding.bounds
             )
             after = coding.states(coding.observations(after))
@@ -153,9 +153,11 @@ class Dream(VectorEnv[Any, Any, Any]):
             controls = model.coding.controls(actions, len(states))
             after, doubts, _, termination = self._advance(states, controls, history, random)
             seen.append(doubts[alive])
-            alive &= (termination <= 0.5) & (doubts <= _LOST * real)
+            alive &= (termination <= 0.5) & (doubts <= _ALWAYS_UNSURE * real)
             states = np.where(alive[:, None], self._inside(after), states)
-        return max(real, min(float(np.nanquantile(np.concatenate(seen), 1 - rate)), _LOST * real))
+        return max(
+            real, min(float(np.nanquantile(np.concatenate(seen), 1 - rate)), _ALWAYS_UNSURE * real)
+        )
 
     def _restart(self, rows: Array) -> None:
         picked = self.np_random.integers(len(self._starts), size=np.count_nonzero(rows))

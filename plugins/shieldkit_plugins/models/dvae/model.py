@@ -98,7 +98,7 @@ class DVAE:
         """Fit a model to a log whose actions vary. `settings` are those of `DVAESettings`."""
         options = validate(DVAESettings, settings, Path.cwd(), "DVAE.fit: ")
         require_fittable(log, seed)
-        from shieldkit_plugins.models.dvae.training import Training  # loads torch
+        from shieldkit_plugins.models.dvae.trainer import Trainer  # loads torch
         from shieldkit_plugins.models.fitting.optimiser import one_thread
 
         place = torch_device(device)
@@ -110,12 +110,12 @@ class DVAE:
         known = log.rewards[np.isfinite(log.rewards)]
         unit = (float(known.mean()), float(known.std())) if len(known) else None
 
-        training = Training(coding, shape, options, (train, validation), int(seed), place)
+        trainer = Trainer(coding, shape, options, (train, validation), int(seed), place)
         with one_thread(len(coding.mean) <= _SMALL_STATE):
-            training.run(unit or (0.0, 0.0), progress)
-        dynamics = _dynamics(coding, training.weights(), options, place)
+            trainer.run(unit or (0.0, 0.0), progress)
+        dynamics = _dynamics(coding, trainer.weights(), options, place)
         errors = dream_errors(dynamics, options.history, train, held)
-        report = Report(len(log), len(held), errors, None, (0, 0), tuple(training.curve))
+        report = Report(len(log), len(held), errors, None, (0, 0), tuple(trainer.curve))
         model = cls(dynamics, options, held, unit, report)
 
         rewards, termination, _ = model.outcomes(held.states, held.controls)

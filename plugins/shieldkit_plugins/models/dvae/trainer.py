@@ -30,7 +30,7 @@ _JUMP = 0.1
 _SCALE_WINDOWS = 4096
 
 
-class Training:
+class Trainer:
     """One fit. `run` trains, and `weights` then gives the best that validation saw.
 
     Attributes:

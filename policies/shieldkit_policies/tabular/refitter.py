@@ -9,7 +9,7 @@ from shieldkit import ConfigError, InvalidInput, ShieldWarning, Transitions
 from shieldkit.spaces.layout import from_leaves, numbered
 from shieldkit.spaces.trees import Array
 from shieldkit.transitions.layout import stack
-from shieldkit_policies.shielding import Shielded
+from shieldkit_policies.shield_lookup import Shielded
 
 _FIELDS = ("observations", "actions", "next_observations", "rewards", "terminated", "truncated")
 

@@ -16,7 +16,7 @@ _CANDIDATES = 256
 _REWARD_WEIGHT = 20.0
 
 
-class Chance:
+class ErrorSampler:
     def __init__(self, model: DVAE) -> None:
         held, self._model = model.held_out, model
         self._errors = model.held_out_errors[held.regular]
