@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING
 from shieldkit import envs
 from shieldkit.audit.options import Audit
 from shieldkit.config.hookspecs import Factory, hookimpl
-from shieldkit.constraint import Constraint, Context, LinearConstraint, Linearization, Outcome
+from shieldkit.constraint import (
+    Constraint,
+    Context,
+    LinearConstraint,
+    Linearization,
+    Outcome,
+    RowConstraint,
+)
+from shieldkit.correction.problem import Problem, SingleProblem
 from shieldkit.correction.projector import Projection, Projector, RiskScorer
 from shieldkit.decision import Decision, Decisions, Reason, Status
 from shieldkit.errors import (
@@ -18,10 +26,10 @@ from shieldkit.errors import (
     ShieldError,
     ShieldWarning,
     UnsafeSetup,
+    WrongModel,
 )
 from shieldkit.guard import Guard
 from shieldkit.lazy import lazy_names
-from shieldkit.pipeline.problem import Problem, SingleProblem
 from shieldkit.rules.functions import allow, limit
 from shieldkit.shield import Shield
 from shieldkit.stats import Stats
@@ -73,6 +81,7 @@ __all__ = [
     "Projector",
     "Reason",
     "RiskScorer",
+    "RowConstraint",
     "Shield",
     "ShieldConfig",
     "ShieldError",
@@ -85,6 +94,7 @@ __all__ = [
     "Transitions",
     "UnsafeSetup",
     "VectorShieldWrapper",
+    "WrongModel",
     "allow",
     "check",
     "envs",

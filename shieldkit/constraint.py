@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shieldkit.spaces import Actions, Observations
+from shieldkit.errors import suggest
+from shieldkit.spaces import Actions, Observations, tensors, trees
+from shieldkit.spaces.numbers import returned_numbers, stacked
 from shieldkit.spaces.trees import Array
 
 if TYPE_CHECKING:
     import gymnasium as gym
 
     from shieldkit.correction.projector import Projector
+
+_UNSET: Any = object()
 
 
 @dataclass(frozen=True)
@@ -52,21 +58,74 @@ class Linearization(NamedTuple):
 
 @dataclass(slots=True)
 class Outcome:
-    """What followed a decision: batches in `observe`, single values in `observe_one`.
-
-    `reward` is NaN where it is not known, as under `Shield.guard`.
-    """
+    """What followed a batch of decisions. `reward` is NaN where it is not known, as under a guard."""
 
     observation: Any
     action: Any
     next_observation: Any
     reward: Any
     done: Any
-    reports: list[tuple[int, str]] = field(default_factory=list)
+    reports: list[tuple[int, str, bool]] = field(default_factory=list)
+
+    def rows(self) -> list[tuple[Any, Any, Any, float, bool]]:
+        """Return the five fields of each row, as single values."""
+        columns = map(trees.rows, (self.observation, self.action, self.next_observation))
+        return list(zip(*columns, self.reward.tolist(), self.done.tolist(), strict=True))
 
     def report(self, message: str, row: int = 0, *, covered: bool = False) -> None:
-        """Say that this row contradicts the constraint's model. The shield counts and logs it."""
-        self.reports.append((row, message))
+        """Say that this row contradicts the constraint's model. The shield counts and logs it.
+
+        The constraint then verifies nothing in that environment until it is reset. With `covered`,
+        it says that it has allowed for the error, and so it goes on.
+        """
+        self.reports.append((range(len(self.done))[row], str(message), bool(covered)))
+
+
+class SingleOutcome(Outcome):
+    """An outcome of one row, whose arrays are only made if they are read."""
+
+    __slots__ = ("_row", "_spaces")
+
+    def __init__(self, spaces: Context, row: tuple[Any, Any, Any, float, bool]) -> None:
+        self._spaces, self._row, self.reports = spaces, row, []
+
+    def rows(self) -> list[tuple[Any, Any, Any, float, bool]]:
+        before, action, after, reward, done = self._row
+        return [(trees.copy(before), trees.copy(action), trees.copy(after), reward, done)]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Outcome.__slots__:
+            raise AttributeError(f"an Outcome has no {name!r}; {suggest(name, Outcome.__slots__)}")
+        ((before, action, after, reward, done),) = self.rows()
+        self.observation, self.next_observation = map(
+            self._spaces.observations.lift, (before, after)
+        )
+        self.action, self.reward, self.done = (
+            np.array([action]),
+            np.array([reward]),
+            np.array([done]),
+        )
+        return getattr(self, name)
+
+
+@dataclass(slots=True)
+class Call:
+    """The state that a shield lends to a constraint while it calls it."""
+
+    owner: Constraint
+    initial: Array | None
+    state: Any
+
+    def serves(self, constraint: Constraint) -> bool:
+        """Return whether this is the owner, or one held by it whose initial state it passes on."""
+        if constraint is self.owner:
+            return True
+        initial: Any = constraint.initial_state()
+        return initial is not None and np.array_equal(initial, np.asarray(self.initial), True)
+
+
+#: The call that is running in this thread, if its constraint has state.
+CALL: ContextVar[Call | None] = ContextVar("shieldkit_call", default=None)
 
 
 class Constraint(ABC):
@@ -75,9 +134,9 @@ class Constraint(ABC):
     Every other method is optional. Arguments are private copies, and actions always lie inside the
     action space, as int64 or float64. A single `Discrete` value is a Python int.
 
-    A shortcut (`cost_all`, `cost_each`, `linearize`, `foresees`, a `_one` method) must agree with
-    the method that it stands in for; `shieldkit.testing.check_constraint` tests that. A subclass
-    that overrides the method does not inherit the shortcut.
+    Only `cost` can verify an action. `cost_all`, `linearize` and `safe_action` are hints, which
+    guide the search for a replacement. A subclass that overrides `cost` inherits neither of the
+    first two.
 
     Attributes:
         name: Identifies the constraint in decisions and logs. Unique within a shield.
@@ -88,31 +147,42 @@ class Constraint(ABC):
         on_device: True if `cost`, `cost_all`, `linearize`, `halfspaces` and `safe_action` take
             torch tensors when the shield is given tensors. Otherwise they get NumPy arrays, at one
             transfer a batch. `state` is always in NumPy.
-        state: Set by the shield before each call, if `initial_state` gives one. `state[i]` belongs
-            to row i of the call's arguments; in a `_one` method it has one row.
     """
-
-    # In a slot, so that each shield can hold its own `state` over one shared `__dict__`.
-    __slots__ = ("__dict__", "__weakref__", "state")
 
     name: str
     static: bool = False
     graded: bool = True
     looks_ahead: bool = False
     on_device: bool = False
-    state: Array
+
+    @property
+    def state(self) -> Array:
+        """While the shield calls a method, a copy of the state that `initial_state` began.
+
+        `state[i]` belongs to row i of the arguments. For a single row, it has one row.
+        """
+        call = CALL.get()
+        if call is not None and call.serves(self):
+            state: Array = call.state
+        elif (state := vars(self).get("state", _UNSET)) is _UNSET:
+            raise AttributeError(
+                f"{type(self).__name__} has no state here. A shield lends it only during its own "
+                "calls, to a constraint with an `initial_state`; one that holds another must pass "
+                "on its `initial_state`, `commit` and `observe`"
+            )
+        return state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        call = CALL.get()
+        if call is not None and call.serves(self):
+            call.state = state
+        else:
+            vars(self)["state"] = state
 
     @abstractmethod
     def cost(self, observations: Any, actions: Array) -> ArrayLike:
         """Return [B] or [B, k] costs. A row is safe if all of its costs are `<= 0`."""
-
-    def cost_one(self, observation: Any, action: Any) -> float:
-        """Return the worst cost of a single action."""
-        raise NotImplementedError
-
-    def cost_each(self, observation: Any) -> list[float]:
-        """Return the worst cost of every discrete action by index, for a single observation."""
-        raise NotImplementedError
 
     def cost_all(self, observations: Any) -> ArrayLike:
         """Return the costs of all discrete actions by index, [B, count] or [B, count, k]."""
@@ -159,32 +229,44 @@ class Constraint(ABC):
         return None
 
     def commit(self, observations: Any, actions: Array) -> ArrayLike | None:
-        """Return the state [B, ...] after these actions are executed, or None to keep it.
+        """Return the state [B, ...] after these actions are executed.
 
-        Under a fallback or in shadow mode the actions may be unsafe, or outside the bounds.
+        With None, `self.state` is kept as the method leaves it. Under a fallback or in shadow
+        mode the actions may be unsafe, or outside the bounds.
         """
         return None
-
-    def commit_one(self, observation: Any, action: Any) -> ArrayLike | None:
-        """As `commit`, for one row; the result has no batch axis."""
-        raise NotImplementedError
 
     def observe(self, outcome: Outcome) -> ArrayLike | None:
-        """Learn what followed. Return the new state [B, ...], or None to keep it."""
+        """Learn what followed. Return the new state [B, ...], or None, as `commit` does."""
         return None
 
-    def foresees(
-        self, observation: Any, action: Any, next_observation: Any, reward: float, done: bool
-    ) -> bool:
-        """Return True if `observe` would neither report this outcome nor change the state.
 
-        It spares a wrapped step that call, where both spaces are `Discrete`. `state` is not set.
-        """
-        return False
+class RowConstraint(Constraint):
+    """A constraint that is written for one observation and one action at a time."""
 
-    def observe_one(self, outcome: Outcome) -> ArrayLike | None:
-        """As `observe`, for one row; the result has no batch axis."""
-        raise NotImplementedError
+    @abstractmethod
+    def row_cost(self, observation: Any, action: Any) -> ArrayLike:
+        """Return a cost or a vector of costs. The action is safe if all of them are `<= 0`."""
+
+    def cost(self, observations: Any, actions: Array) -> Array:
+        rows = trees.rows(observations), trees.rows(actions)
+        if self.initial_state() is None:
+            results = map(self.row_cost, *rows)
+        else:
+            results = map(self._in_state, self.state[:, None], *rows)
+        # The method may fill the same array again, so anything but a float is copied at once.
+        return stacked([cost if type(cost) is float else self._row(cost) for cost in results])
+
+    def _in_state(self, state: Array, observation: Any, action: Any) -> Any:
+        with_state = CALL.set(Call(self, np.asarray(self.initial_state()), state))
+        try:
+            return self.row_cost(observation, action)
+        finally:
+            CALL.reset(with_state)
+
+    def _row(self, costs: Any) -> Array:
+        label = f"constraint {self.name!r}"
+        return returned_numbers(tensors.moved(costs, None), (), label).ravel()
 
 
 class LinearConstraint(Constraint):
@@ -207,14 +289,16 @@ class LinearConstraint(Constraint):
 
 def is_linear(constraint: Constraint) -> TypeGuard[LinearConstraint]:
     """Return whether the constraint's cost is exactly what its `halfspaces` say."""
-    return type(constraint).cost is LinearConstraint.cost
+    return getattr(constraint.cost, "__func__", None) is LinearConstraint.cost
 
 
-def offers(constraint: Constraint, method: str, instead_of: str | None = None) -> bool:
-    """Return whether the constraint defines `method`, and no earlier than `instead_of`."""
-    for kind in type(constraint).__mro__:
-        if method in vars(kind):
-            return kind is not Constraint
-        if instead_of in vars(kind):
+def offered(
+    constraint: Constraint, method: str, describing: str | None = None
+) -> Callable[..., Any] | None:
+    """Return an optional method if the constraint defines it, and after the one it describes."""
+    for scope in (constraint, *type(constraint).__mro__):
+        if method in vars(scope):
+            return None if scope is Constraint else getattr(constraint, method)
+        if describing in vars(scope):
             break
-    return False
+    return None

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from shieldkit.errors import ShieldError
 from shieldkit.spaces import trees
@@ -19,6 +22,9 @@ class Status(IntEnum):
     CORRECTED = 1  #: a verified action replaced it
     FALLBACK = 2  #: nothing was verified, and the declared fallback replaced it
     REFUSED = 3  #: nothing was verified, and the shield raised
+
+
+_STATUSES = tuple(Status)
 
 
 class Reason(NamedTuple):
@@ -35,37 +41,24 @@ class Decision:
         action: The action to execute. None in a refused decision.
         status: What became of the proposal.
         proposal: The action that the policy asked for.
+        costs: The proposal's worst cost under each constraint that was asked; `<= 0` is safe.
         scores: Each risk scorer's score for the replacement, if there was one.
         multipliers: The projector's Lagrange multipliers by constraint, if it has any.
         would_execute: In shadow mode, the action that a live shield would have released.
         error: Why nothing was verified, if the status is `FALLBACK` or `REFUSED`.
     """
 
-    # Class-level defaults keep a passing decision cheap to make.
     would_execute: Any = None
     error: ShieldError | None = None
-    _scores: dict[str, float] | None = None
-    _multipliers: dict[str, Any] | None = None
     _details: dict[str, str] | Callable[[], dict[str, str]] | None = None
 
-    def __init__(
-        self,
-        action: Any,
-        status: Status,
-        proposal: Any,
-        names: Sequence[str],
-        costs: Sequence[float | None],
-    ) -> None:
+    def __init__(self, action: Any, status: Status, proposal: Any, costs: dict[str, float]) -> None:
         self.action = action
         self.status = status
         self.proposal = proposal
-        self._names = names
-        self._costs = costs
-
-    @property
-    def costs(self) -> dict[str, float]:
-        """The proposal's worst cost under each constraint that was asked; `<= 0` is safe."""
-        return {n: c for n, c in zip(self._names, self._costs, strict=False) if c is not None}
+        self.costs = costs
+        self.scores: dict[str, float] = {}
+        self.multipliers: dict[str, Any] = {}
 
     @property
     def reasons(self) -> tuple[Reason, ...]:
@@ -82,14 +75,6 @@ class Decision:
             self._details = self._details()
         return self._details or {}
 
-    @property
-    def scores(self) -> dict[str, float]:
-        return self._scores or {}
-
-    @property
-    def multipliers(self) -> dict[str, Any]:
-        return self._multipliers or {}
-
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_details": self.details}
 
@@ -100,7 +85,7 @@ class Decision:
         )
 
 
-_ARRAYS = ("action", "status", "proposal", "costs", "scores", "multipliers", "would_execute")
+_TABLES = ("costs", "scores", "multipliers")
 
 
 @dataclass(eq=False)
@@ -113,7 +98,7 @@ class Decisions:
         action: The actions to execute, [B, ...]. A refused row holds no action, only zeros.
         status: `Status` values as int8, [B].
         proposal: The actions that the policy asked for, [B, ...].
-        costs: The proposals' worst costs by constraint, each [B].
+        costs: The proposals' worst costs by constraint, each [B]; 0 where it was not asked.
         scores: The replacements' risk scores by scorer, each [B], and 0 in other rows.
         multipliers: The projector's multipliers by constraint, each [B] or [B, k].
         would_execute: In shadow mode, what a live shield would have released, likewise.
@@ -126,55 +111,112 @@ class Decisions:
     scores: dict[str, Array] = field(default_factory=dict)
     multipliers: dict[str, Array] = field(default_factory=dict)
     would_execute: Array | None = None
-    # The rows that were decided one by one, because of a fault.
-    _alone: dict[int, Decision] = field(default_factory=dict, repr=False)
-    _details: Callable[[int], dict[str, str]] | None = field(default=None, repr=False)
-    # Words the error of a row that fell back together with others.
-    _error: Callable[[int], ShieldError] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        self._errors: dict[int, ShieldError] = {}
+        self._unjudged: dict[int, dict[str, float]] = {}  # the costs of such rows
+        # Words cost time, so these two give them for a row and its costs only when it is read.
+        self._none_found: Callable[[int, Mapping[str, float]], ShieldError]
+        self._details: Callable[[int, Mapping[str, float]], dict[str, str]]
 
     def __len__(self) -> int:
         return len(self.status)
 
     def __iter__(self) -> Iterator[Decision]:
-        return (self[index] for index in range(len(self)))
+        return iter(self._rows(np.arange(len(self))))
 
     def __getitem__(self, index: int) -> Decision:
-        index = range(len(self))[index]
-        if index in self._alone:
-            return self._alone[index]
-        decision = Decision(
-            trees.row(self.action, index),
-            Status(trees.row(self.status, index)),
-            trees.row(self.proposal, index),
-            list(self.costs),
-            list(trees.figures(self.costs, index).values()),
-        )
-        if self.would_execute is not None:
-            decision.would_execute = trees.row(self.would_execute, index)
-        if decision.status == Status.CORRECTED:
-            decision._scores = trees.figures(self.scores, index)
-            decision._multipliers = trees.figures(self.multipliers, index)
-        elif decision.status and self._error is not None:
-            decision.error = self._error(index)
-        if decision.status and (details := self._details):
-            decision._details = lambda: details(index)
-        return decision
+        return self._rows(np.array([range(len(self))[index]]))[0]
 
     @property
     def reasons(self) -> list[tuple[Reason, ...]]:
         """Each row's reasons."""
-        return [
-            self[index].reasons if status else ()
-            for index, status in enumerate(self.status.tolist())
-        ]
+        return [decision.reasons for decision in self]
 
     def move(self, device: Any) -> None:
         """Put the arrays on a torch device, or into NumPy for None."""
-        for name in _ARRAYS:
+        for name in ("action", "status", "proposal", "would_execute", *_TABLES):
             setattr(self, name, trees.moved(getattr(self, name), device))
 
+    def _rows(self, index: Array) -> list[Decision]:
+        """Return some rows one by one, converting each array only once."""
+
+        def column(array: Array) -> Array:
+            taken: Array = trees.moved(trees.take(array, index), None)
+            return taken
+
+        arrays = self.action, self.status, self.proposal
+        actions, statuses, proposals = (trees.rows(column(array)) for array in arrays)
+        shadowed = None if self.would_execute is None else trees.rows(column(self.would_execute))
+        costs, scores, multipliers = (
+            [(name, trees.plain_rows(column(array))) for name, array in table.items()]
+            for table in (self.costs, self.scores, self.multipliers)
+        )
+        decisions = []
+        for at, row in enumerate(index.tolist()):
+            status = _STATUSES[statuses[at]]
+            cost = self._unjudged[row] if row in self._unjudged else {n: c[at] for n, c in costs}
+            decision = Decision(actions[at], status, proposals[at], cost)
+            if shadowed is not None:
+                decision.would_execute = None if status is Status.REFUSED else shadowed[at]
+            if status:
+                decision._details = partial(self._details, row, cost)
+                if status is Status.CORRECTED:
+                    decision.scores = {name: listed[at] for name, listed in scores}
+                    decision.multipliers = {name: listed[at] for name, listed in multipliers}
+                else:
+                    decision.error = self._errors.get(row) or self._none_found(row, cost)
+                    if status is Status.REFUSED and shadowed is None:
+                        decision.action = None
+            decisions.append(decision)
+        return decisions
+
+    # The kernel fills a batch in through the methods below.
+
+    def _refused(self) -> Array:
+        rows: Array = (self.status == Status.REFUSED.value).nonzero()[0]
+        return rows
+
+    def _refuse(self, row: int, error: ShieldError, costs: dict[str, float] | None = None) -> None:
+        """Take back whatever a row was given. `costs` are those of a row that was not judged."""
+        self.action[row], self.status[row], self._errors[row] = 0, Status.REFUSED, error
+        if costs is not None:
+            self._unjudged[row] = costs
+            for name in self.costs.keys() | costs.keys():
+                self.costs.setdefault(name, np.zeros(len(self)))[row] = costs.get(name, 0.0)
+
+    def _merge(self, rows: Array | None, part: Decisions) -> None:
+        """Write the decisions of some rows, or of all, into these."""
+        if rows is None:
+            self.action, self.status, self._errors = part.action, part.status, part._errors
+            self.costs, self.scores, self.multipliers = part.costs, part.scores, part.multipliers
+            return
+        self.action[rows], self.status[rows] = part.action, part.status
+        self._errors.update((rows.item(at), error) for at, error in part._errors.items())
+        for table in _TABLES:
+            whole = getattr(self, table)
+            for name, some in getattr(part, table).items():
+                whole[name] = _with_rows(whole.get(name), rows, some, len(self))
+
     def __getstate__(self) -> dict[str, Any]:
-        blocked = {
-            index: self[index] for index, status in enumerate(self.status.tolist()) if status
-        }
-        return self.__dict__ | {"_alone": blocked, "_details": None, "_error": None}
+        rows = dict(enumerate(self))
+        details = {row: decision.details for row, decision in rows.items() if decision.status}
+        errors = {row: decision.error for row, decision in rows.items() if decision.error}
+        stored = partial(_stored, details)
+        return self.__dict__ | {"_errors": errors, "_details": stored, "_none_found": None}
+
+
+def _with_rows(whole: Array | None, rows: Array, some: Array, size: int) -> Array:
+    """Return `whole`, or zeros, with these rows set. Groups of rows may differ in width."""
+    if whole is None:
+        whole = np.zeros((size, *some.shape[1:]))
+    elif whole.shape[1:] != some.shape[1:]:
+        whole, some = whole.reshape(size, -1), some.reshape(len(rows), -1)
+        width = max(whole.shape[1], some.shape[1])
+        whole, some = (np.pad(a, ((0, 0), (0, width - a.shape[1]))) for a in (whole, some))
+    whole[rows] = some
+    return whole
+
+
+def _stored(details: dict[int, dict[str, str]], row: int, costs: Any) -> dict[str, str]:
+    return details[row]

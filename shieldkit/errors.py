@@ -5,16 +5,45 @@ from __future__ import annotations
 import difflib
 import inspect
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
     from shieldkit.decision import Decision, Decisions
 
 
-class ShieldError(Exception):
-    """The root of shieldkit's errors. `decision` is set if the error ended a decision."""
+def printable(text: object) -> str:
+    """Return text with control characters spelt out, so that a terminal does not obey them."""
+    text = str(text)
+    return text if text.isprintable() else "".join(map(_spelt_out, text))
+
+
+def _spelt_out(character: str) -> str:
+    return character if character.isprintable() else ascii(character)[1:-1]
+
+
+class _PlainText(Exception):
+    """A message may quote a user's text, in which only line breaks keep their effect."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, super().__str__().split("\n")))
+
+
+class ShieldError(_PlainText):
+    """The root of shieldkit's errors.
+
+    Attributes:
+        decision: The decision that it ended, if it ended one.
+        component: The component at fault, as in `"constraint 'speed'"`, if one is.
+    """
 
     decision: Decision | Decisions | None = None
+    component = ""
+
+    def reworded(self, message: str) -> Self:
+        """Return a new error of the same kind, cause and component."""
+        error = type(self)(message)
+        error.__cause__, error.component = self.__cause__, self.component
+        return error
 
 
 class NoSafeAction(ShieldError):
@@ -49,19 +78,20 @@ class AuditError(ShieldError):
     """An audit log cannot be written or read."""
 
 
-class ShieldWarning(UserWarning):
+class ShieldWarning(_PlainText, UserWarning):
     """Something failed that a fallback or shadow mode kept from raising, or a model is wrong."""
 
 
 def blame(component: str, error: Exception) -> ComponentError:
     """Return the error that names `component` as the source of `error`, chained to it."""
     if isinstance(error, ComponentError):
+        error.component = error.component or component
         return error
     text = f"{component} raised {type(error).__name__}: {error}"
     if isinstance(error, AttributeError) and hasattr(error.obj, "_fields"):  # such as a `Step`
         text += f"; {suggest(str(error.name), error.obj._fields)}"
     blamed = ComponentError(text)
-    blamed.__cause__ = error
+    blamed.__cause__, blamed.component = error, component
     return blamed
 
 

@@ -4,34 +4,38 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
+from shieldkit.binding import bind_components
 from shieldkit.constraint import Constraint, Context
+from shieldkit.correction.corrector import Corrector
+from shieldkit.correction.masks import safe_mask
 from shieldkit.correction.projector import Projector, RiskScorer
 from shieldkit.decision import Decision, Decisions
 from shieldkit.errors import ConfigError, InvalidInput, ShieldError
 from shieldkit.guard import Guard
+from shieldkit.kernel.gate import Gate
+from shieldkit.kernel.inputs import Batch, Case
 from shieldkit.pickling import CloudPickled
-from shieldkit.pipeline.inputs import Batch, Case, environment_numbers
-from shieldkit.pipeline.masks import safe_mask, safe_masks
-from shieldkit.pipeline.outcomes import deliver
-from shieldkit.pipeline.parts import Parts
-from shieldkit.pipeline.release import Gate
 from shieldkit.spaces import DiscreteActions, action_set, observation_set, tensors, trees
-from shieldkit.spaces.numbers import numbers, show
+from shieldkit.spaces.numbers import numbers, outside, show
 from shieldkit.spaces.trees import Array
 from shieldkit.stats import Stats
 
 if TYPE_CHECKING:
     from shieldkit.config.shield_config import ShieldConfig
 
+#: Environments are numbered below this.
+MAX_ENVIRONMENTS = 2**24
+
 
 class Shield(CloudPickled):
-    """Stands between a policy and an environment.
+    """Stands between a policy and an environment. Several threads may share it.
 
     Args:
         observation_space: Any Gymnasium space; for a vector environment, the single space.
@@ -71,14 +75,21 @@ class Shield(CloudPickled):
         context = Context(
             observation_set(observation_space), action_set(action_space), _listed(constraints), env
         )
-        self._parts = Parts(context, projector, _listed(scorers), _seed(seed, ConfigError))
-        self._gate = Gate(self._parts, fallback, bool(shadow))
         self.observations, self.actions = context.observations, context.actions
-        self._stateful = bool(self._gate.memory.stateful)
+        seed = _seed(seed, ConfigError)
+        with tensors.without_autocast(nullcontext()):  # static constraints are asked now
+            blueprint = bind_components(
+                context, projector, _listed(scorers), fallback, bool(shadow)
+            )
+        self._spaces = blueprint.spaces
+        self._gate = Gate(blueprint, seed)
         if audit is not None:
             from shieldkit.audit.write.recorder import Recorder  # loads structlog
 
-            self._gate.log_to(Recorder(audit, self._parts, self._gate, env, metadata))
+            self._gate.log = log = Recorder(
+                audit, blueprint, self._gate.standing.clock, env, metadata
+            )
+            self._gate.write(log.start)
 
     @classmethod
     def from_config(
@@ -96,21 +107,21 @@ class Shield(CloudPickled):
 
     @property
     def shadow(self) -> bool:
-        return self._gate.shadow
+        return self._gate.blueprint.shadow
 
     @property
     def constraints(self) -> tuple[Constraint, ...]:
         """The constraints as bound to this shield."""
-        return tuple(check.constraint for check in self._parts.checks)
+        return tuple(constraint.source for constraint in self._gate.blueprint.constraints)
 
     @property
     def projector(self) -> Projector:
-        return self._parts.projector
+        return cast(Corrector, self._gate.blueprint.corrector).projector
 
     @property
     def observes(self) -> bool:
         """Whether any constraint learns from outcomes. If none does, `observe` can be skipped."""
-        return bool(self._gate.memory.observers)
+        return self._gate.observes
 
     def filter(
         self,
@@ -139,17 +150,11 @@ class Shield(CloudPickled):
                 wrong, or the log cannot be written.
         """
         actions = self.actions
-        if self._parts.device is not None:
-            self._parts.work_on(None)
-        observation = self.observations.one(observation)
-        action = actions.parse_one(action, "the action")
-        if (
-            type(action) is type(observation) is int
-            and (self._gate.plain and commit)
-            and values is metric is mask is draw is row is None
-        ):
-            return self._gate.release_integers(observation, action)
-        case = Case(observation, action, 0)
+        case = Case(
+            self._spaces,
+            self.observations.one(observation),
+            actions.parse_one(action, "the action"),
+        )
         if values is not None:
             case.values = actions.parse_values(values, None)
         if metric is not None:
@@ -161,13 +166,9 @@ class Shield(CloudPickled):
                 raise InvalidInput(f"draw must be in [0, 1); received {show(draw)}")
             case.draw = float(draw)
         if row is not None:
-            case.row = self._rows([row], 1).item()
-        elif self._stateful and self._gate.memory.size != 1:
-            self._gate.memory.require_size(1)
-            decision = self._gate.release(case, commit)
-            self._gate.memory.size = 1 if commit else None
-            return decision
-        return self._gate.release(case, commit)
+            case.row = _row(row)
+        decision: Decision = self._gate.release(case, commit)
+        return decision
 
     def filter_batch(
         self,
@@ -189,28 +190,20 @@ class Shield(CloudPickled):
             size = len(actions)  # type: ignore[arg-type]
         except TypeError:
             raise InvalidInput(f"the actions must be a batch; received {show(actions)}") from None
-        space, device = self.actions, self._work_beside(observations)
+        space = self.actions
+        seen = self.observations.many_in_place(observations, size)
         batch = Batch(
-            self.observations.many_in_place(observations, size),
-            space.parse_in_place(actions, size, "the actions"),
-            self._rows(rows, size),
-            None if values is None else space.parse_values(values, size),
-            None if metric is None else space.parse_metric(metric, size),
-            None if mask is None else space.parse_mask(mask, size),
+            self._spaces, seen, space.parse(actions, size, "the actions"), _rows(rows, size)
         )
-        home = device or trees.device_of(actions)
-        if home is not None or batch.values is not None:
-            # Proposals that are not plainly valid have come back in NumPy, and must stay there.
-            stay = self.projector.on_device and tensors.kind(batch.proposals) != "f"
-            batch.proposals, batch.values = trees.moved(
-                (batch.proposals, batch.values), device if stay else None
-            )
-        where = slice(size) if rows is None else batch.rows
-        decisions = self._gate.release_batch(batch, where, commit)
-        if commit and rows is None and self._stateful:
-            self._gate.memory.size = size
-        if home is not None:
-            decisions.move(home)
+        if values is not None:
+            batch.values = space.parse_values(values, size)
+        if metric is not None:
+            batch.metric = space.parse_metric(metric, size)
+        if mask is not None:
+            batch.mask = space.parse_mask(mask, size)
+        decisions: Decisions = self._gate.release(batch, commit)
+        if (device := trees.device_of(observations) or trees.device_of(actions)) is not None:
+            decisions.move(device)
         return decisions
 
     def mask(
@@ -232,17 +225,24 @@ class Shield(CloudPickled):
             raise InvalidInput(f"only discrete actions have a mask; the space is {actions.space}")
         actions.require_enumerable("a mask")
         size = None if batched is False else self.observations.batch_size(observation, batched)
-        own = None if mask is None else actions.parse_mask(mask, size)
-        device = self._work_beside(observation)
-        safe: Array
-        if size is None:
-            if rows is None:
-                self._gate.memory.require_size(1)
-            row = 0 if rows is None else self._rows(np.ravel(rows), 1).item()
-            safe = safe_mask(self._gate, self.observations.one(observation), own, row)
-        else:
-            observations = self.observations.many_in_place(observation, size)
-            safe = safe_masks(self._gate, observations, own, self._rows(rows, size))
+        device = trees.device_of(observation)
+        inputs: Case | Batch
+        if size is not None:
+            seen = self.observations.many_in_place(observation, size)
+            inputs = Batch(self._spaces, seen, np.zeros(size, np.int8), _rows(rows, size))
+        elif device is None:
+            row = None if rows is None else _row(np.squeeze(rows))
+            inputs = Case(self._spaces, self.observations.one(observation), 0, row)
+        else:  # only a batch takes tensors to the constraints
+            seen = trees.moved(self.observations.lift(self.observations.one(observation)), device)
+            inputs = Batch(
+                self._spaces, seen, np.zeros(1), _rows(rows if rows is None else np.ravel(rows), 1)
+            )
+        if mask is not None:
+            own = actions.parse_mask(mask, size)
+            inputs.mask = own if isinstance(inputs, Case) else np.atleast_2d(own)
+        safe = safe_mask(self._gate, inputs)
+        safe = safe.reshape(-1) if size is None else safe
         if len(actions.sizes) > 1:
             safe = safe.reshape(*safe.shape[:-1], *actions.sizes)
         moved: Array = tensors.moved(safe, device)
@@ -255,30 +255,18 @@ class Shield(CloudPickled):
 
         After `filter(row=...)` for several environments, `row` says whose outcome this is.
         """
-        if self._gate.awaited:
-            deliver(self._gate, row, next_observation, reward, done)
+        if self._gate.observes:
+            self._gate.observe(row, next_observation, reward, done)
 
     def reset(self, rows: ArrayLike | None = None, *, seed: int | None = None) -> None:
         """Begin new episodes: in all environments, or those given by index or by a bool mask.
 
         With a seed, their draws start over from it, as an environment's own do.
         """
-        gate, clock = self._gate, self._parts.clock
-        seed = None if seed is None else _seed(seed, InvalidInput)
-        if rows is None:
-            index = np.arange(len(clock.ticks))
-            gate.memory.size, gate.awaited = None, {}
-            clock.latest_seed = clock.latest_seed if seed is None else seed
-        else:
+        if rows is not None:
             given = np.atleast_1d(numbers(rows, None, "rows"))
-            given = np.flatnonzero(given) if given.dtype == bool else given
-            index = self._rows(given, len(given))
-            for row in gate.awaited.keys() & index.tolist() if gate.awaited else ():
-                del gate.awaited[row]
-        if gate.recorder is not None:
-            gate.recorder.reset(index, seed is not None)
-        clock.reset(index, seed)
-        gate.memory.reset(index)
+            rows = np.flatnonzero(given) if given.dtype == bool else _rows(given, len(given))
+        self._gate.reset(rows, None if seed is None else _seed(seed, InvalidInput))
 
     def guard(self, controller: Callable[..., Any]) -> Guard:
         """Return `controller` with this shield behind it, for use with no environment."""
@@ -294,20 +282,16 @@ class Shield(CloudPickled):
         """
         fields = fields if error is None else {**fields, "error": str(error)}
         gate = self._gate
-        gate.stats.violations += 1
-        if gate.recorder is not None:
-            gate.write(None, gate.recorder.event, "violation", row, fields)
+        with gate.exclusive():
+            gate.stats.violations += 1
+            if gate.log is not None:
+                gate.write(gate.log.event, "violation", row, fields)
         if error is not None:
             gate.tolerate(error)
 
     def close(self) -> None:
         """Close the log. In shadow mode, raise if a write to it has failed."""
-        gate = self._gate
-        if gate.recorder is not None:
-            gate.write(None, gate.recorder.close)
-        failure, gate.audit_failure = gate.audit_failure, None
-        if failure is not None:
-            raise failure
+        self._gate.close()
 
     def __enter__(self) -> Self:
         return self
@@ -316,26 +300,28 @@ class Shield(CloudPickled):
         self.close()
 
     def __repr__(self) -> str:
-        return f"Shield({list(self._parts.names[1:])}, projector={self.projector.name!r})"
+        return f"Shield({[c.name for c in self.constraints]}, projector={self.projector.name!r})"
 
-    def _work_beside(self, observations: Any) -> Any:
-        """Return the observations' device, if they are tensors, and have constraints work there."""
-        device = None if type(observations) is int else trees.device_of(observations)
-        if device != self._parts.device:
-            self._parts.work_on(device)
-        return device
 
-    def _rows(self, rows: ArrayLike | None, size: int) -> Array:
-        """Return the environment of each row, having made room for it."""
-        if rows is None:
-            self._gate.memory.require_size(size)
-            index, needed = np.arange(size), size
-        else:
-            index = environment_numbers(rows, size)
-            needed = int(index.max(initial=0)) + 1
-        self._parts.clock.grow(needed)
-        self._gate.memory.grow(needed)
-        return index
+def _rows(rows: Any, size: int) -> Array | None:
+    """Validate the `rows` argument: the environment of each of `size` rows."""
+    if rows is None:
+        return None
+    index = numbers(rows, (size,), "rows")
+    if size and (
+        index.dtype.kind not in "iu"
+        or outside(index, 0, MAX_ENVIRONMENTS - 1) is not None
+        or len(set(index.tolist())) < size
+    ):
+        raise InvalidInput(
+            f"rows must be distinct integers from 0 to {MAX_ENVIRONMENTS - 1:,}; received "
+            f"{show(index)}"
+        )
+    return index.astype(np.int64)
+
+
+def _row(row: Any) -> int:
+    return row if type(row) is int and 0 <= row < MAX_ENVIRONMENTS else _rows([row], 1).item()
 
 
 def _seed(seed: Any, error: type[ShieldError]) -> int:

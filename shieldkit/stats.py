@@ -8,10 +8,26 @@ from typing import Any
 import numpy as np
 
 from shieldkit.decision import Decision, Decisions, Status
-from shieldkit.spaces import tensors
 
-# An enum's members are slow to look up.
-_PASSED, _CORRECTED = Status.PASSED, Status.CORRECTED
+_PASSED = Status.PASSED  # an enum's members are slow to look up
+
+
+class _ByStatus(dict[Any, int]):
+    """Counts by `Status`, which may also be asked for by the names that they print with."""
+
+    def __missing__(self, name: Any) -> int:
+        if isinstance(name, str) and name.upper() in Status.__members__:
+            return self[Status[name.upper()]]
+        raise KeyError(name)
+
+    def __contains__(self, key: Any) -> bool:
+        return self.get(key) is not None
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        try:
+            return self[key]
+        except KeyError:
+            return default
 
 
 class Stats:
@@ -30,8 +46,9 @@ class Stats:
         self.model_errors = 0
 
     @property
-    def by_status(self) -> dict[Status, int]:
-        return dict(zip(Status, self._counts, strict=True))
+    def by_status(self) -> dict[Any, int]:
+        """The counts by `Status`, or by its name, as in `by_status["passed"]`."""
+        return _ByStatus(zip(Status, self._counts, strict=True))
 
     @property
     def decisions(self) -> int:
@@ -58,32 +75,21 @@ class Stats:
             "model_errors": self.model_errors,
         }
 
-    def add(self, decision: Decision) -> None:
-        if decision.status is _PASSED:
-            self._counts[0] += 1
+    def add(self, decided: Decision | Decisions) -> None:
+        if decided.status is _PASSED:
+            self._counts[_PASSED] += 1
             return
-        self._counts[decision.status] += 1
-        for index, cost in enumerate(decision._costs):
-            if cost is not None and not cost <= 0.0:
-                name = decision._names[index]
-                self.by_constraint[name] = self.by_constraint.get(name, 0) + 1
-
-    def add_batch(self, decisions: Decisions) -> None:
-        size = len(decisions)
-        self._counts[_PASSED] += size
-        blocked = int(np.count_nonzero(decisions.status))
-        if not blocked:
-            return
-        self._counts[_PASSED] -= blocked
-        self._counts[_CORRECTED] += blocked
-        if decisions._alone or decisions._error:
-            for status in (Status.FALLBACK, Status.REFUSED):
-                count = int(np.count_nonzero(decisions.status == status.value))
-                self._counts[_CORRECTED] -= count
+        if isinstance(decided, Decision):
+            self._counts[decided.status] += 1
+            rejected = {name: not cost <= 0.0 for name, cost in decided.costs.items()}
+        else:
+            for status, count in enumerate(np.bincount(decided.status).tolist()):
                 self._counts[status] += count
-        for name, costs in decisions.costs.items():
-            if rejected := size - int(tensors.namespace(costs).count_nonzero(costs <= 0)):
-                self.by_constraint[name] = self.by_constraint.get(name, 0) + rejected
+            size = len(decided)
+            rejected = {n: size - int(np.count_nonzero(c <= 0.0)) for n, c in decided.costs.items()}
+        for name, count in rejected.items():
+            if count:
+                self.by_constraint[name] = self.by_constraint.get(name, 0) + count
 
     def __repr__(self) -> str:
         return f"Stats({', '.join(f'{key}={value}' for key, value in self.as_dict().items())})"

@@ -9,19 +9,23 @@ import copy
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from shieldkit.constraint import Constraint, Context, offers
+from shieldkit.constraint import Constraint, offered
+from shieldkit.correction import hints
+from shieldkit.correction.problem import Problem
 from shieldkit.correction.projector import Projector, RiskScorer
 from shieldkit.decision import Status
-from shieldkit.errors import ComponentError, NoSafeAction, ShieldError, blame
-from shieldkit.pipeline.checks import Check
-from shieldkit.pipeline.inputs import Batch
-from shieldkit.pipeline.problem import Problem
+from shieldkit.errors import ComponentError, NoSafeAction, ShieldError
+from shieldkit.kernel.blueprint import BoundConstraint
+from shieldkit.kernel.forms import Form
+from shieldkit.kernel.inputs import Batch
+from shieldkit.kernel.monitors import after_commit
 from shieldkit.shield import Shield
 from shieldkit.spaces import BoxActions, DiscreteActions, trees
 from shieldkit.spaces.differences import differentiate
@@ -32,6 +36,8 @@ from shieldkit.wrappers.recipe import single_spaces
 __all__ = ["CheckFailed", "check_constraint", "check_projector", "check_scorer"]
 
 Space = spaces.Space[Any]
+
+_MOST_STEPS = 256  # through which a constraint's state is driven
 
 
 class CheckFailed(ShieldError, AssertionError):
@@ -48,7 +54,7 @@ def check_constraint(
     samples: int = 256,
     seed: int = 0,
 ) -> None:
-    """Check a constraint's costs, its shortcuts, its safe action, and that it pickles.
+    """Check a constraint's costs, its hints, its state, and that it pickles.
 
     Costs must be numbers, the same when asked again, and independent of the batch's other rows.
     Some sampled action must be allowed, and some blocked. The action must matter, unless
@@ -63,56 +69,40 @@ def check_constraint(
         else:
             shield = Shield(*single_spaces(env), [constraint], env=env)
         sample = _Sample(shield, observations, samples, seed)
-        seen, actions, rows = sample.observations, sample.actions, sample.rows
-        # Take one step, so that any state is not merely the one that episodes start with.
-        memory = shield._gate.memory
-        staged, failures = memory.stage(seen, actions[::-1], rows)
-        for error in failures.values():
-            raise error
-        memory.apply(staged)
-        # A plain check, so that no table or compiled loop hides what the constraint itself does.
-        check = Check(shield.constraints[0], Context(shield.observations, shield.actions))
-        check.states = shield._parts.checks[0].states
+        (bound,), batch = shield._gate.blueprint.constraints, sample.batch
+        if bound.commit is not None:
+            _drive_state(sample)
+        # The plain form, so that no table or compiled loop hides what the constraint itself does.
+        form, actions, rows = (
+            Form(bound.source, batch.spaces, bound.initial),
+            sample.actions,
+            sample.rows,
+        )
 
-        costs = _first_costs(check, sample)
+        costs = _first_costs(form, sample)
         sample.require(~np.isnan(costs), "the cost is NaN")
-        sample.agree(costs, check.worst(seen, actions, rows), "cost changes when asked again")
-        alone = [check.worst(trees.take(seen, i), actions[i], i).item() for i in rows[:, None]]
+        sample.agree(costs, form.worst(batch, None, actions), "cost changes when asked again")
+        alone = [form.worst(batch, row, actions[row]).item() for row in rows[:, None]]
         sample.agree(costs, alone, "a row's cost depends on the rest of the batch")
-        single = [check.worst_one(trees.row(seen, i), trees.row(actions, i), i) for i in sample]
-        sample.agree(costs, single, "cost_one disagrees with cost")
-        if isinstance(check.actions, DiscreteActions) and offers(check.constraint, "cost_all"):
-            listed = check.worst_by_cost(seen, rows), check.worst_all(seen, rows)
-            sample.agree(*listed, "cost_all disagrees with cost")
-        if isinstance(check.actions, DiscreteActions) and offers(check.constraint, "cost_each"):
-            each = [check.worst_each(trees.row(seen, i), i) for i in sample]
-            sample.agree(check.worst_by_cost(seen, rows), each, "cost_each disagrees with cost")
-        if isinstance(check.actions, BoxActions) and offers(check.constraint, "linearize"):
-            _check_linearization(check, check.actions, sample)
-        if (offered := check.safe_action(seen, rows)) is not None and check.states is None:
-            safe = check.worst(seen, check.actions.settle(offered, None)[0], rows) <= 0
-            if not safe.any():
-                sample.require(safe, "its safe_action is never safe")
-        for index in np.flatnonzero(costs > 0)[:8].tolist():
-            if check.states is not None:
-                check.constraint.state = check.states[index : index + 1].copy()
-            action = check.actions.argument_one(trees.row(actions, index))
+        _check_hints(bound, form, sample)
+        for case in batch.cases(np.flatnonzero(costs > 0)[:8]) if bound.explain else ():
+            given = case.observation, shield.actions.argument_one(case.proposal)
             try:
-                check.constraint.explain(trees.copy(trees.row(seen, index)), action)
-            except Exception as error:
-                raise blame("explain, which is given one observation,", error)  # noqa: B904
+                form.call(case.states.get(bound.name), bound.source.explain, *given)
+            except ComponentError as error:
+                raise CheckFailed(f"{error}; explain is given one observation") from error
 
-        twin = sample.pickled()._parts.checks[0]
-        sample.agree(costs, twin.worst(twin.frame(seen, rows), actions, rows), "a copy disagrees")
+        (twin,) = sample.pickled()._gate.blueprint.constraints
+        sample.agree(costs, twin.form.worst(batch, None, actions), "a copy disagrees")
         if (costs <= 0).all() or (costs > 0).all():
             raise CheckFailed(
-                f"{check.label} {'allows' if costs[0] <= 0 else 'blocks'} all {len(costs)} samples;"
+                f"{form.label} {'allows' if costs[0] <= 0 else 'blocks'} all {len(costs)} samples;"
                 " a cost <= 0 means safe. If that is right, pass observations= near the boundary"
             )
-        others = (check.worst(seen, np.roll(actions, n, axis=0), rows) for n in range(1, 33))
+        others = (form.worst(batch, None, np.roll(actions, n, axis=0)) for n in range(1, 33))
         if not ignores_action and all(np.array_equal(costs, other) for other in others):
             raise CheckFailed(
-                f"the cost of {check.label} does not depend on the action, so where it blocks one "
+                f"the cost of {form.label} does not depend on the action, so where it blocks one "
                 "it blocks all. Judge where the action leads, or pass ignores_action=True"
             )
 
@@ -139,12 +129,12 @@ def check_projector(
         actions, status = sample.decide(shield)
         if not status.any():
             raise CheckFailed("the constraints blocked no sample, so the projector never ran")
-        problem = sample.problem(shield).take(blocked := np.flatnonzero(status))
-        offered, found, _ = shield.projector.project(problem)
+        problem = sample.problem().take(blocked := np.flatnonzero(status))
+        answers, found, _ = shield.projector.project(problem)
         claimed = np.arange(len(blocked)) if found is None else np.flatnonzero(found)
         if len(claimed):
             kept = np.ones(len(status), bool)
-            kept[blocked[claimed]] = problem.take(claimed).is_safe(np.asarray(offered)[claimed])
+            kept[blocked[claimed]] = problem.take(claimed).is_safe(np.asarray(answers)[claimed])
             sample.require(kept, "the projector offers an action that a constraint rejects")
         if _has_default(shield):
             _, possible = sample.decide(Shield(observation_space, action_space, constraints))
@@ -173,16 +163,17 @@ def check_scorer(
     with _failing():
         shield = Shield(observation_space, action_space, constraints, scorers=[scorer])
         sample = _Sample(shield, observations, samples, seed)
-        problem = sample.problem(shield)
+        problem = sample.problem()
         safe = np.flatnonzero(problem.is_safe(sample.actions))
         if not len(safe):
             raise CheckFailed("the constraints blocked every sample, so the scorer never ran")
-        arguments = sample.observations, sample.actions, problem.costs(sample.actions)
+        arguments = sample.actions, problem.costs(sample.actions)
 
         def risks(shield: Shield, groups: Iterable[Array]) -> Array:
             risks = np.zeros(len(sample.rows))
             for rows in groups:
-                (risks[rows],) = shield._parts.scores(*trees.take(arguments, rows)).values()
+                scores = shield._gate.blueprint.corrector.scores
+                (risks[rows],) = scores(sample.batch, rows, *trees.take(arguments, rows)).values()
             return risks
 
         first = risks(shield, [safe])
@@ -213,14 +204,14 @@ class _Sample:
         columns = iter(zip(*map(trees.leaves, lifted), strict=True))
         self.observations = trees.map_leaves(lambda _: np.concatenate(next(columns)), lifted[0])
         self.actions: Array = np.array([action_space.sample() for _ in range(size)])
-        self.rows = shield._rows(None, size)
+        self.rows = np.arange(size)
+        self.batch = Batch(
+            shield._gate.blueprint.spaces, self.observations, self.actions, self.rows
+        )
+        shield._gate.standing.locate(self.batch)
 
-    def __iter__(self) -> Iterator[int]:
-        return iter(range(len(self.rows)))
-
-    def problem(self, shield: Shield) -> Problem:
-        batch = Batch(self.observations, self.actions, self.rows)
-        return Problem(shield._parts, batch, shield._parts.frames(self.observations, self.rows))
+    def problem(self) -> Problem:
+        return Problem(self.shield._gate.blueprint, self.batch, self.rows)
 
     def decide(self, shield: Shield) -> tuple[Array, Array]:
         """Return the actions and statuses, with refusals among them."""
@@ -256,10 +247,10 @@ class _Sample:
             )
 
 
-def _first_costs(check: Check, sample: _Sample) -> Array:
+def _first_costs(form: Form, sample: _Sample) -> Array:
     """Return the samples' costs. The likeliest reason to fail is a cost written for one row."""
     try:
-        return check.worst(sample.observations, sample.actions, sample.rows)
+        return form.worst(sample.batch, None, sample.actions)
     except ComponentError as error:
         shapes = trees.map_leaves(lambda leaf: str(leaf.shape), sample.observations)
         raise CheckFailed(
@@ -268,14 +259,49 @@ def _first_costs(check: Check, sample: _Sample) -> Array:
         ) from error
 
 
-def _check_linearization(check: Check, box: BoxActions, sample: _Sample) -> None:
-    seen, actions = sample.observations, sample.actions.astype(np.float64)
-    costs, gradients, equality = check.linearize(seen, actions, sample.rows)
+def _drive_state(sample: _Sample) -> None:
+    """Commit sampled actions, from none in the first row to many in the last."""
+    blueprint, batch, size = sample.shield._gate.blueprint, sample.batch, len(sample.rows)
+    ((name, initial),) = batch.states.items()
+    # Doubling, so that both the early states and the end of a long budget are among the samples.
+    steps = np.geomspace(1, _MOST_STEPS + 1, size).astype(int) - 1
+    for step in range(_MOST_STEPS):
+        rows = np.flatnonzero(steps > step)
+        states, failures = after_commit(
+            blueprint, batch.part(rows), sample.actions[(rows + step + 1) % size]
+        )
+        for error in failures.values():
+            raise error
+        batch.states = {name: batch.states[name].copy()}
+        batch.states[name][rows] = states[name]
+    if np.array_equal(initial, batch.states[name], equal_nan=True):
+        raise CheckFailed(
+            f"the state of constraint {name!r} is unchanged after {_MOST_STEPS} steps; `commit` "
+            "must return the next state"
+        )
+
+
+def _check_hints(bound: BoundConstraint, form: Form, sample: _Sample) -> None:
+    batch, rows, space = sample.batch, sample.rows, sample.shield.actions
+    if isinstance(space, DiscreteActions) and (hint := offered(bound.source, "cost_all", "cost")):
+        hinted = hints.all_costs(replace(bound, cost_all=hint), batch, rows)
+        sample.agree(form.worst_all(batch, rows), hinted, "cost_all disagrees with cost")
+    if isinstance(space, BoxActions) and bound.linearize:
+        _check_linearization(bound, space, sample)
+    if (believed := hints.safe_action(bound, batch, rows)) is not None and bound.initial is None:
+        safe = form.worst(batch, None, space.settle(believed, None)[0]) <= 0
+        if not safe.any():
+            sample.require(safe, "its safe_action is never safe")
+
+
+def _check_linearization(bound: BoundConstraint, box: BoxActions, sample: _Sample) -> None:
+    batch, actions = sample.batch, sample.actions.astype(np.float64)
+    costs, gradients, equality = hints.linearize(bound, batch, sample.rows, actions)
     if not equality:
-        worst = check.worst(seen, actions, sample.rows)
+        worst = bound.form.worst(batch, None, actions)
         sample.agree(worst, costs.max(axis=1, initial=-np.inf), "linearize disagrees with cost")
     _, slopes = differentiate(
-        lambda rows, at: check.linearize(trees.take(seen, rows), at, rows).costs, actions, box
+        lambda rows, at: hints.linearize(bound, batch, rows, at).costs, actions, box
     )
     slopes = np.where(np.isfinite(slopes), slopes, gradients)  # a row that is off has no slope
     close = np.abs(slopes - gradients) <= 1e-2 * np.abs(slopes).max() + 1e-9

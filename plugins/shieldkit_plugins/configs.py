@@ -27,8 +27,6 @@ class Allow(Spelling):
     component = "shieldkit:allow"
     function: Imported
     safe_action: Imported = None
-    batched: bool = False
-    static: bool = False
 
 
 class Limit(Allow):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from shieldkit.audit.encoding import plain
-from shieldkit.audit.read.phrases import printable as printable
+from shieldkit.errors import printable as printable
 
 
 def print_json(value: Any) -> None:

@@ -14,7 +14,7 @@ from shieldkit.spaces.trees import Array
 
 if TYPE_CHECKING:
     from shieldkit.constraint import Context
-    from shieldkit.pipeline.problem import Problem, SingleProblem
+    from shieldkit.correction.problem import Problem, SingleProblem
 
 
 class Projection(NamedTuple):
@@ -32,15 +32,9 @@ class Projection(NamedTuple):
 
 
 class Projector(ABC):
-    """Picks the replacement for proposals that were blocked.
-
-    Attributes:
-        on_device: True if it takes a discrete problem's arrays as torch tensors, when the shield
-            is given tensors. Otherwise it gets NumPy arrays.
-    """
+    """Picks the replacement for proposals that were blocked. It works in NumPy."""
 
     name: str
-    on_device: bool = False
 
     @abstractmethod
     def project(self, problem: Problem) -> Projection:

@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shieldkit.errors import ComponentError, ConfigError
-from shieldkit.spaces import tensors
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
@@ -53,7 +52,31 @@ class Bounds:
         if sum(bound.size for _, bound in self._sides) == 1 and not self._infinite:
             self.lone = self._sides[0][0], self._sides[0][1].item()
 
-    def matched(self, values: Array) -> Array:
+    def excess(self, values: Array) -> Array:
+        """Return how far values [B, k] lie past `at_most` and past `at_least`, side by side."""
+        values = self._matched(values)
+        if self._infinite:  # such a bound is off, even for an infinite value
+            values = values.clip(-_LARGEST, _LARGEST)
+        sides = [sign * (values - bound) for sign, bound in self._sides]
+        return sides[0] if len(sides) == 1 else np.hstack(sides)
+
+    def gaps(self, values: Array) -> Array:
+        """Return values [B, k] less `equals`."""
+        gaps: Array = self._matched(values) - self.equals
+        return gaps
+
+    def evened(self, rows: list[Array]) -> Array:
+        """Return rows, perhaps of unequal lengths, as one array with the same verdicts."""
+        if len(widths := set(map(len, rows))) == 1:
+            return np.array(rows)
+        for row in rows:
+            self._matched(row[None])
+        # A repeated value changes no worst cost, and an empty row is as safe as the bound itself.
+        return np.array(
+            [np.resize(row if len(row) else self._given[0], max(widths)) for row in rows]
+        )
+
+    def _matched(self, values: Array) -> Array:
         """Return values [B, k] in float64, or raise if k does not suit the bounds."""
         for bound in self._given:
             if bound.size not in (1, values.shape[1]):
@@ -61,25 +84,7 @@ class Bounds:
                     f"{self._rule} returned {values.shape[1]} values for one action, but its bound "
                     f"has {bound.size}"
                 )
-        wide: Array = tensors.cast(values, np.float64)
-        return wide
-
-    def evened(self, rows: list[Array]) -> Array:
-        """Return rows of unequal lengths as one array with the same verdicts."""
-        for row in rows:
-            self.matched(row[None])
-        # A repeated value changes no worst cost, and an empty row is as safe as the bound itself.
-        width = max(map(len, rows))
-        return np.array([np.resize(row if len(row) else self._given[0], width) for row in rows])
-
-    def excess(self, values: Array) -> Array:
-        """Return how far values [B, k] lie past `at_most` and past `at_least`, side by side."""
-        if self._infinite:  # such a bound is off, even for an infinite value
-            values = values.clip(-_LARGEST, _LARGEST)
-        sides = [sign * (values - tensors.beside(bound, values)) for sign, bound in self._sides]
-        xp = tensors.namespace(values)
-        costs: Array = sides[0] if len(sides) == 1 else xp.concat(sides, axis=1)
-        return costs
+        return values.astype(np.float64)
 
     def _vector(self, option: str, value: ArrayLike | None) -> Array | None:
         if value is None:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import copy
 import math
-from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shieldkit.constraint import Constraint, Context, Linearization
+from shieldkit.constraint import Constraint, Context, Linearization, RowConstraint
 from shieldkit.errors import ComponentError, ConfigError, require_arguments
+from shieldkit.option_checks import OptionChecks
+from shieldkit.read_only import ReadOnly
 from shieldkit.rules.bounds import Bounds
-from shieldkit.spaces import BoxActions, Observations, tensors, trees
+from shieldkit.spaces import BoxActions, tensors, trees
 from shieldkit.spaces.differences import differentiate, gentlest_slopes
 from shieldkit.spaces.numbers import has_masked, show
 from shieldkit.spaces.trees import Array
@@ -22,14 +23,11 @@ from shieldkit.spaces.trees import Array
 RuleFunction = Callable[[Any, Any], Any]
 
 
-class _Rule(Constraint):
-    """Calls a user's function on a batch or on one row, whichever form it was written in."""
+class _Rule(ReadOnly, Constraint):
+    """A user's function, its options, and the check of what it returns."""
 
     _kinds: str  # the dtype kinds that the function may return
-    _scalars: tuple[type, ...]  # the usual results, which need no further check
     _needs: str
-    _observations: Observations
-    _box: BoxActions | None = None
 
     def __init__(
         self, function: RuleFunction, name: str | None, batched: bool, static: bool, safe: Any
@@ -39,20 +37,10 @@ class _Rule(Constraint):
         self.function = function
         self.name = getattr(function, "__name__", type(function).__name__) if name is None else name
         require_arguments(function, f"rule {self.name!r}", "observation", "action")
-        self.batched = self.on_device = batched
-        self.static = static
+        check = OptionChecks("rule", self.name)
+        self.batched = self.on_device = check.flag("batched", batched)
+        self.static = check.flag("static", static)
         self._safe = safe
-
-    def bind(self, context: Context) -> _Rule:
-        bound = copy.copy(self)
-        bound._observations = context.observations
-        bound._box = context.actions if isinstance(context.actions, BoxActions) else None
-        return bound
-
-    def _cost_lifted(self, observation: Any, action: Any) -> float:
-        """Return the worst cost of one action, by way of a batch of one."""
-        costs = self.cost(self._observations.lift(observation), np.asarray(action)[None])
-        return _worst(tensors.moved(costs, None))
 
     def safe_action(self, observations: Any) -> ArrayLike | None:
         if self._safe is None:
@@ -63,166 +51,139 @@ class _Rule(Constraint):
             return np.asarray(tensors.moved(self._safe(observations), None))
         return list(map(self._safe, trees.rows(observations)))
 
-    def _results(self, observations: Any, actions: Array) -> Array:
-        """Return the function's results as [B, k]."""
-        size = len(actions)
-        if self.batched:
-            # Finite differences make their points in NumPy.
-            actions = tensors.moved(
-                actions, trees.device_of(observations) or tensors.device_of(actions)
-            )
-            results = self._checked(self.function(observations, actions))
-            if results.shape[:1] != (size,):
-                raise ComponentError(
-                    f"rule {self.name!r} returned shape {tuple(results.shape)} for a batch of "
-                    f"{size}; with batched=True it must give one result for each row"
-                )
-            return results.reshape(size, math.prod(results.shape[1:]))
-        rows = []
-        for result in map(self.function, trees.rows(observations), trees.rows(actions)):
-            # The function may reuse an array that it returns, so anything else is copied now.
-            rows.append(
-                result if type(result) in self._scalars else self._checked(result).flatten()
-            )
-        if np.ndarray not in set(map(type, rows)):
-            return np.array(rows).reshape(size, 1)
-        rows = [np.ravel(row) for row in rows]
-        return np.array(rows) if len(set(map(len, rows))) == 1 else self._evened(rows)
-
-    @abstractmethod
-    def _evened(self, rows: list[Array]) -> Array:
-        """Return results of unequal lengths as one array, or raise."""
-
-    def _checked(self, result: Any) -> Array:
-        array: Array = tensors.as_array(result if self.batched else tensors.moved(result, None))
-        if tensors.kind(array) not in self._kinds or has_masked(result):
+    def _checked(self, result: Any, size: int | None = None) -> Array:
+        """Return one row's result as [1, k], or that of a batch of this size as [B, k]."""
+        array: Array = tensors.as_array(tensors.moved(result, None))
+        if array.dtype.kind not in self._kinds or has_masked(result):
             raise ComponentError(f"rule {self.name!r} returned {show(result)}; {self._needs}")
-        return array
+        if size is None:
+            return array.reshape(1, array.size)
+        if array.shape[:1] != (size,):
+            raise ComponentError(
+                f"rule {self.name!r} returned shape {array.shape} for a batch of {size}; with "
+                "batched=True it must give one result for each row"
+            )
+        return array.reshape(size, math.prod(array.shape[1:]))
 
 
-class Allow(_Rule):
-    """A yes/no rule. Its cost is 0 where the function returns True, and 1 elsewhere."""
+class _YesOrNo(_Rule):
+    """Its cost is 0 where the function returns True, and 1 elsewhere."""
 
     graded = False
     _kinds = "b"
-    _scalars = bool, np.bool_
     _needs = "sk.allow needs True (allowed) or False"
 
-    def cost(self, observations: Any, actions: Array) -> Array:
-        allowed = self._results(observations, actions)
+    def _costs(self, allowed: Array) -> Array:
         if allowed.shape[1] != 1:
-            raise self._ambiguous(allowed.shape[1])
-        costs: Array = tensors.cast(~allowed[:, 0], np.float64)
-        return costs
+            raise ComponentError(
+                f"rule {self.name!r} returned {allowed.shape[1]} answers for one action; "
+                f"{self._needs}, so combine them with all() or any()"
+            )
+        return 1.0 - allowed[:, 0]
 
-    def cost_one(self, observation: Any, action: Any) -> float:
-        if self.batched:
-            return self._cost_lifted(observation, action)
+
+class Allow(_YesOrNo, RowConstraint):
+    def row_cost(self, observation: Any, action: Any) -> float:
         allowed = self.function(observation, action)
-        if allowed is True:
-            return 0.0
-        if type(allowed) not in self._scalars:
-            allowed = self._checked(allowed)
-            if allowed.size != 1:
-                raise self._ambiguous(allowed.size)
-        return 0.0 if allowed else 1.0
-
-    def _evened(self, rows: list[Array]) -> Array:
-        raise self._ambiguous(next(len(row) for row in rows if len(row) != 1))
-
-    def _ambiguous(self, count: int) -> ComponentError:
-        return ComponentError(
-            f"rule {self.name!r} returned {count} answers for one action; {self._needs}, so "
-            "combine them with all() or any()"
-        )
+        if type(allowed) is bool or type(allowed) is np.bool_:
+            return 0.0 if allowed else 1.0
+        return float(self._costs(self._checked(allowed))[0])
 
 
-class Limit(_Rule):
-    """Holds a function's value within bounds. Its cost is the distance past them."""
+class BatchedAllow(_YesOrNo):
+    def cost(self, observations: Any, actions: Array) -> Array:
+        return self._costs(self._checked(self.function(observations, actions), len(actions)))
+
+
+class _Bounded(_Rule):
+    """Its cost is how far the function's values lie past their bounds."""
 
     _kinds = "fiu"
-    _scalars = float, np.float64, np.float32
     _needs = "sk.limit needs a number or a vector of numbers; for True or False, use sk.allow"
-    bounds: Bounds
-    # As given, for the log's start record.
-    at_most: ArrayLike | None
-    at_least: ArrayLike | None
-    equals: ArrayLike | None
-    tolerance: ArrayLike | None
 
-    def cost(self, observations: Any, actions: Array) -> Array:
-        target, tolerance = self.bounds.equals, self.bounds.tolerance
-        if target is None:
-            return self.bounds.excess(self._values(observations, actions))
-        if tolerance is None:
-            values, tolerance = self._values_and_rounding(observations, actions, target)
-        else:
-            values = self._values(observations, actions)
-        gaps = abs(values - tensors.beside(target, values))
-        costs: Array = gaps - tensors.beside(tolerance, values)
+    def with_bounds(self, **given: ArrayLike | None) -> Self:
+        self._bounds = Bounds(self.name, **given)
+        for option, value in given.items():  # for the log's start record
+            setattr(self, option, value)
+        return self
+
+
+class Limit(_Bounded, RowConstraint):
+    def row_cost(self, observation: Any, action: Any) -> ArrayLike:
+        value = self.function(observation, action)
+        if isinstance(value, float | np.float32) and (lone := self._bounds.lone) is not None:
+            return lone[0] * (float(value) - lone[1])
+        costs: Array = self._bounds.excess(self._checked(value))[0]
         return costs
 
-    def cost_one(self, observation: Any, action: Any) -> float:
-        bounds = self.bounds
-        if self.batched or bounds.equals is not None:
-            return self._cost_lifted(observation, action)
-        value = self.function(observation, action)
-        if bounds.lone is not None and isinstance(value, float):
-            sign, bound = bounds.lone
-            return sign * (float(value) - bound)
-        costs = bounds.excess(bounds.matched(self._checked(value).reshape(1, -1)))
-        return _worst(costs)
+
+class BatchedLimit(_Bounded):
+    def cost(self, observations: Any, actions: Array) -> Array:
+        values = self._checked(self.function(observations, actions), len(actions))
+        return self._bounds.excess(values)
+
+
+class Equality(_Bounded):
+    """A limit with `equals`. Its default tolerance needs values at nearby actions too."""
+
+    _box: BoxActions | None = None
+
+    def bind(self, context: Context) -> Self:
+        bound = copy.copy(self)
+        bound._box = context.actions if isinstance(context.actions, BoxActions) else None
+        return bound
+
+    def cost(self, observations: Any, actions: Array) -> Array:
+        actions, tolerance = tensors.moved(actions, None), self._bounds.tolerance
+        if tolerance is None:
+            gaps, tolerance = self._gaps_and_rounding(observations, actions)
+        else:
+            gaps = self._bounds.gaps(self._values(observations, actions))
+        costs: Array = abs(gaps) - tolerance
+        return costs
 
     def linearize(self, observations: Any, actions: Array) -> Linearization:
         assert self._box is not None
-        target, tolerance = self.bounds.equals, self.bounds.tolerance
+        tolerance = self._bounds.tolerance
 
         def smooth_costs(rows: Array, points: Array) -> Array:
-            near = self._values(trees.take(observations, rows), points)
-            values: Array = tensors.moved(near, None)
-            if target is None:
-                return self.bounds.excess(values)
-            gaps = values - target
+            gaps = self._bounds.gaps(self._values(trees.take(observations, rows), points))
             # |gap| has a kink where it matters most, so give its two smooth sides instead.
             return gaps if tolerance is None else np.hstack([gaps - tolerance, -gaps - tolerance])
 
         costs, gradients = differentiate(smooth_costs, tensors.moved(actions, None), self._box)
-        return Linearization(costs, gradients, target is not None and tolerance is None)
+        return Linearization(costs, gradients, tolerance is None)
 
     def _values(self, observations: Any, actions: Array) -> Array:
-        return self.bounds.matched(self._results(observations, actions))
+        if self.batched:
+            actions = tensors.moved(actions, trees.device_of(observations))
+            return self._checked(self.function(observations, actions), len(actions))
+        results = map(self.function, trees.rows(observations), trees.rows(actions))
+        # The function may fill the same array again, so each result is copied at once.
+        return self._bounds.evened([self._checked(result)[0].copy() for result in results])
 
-    def _evened(self, rows: list[Array]) -> Array:
-        return self.bounds.evened(rows)
+    def _gaps_and_rounding(self, observations: Any, actions: Array) -> tuple[Array, Array]:
+        """Return the values less their target, and how far a few roundings could move them."""
+        box, target, whole = self._box, self._bounds.equals, []
+        assert target is not None
 
-    def _values_and_rounding(
-        self, observations: Any, actions: Array, target: Array
-    ) -> tuple[Array, Array]:
-        """Return the values, and how far a few roundings could move them."""
-        box, whole = self._box, []
-
-        def values_at(rows: Array, points: Array) -> Array:
-            results = self._results(trees.take(observations, rows), points)
-            whole.append(tensors.kind(results) != "f")
-            return np.asarray(tensors.moved(self.bounds.matched(results), None))
+        def gaps_at(rows: Array, points: Array) -> Array:
+            values = self._values(trees.take(observations, rows), points)
+            whole.append(values.dtype.kind != "f")
+            return self._bounds.gaps(values)
 
         if box is None:
-            values = values_at(np.arange(len(actions)), actions)
+            gaps = gaps_at(np.arange(len(actions)), actions)
             single = any(str(leaf.dtype).endswith("float32") for leaf in trees.leaves(observations))
             epsilon = float(np.finfo(np.float32 if single else np.float64).eps)
             rounding = 4 * epsilon * np.maximum(abs(target), 1.0)
         else:
-            actions = tensors.moved(actions, None)
-            values, slopes = gentlest_slopes(values_at, actions, box)
+            gaps, slopes = gentlest_slopes(gaps_at, actions, box)
             # Rounding the action moves a value by about epsilon * |slope| * |action|.
             sizes = np.maximum(np.abs(actions.reshape(len(actions), -1)), box.unit)
             reach = np.abs(target) + np.einsum("bkn,bn->bk", slopes, sizes)
             rounding = max(2 * float(np.finfo(box.dtype).eps), 1e-13) * reach
-        return values, np.zeros(1) if all(whole) else rounding  # integers are never rounded
-
-
-def _worst(costs: Array) -> float:
-    return float(costs.item() if costs.size == 1 else costs.max(initial=-np.inf))
+        return gaps, np.zeros(1) if all(whole) else rounding  # integers are never rounded
 
 
 def allow(
@@ -244,7 +205,7 @@ def allow(
         safe_action: On a `Box`, an action or `observation -> action` that the rule allows. A
             blocked proposal is moved toward it.
     """
-    return Allow(function, name, batched, static, safe_action)
+    return (BatchedAllow if batched else Allow)(function, name, batched, static, safe_action)
 
 
 def limit(
@@ -265,7 +226,6 @@ def limit(
     within `tolerance`. The default tolerance is a few roundings of the action's dtype, at the
     function's scale. The other options are those of `allow`.
     """
-    rule = Limit(function, name, batched, static, safe_action)
-    rule.bounds = Bounds(rule.name, at_most, at_least, equals, tolerance)
-    rule.at_most, rule.at_least, rule.equals, rule.tolerance = at_most, at_least, equals, tolerance
-    return rule
+    kind = Equality if equals is not None else BatchedLimit if batched else Limit
+    rule = kind(function, name, batched, static, safe_action)
+    return rule.with_bounds(at_most=at_most, at_least=at_least, equals=equals, tolerance=tolerance)

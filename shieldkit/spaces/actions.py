@@ -1,4 +1,4 @@
-"""What the pipeline needs from an action space, whether it is discrete or continuous."""
+"""What the kernel needs from an action space, whether it is discrete or continuous."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from shieldkit.errors import InvalidInput
 from shieldkit.spaces.numbers import show
-from shieldkit.spaces.trees import Array
+from shieldkit.spaces.trees import Array, is_finite
 
 
 class Actions:  # not an ABC, which would slow every isinstance
@@ -34,10 +34,6 @@ class Actions:  # not an ABC, which would slow every isinstance
     def parse(self, actions: Any, size: int | None, what: str) -> Array:
         """Validate `size` actions (None: one) and copy them. NaN and infinity are let through."""
 
-    def parse_in_place(self, actions: Any, size: int, what: str) -> Array:
-        """As `parse`, but valid discrete actions in a tensor stay on their device."""
-        return self.parse(actions, size, what)
-
     def parse_one(self, action: Any, what: str) -> Any:
         return self.parse(action, None, what)
 
@@ -48,9 +44,10 @@ class Actions:  # not an ABC, which would slow every isinstance
         The costs are None where the limit is known to hold.
         """
 
-    @abstractmethod
     def settle_one(self, proposal: Any, mask: Array | None) -> tuple[Any, float | None]:
-        """As `settle`. A proposal that is not finite gives `(None, None)`."""
+        """As `settle`, for one finite proposal."""
+        actions, costs = self.settle(proposal[None], None if mask is None else mask[None])
+        return actions[0, ...], None if costs is None else costs.item()
 
     def argument_one(self, action: Any) -> Any:
         """Return a private copy of a settled action, to hand to a constraint."""
@@ -65,12 +62,14 @@ class Actions:  # not an ABC, which would slow every isinstance
     def parse_metric(self, metric: Any, size: int | None) -> Array:
         raise InvalidInput(f"metric= applies to Box actions, but the space is {self.space}")
 
-    def member(self, action: Any, what: str) -> Any:
-        """Return `action` in the space's dtype, or raise unless it is finite and in the space."""
-        settled, excess = self.settle_one(self.parse_one(action, what), None)
-        if settled is None or excess:
-            raise InvalidInput(f"{what} must be in {self.space}; received {show(action)}")
-        return settled
+    def members(self, actions: Any, size: int | None, what: str) -> Array:
+        """Return actions in the space's dtype, or raise unless all are finite and in the space."""
+        parsed = self.parse(actions, size, what).reshape(-1, *self.shape)
+        if is_finite(parsed):
+            settled, excess = self.settle(parsed, None)
+            if excess is None:
+                return settled.reshape(self._shape_for(size))
+        raise InvalidInput(f"{what} must be in {self.space}; received {show(actions)}")
 
     def neutral(self) -> Array:
         """Return the action nearest to zero."""

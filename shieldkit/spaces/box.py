@@ -71,10 +71,7 @@ class BoxActions(Actions):
                     break
             else:
                 return proposal.astype(self.dtype), None
-        if not np.isfinite(proposal).all():
-            return None, None
-        actions, excess = self.settle(proposal[None], None)
-        return actions[0, ...], None if excess is None else excess.item()
+        return super().settle_one(proposal, None)
 
     def parse_metric(self, metric: Any, size: int | None) -> Array:
         """Return [n, n] for one row and [B, n, n] for a batch. A vector is a diagonal."""

@@ -15,11 +15,13 @@ from numpy import int64
 from shieldkit.errors import ConfigError, InvalidInput
 from shieldkit.spaces import tensors
 from shieldkit.spaces.actions import Actions
-from shieldkit.spaces.numbers import kept_on_device, numbers, outside, show
+from shieldkit.spaces.numbers import numbers, outside, show
 from shieldkit.spaces.trees import Array
 
 #: The most joint actions that are ever listed one by one.
 MAX_JOINT_ACTIONS = 2**20
+#: The most axes that a discrete action may have.
+MAX_AXES = 2**16
 
 
 class DiscreteActions(Actions):
@@ -37,6 +39,8 @@ class DiscreteActions(Actions):
         self, space: spaces.Discrete[Any] | spaces.MultiDiscrete[Any] | spaces.MultiBinary
     ) -> None:
         super().__init__(space)
+        if (axes := math.prod(self.shape)) > MAX_AXES:
+            raise ConfigError(f"the action has {axes:,} axes, and the limit is {MAX_AXES:,}")
         if isinstance(space, spaces.MultiBinary):
             start, choices = np.zeros(self.shape), np.full(self.shape, 2)
         else:
@@ -104,26 +108,12 @@ class DiscreteActions(Actions):
             raise InvalidInput(f"{what} must be in {self.space}; received {got}")
         return array
 
-    def parse_in_place(self, actions: Any, size: int, what: str) -> Array:
-        kept = kept_on_device(actions, (size, *self.shape), "ib", self._range)
-        parsed: Array = (
-            self.parse(actions, size, what) if kept is None else tensors.cast(kept, self.dtype)
-        )
-        return parsed
-
     def settle(self, proposals: Array, masks: Array | None) -> tuple[Array, Array | None]:
-        actions = tensors.cast(proposals, self.dtype)
+        actions = proposals.astype(self.dtype)
         if masks is None:
             return actions, None
-        columns = actions.reshape(len(actions), -1) + tensors.beside(self._offsets, actions)
-        xp, masks = tensors.namespace(actions), tensors.beside(masks, actions)
-        return actions, tensors.cast(~xp.take_along_axis(masks, columns, axis=1).all(1), np.float64)
-
-    def settle_one(self, proposal: Any, mask: Array | None) -> tuple[Any, float | None]:
-        if proposal.dtype.kind == "f":
-            return None, None
-        actions, costs = self.settle(proposal[None], None if mask is None else mask[None])
-        return actions[0], None if costs is None else costs.item()
+        columns = actions.reshape(len(actions), -1) + self._offsets
+        return actions, 1.0 - np.take_along_axis(masks, columns, axis=1).all(axis=1)
 
     def joint(self, per_axis: Array, combine: Callable[[Any, Any], Any]) -> Array:
         """Combine a per-axis array [B, sum(sizes)] into one over joint actions, [B, count]."""
@@ -146,9 +136,7 @@ class DiscreteActions(Actions):
     def parse_values(self, values: Any, size: int | None) -> Array:
         """Return values over joint actions, [count] or [B, count]. Per-axis logits are added."""
         lead = () if size is None else (size,)
-        in_place = size is not None and tensors.is_tensor(values)
-        given = values.detach() if in_place else numbers(values, None, "values")
-        array: Array = tensors.cast(given, np.float64)
+        array = numbers(values, None, "values").astype(np.float64, copy=False)
         if array.shape == (*lead, *self.sizes):
             return array.reshape(*lead, self.count)
         if array.shape == (*lead, sum(self.sizes)):
@@ -199,8 +187,6 @@ class IntegerActions(DiscreteActions):
         return self.parse(action, None, what).item()
 
     def settle_one(self, proposal: Any, mask: Array | None) -> tuple[Any, float | None]:
-        if type(proposal) is not int:
-            return None, None
         return proposal, None if mask is None else 1.0 - mask.item(proposal - self._first)
 
     def argument_one(self, action: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from shieldkit.errors import InvalidInput
+from shieldkit.errors import ComponentError, InvalidInput
 from shieldkit.spaces import tensors
 from shieldkit.spaces.trees import Array
 
@@ -48,18 +48,44 @@ def has_masked(value: Any) -> bool:
     return type(value) is not ndarray and bool(np.ma.is_masked(value))
 
 
-def kept_on_device(value: Any, shape: tuple[int, ...], kinds: str, within: Any = None) -> Any:
-    """Return a copy of a tensor that plainly has this shape, a dtype of these kinds and this range.
+def returned_numbers(result: Any, lead: tuple[int, ...], label: str, columns: bool = True) -> Array:
+    """Return what a component gave as float64 with shape `lead`, or `(*lead, k)` if `columns`."""
+    array = tensors.as_array(result)
+    if (kind := tensors.kind(array)) not in "fiu" or has_masked(result):
+        hint = "; for True or False, use sk.allow" if kind == "b" else ""
+        raise ComponentError(f"{label} returned {show(result)}, where numbers are needed{hint}")
+    if array.shape[: len(lead)] != lead or array.ndim > len(lead) + columns:
+        wider = f" or ({''.join(f'{size}, ' for size in lead)}k)" if columns else ""
+        raise ComponentError(f"{label} returned shape {tuple(array.shape)}; expected {lead}{wider}")
+    wide: Array = tensors.cast(array, np.float64)
+    return wide
 
-    Return None for anything else, which `numbers` then examines in NumPy.
-    """
-    if tensors.device_of(value) is None or value.shape != shape or tensors.kind(value) not in kinds:
+
+def worst_of(costs: Array, ndim: int) -> Array:
+    """Reduce a trailing axis of several costs, if there is one. NaN wins, and none is safe."""
+    if costs.ndim == ndim:
+        return costs
+    worst: Array = costs[..., 0] if costs.shape[-1] == 1 else costs.max(-1, initial=-np.inf)
+    return worst
+
+
+def stacked(rows: list[Any]) -> Array:
+    """Return floats or vectors of costs as one array. Short rows are filled up with safe costs."""
+    if ndarray not in set(map(type, rows)):
+        return np.array(rows, np.float64)
+    width = max(map(np.size, rows))
+    if all(np.shape(row) == (width,) for row in rows):
+        return np.array(rows)
+    costs = np.full((len(rows), width), -np.inf)
+    for filled, row in zip(costs, rows, strict=True):
+        filled[: np.size(row)] = row
+    return costs
+
+
+def kept_on_device(value: Any, shape: tuple[int, ...]) -> Any:
+    """Return a copy of a tensor of numbers with this shape, or None for anything else."""
+    if tensors.device_of(value) is None or value.shape != shape or tensors.kind(value) == "c":
         return None
-    if within is not None:
-        low, high = (tensors.beside(np.asarray(bound), value) for bound in within)
-        wide = value.long()  # or a narrow dtype would wrap the bounds around
-        if not ((wide >= low) & (wide <= high)).all():
-            return None
     return value.detach().clone()
 
 

@@ -78,7 +78,7 @@ class _Arrays(Observations):
         return numbers(values, (size, *self.shape), self.what)
 
     def many_in_place(self, values: Any, size: int) -> Any:
-        kept = kept_on_device(values, (size, *self.shape), "fib")
+        kept = kept_on_device(values, (size, *self.shape))
         return self.many(values, size) if kept is None else kept
 
     def lift(self, value: Any) -> Any:
@@ -110,15 +110,14 @@ class _Integers(_Arrays):
         return self._members(numbers(values, (size,), self.what))
 
     def many_in_place(self, values: Any, size: int) -> Any:
-        kept = kept_on_device(values, (size,), "i", (self.first, self.last))
-        return self.many(values, size) if kept is None else kept.long()
+        return tensors.moved(self.many(values, size), tensors.device_of(values))
 
     def _members(self, array: Any) -> Any:
         wrong = outside(array, self.first, self.last)
         if wrong is None:
             return array.astype(np.int64, copy=False)
         if np.isnan(array[wrong]).all():
-            return array  # NaN is a fault of the sensor, not of the caller: the pipeline meets it
+            return array  # NaN is a fault of the sensor, not of the caller: the kernel meets it
         raise self._not_in_space(array[wrong & ~np.isnan(array)][0])
 
 

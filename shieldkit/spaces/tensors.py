@@ -6,6 +6,9 @@ A *device* is a `torch.device`, or None for NumPy.
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -75,3 +78,28 @@ def as_array(value: Any) -> Any:
     if type(value) is ndarray:
         return value
     return np.asarray(value) if device_of(value) is None else value.detach()
+
+
+def without_autocast(context: AbstractContextManager[Any]) -> AbstractContextManager[Any]:
+    """Return `context`, made to switch torch's autocast off too if the caller has it on."""
+    torch = sys.modules.get("torch")
+    if torch is None or not any(map(torch.is_autocast_enabled, _device_types(torch))):
+        return context
+    return _at_full_precision(context, torch)
+
+
+@contextmanager
+def _at_full_precision(context: AbstractContextManager[Any], torch: Any) -> Iterator[None]:
+    with context, ExitStack() as stack:
+        for device_type in _device_types(torch):
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield
+
+
+@cache
+def _device_types(torch: Any) -> tuple[str, ...]:
+    try:
+        accelerator = torch.accelerator.current_accelerator()
+    except RuntimeError:  # how torch 2.6 says that it was built for none
+        accelerator = None
+    return ("cpu",) if accelerator is None else ("cpu", accelerator.type)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from copy import deepcopy
-from math import isnan
+from math import isfinite, isnan
 from typing import Any
 
 import numpy as np
@@ -83,6 +83,16 @@ def take(batch: Any, rows: Array) -> Any:
     return np.asarray(batch).take(rows, axis=0)
 
 
+def pick(batch: Any, rows: Array | None) -> Any:
+    """Return a private copy of the rows with these indices, or for None of all rows."""
+    if rows is None:
+        return copy(batch)
+    if type(batch) is ndarray and not batch.dtype.hasobject:
+        return batch.take(rows, axis=0)
+    taken = take(batch, rows)  # objects are still shared
+    return map_leaves(lambda leaf: deepcopy(leaf) if tensors.kind(leaf) == "O" else leaf, taken)
+
+
 def row(batch: Any, index: int) -> Any:
     """Return one row as a single value. A lone integer is a Python int; a lone float an array."""
     if type(batch) is ndarray:
@@ -113,6 +123,12 @@ def figures(batch: Any, index: int) -> Any:
     return map_leaves(lambda leaf: figures(tensors.as_array(leaf), index), batch)
 
 
+def plain_rows(array: Array) -> list[Any]:
+    """Return every row of an array, as `figures` gives it."""
+    listed: list[Any] = array.tolist() if array.ndim == 1 else list(array)
+    return listed
+
+
 def size(batch: Any) -> int:
     """Return the number of rows."""
     return len(batch if type(batch) is ndarray else leaves(batch)[0])
@@ -132,6 +148,15 @@ def has_nan(value: Any) -> bool:
     if isinstance(value, dict | tuple | list):
         return any(map(has_nan, value.values() if isinstance(value, dict) else value))
     return isinstance(value, float | np.floating) and isnan(value)
+
+
+def is_finite(value: Any) -> bool:
+    """Return whether a number or a NumPy array holds neither NaN nor infinity."""
+    if type(value) is not ndarray:
+        return type(value) is int or isfinite(value)
+    if value.dtype.kind != "f" or (value.size <= SMALL and isfinite(sum(value.ravel().tolist()))):
+        return True
+    return bool(np.isfinite(value).all())
 
 
 def nan_rows(batch: Any) -> Array | None:

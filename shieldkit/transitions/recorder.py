@@ -116,7 +116,7 @@ class _Explorer:
         if self._shielded:
             return action
         # Clipped here, since the log could not know whether the environment had clipped it.
-        settled, _ = self._actions.settle_one(self._actions.parse_one(action, "its action"), None)
-        if settled is None:
+        parsed = self._actions.parse_one(action, "its action")
+        if not np.isfinite(parsed).all():
             raise InvalidInput(f"its action must be finite; received {show(action)}")
-        return settled
+        return self._actions.settle_one(parsed, None)[0]

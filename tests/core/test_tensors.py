@@ -121,17 +121,17 @@ def test_faults_are_met_as_in_numpy(device):
             make().filter_batch(on(device, observations), on(device, wrong))
 
 
-def test_rules_and_masking_work_on_the_device(device, transfers):
+def test_observations_stay_on_the_device_for_a_batched_rule(device, transfers):
     def rule(obs, action):
         return torch.gather(obs, 1, action[:, None])[:, 0] > 0.2  # torch only
 
-    shield = shield_of(sk.allow(rule, batched=True), states=spaces.Box(0, 1, (7,)), actions=7)
-    observations = on(device, GENERATOR.random((64, 7))).requires_grad_()
-    values = observations * 2
+    shield = shield_of(sk.allow(rule, batched=True), states=spaces.Box(0, 1, (9,)), actions=7)
+    observations = on(device, GENERATOR.random((64, 9))).requires_grad_()
+    values = observations[:, :7] * 2
     decisions = shield.filter_batch(observations, values.argmin(1), values=values)
-    assert shield.mask(observations).equal(observations > 0.2)
+    assert shield.mask(observations).equal(observations[:, :7] > 0.2)
     assert rule(observations, decisions.action).all() and decisions.status.any()
-    assert {len(shape) for shape in transfers} == {1}  # flags by row, never observations or masks
+    assert transfers and not any(shape[1:] == (9,) for shape in transfers)
 
 
 def test_a_torch_only_rule_that_fails_on_one_row_spares_the_others(device):

@@ -66,10 +66,6 @@ class ActionRate(LinearConstraint, ReadOnly):
     def commit(self, observations: Any, actions: Array) -> Array:
         return actions.reshape(len(actions), -1)
 
-    def commit_one(self, observation: Any, action: Any) -> Array:
-        flat: Array = action.ravel()
-        return flat
-
     def explain(self, observation: Any, action: Any) -> str:
         changes = np.abs(action.ravel() - self.state[0])
         worst = int((changes - self._limits).argmax())

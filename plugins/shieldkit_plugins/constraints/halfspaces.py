@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from shieldkit import ConfigError, Context, LinearConstraint
 from shieldkit.option_checks import OptionChecks
 from shieldkit.read_only import ReadOnly
-from shieldkit.spaces import BoxActions, Observations, trees
+from shieldkit.spaces import BoxActions, Observations
 
 
 class Halfspaces(LinearConstraint, ReadOnly):
@@ -37,7 +37,6 @@ class Halfspaces(LinearConstraint, ReadOnly):
         self._function = fn if callable(fn) else None
         self._observations: Observations | None = None
         self.on_device = callable(fn) and not numba.extending.is_jitted(fn)
-        self._device: Any = None  # where the function last worked
         if callable(fn) != (h is None):
             raise ConfigError(f"constraint {name!r} needs either a function, or both G and h")
         if not callable(fn):
@@ -58,24 +57,7 @@ class Halfspaces(LinearConstraint, ReadOnly):
         return bound
 
     def halfspaces(self, observations: Any) -> tuple[ArrayLike, ArrayLike]:
-        if self._function is None:
-            return self._fixed
-        if self.on_device:
-            self._device = trees.device_of(observations)
-        return self._function(observations)
-
-    def explain(self, observation: Any, action: Any) -> str:
-        assert self._observations is not None
-        if self._function is None:
-            rows: Any = self._fixed
-        elif self._device is None:
-            rows = self._function(self._observations.lift(observation))
-        else:
-            observations = trees.moved(self._observations.lift(observation), self._device)
-            rows = trees.moved(tuple(self._function(observations)), None)
-        excess = (np.asarray(rows[0]).dot(action.ravel()) - rows[1]).ravel().tolist()
-        worst = max(excess)
-        return f"row {excess.index(worst)} of G @ action <= h fails by {worst:g}"
+        return self._fixed if self._function is None else self._function(observations)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

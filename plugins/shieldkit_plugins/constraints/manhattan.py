@@ -20,8 +20,6 @@ from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.distances import FixedHazards, nearest
 from shieldkit_plugins.constraints.grid import GridMoves
 
-_REMEMBERED = 2**16  # next cells, with their cost or their explanation
-
 
 class ManhattanHazard(Constraint, ReadOnly):
     """The next cell must be at least `min_distance` from every hazard, in Manhattan distance.
@@ -64,7 +62,6 @@ class ManhattanHazard(Constraint, ReadOnly):
             static = type(next_position) is GridMoves and not callable(hazards)
         self.static = check.flag("static", static)
         self._hazards: Any = hazards if callable(hazards) else FixedHazards(hazards, check)
-        self._judged: dict[tuple[Any, ...], Any] = {}
 
     def bind(self, context: Context) -> ManhattanHazard:
         if isinstance(self.next_position, GridMoves):
@@ -74,27 +71,7 @@ class ManhattanHazard(Constraint, ReadOnly):
         return bound
 
     def cost(self, observations: Any, actions: Array) -> Array:
-        return self._costs(*self._places(observations, actions))
-
-    def cost_one(self, observation: Any, action: Any) -> float:
-        return float(self._judge_one(self._worst, observation, action))
-
-    def explain(self, observation: Any, action: Any) -> str:
-        return str(self._judge_one(self._words, observation, action))
-
-    def _judge_one(self, judge: Callable[[Array, Any], Any], observation: Any, action: Any) -> Any:
-        """Apply `judge` to one row's places. With fixed hazards, a cell is judged only once."""
-        if self.batched or not isinstance(self._hazards, FixedHazards):
-            return judge(*self._places(self._observations.lift(observation), np.array([action])))
-        cells = self._as_cells(self.next_position(observation, action), (), None)
-        key = judge.__name__, cells.shape, cells.tobytes()
-        if key not in self._judged:
-            if len(self._judged) >= _REMEMBERED:
-                self._judged.clear()
-            self._judged[key] = judge(*self._paired([cells], None))
-        return self._judged[key]
-
-    def _costs(self, cells: Array, hazards: Array | FixedHazards) -> Array:
+        cells, hazards = self._places(observations, actions)
         if isinstance(hazards, FixedHazards):
             distances = hazards.distances(cells.reshape(-1, cells.shape[-1]))
         else:
@@ -102,10 +79,8 @@ class ManhattanHazard(Constraint, ReadOnly):
         costs: Array = self.min_distance - distances.reshape(len(cells), -1)
         return costs
 
-    def _worst(self, cells: Array, hazards: Array | FixedHazards) -> float:
-        return float(self._costs(cells, hazards).max())
-
-    def _words(self, cells: Array, hazards: Array | FixedHazards) -> str:
+    def explain(self, observation: Any, action: Any) -> str:
+        cells, hazards = self._places(self._observations.lift(observation), np.array([action]))
         listed = hazards.cells if isinstance(hazards, FixedHazards) else hazards[0]
         gaps = np.abs(cells[0][:, None] - listed).sum(axis=-1)
         which, hazard = divmod(int(gaps.argmin()), len(listed))
@@ -121,17 +96,13 @@ class ManhattanHazard(Constraint, ReadOnly):
         """Return the next cells [B, k, d], and the hazards: fixed, or [B, h, d]."""
         # A copy for the hazards, since `next_position` may edit its arguments.
         kept = None if isinstance(self._hazards, FixedHazards) else trees.copy(observations)
-        return self._paired(
-            self._ask(self.next_position, len(actions), observations, actions), kept
-        )
-
-    def _paired(self, rows: Any, observations: Any) -> tuple[Array, Array | FixedHazards]:
+        rows = self._ask(self.next_position, len(actions), observations, actions)
         if not all(map(len, rows[:1] if self.batched else rows)):
             raise ComponentError(f"constraint {self.name!r}: next_position returned no cell")
         cells, hazards = _padded(rows, None), self._hazards
         axes = cells.shape[-1]
         if not isinstance(hazards, FixedHazards):
-            hazards = _padded(self._ask(hazards, len(cells), observations, axes=axes), np.inf)
+            hazards = _padded(self._ask(hazards, len(cells), kept, axes=axes), np.inf)
         theirs = (hazards.cells if isinstance(hazards, FixedHazards) else hazards).shape[-1]
         if theirs != axes:
             raise ComponentError(

@@ -7,7 +7,7 @@ from typing import Any
 
 from shieldkit import Context, Problem, Projection, Projector, SingleProblem
 from shieldkit.read_only import ReadOnly
-from shieldkit.spaces import DiscreteActions, tensors, trees
+from shieldkit.spaces import DiscreteActions
 from shieldkit_plugins.projectors.ranking import best_safe, listed_actions, preferences
 
 
@@ -18,7 +18,6 @@ class Masking(Projector, ReadOnly):
     """
 
     name = "masking"
-    on_device = True
     _actions: DiscreteActions
 
     def bind(self, context: Context) -> Masking:
@@ -28,7 +27,7 @@ class Masking(Projector, ReadOnly):
 
     def project(self, problem: Problem) -> Projection:
         index, found = best_safe(problem, self._actions, preferences(problem))
-        return Projection(trees.take(tensors.beside(self._actions.every, index), index), found)
+        return Projection(self._actions.every.take(index, axis=0), found)
 
     def project_one(self, problem: SingleProblem) -> tuple[Any, dict[str, Any] | None]:
         values = None if (plain := problem.plain) else problem.values

@@ -7,7 +7,7 @@ import operator
 import numpy as np
 
 from shieldkit import ConfigError, Context, Problem
-from shieldkit.spaces import DiscreteActions, tensors, trees
+from shieldkit.spaces import DiscreteActions
 from shieldkit.spaces.trees import Array
 
 
@@ -34,8 +34,7 @@ def changed_axes(problem: Problem, actions: DiscreteActions) -> Array:
     ranges = zip(actions.low.ravel().tolist(), actions.sizes, strict=True)
     choices = np.concatenate([np.arange(first, first + size) for first, size in ranges])
     axes = np.repeat(np.arange(len(actions.sizes)), actions.sizes)
-    differs = proposed[:, tensors.beside(axes, proposed)] != tensors.beside(choices, proposed)
-    return actions.joint(tensors.cast(differs, np.int16), operator.add)
+    return actions.joint((proposed[:, axes] != choices).astype(np.int16), operator.add)
 
 
 def best_safe(
@@ -45,15 +44,14 @@ def best_safe(
 
     Ties go to the actions that change the fewest axes, and then to the row's seeded draw.
     """
-    xp = tensors.namespace(problem.safe)
     # With actions on the first axis, reductions run across whole rows, which is far quicker.
-    best = trees.copy(problem.safe.T)
+    best = problem.safe.T.copy()
     keys = [] if preference is None else [preference]
     if len(actions.sizes) > 1:
         keys.append(-changed_axes(problem, actions))
     for key in keys:
-        ranked = xp.where(best, tensors.cast(key, np.float64).T, -np.inf)
-        best = best & (ranked == xp.max(ranked, axis=0))
-    counted = tensors.cast(best, np.int64).cumsum(0)
-    found, drawn = counted[-1] > 0, tensors.cast(problem.draws * counted[-1], np.int64)
+        ranked = np.where(best, key.T, -np.inf)
+        best = best & (ranked == ranked.max(axis=0))
+    counted = best.cumsum(0)
+    found, drawn = counted[-1] > 0, (problem.draws * counted[-1]).astype(np.int64)
     return (counted <= drawn).sum(0) * found, found

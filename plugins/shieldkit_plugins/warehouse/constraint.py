@@ -65,9 +65,6 @@ class Clearance(Constraint, ReadOnly):
     def cost(self, observations: Any, actions: Array) -> Array:
         return self._referee.costs(self.site.fleet(observations), self.site.thrusts(actions))
 
-    def cost_one(self, observation: Any, action: Any) -> float:
-        return float(self.cost(observation[None], np.asarray(action))[0])
-
     def safe_action(self, observations: Any) -> Array:
         return self.site.brakes(observations)
 

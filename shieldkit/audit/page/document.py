@@ -16,7 +16,7 @@ from shieldkit.audit.read.log import Log, Progress
 from shieldkit.audit.read.selection import Selection
 from shieldkit.audit.read.sources import Source
 from shieldkit.audit.read.summary import Summary, Tally
-from shieldkit.errors import InvalidInput
+from shieldkit.errors import InvalidInput, printable
 from shieldkit.files import atomic_write
 
 _COLOURS = 6
@@ -115,4 +115,4 @@ def _shown(value: Any) -> Any:
     """Round pixels, and spell out the control characters that escaping leaves as they are."""
     if isinstance(value, float):
         return f"{value:.2f}".rstrip("0").rstrip(".")
-    return phrases.printable(phrases.brief(value)) if type(value) is str else value
+    return printable(phrases.brief(value)) if type(value) is str else value

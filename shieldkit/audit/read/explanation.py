@@ -9,11 +9,11 @@ from typing import Any
 
 from shieldkit.audit.encoding import Record
 from shieldkit.audit.read.log import Damage, Log, Progress
-from shieldkit.audit.read.phrases import brief, mapping, moment, place, printable, verdict
+from shieldkit.audit.read.phrases import brief, mapping, moment, place, verdict
 from shieldkit.audit.read.selection import Selection
 from shieldkit.audit.read.setups import described
 from shieldkit.audit.read.sources import Source, named
-from shieldkit.errors import AuditError, InvalidInput
+from shieldkit.errors import AuditError, InvalidInput, printable
 
 _DECISIONS = ("intervention", "step")
 _AFTERMATH = ("violation", "model_error")

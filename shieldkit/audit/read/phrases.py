@@ -10,11 +10,6 @@ _MOST_ITEMS = 12
 _MOST_CHARACTERS = 400
 
 
-def printable(text: object) -> str:
-    """Return text with control characters spelt out, so that a terminal does not obey them."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
-
-
 def brief(value: Any, depth: int = 0) -> str:
     """Return a logged value on one line, with floats rounded and long lists cut."""
     if isinstance(value, float):

@@ -26,10 +26,12 @@ from shieldkit.audit.read.sources import Source
 from shieldkit.audit.read.spaces import GIVE_ENV, LoggedSpaces, require_spaces
 from shieldkit.audit.read.steps import MISFITS, LoggedStep, rebuilt_outcome, rebuilt_step
 from shieldkit.config.shield_config import ShieldConfig, read_toml
-from shieldkit.constraint import offers
+from shieldkit.constraint import offered
 from shieldkit.decision import Decision
 from shieldkit.errors import ComponentError, ConfigError, InvalidInput, ShieldWarning
-from shieldkit.pipeline.inputs import Case
+from shieldkit.kernel.decide import decide_one
+from shieldkit.kernel.inputs import Case
+from shieldkit.kernel.monitors import after_commit
 from shieldkit.wrappers import wrap
 
 _NOT_WHOLE = "the observation was not logged whole"
@@ -101,7 +103,7 @@ class _Replayer:
         self._masked = wrapped._recipe.env_mask
         stateful = [c for c in shield.constraints if c.initial_state() is not None]
         self._stateful = frozenset(constraint.name for constraint in stateful)
-        self._observes = any(offers(constraint, "observe") for constraint in stateful)
+        self._observes = any(offered(constraint, "observe") for constraint in stateful)
         self._tracks: dict[tuple[str, int], _Track] = {}
         self._guessed = False
         self._skipped: Counter[str] = Counter()
@@ -225,16 +227,16 @@ class _Replayer:
 
     def _tried(self, step: LoggedStep, decision: Decision, row: int) -> Decision:
         """Return what a live shield makes of a decision once it has tried to commit it."""
-        gate, observation = self._shield._gate, step.observation
-        try:
-            if decision.would_execute is not None:
-                gate.memory.stage_one(observation, decision.would_execute, row)
-        except ComponentError as error:
-            case = Case(observation, step.proposed, row, **step.options)
-            decision = gate.faults.resolve(case, decision._costs, error)
+        gate = self._shield._gate
+        case = Case(gate.blueprint.spaces, step.observation, step.proposed, row)
+        gate.standing.locate(case)
+        if decision.would_execute is not None and (
+            failures := after_commit(gate.blueprint, case, decision.would_execute)[1]
+        ):
+            decision = decide_one(gate.blueprint, case, failures)
             decision.would_execute = decision.action
             if step.record["status"] == "fallback":  # the logged run went on without its state
-                gate.memory.lost[row] = error
+                gate.standing.update(row, {}, failures)
         return decision
 
     def _finished(self) -> Replay:

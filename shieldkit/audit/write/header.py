@@ -5,49 +5,49 @@ from __future__ import annotations
 from functools import cache
 from importlib.metadata import version
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
 
 from shieldkit.audit.encoding import Record, describe_space, plain
-from shieldkit.constraint import Constraint, offers
+from shieldkit.constraint import Constraint
+from shieldkit.correction.corrector import Corrector
+from shieldkit.correction.fallback import Fallback
+from shieldkit.kernel.blueprint import Blueprint
 from shieldkit.layers import stacks
-from shieldkit.pipeline.parts import Parts
-
-if TYPE_CHECKING:
-    from shieldkit.pipeline.release import Gate
 
 _MOST_NUMBERS = 16  # in one setting
 
 
-def describe_shield(parts: Parts, gate: Gate, env: Any, metadata: Any) -> Record:
-    fallback = gate.faults.fallback and gate.faults.fallback.declared
+def describe_shield(blueprint: Blueprint, seed: int, env: Any, metadata: Any) -> Record:
+    corrector = cast(Corrector, blueprint.corrector)
+    fallback = blueprint.fallback and cast(Fallback, blueprint.fallback).declared
     if callable(fallback):
         fallback = getattr(fallback, "__name__", "a callable")
     constraints = [
         {
-            "name": check.name,
-            "class": type(check.constraint).__name__,
-            "stateful": check.states is not None,
-            "observes": offers(check.constraint, "observe"),
-            "settings": _settings(check.constraint),
+            "name": bound.name,
+            "class": type(bound.source).__name__,
+            "stateful": bound.initial is not None,
+            "observes": bound.observe is not None,
+            "settings": _settings(bound.source),
         }
-        for check in parts.checks
+        for bound in blueprint.constraints
     ]
     header = {
         "env_id": getattr(getattr(env, "spec", None), "id", None),
-        "seed": parts.clock.seed,
+        "seed": seed,
         "config": {
             "constraints": constraints,
-            "projector": parts.projector.name,
-            "scorers": [scorer.name for scorer in parts.scorers],
+            "projector": corrector.name,
+            "scorers": [scorer.name for scorer in corrector.scorers],
             "fallback": fallback,
-            "shadow": gate.shadow,
+            "shadow": blueprint.shadow,
         },
-        "observation_space": describe_space(parts.observations.space),
-        "action_space": describe_space(parts.actions.space),
-        "grid": _grid(env, parts.observations.space),
+        "observation_space": describe_space(blueprint.spaces.observations.space),
+        "action_space": describe_space(blueprint.spaces.actions.space),
+        "grid": _grid(env, blueprint.spaces.observations.space),
         "versions": _versions(),
         "metadata": metadata or {},
     }

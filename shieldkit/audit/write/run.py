@@ -16,7 +16,7 @@ from typing import Any
 from shieldkit.audit.encoding import FORMAT, Record
 from shieldkit.audit.write.sinks import FileSink, Sink
 from shieldkit.errors import AuditError
-from shieldkit.pipeline.clock import Clock
+from shieldkit.kernel.clock import Clock
 from shieldkit.spaces.trees import Array
 
 _RUNS: weakref.WeakSet[Run] = weakref.WeakSet()
@@ -125,7 +125,7 @@ class Run:
         self._queued = []
 
     def _counts(self) -> list[int]:
-        return [self.count(row) for row in range(len(self._clock.ticks))]
+        return [self.count(row) for row in range(self._clock.size)]
 
     def _ending(self) -> list[Record]:
         counts = self._counts()

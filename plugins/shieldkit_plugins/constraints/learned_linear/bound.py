@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from abc import abstractmethod
-from math import isnan, nan
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -124,17 +123,6 @@ class ChoiceBound(_FromGains):
         costs: Array = tensors.namespace(normals).einsum("bkn,bn->bk", normals, chosen) - offsets
         return costs
 
-    def cost_one(self, observation: Any, action: Any) -> float:
-        observations = self._observations.lift(observation)
-        if type(action) is not int:
-            return float(self.cost(observations, np.array([action])).max())
-        normals, offsets = self.halfspaces(observations)
-        choice = self._actions.index_one(action)
-        costs: list[float] = (
-            normals[0, :, choice - 1] - offsets[0] if choice else -offsets[0]
-        ).tolist()
-        return nan if any(map(isnan, costs)) else max(costs)
-
     def cost_all(self, observations: Any) -> Array:
         normals, offsets = self.halfspaces(observations)
         xp, (size, count) = tensors.namespace(normals), offsets.shape
@@ -148,12 +136,6 @@ class ChoiceBound(_FromGains):
         costs: Array = (joint - offsets[:, :, None]).swapaxes(1, 2)
         return costs
 
-    def cost_each(self, observation: Any) -> list[float]:
-        costs: list[float] = (
-            self.cost_all(self._observations.lift(observation))[0].max(axis=1).tolist()
-        )
-        return costs
-
 
 class TableBound(Bound):
     """`Discrete` observations and discrete actions, answered from a table."""
@@ -165,24 +147,11 @@ class TableBound(Bound):
         self._first = int(fit.observation_space.start)
         now = finite_signals(self.source.signal, np.arange(len(fit.model)) + self._first)
         self._costs: Array = now[:, None] + fit.model
-        self._worst = self._costs.max(axis=2)
         self._fit = fit
 
     def cost(self, observations: Any, actions: Array) -> Array:
         table = self._table_for(observations)
         costs: Array = table[observations - self._first, self._actions.index(actions)]
-        return costs
-
-    def cost_one(self, observation: Any, action: Any) -> float:
-        if self._fit is not self.source.fitted:
-            self._prepare()
-        worst: float = self._worst.item(observation - self._first, self._actions.index_one(action))
-        return worst
-
-    def cost_each(self, observation: Any) -> list[float]:
-        if self._fit is not self.source.fitted:
-            self._prepare()
-        costs: list[float] = self._worst[observation - self._first].tolist()
         return costs
 
     def cost_all(self, observations: Any) -> Array:

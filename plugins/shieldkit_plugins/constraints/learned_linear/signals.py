@@ -9,9 +9,8 @@ import numpy as np
 
 from shieldkit import InvalidInput
 from shieldkit.errors import blame
-from shieldkit.pipeline.checks import returned_numbers
 from shieldkit.spaces import tensors, trees
-from shieldkit.spaces.numbers import show
+from shieldkit.spaces.numbers import returned_numbers, show
 from shieldkit.spaces.trees import Array
 
 Cost = Callable[[Any], Any]

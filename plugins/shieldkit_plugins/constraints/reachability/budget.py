@@ -24,6 +24,7 @@ import copy
 
 import numpy as np
 
+from shieldkit.compiling import njit
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.reachability.game import Game
 from shieldkit_plugins.constraints.reachability.least_risk import least_risk
@@ -36,20 +37,24 @@ SPENT: Account = (1.0, 0.0, 0.0)
 
 # The search for the most that a state can hold ignores gains below this part of its budget.
 _NOTICED = 1e-3
-_REMEMBERED = 2**16
 
 
-class _Rows(dict[int, tuple[float, ...]]):
-    """The rows of some columns as Python floats, which a single step reads far faster."""
+@njit(["void(f8[:, :], i8[:], f8[:, :], f8[:])"], boundscheck=True)
+def _fill_held(accounts: Array, states: Array, of_state: Array, held: Array) -> None:
+    for row, state in enumerate(states):
+        floor, share, extra = accounts[row]
+        least, need, cap = of_state[state]
+        held[row] = min(floor * least + share * need + extra, cap)
 
-    def __init__(self, *columns: Array) -> None:
-        self._columns = columns
 
-    def __missing__(self, index: int) -> tuple[float, ...]:
-        if len(self) == _REMEMBERED:
-            self.clear()
-        row = self[index] = tuple([column.item(index) for column in self._columns])
-        return row
+@njit(["void(f8[:], i8[:], f8[:, :], f8[:, :])"], boundscheck=True)
+def _fill_split(held: Array, pairs: Array, of_pair: Array, accounts: Array) -> None:
+    for row, pair in enumerate(pairs):
+        risk, need, survival = of_pair[pair]
+        spare = max(held[row] - risk, 0.0)
+        accounts[row, 0] = 1.0
+        accounts[row, 1] = min(spare, need) / need if need > 0 else 0.0
+        accounts[row, 2] = min(max(spare - need, 0.0), survival) / survival if survival > 0 else 0.0
 
 
 class Budget:
@@ -61,53 +66,35 @@ class Budget:
         self.opening: Account = (0.0, 0.0, max_risk)
         if plan is None:
             plan = best_plan(game, self.least.of_pair)
-        self._need: Array = np.maximum(plan_risk(game, equations, plan) - self.least.of_state, 0.0)
-        table, onward = game.table, game.onward()
-        self._need_after = table.expected(onward * self._need[table.successor])
-        self._survival = table.expected(onward)
-        self._bound, self._risk = self.least.of_state, self.least.of_pair
-        self._cap: Array = np.ones(table.state_count)
-        self._of_state = _Rows(self._bound, self._need, self._cap)
-        self._of_pair = _Rows(self._risk, self._need_after, self._survival)
+        need = np.maximum(plan_risk(game, equations, plan) - self.least.of_state, 0.0)
+        table, onward, self._risk = game.table, game.onward(), self.least.of_pair
+        need_after, survival = (
+            table.expected(onward * need[table.successor]),
+            table.expected(onward),
+        )
+        self._of_state = np.stack([self.least.of_state, need, np.ones(len(need))], axis=1)
+        self._of_pair = np.stack([self._risk, need_after, survival], axis=1)
 
     def beginning_at(self, starts: Array | None) -> Budget:
         """Return this budget for episodes that begin in these states."""
         budget = copy.copy(self)
-        budget._cap = np.ones(len(self._cap))
+        budget._of_state = self._of_state.copy()
+        caps = budget._of_state[:, 2]
+        caps[:] = 1.0
         if starts is not None:
-            budget._cap[starts] = self.opening[2]
-        budget._of_state = _Rows(self._bound, self._need, budget._cap)
+            caps[starts] = self.opening[2]
         return budget
 
     def held(self, accounts: Array, states: Array) -> Array:
-        floor, share, extra = accounts.T
-        held = floor * self._bound[states] + share * self._need[states] + extra
-        return np.asarray(np.minimum(held, self._cap[states]))
-
-    def held_one(self, account: Array, state: int) -> float:
-        floor, share, extra = account.tolist()[0]
-        bound, need, cap = self._of_state[state]
-        held: float = floor * bound + share * need + extra
-        return held if held < cap else cap
+        held = np.empty(len(states))
+        _fill_held(accounts, states.astype(np.int64, copy=False), self._of_state, held)
+        return held
 
     def split(self, held: Array, pairs: Array) -> Array:
         """Return the accounts after these pairs. One that overspends leaves nothing spare."""
-        spare = np.maximum(held - self._risk[pairs], 0.0)
-        need, survival = self._need_after[pairs], self._survival[pairs]
-        accounts = np.zeros((len(pairs), 3))
-        accounts[:, 0] = 1.0
-        np.divide(np.minimum(spare, need), need, out=accounts[:, 1], where=need > 0)
-        np.divide(np.clip(spare - need, 0, survival), survival, accounts[:, 2], where=survival > 0)
+        accounts = np.empty((len(pairs), 3))
+        _fill_split(held, pairs.astype(np.int64, copy=False), self._of_pair, accounts)
         return accounts
-
-    def split_one(self, held: float, pair: int) -> Account:
-        risk, need, survival = self._of_pair[pair]
-        spare = held - risk
-        if spare <= 0.0:
-            return SPENT
-        if spare <= need:
-            return 1.0, spare / need, 0.0
-        return 1.0, float(need > 0), min(spare - need, survival) / survival if survival else 0.0
 
     def ever_allowed(self, game: Game, starts: Array) -> Array:
         """Return the pairs that some run from these states can afford."""

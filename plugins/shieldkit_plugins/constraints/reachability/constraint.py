@@ -33,7 +33,6 @@ from shieldkit_plugins.constraints.reachability.table import TransitionTable
 from shieldkit_plugins.constraints.reachability.values import risk_equations
 
 _REMEMBERED = 2**16  # outcomes that are kept as needing no second look
-_FEW_ROWS = 128  # that are quicker to look up one by one than to judge as arrays
 
 
 class Reachability(Constraint, ReadOnly):
@@ -123,64 +122,36 @@ class Reachability(Constraint, ReadOnly):
         return None if self._budget is None else self._budget.opening
 
     def cost(self, observations: Any, actions: Array) -> Array:
-        costs: Array = self._costs[self.table.pair(observations, actions)]
+        costs: Array = self._costs.take(self.table.pair(observations, actions))
         return costs if self._budget is None else costs - self._held(observations)
 
-    def cost_one(self, observation: Any, action: Any) -> float:
-        state = observation - self._first_state
-        cost: float = self._costs.item(state * self._width + action - self._first_action)
-        return cost if self._budget is None else cost - self._budget.held_one(self.state, state)
-
-    def cost_each(self, observation: Any) -> list[float]:
-        state = observation - self._first_state
-        held = 0.0 if self._budget is None else self._budget.held_one(self.state, state)
-        costs = self._costs[state * self._width : (state + 1) * self._width].tolist()
-        return [cost - held for cost in costs]
-
     def cost_all(self, observations: Any) -> Array:
-        states = observations - self._first_state
-        costs: Array = self._game.by_state(self._costs).take(states, axis=0)
+        costs: Array = self._game.by_state(self._costs).take(self._index(observations), axis=0)
         return costs if self._budget is None else costs - self._held(observations)[:, None]
 
     def commit(self, observations: Any, actions: Array) -> Array | None:
         if self._budget is None:
             return None
-        # A fallback acts even where the observation is NaN, at a risk that nobody knows.
-        blind = np.isnan(observations)
-        observations = np.where(blind, self._first_state, observations).astype(np.int64)
-        held = np.where(blind, 0.0, self._held(observations))
+        accounts = self.state
+        if observations.dtype.kind == "f":
+            # A fallback acts even where the observation is NaN, at a risk that nobody knows.
+            blind = np.isnan(observations)
+            accounts = np.where(blind[:, None], 0.0, accounts)
+            observations = np.where(blind, self._first_state, observations).astype(np.int64)
+        held = self._budget.held(accounts, self._index(observations))
         return self._budget.split(held, self.table.pair(observations, actions))
 
-    def commit_one(self, observation: Any, action: Any) -> Account | None:
-        budget = self._budget
-        if budget is None:
-            return None
-        if observation != observation:
-            return SPENT
-        state = observation - self._first_state
-        pair = state * self._width + action - self._first_action
-        return budget.split_one(budget.held_one(self.state, state), pair)
-
-    def observe(self, outcome: Outcome) -> Array | None:
-        if len(outcome.done) > _FEW_ROWS:
-            spent = ~self._monitor.judge(outcome)
-        else:
-            fields = outcome.observation, outcome.action, outcome.next_observation
-            columns = [field.tolist() for field in (*fields, outcome.reward, outcome.done)]
-            rows = enumerate(zip(*columns, strict=True))
-            spent = np.array([self._spends(seen, outcome, row) for row, seen in rows], bool)
-        if self._budget is None or not spent.any():
-            return None
-        return np.where(spent[:, None], SPENT, self.state)
-
-    def foresees(
-        self, observation: Any, action: Any, next_observation: Any, reward: float, done: bool
-    ) -> bool:
-        return (observation, action, next_observation, reward, done) in self._ordinary
-
-    def observe_one(self, outcome: Outcome) -> Account | None:
-        fields = outcome.observation, outcome.action, outcome.next_observation
-        return SPENT if self._spends((*fields, outcome.reward, outcome.done), outcome, 0) else None
+    def observe(self, outcome: Outcome) -> None:
+        for row, seen in enumerate(outcome.rows()):
+            if seen in self._ordinary:
+                continue
+            fine, error = self._monitor.judge(*seen)
+            if error:
+                outcome.report(error, row)
+            if not fine and self._budget is not None:
+                self.state[row] = SPENT
+            elif not error and len(self._ordinary) < _REMEMBERED:
+                self._ordinary.add(seen)
 
     def explain(self, observation: Any, action: Any) -> str | None:
         pair = self.table.pair(observation, action)
@@ -189,7 +160,7 @@ class Reachability(Constraint, ReadOnly):
         threat = self._game.threat(pair)
         if self._budget is None or not self._game.known[pair]:
             return threat
-        held = self._budget.held_one(self.state, observation - self._first_state)
+        held = self._held(np.array([observation])).item()
         return (
             f"its risk is {self._costs[pair]:.3g} under the safest play, and the episode has "
             f"{held:.3g} left; {threat}"
@@ -208,23 +179,10 @@ class Reachability(Constraint, ReadOnly):
             return None
         return shortfall(self._game, state, self.max_risk, self._least_risk())
 
-    def _spends(self, seen: tuple[Any, ...], outcome: Outcome, row: int) -> bool:
-        """Judge one row of an outcome, and return whether it uses up the episode's budget."""
-        if seen in self._ordinary:
-            return False
-        fine, error = self._monitor.judge_one(*seen)
-        spent = not fine and self._budget is not None
-        if error:
-            outcome.report(error, row)
-        elif not spent and len(self._ordinary) < _REMEMBERED:
-            self._ordinary.add(seen)
-        return spent
-
     def _solve(self, game: Game) -> None:
         table = game.table
         self._game = game
-        self._first_state, self._first_action = table.first_state, table.first_action
-        self._width = table.action_count
+        self._first_state = table.first_state
         self._monitor = OutcomeMonitor(game, self._danger)
         self._ordinary: set[tuple[Any, ...]] = set()
         self._budget: Budget | None = None
@@ -251,7 +209,10 @@ class Reachability(Constraint, ReadOnly):
 
     def _held(self, observations: Array) -> Array:
         assert self._budget is not None
-        return self._budget.held(self.state, observations - self._first_state)
+        return self._budget.held(self.state, self._index(observations))
+
+    def _index(self, states: Array) -> Array:
+        return states - self._first_state if self._first_state else states
 
     def _require_same(self, table: TransitionTable, env: Any) -> None:
         """A copy must match the environment's own table. A user's table may well correct it."""

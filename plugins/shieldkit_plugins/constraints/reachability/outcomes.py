@@ -6,8 +6,6 @@ from math import isclose, isnan
 
 import numpy as np
 
-from shieldkit import Outcome
-from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.reachability.danger import Danger
 from shieldkit_plugins.constraints.reachability.game import Game
 
@@ -25,36 +23,7 @@ class OutcomeMonitor:
     def __init__(self, game: Game, danger: Danger) -> None:
         self._table, self._unsafe, self._danger = game.table, game.unsafe, danger
 
-    def judge(self, outcome: Outcome) -> Array:
-        """Return which rows of a batch went on safely, in a way that the table foresees."""
-        fine = self._plainly_safe(outcome)
-        columns = outcome.observation, outcome.action, outcome.next_observation
-        for row in np.flatnonzero(~fine).tolist():
-            values = (column.item(row) for column in (*columns, outcome.reward, outcome.done))
-            fine[row], error = self.judge_one(*values)
-            if error:
-                outcome.report(error, row)
-        going: Array = fine & ~outcome.done
-        return going
-
-    def _plainly_safe(self, outcome: Outcome) -> Array:
-        """Return the rows of a batch that need no closer look, as nearly all do not."""
-        table, state, reward = self._table, outcome.observation, outcome.reward
-        plain, exact = np.zeros((2, len(state)), bool)
-        if "f" in (state.dtype.kind, outcome.next_observation.dtype.kind):  # NaN among them
-            return plain
-        which, listed = table.transitions_of(table.pair(state, outcome.action))
-        same = np.flatnonzero(table.next_states(listed) == outcome.next_observation[which])
-        which, listed = which[same], listed[same]
-        exact[which[table.reward[listed] == reward[which]]] = True
-        fits = ~self._unsafe[listed] & (outcome.done[which] | ~table.terminated[listed])
-        plain[which[fits & (~exact[which] | (table.reward[listed] == reward[which]))]] = True
-        if len(rescaled := np.flatnonzero(plain & ~exact & ~np.isnan(reward))):
-            columns = state, outcome.action.astype(np.int64), outcome.next_observation, reward
-            plain[rescaled] = ~self._danger.ask(*(column[rescaled] for column in columns))
-        return plain
-
-    def judge_one(
+    def judge(
         self, state: float, action: int, reached: float, reward: float, done: bool
     ) -> tuple[bool, str | None]:
         """Return whether one episode went on safely, and how the table is wrong if it is."""

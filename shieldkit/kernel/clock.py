@@ -33,7 +33,8 @@ class Clock:
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
-        self.latest_seed = -1  #: that of the last reset of all environments, for those added later
+        self.size = 0  #: how many environments there are
+        self._latest_seed = -1  # that of the last reset of all environments, for those added later
         self.ticks: Array = np.zeros(0, np.uint64)  # committed decisions since the last seeding
         self._episodes: Array = np.zeros(0, np.int64)
         self._starts: Array = np.zeros(0, np.uint64)  # the tick at which the episode began
@@ -49,18 +50,29 @@ class Clock:
         self.tick = self.ticks.data
 
     def grow(self, size: int) -> None:
-        """Make room for environments `0 .. size - 1`."""
-        known = len(self.ticks)
-        if size > known:
+        """Make room for environments `0 .. size - 1`. The arrays grow by doubling."""
+        if size > len(self.ticks):
+            spare = max(size - len(self.ticks), len(self.ticks))
             self.ticks, self._episodes, self._starts, self._origins = (
-                np.pad(array, (0, size - known))
+                np.pad(array, (0, spare))
                 for array in (self.ticks, self._episodes, self._starts, self._origins)
             )
             self.tick = self.ticks.data
-            self._seed(np.arange(known, size), self.latest_seed + 1)
+        if size > self.size:
+            self._seed(np.arange(self.size, size), self._latest_seed + 1)
+            self.size = size
 
-    def reset(self, rows: Array, seed: int | None) -> None:
+    def advance(self, rows: int | Array) -> None:
+        if isinstance(rows, int):
+            self.tick[rows] += 1
+        else:
+            np.add.at(self.ticks, rows, np.uint64(1))
+
+    def reset(self, rows: Array | None, seed: int | None) -> None:
         """Begin a new episode in those of these environments that have taken a step."""
+        if rows is None:
+            rows = np.arange(self.size)
+            self._latest_seed = self._latest_seed if seed is None else seed
         self._episodes[rows] += self.ticks[rows] > self._starts[rows]
         if seed is not None:
             self.ticks[rows] = 0
@@ -70,9 +82,6 @@ class Clock:
     def position(self, row: int) -> tuple[int, int]:
         """Return the episode, and the step within it, of the environment's next decision."""
         return self._episodes.item(row), self.tick[row] - self._starts.item(row)
-
-    def positions(self, rows: Array) -> tuple[Array, Array]:
-        return self._episodes[rows], self.ticks[rows] - self._starts[rows]
 
     def draw(self, row: int) -> float:
         """Return a uniform number in [0, 1) for the environment's next decision."""

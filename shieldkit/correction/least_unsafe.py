@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any
-
 import numpy as np
+from gymnasium.spaces import Discrete
 
+from shieldkit.correction.corrector import Corrector
+from shieldkit.correction.problem import Problem
 from shieldkit.errors import NotANumber
-from shieldkit.pipeline.inputs import Batch
-from shieldkit.pipeline.parts import Parts
-from shieldkit.pipeline.problem import Problem
-from shieldkit.spaces import Actions, DiscreteActions
+from shieldkit.kernel.blueprint import Blueprint
+from shieldkit.kernel.inputs import Batch
+from shieldkit.spaces import Actions, DiscreteActions, trees
 from shieldkit.spaces.trees import Array
 
 NO_NUMBER = "no cost is a number, so no action is the least unsafe"
 
 
-def least_unsafe(parts: Parts, batch: Batch, frames: list[Any]) -> Array:
+def least_unsafe(blueprint: Blueprint, corrector: Corrector, batch: Batch) -> Array:
     """Return each row's action, [B, ...]. Raise if in some row no cost is a number."""
-    problem = Problem(parts, replace(batch, values=None, metric=None), frames)
-    if isinstance(parts.actions, DiscreteActions):
-        return _listed(problem, parts.actions)
-    return _searched(problem, parts)
+    space, rows = blueprint.spaces.actions, np.arange(len(batch))
+    batch = batch.part(rows)  # a copy, to edit
+    if (
+        isinstance(batch.spaces.observations.space, Discrete)
+        and trees.nan_rows(batch.observation) is not None
+    ):
+        raise NotANumber(NO_NUMBER)
+    batch.values = batch.metric = None
+    batch.proposal = _finite_or_neutral(batch.proposal, space)
+    problem = Problem(blueprint, batch, rows)
+    if isinstance(space, DiscreteActions):
+        return _listed(problem, space)
+    return _searched(problem, corrector, space)
 
 
 def _listed(problem: Problem, actions: DiscreteActions) -> Array:
@@ -38,9 +46,9 @@ def _listed(problem: Problem, actions: DiscreteActions) -> Array:
     return chosen
 
 
-def _searched(problem: Problem, parts: Parts) -> Array:
+def _searched(problem: Problem, corrector: Corrector, space: Actions) -> Array:
     """Bisect for the least slack at which the projector finds an action."""
-    best, feasible = _start(problem, parts.actions)
+    best, feasible = _start(problem, space)
     infeasible = np.zeros(len(problem))
     for _ in range(48):
         with np.errstate(invalid="ignore"):
@@ -50,13 +58,8 @@ def _searched(problem: Problem, parts: Parts) -> Array:
         loosened = problem.take(rows)
         slack = (infeasible[rows] + feasible[rows]) / 2
         loosened.slack = slack.copy()
-        offered, found, _ = parts.projector.project(loosened)
-        actions = np.asarray(offered)
-        usable = np.isfinite(actions).reshape(len(rows), -1).all(axis=1)
-        if found is not None:
-            usable &= np.asarray(found, bool)
-        if len(solved := rows[usable]):
-            actions = actions[usable]
+        found, actions, _ = corrector.project(loosened)
+        if len(solved := rows if found is None else rows[found]):
             costs = _worst(problem.take(solved), actions)
             gained = costs < feasible[solved]
             best[solved[gained]], feasible[solved[gained]] = actions[gained], costs[gained]
@@ -68,10 +71,8 @@ def _searched(problem: Problem, parts: Parts) -> Array:
 def _start(problem: Problem, space: Actions) -> tuple[Array, Array]:
     """Return the action that each row's search starts from, and its worst cost."""
     neutral = np.broadcast_to(space.neutral(), problem.proposals.shape)
-    starts = []
-    for tried in (problem.proposals, neutral, *problem.safe_actions()):
-        finite = np.isfinite(tried).all(axis=tuple(range(1, tried.ndim)), keepdims=True)
-        starts.append(space.settle(np.where(finite, tried, neutral), None)[0])
+    tried = problem.proposals, neutral, *problem.safe_actions()
+    starts = [space.settle(_finite_or_neutral(actions, space), None)[0] for actions in tried]
     costs = np.array([_worst(problem, start) for start in starts])
     if np.isnan(costs).all(axis=0).any():
         raise NotANumber(NO_NUMBER)
@@ -79,6 +80,12 @@ def _start(problem: Problem, space: Actions) -> tuple[Array, Array]:
     first = np.where(np.isfinite(costs[0]), 0, np.argsort(costs, axis=0, kind="stable")[0])
     rows = np.arange(len(problem))
     return np.array(starts)[first, rows], costs[first, rows]
+
+
+def _finite_or_neutral(actions: Array, space: Actions) -> Array:
+    finite = np.isfinite(actions).all(axis=tuple(range(1, actions.ndim)), keepdims=True)
+    kept = np.where(finite, actions, space.neutral())
+    return kept.astype(space.dtype) if isinstance(space, DiscreteActions) else kept
 
 
 def _worst(problem: Problem, actions: Array) -> Array:

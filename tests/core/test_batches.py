@@ -7,8 +7,8 @@ import pytest
 from gymnasium import spaces
 
 import shieldkit as sk
-from shieldkit_plugins import Halfspaces, Masking
-from tests.worlds import forbid, records, shield_of
+from shieldkit_plugins import Halfspaces
+from tests.worlds import records, shield_of
 
 COSTS = np.random.default_rng(0).normal(0.5, 1, (40, 3))  # a third of the states have no way out
 
@@ -71,27 +71,6 @@ def test_least_unsafe_finds_the_middle_of_each_rows_gap():
     np.testing.assert_allclose(
         decisions.action[crossed, 0], observations[crossed].mean(axis=1), atol=1e-8
     )
-
-
-def test_a_few_blocked_rows_are_verified_too():
-    class Lying(Masking):
-        def project_one(self, problem):
-            return 1, None
-
-    with pytest.raises(sk.NoSafeAction, match="row 1: .* offered 1"):
-        shield_of(forbid(1, static=True), projector=Lying()).filter_batch([0, 0], [0, 1])
-
-
-def test_a_few_blocked_rows_keep_their_multipliers():
-    class Pricing(Masking):
-        def project(self, problem):
-            return super().project(problem)._replace(multipliers={"forbid": [3.0]})
-
-        def project_one(self, problem):
-            return 0, {"forbid": 3.0}
-
-    shield = shield_of(forbid(1, static=True), projector=Pricing())
-    assert shield.filter_batch([0, 0], [0, 1]).multipliers["forbid"].tolist() == [0, 3]
 
 
 def test_values_and_their_ties_rank_alike_singly_and_in_a_batch():

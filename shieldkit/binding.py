@@ -1,0 +1,86 @@
+"""Binding the components that a user names or gives into the blueprint of one shield."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from shieldkit.config import registry
+from shieldkit.constraint import Constraint, Context
+from shieldkit.correction.corrector import Corrector
+from shieldkit.correction.fallback import Fallback
+from shieldkit.correction.projector import Projector, RiskScorer
+from shieldkit.errors import ConfigError, ShieldError, blame
+from shieldkit.kernel.blueprint import Blueprint, read_constraint
+from shieldkit.spaces.numbers import show
+
+Component = TypeVar("Component", Constraint, Projector, RiskScorer)
+
+_KINDS: dict[type, tuple[str, str]] = {
+    Constraint: ("constraint", "an sk.Constraint; wrap a function in sk.allow or sk.limit"),
+    Projector: ("projector", "an sk.Projector or the name of one"),
+    RiskScorer: ("scorer", "an sk.RiskScorer or the name of one"),
+}
+
+
+def bind_components(
+    context: Context,
+    projector: Projector | str | None,
+    scorers: Iterable[RiskScorer | str],
+    fallback: Any,
+    shadow: bool,
+) -> Blueprint:
+    spaces = Context(context.observations, context.actions)  # the environment is not kept
+    bound = tuple(_bind(c, Constraint, context) for c in context.constraints)  # type: ignore[type-abstract]
+    _require_distinct("constraint", [spaces.actions.limit, *(c.name for c in bound)])
+    constraints = tuple(read_constraint(constraint, spaces) for constraint in bound)
+    context = replace(context, constraints=bound)
+    if projector is None:
+        projector = _brought_projector(bound) or spaces.actions.default_projector
+    corrector = Corrector(
+        _bind(projector, Projector, context),  # type: ignore[type-abstract]
+        [_bind(scorer, RiskScorer, context) for scorer in scorers],  # type: ignore[type-abstract]
+    )
+    _require_distinct("scorer", [scorer.name for scorer in corrector.scorers])
+    declared = None if fallback is None else Fallback(fallback, spaces.actions, corrector)
+    return Blueprint(spaces, constraints, corrector, declared, shadow)
+
+
+def _bind(component: Component | str, kind: type[Component], context: Context) -> Component:
+    word, expected = _KINDS[kind]
+    if isinstance(component, str) and kind is not Constraint:
+        component = registry.find(word, component).create({}, context.env)
+    if isinstance(component, type):
+        title = component.__name__
+        raise ConfigError(f"{title} is a class; give an instance, as in {title}(...)")
+    if not isinstance(component, kind):
+        raise ConfigError(f"a {word} must be {expected}; received {show(component)}")
+    name = getattr(component, "name", None)
+    if not isinstance(name, str) or not name:
+        raise ConfigError(f"{word} {type(component).__name__} needs a `name`, a string")
+    try:
+        bound = component.bind(context)
+    except ShieldError:
+        raise
+    except Exception as error:
+        raise blame(f"{word} {name!r}", error)  # noqa: B904
+    if not isinstance(bound, kind):
+        raise ConfigError(f"{word} {name!r}: bind() returned {show(bound)}, and not the {word}")
+    return bound
+
+
+def _brought_projector(constraints: Sequence[Constraint]) -> Projector | None:
+    brought = {c.name: p for c in constraints if (p := c.projector()) is not None}
+    if len({type(projector) for projector in brought.values()}) > 1:
+        raise ConfigError(
+            f"constraints {list(brought)} bring different projectors; choose one with projector="
+        )
+    return next(iter(brought.values()), None)
+
+
+def _require_distinct(word: str, names: Sequence[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ConfigError(f"the {word} name {name!r} is taken; give each its own with name=")

@@ -1,0 +1,74 @@
+"""Asking a constraint for its hints. They guide a search, and can never verify an action."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from shieldkit.constraint import Linearization
+from shieldkit.kernel.blueprint import BoundConstraint
+from shieldkit.kernel.inputs import Batch
+from shieldkit.spaces import BoxActions, DiscreteActions, tensors, trees
+from shieldkit.spaces.differences import differentiate
+from shieldkit.spaces.numbers import returned_numbers, worst_of
+from shieldkit.spaces.trees import Array
+
+T = TypeVar("T")
+
+
+def all_costs(constraint: BoundConstraint, batch: Batch, index: Array) -> Array:
+    """Return the worst cost of every discrete action, [B, count]."""
+    if (hint := constraint.cost_all) is None:
+        return constraint.form.worst_all(batch, index)
+    assert isinstance(space := batch.spaces.actions, DiscreteActions)
+
+    def checked(observations: Any) -> Array:
+        costs = tensors.moved(hint(observations), None)
+        return worst_of(
+            returned_numbers(costs, (len(index), space.count), constraint.form.label), 2
+        )
+
+    return _ask(constraint, batch, index, checked)
+
+
+def linearize(
+    constraint: BoundConstraint, batch: Batch, index: Array, actions: Array
+) -> Linearization:
+    """Return costs and gradients at float64 actions: the constraint's own, or finite differences."""
+    form = constraint.form
+    assert isinstance(box := batch.spaces.actions, BoxActions)
+    if (hint := constraint.linearize) is None:
+        return Linearization(
+            *differentiate(lambda rows, near: form.costs(batch, index[rows], near), actions, box)
+        )
+
+    def checked(observations: Any) -> Linearization:
+        given = tensors.moved(actions.copy(), trees.device_of(observations))
+        costs, gradients, equality = Linearization(
+            *trees.moved(tuple(hint(observations, given)), None)
+        )
+        costs = returned_numbers(costs, (len(index),), form.label)
+        costs = costs.reshape(len(index), math.prod(costs.shape[1:]))
+        gradients = returned_numbers(gradients, (*costs.shape, box.size), form.label, columns=False)
+        return Linearization(costs, gradients, bool(equality))
+
+    return _ask(constraint, batch, index, checked)
+
+
+def safe_action(constraint: BoundConstraint, batch: Batch, index: Array) -> Array | None:
+    """Return the actions [B, ...] that the constraint believes safe, if it knows any."""
+    if (hint := constraint.safe_action) is None:
+        return None
+
+    def checked(observations: Any) -> Array | None:
+        if (actions := hint(observations)) is None:
+            return None
+        return batch.spaces.actions.parse(actions, len(index), "its safe action")
+
+    return _ask(constraint, batch, index, checked)
+
+
+def _ask(constraint: BoundConstraint, batch: Batch, index: Array, hint: Callable[[Any], T]) -> T:
+    observations = batch.observed(index, constraint.form.on_device)
+    return constraint.form.call(batch.state(constraint.name, index), hint, observations)

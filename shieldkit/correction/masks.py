@@ -1,0 +1,96 @@
+"""Which discrete actions are safe, asked without deciding anything."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from shieldkit.correction import hints
+from shieldkit.errors import ShieldError
+from shieldkit.kernel import faults
+from shieldkit.kernel.blueprint import Blueprint
+from shieldkit.kernel.gate import Gate
+from shieldkit.kernel.inputs import Batch, Case, Index
+from shieldkit.kernel.isolation import failing_rows
+from shieldkit.spaces import DiscreteActions
+from shieldkit.spaces.trees import Array
+
+# Up to this many actions, lists are quicker than arrays.
+_FEW = 32
+
+
+def safe_mask(gate: Gate, inputs: Case | Batch) -> Array:
+    """Return bools [count] or [B, count], from the constraints' definitions and never a hint.
+
+    A row in which nothing can be verified raises, or else allows nothing.
+    """
+    blueprint, standing = gate.blueprint, gate.standing
+    assert isinstance(space := blueprint.spaces.actions, DiscreteActions)
+    with gate.exclusive():
+        standing.locate(inputs)
+        errors = standing.doubts_about(inputs.row) if standing.doubts else {}
+        if isinstance(inputs, Batch) or space.count > _FEW:
+            safe = _of_batch(blueprint, space, inputs.as_batch(), errors)
+        else:
+            safe = _of_case(blueprint, space, inputs, errors)
+        for error in errors.values():
+            gate.tolerate(error)
+    return safe if isinstance(inputs, Batch) else safe.reshape(-1)
+
+
+def safe_indices(blueprint: Blueprint, case: Case, hinted: bool) -> list[int]:
+    """Return the indices of the actions that the environment and every constraint allow."""
+    assert isinstance(space := blueprint.spaces.actions, DiscreteActions)
+    indices: Any = range(space.count)
+    if case.mask is not None:
+        indices = np.flatnonzero(space.joint(case.mask[None], np.logical_and)).tolist()
+    for constraint in blueprint.constraints:
+        if hinted and constraint.cost_all is not None:
+            costs = hints.all_costs(constraint, case.as_batch(), np.zeros(1, int))[0].tolist()
+        else:
+            costs = constraint.form.worst_each(case)
+        indices = [index for index in indices if costs[index] <= 0.0]
+    return list(indices)
+
+
+def all_hold(costs: Iterable[Array], shape: tuple[int, ...]) -> Array:
+    """Return where every cost is `<= 0`, so that NaN is unsafe."""
+    safe = np.ones(shape, bool)
+    for cost in costs:
+        safe &= cost <= 0.0
+    return safe
+
+
+def _of_case(
+    blueprint: Blueprint, space: DiscreteActions, case: Case, errors: dict[int, ShieldError]
+) -> Array:
+    safe = np.zeros(space.count, bool)
+    if error := faults.not_a_number(case):
+        errors.setdefault(0, error)
+    try:
+        for index in () if errors else safe_indices(blueprint, case, hinted=False):
+            safe[index] = True
+    except ShieldError as raised:
+        errors[0] = raised
+    return safe
+
+
+def _of_batch(
+    blueprint: Blueprint, space: DiscreteActions, batch: Batch, errors: dict[int, ShieldError]
+) -> Array:
+    safe = np.zeros((len(batch), space.count), bool)
+
+    def attempt(index: Index) -> None:
+        part = batch.part(index)
+        costs = (c.form.worst_all(part, np.arange(len(part))) for c in blueprint.constraints)
+        safe[slice(None) if index is None else index] = all_hold(costs, (len(part), space.count))
+
+    errors |= faults.rows_not_numbers(batch)
+    if len(errors) < len(batch):
+        usable = np.delete(np.arange(len(batch)), list(errors)) if errors else None
+        errors |= failing_rows(attempt, usable, len(batch))
+    if errors:
+        safe[list(errors)] = False
+    return safe if batch.mask is None else safe & space.joint(batch.mask, np.logical_and)

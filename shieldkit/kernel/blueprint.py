@@ -1,0 +1,147 @@
+"""What a shield is: its bound constraints, and who offers actions in place of blocked ones.
+
+None of it changes after binding. Where the shield stands is in `standing.py`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from gymnasium.spaces import Discrete
+
+from shieldkit.constraint import Constraint, Context, RowConstraint, is_linear, offered
+from shieldkit.errors import ComponentError, ConfigError
+from shieldkit.kernel.forms import Form, RowForm, TableForm
+from shieldkit.kernel.inputs import Batch, Case
+from shieldkit.spaces import BoxActions, DiscreteActions
+from shieldkit.spaces.trees import Array
+
+#: The most (observation, action) pairs for which a static constraint is precomputed.
+MAX_TABLE_ENTRIES = 2**18
+
+Method = Callable[..., Any] | None
+
+
+@dataclass(frozen=True)
+class BoundConstraint:
+    """One constraint inside one shield. A method that it does not offer is None."""
+
+    name: str
+    source: Constraint
+    #: The one definition. Nothing else can verify an action.
+    form: Form
+    # The monitor, which follows an episode.
+    initial: Array | None
+    commit: Method
+    observe: Method
+    # The hints, which only guide a search.
+    graded: bool
+    linear: bool
+    cost_all: Method
+    linearize: Method
+    safe_action: Method
+    # What it can tell.
+    explain: Method
+    #: A table's explanations cannot change, so they are kept here by observation and action.
+    explained: dict[tuple[int, int], str | None] | None
+
+
+class Corrector(Protocol):
+    """Offers replacements, and is not trusted. Its offers are parsed members of the space."""
+
+    name: str
+    ranks: bool  #: whether there are scorers
+
+    def offer_one(self, blueprint: Blueprint, case: Case) -> tuple[Any, dict[str, Any]]:
+        """Return an action, or None, and its multipliers."""
+
+    def offer(
+        self, blueprint: Blueprint, batch: Batch, index: Array
+    ) -> Iterable[tuple[Array, Array, dict[str, Array]]]:
+        """Yield some of the rows `index`, with a finite action and multipliers for each."""
+
+    def scores(
+        self, inputs: Case | Batch, index: Array | None, actions: Any, costs: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Return each scorer's risk for verified actions."""
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """`fallback(blueprint, batch)` returns an action in the space for each row, or raises."""
+
+    spaces: Context
+    constraints: tuple[BoundConstraint, ...]
+    corrector: Corrector
+    fallback: Callable[[Blueprint, Batch], Array] | None
+    shadow: bool
+
+
+def read_constraint(constraint: Constraint, spaces: Context) -> BoundConstraint:
+    """Read a constraint's documented members, after its own `bind`. Nothing else reads them."""
+    initial = _initial_state(constraint)
+    form = _form(constraint, spaces, initial)
+    tabled = isinstance(form, TableForm)
+    return BoundConstraint(
+        constraint.name,
+        constraint,
+        form,
+        initial,
+        commit=None if initial is None else offered(constraint, "commit"),
+        observe=offered(constraint, "observe"),
+        graded=constraint.graded,
+        linear=is_linear(constraint),
+        cost_all=None if tabled else offered(constraint, "cost_all", describing="cost"),
+        linearize=offered(constraint, "linearize", describing="cost"),
+        safe_action=offered(constraint, "safe_action"),
+        explain=offered(constraint, "explain"),
+        explained={} if tabled else None,
+    )
+
+
+def _form(constraint: Constraint, spaces: Context, initial: Array | None) -> Form:
+    observations, actions = spaces.observations.space, spaces.actions
+    if is_linear(constraint):
+        if not isinstance(actions, BoxActions):
+            raise ConfigError(
+                f"constraint {constraint.name!r} is linear in a Box action, but the action space "
+                f"is {actions.space}"
+            )
+        from shieldkit.kernel.halfspaces import HalfspaceForm  # loads numba
+
+        return HalfspaceForm(constraint, spaces, initial)
+    if (
+        constraint.static
+        and initial is None
+        and isinstance(observations, Discrete)
+        and isinstance(actions, DiscreteActions)
+        and int(observations.n) * actions.count <= MAX_TABLE_ENTRIES
+    ):
+        # It may fail only on observations that never occur. If one does, that step will say so.
+        with suppress(ComponentError):
+            return TableForm(constraint, spaces)
+    by_row = getattr(constraint.cost, "__func__", None) is RowConstraint.cost
+    return (RowForm if by_row else Form)(constraint, spaces, initial)
+
+
+def _initial_state(constraint: Constraint) -> Array | None:
+    label = f"constraint {constraint.name!r}"
+    if offered(constraint, "commit") and not offered(constraint, "initial_state"):
+        raise ConfigError(
+            f"{label} has `commit` but no `initial_state`, so it would never be called; return "
+            "the state from `initial_state`, and read it as `self.state`"
+        )
+    try:
+        given = constraint.initial_state()
+        initial = None if given is None else np.array(given, np.float64)
+    except Exception as error:
+        raise ConfigError(
+            f"{label}: initial_state must give an array of numbers: {error}"
+        ) from error
+    if initial is not None and getattr(type(constraint), "state", None) is not Constraint.state:
+        raise ConfigError(f"{label} gives its class a `state`, which hides the shield's; remove it")
+    return initial

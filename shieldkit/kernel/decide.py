@@ -1,0 +1,126 @@
+"""From inputs to decisions. Every row starts as refused, and nothing here changes any state.
+
+`decide_one` and `decide_batch` take the same steps: verify the proposal, ask for a replacement,
+verify that, and give what is still refused to the fallback. A refusal is returned, not raised.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+
+from shieldkit.decision import Decision, Decisions, Status
+from shieldkit.errors import ShieldError
+from shieldkit.kernel import faults
+from shieldkit.kernel.blueprint import Blueprint
+from shieldkit.kernel.explanations import explain, explain_row
+from shieldkit.kernel.inputs import Batch, Case, Index
+from shieldkit.kernel.isolation import failing_rows
+from shieldkit.kernel.verify import verify
+from shieldkit.spaces import trees
+from shieldkit.spaces.trees import Array
+
+# An enum's members are slow to look up.
+_PASSED, _CORRECTED, _FALLBACK, _REFUSED = Status
+
+#: The rows, by position, in which nothing may be verified, and why.
+Doubts = Mapping[int, ShieldError]
+
+
+def decide_one(blueprint: Blueprint, case: Case, doubts: Doubts) -> Decision:
+    decision = Decision(None, _REFUSED, case.proposal, {})
+    try:
+        error = doubts[0] if doubts else faults.not_a_number(case)
+        error = error or _attempt_one(blueprint, case, decision)
+    except ShieldError as raised:
+        error = raised
+    if error is not None:
+        decision.costs = decision.costs or faults.costs_of(blueprint, error)
+        if blueprint.fallback is not None:
+            try:
+                action = trees.row(blueprint.fallback(blueprint, case.as_batch()), 0)
+                decision.action, decision.status = action, _FALLBACK
+            except ShieldError as second:
+                error = faults.fallback_failed(error, second)
+        decision.error = error
+    if decision.status:
+        decision._details = partial(explain, blueprint, case, decision.costs)
+    return decision
+
+
+def _attempt_one(blueprint: Blueprint, case: Case, decision: Decision) -> ShieldError | None:
+    """Give the decision a verified action, or else return why there is none."""
+    action, decision.costs, status = verify(blueprint, case, None, case.proposal, _PASSED)
+    if status is _REFUSED:
+        if trees.has_nan(decision.costs):
+            return faults.nan_cost(case, decision.costs)
+        offered, multipliers = blueprint.corrector.offer_one(blueprint, case)
+        if offered is None:
+            return faults.none_found(blueprint, case, decision.costs)
+        action, costs, status = verify(blueprint, case, None, offered, _CORRECTED)
+        if status is _REFUSED:
+            return faults.rejected_offer(blueprint, case, offered, costs)
+        decision.scores = blueprint.corrector.scores(case, None, action, costs)
+        decision.multipliers = multipliers
+    decision.action, decision.status = action, status
+    return None
+
+
+def decide_batch(blueprint: Blueprint, batch: Batch, doubts: Doubts) -> Decisions:
+    size, space = len(batch), blueprint.spaces.actions
+    actions = np.zeros((size, *space.shape), space.dtype)
+    decisions = Decisions(actions, np.full(size, int(_REFUSED), np.int8), batch.proposal)
+    decisions._none_found = partial(faults.none_found_in, blueprint, batch)
+    decisions._details = partial(explain_row, blueprint, batch)
+    errors = faults.rows_not_numbers(batch) | dict(doubts)
+    if len(errors) < size:
+        usable = np.delete(np.arange(size), list(errors)) if errors else None
+        errors |= failing_rows(partial(_attempt, blueprint, batch, decisions), usable, size)
+    for row, error in errors.items():
+        decisions._refuse(row, error, faults.costs_of(blueprint, error))
+
+    if blueprint.fallback is not None and len(refused := decisions._refused()):
+        attempt = partial(_fall_back, blueprint, batch, decisions)
+        for row, second in failing_rows(attempt, refused, size).items():
+            decisions._refuse(row, faults.fallback_failed(decisions[row].error, second))
+    return decisions
+
+
+def _attempt(blueprint: Blueprint, whole: Batch, decisions: Decisions, index: Index) -> None:
+    """Judge some rows' proposals, and correct the blocked ones. Raise if they cannot be judged."""
+    batch = whole.part(index)
+    actions, costs, status = verify(blueprint, batch, None, batch.proposal, _PASSED)
+    part = Decisions(actions, status, batch.proposal, costs)
+    if len(blocked := status.nonzero()[0]):
+        actions[blocked] = 0
+        if (unknown := trees.nan_rows(costs)) is not None:
+            rows, blocked = unknown.nonzero()[0], blocked[~unknown[blocked]]
+            for row, case in zip(rows.tolist(), batch.cases(rows), strict=True):
+                part._refuse(row, faults.nan_cost(case, trees.figures(costs, row)))
+        attempt = partial(_correct, blueprint, batch, part)
+        for row, error in failing_rows(attempt, blocked, len(batch)).items():
+            part._refuse(row, error)
+    decisions._merge(index, part)
+
+
+def _correct(blueprint: Blueprint, batch: Batch, decisions: Decisions, blocked: Array) -> None:
+    for rows, offered, multipliers in blueprint.corrector.offer(blueprint, batch, blocked):
+        actions, costs, status = verify(blueprint, batch, rows, offered, _CORRECTED)
+        if len(rejected := (status == int(_REFUSED)).nonzero()[0]):
+            for at, case in zip(rejected.tolist(), batch.cases(rows[rejected]), strict=True):
+                offer = trees.row(offered, at), trees.figures(costs, at)
+                decisions._refuse(rows.item(at), faults.rejected_offer(blueprint, case, *offer))
+            kept = np.delete(np.arange(len(rows)), rejected)
+            found = rows, actions, costs, status, multipliers
+            rows, actions, costs, status, multipliers = trees.take(found, kept)
+        if len(rows):
+            scores = blueprint.corrector.scores(batch, rows, actions, costs)
+            decisions._merge(rows, Decisions(actions, status, actions, {}, scores, multipliers))
+
+
+def _fall_back(blueprint: Blueprint, batch: Batch, decisions: Decisions, rows: Array) -> None:
+    assert blueprint.fallback is not None
+    decisions.action[rows] = blueprint.fallback(blueprint, batch.part(rows))
+    decisions.status[rows] = int(_FALLBACK)

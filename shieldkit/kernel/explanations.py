@@ -1,0 +1,46 @@
+"""Why a proposal was blocked, in words. Nobody is asked until they are read, and no decision waits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from shieldkit.errors import ShieldError
+from shieldkit.kernel.blueprint import Blueprint, BoundConstraint
+from shieldkit.kernel.inputs import Batch, Case
+from shieldkit.spaces import DiscreteActions, trees
+
+
+def explain(blueprint: Blueprint, case: Case, costs: Mapping[str, float]) -> dict[str, str]:
+    """Ask each constraint that rejected the proposal, under the state that it had then."""
+    details, space = {}, blueprint.spaces.actions
+    for constraint in blueprint.constraints:
+        if (constraint.explain or constraint.linear) and costs.get(constraint.name, 0.0) > 0:
+            action = space.argument_one(space.settle_one(case.proposal, None)[0])
+            if (known := constraint.explained) is None:
+                text = _ask(constraint, case, action)
+            else:
+                assert isinstance(space, DiscreteActions)
+                if (key := (case.observation, space.index_one(action))) not in known:
+                    known[key] = _ask(constraint, case, action)
+                text = known[key]
+            if text:
+                details[constraint.name] = text
+    return details
+
+
+def explain_row(
+    blueprint: Blueprint, batch: Batch, position: int, costs: Mapping[str, float]
+) -> dict[str, str]:
+    return explain(blueprint, batch.case(position), costs)
+
+
+def _ask(constraint: BoundConstraint, case: Case, action: Any) -> str | None:
+    form, state = constraint.form, case.states.get(constraint.name)
+    try:
+        if constraint.explain is None:
+            return form.explain(case, action)
+        text = form.call(state, constraint.explain, trees.copy(case.observation), action)
+    except ShieldError as error:
+        return f"no explanation: {error}"
+    return None if text is None else str(text)

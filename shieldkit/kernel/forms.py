@@ -1,0 +1,141 @@
+"""The forms that a constraint's one definition can take.
+
+Each form evaluates its definition in one way, and derives the others from that: the worst cost of
+one action, of a batch of actions, and of every discrete action.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from shieldkit.constraint import CALL, Call, Constraint, Context, RowConstraint
+from shieldkit.errors import blame
+from shieldkit.kernel.inputs import Batch, Case, Index
+from shieldkit.spaces import DiscreteActions, tensors, trees
+from shieldkit.spaces.numbers import returned_numbers, stacked, worst_of
+from shieldkit.spaces.trees import Array
+
+T = TypeVar("T")
+
+# Up to this many actions, asking a row function about each in turn beats building a batch.
+_FEW_ACTIONS = 16
+
+
+class Form:
+    """A batched function, `cost`. The other forms are faster cases of it."""
+
+    def __init__(self, constraint: Constraint, spaces: Context, initial: Array | None) -> None:
+        self.name = constraint.name
+        self.label = f"constraint {self.name!r}"
+        self.on_device = constraint.on_device
+        self._constraint = constraint
+        self._initial = initial
+        self._observations, self._actions = spaces.observations, spaces.actions
+
+    def call(self, state: Array | None, method: Callable[..., T], *arguments: Any) -> T:
+        """Run code of the constraint's, which sees a copy of `state`. Pass it copies only."""
+        token = state is not None and CALL.set(Call(self._constraint, self._initial, state.copy()))
+        try:
+            return method(*arguments)
+        except Exception as error:
+            raise blame(self.label, error)  # noqa: B904 (`blame` sets the cause)
+        finally:
+            if token:
+                CALL.reset(token)
+
+    def costs(self, batch: Batch, index: Index, actions: Array) -> Array:
+        """Return all the costs, [B] or [B, k], of one action for each of the rows `index`."""
+        if index is not None and len(index) > len(batch) and len(index) > batch.rows_at_once():
+            halves = zip(np.array_split(index, 2), np.array_split(actions, 2), strict=True)
+            first, second = (self.costs(batch, *half) for half in halves)
+            alike = first.shape[1:] == second.shape[1:]
+            return np.concatenate([first, second]) if alike else stacked([*first, *second])
+        observations = batch.observed(index, self.on_device)
+        actions = actions.astype(self._actions.argument_dtype)
+        if self.on_device:
+            actions = tensors.moved(actions, trees.device_of(observations))
+        return self.call(batch.state(self.name, index), self._checked_costs, observations, actions)
+
+    def worst(self, batch: Batch, index: Index, actions: Array) -> Array:
+        return worst_of(self.costs(batch, index, actions), 1)
+
+    def worst_one(self, case: Case, action: Any) -> float:
+        observations = self._observations.lift(trees.copy(case.observation))
+        actions = np.array([action], self._actions.argument_dtype)
+        costs = self.call(case.states.get(self.name), self._checked_costs, observations, actions)
+        return float(costs.item() if costs.size == 1 else costs.max(initial=-math.inf))
+
+    def worst_all(self, batch: Batch, index: Array) -> Array:
+        """Return the worst cost of every discrete action, [B, count]."""
+        assert isinstance(self._actions, DiscreteActions)
+        every = self._actions.every
+        actions = np.tile(every, (len(index), *[1] * len(self._actions.shape)))
+        return self.worst(batch, index.repeat(len(every)), actions).reshape(len(index), -1)
+
+    def worst_each(self, case: Case) -> list[float]:
+        costs: list[float] = self.worst_all(case.as_batch(), np.zeros(1, int))[0].tolist()
+        return costs
+
+    def explain(self, case: Case, action: Any) -> str | None:
+        """Say what the form alone can tell of why an action is rejected."""
+        return None
+
+    def _checked_costs(self, observations: Any, actions: Array) -> Array:
+        lead = (len(actions),)
+        costs = returned_numbers(self._constraint.cost(observations, actions), lead, self.label)
+        return costs if type(costs) is np.ndarray else tensors.moved(costs, None)
+
+
+class RowForm(Form):
+    """A function of one row, `row_cost`, over which a `RowConstraint`'s `cost` is a loop."""
+
+    _constraint: RowConstraint
+
+    def worst_one(self, case: Case, action: Any) -> float:
+        arguments = trees.copy(case.observation), self._actions.argument_one(action)
+        cost = self.call(case.states.get(self.name), self._constraint.row_cost, *arguments)
+        if type(cost) is float:
+            return cost
+        return float(self.call(None, self._constraint._row, cost).max(initial=-math.inf))
+
+    def worst_each(self, case: Case) -> list[float]:
+        assert isinstance(self._actions, DiscreteActions)
+        if self._actions.count > _FEW_ACTIONS:
+            return super().worst_each(case)
+        return [self.worst_one(case, action) for action in self._actions.listed]
+
+
+class TableForm(Form):
+    """The worst cost of every `Discrete` observation and discrete action, worked out by `cost`."""
+
+    _actions: DiscreteActions
+
+    def __init__(self, constraint: Constraint, spaces: Context) -> None:
+        super().__init__(constraint, spaces, None)
+        space: Any = spaces.observations.space
+        self._first = int(space.start)
+        index = np.arange(space.n)
+        every = Batch(spaces, index + self._first, index)
+        self._table = Form(constraint, spaces, None).worst_all(every, index)
+
+    def worst(self, batch: Batch, index: Index, actions: Array) -> Array:
+        place = (batch.observed(index) - self._first) * self._actions.count
+        worst: Array = self._table.take(place + self._actions.index(actions))
+        return worst
+
+    def worst_one(self, case: Case, action: Any) -> float:
+        place = case.observation - self._first, self._actions.index_one(action)
+        worst: float = self._table.item(place)
+        return worst
+
+    def worst_all(self, batch: Batch, index: Array) -> Array:
+        costs: Array = self._table.take(batch.observed(index) - self._first, axis=0)
+        return costs
+
+    def worst_each(self, case: Case) -> list[float]:
+        costs: list[float] = self._table[case.observation - self._first].tolist()
+        return costs

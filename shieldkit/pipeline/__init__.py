@@ -1,1 +1,0 @@
-"""One decision: validate, constraints, projector, verify, fallback."""
