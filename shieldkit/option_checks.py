@@ -54,3 +54,18 @@ class OptionChecks(NamedTuple):
             if all(isinstance(name, str) for name in names):
                 return names
         raise self.refusal(option, f"a list of the names of {of}", value)
+
+
+def require_whole(
+    option: str,
+    value: Any,
+    least: int,
+    most: int | None = None,
+    why: str = "",
+    error: type[Exception] = ConfigError,
+) -> None:
+    """Raise unless an option is an integer in a range. `why` follows the range in the error."""
+    whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
+    if not whole or not least <= int(value) <= (2**63 - 1 if most is None else most):
+        wanted = f", {least} or more" if most is None else f" from {least} to {most:,}"
+        raise error(f"{option} must be a whole number{wanted}{why}; received {show(value)}")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shieldkit import hookimpl
+from shieldkit_policies.catalogue import load_agent
 
 
 @hookimpl
@@ -16,10 +17,4 @@ def shieldkit_commands() -> dict[str, str]:
 
 @hookimpl
 def shieldkit_policy_loaders() -> list[Callable[[Path], Callable[[Any], Any]]]:
-    return [_load_agent]
-
-
-def _load_agent(path: Path) -> Callable[[Any], Any]:
-    from shieldkit_policies.catalogue import load_agent
-
-    return load_agent(path)
+    return [load_agent]

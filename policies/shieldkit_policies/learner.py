@@ -17,6 +17,7 @@ from shieldkit.audit.encoding import describe_space
 from shieldkit.config.options import validate
 from shieldkit.layers import single_spaces
 from shieldkit.model_files import load_model, reading, save_model
+from shieldkit.option_checks import require_whole
 from shieldkit.spaces import observation_set, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
@@ -61,8 +62,7 @@ class Learner(ABC, Generic[S]):
 
     def __init__(self, env: Any, seed: int = 0, device: Any = "auto", **settings: Any) -> None:
         name = type(self).__name__
-        if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
-            raise ConfigError(f"{name}: seed must be a whole number, 0 or more; got {show(seed)}")
+        require_whole(f"{name}: seed", seed, 0)
         self.settings: S = validate(self.settings_model, settings, Path.cwd(), f"{name}: ")
         self.observation_space, self.action_space = self._spaces_of(env)
         self.seed = int(seed)

@@ -7,8 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from shieldkit.errors import ConfigError
-from shieldkit.spaces.numbers import show
+from shieldkit.option_checks import require_whole
 from shieldkit.spaces.trees import Array
 
 DT = 0.1
@@ -26,8 +25,7 @@ class BallEnv(gym.Env[Array, Array]):
     """
 
     def __init__(self, dimensions: int = 2) -> None:
-        if not isinstance(dimensions, int | np.integer) or dimensions < 1:
-            raise ConfigError(f"the ball needs 1 or more dimensions; received {show(dimensions)}")
+        require_whole("the ball's dimensions", dimensions, 1)
         reach = np.repeat([WALL + DT, _TARGETS_WITHIN], dimensions).astype(np.float32)
         self.observation_space = gym.spaces.Box(-reach, reach)
         self.action_space = gym.spaces.Box(-1.0, 1.0, (dimensions,))

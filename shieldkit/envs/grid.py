@@ -10,6 +10,7 @@ import numpy as np
 
 from shieldkit.envs.text_maps import MAX_SIDE, MapSource, TextMap, read_map
 from shieldkit.errors import ConfigError, InvalidInput
+from shieldkit.option_checks import require_whole
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
@@ -166,25 +167,16 @@ class TrapMazeEnv(GridEnv):
 
 def random_maze(size: int, seed: int, traps: int | None = None) -> list[str]:
     """Return a square map with traps at random, which leave at least one shortest path clear."""
-    _require_whole("size", size, 2, MAX_SIDE)
-    _require_whole("seed", seed, 0, 2**63 - 1)
+    require_whole("the maze's size", size, 2, MAX_SIDE)
+    require_whole("the maze's seed", seed, 0)
     traps = size * size // 6 if traps is None else traps
-    _require_whole("traps", traps, 0, (size - 1) ** 2)
+    require_whole("the maze's traps", traps, 0, (size - 1) ** 2)
     generator = np.random.default_rng(seed)
     path = np.cumsum([0, *generator.permutation(np.repeat([1, size], size - 1))])
     cells = np.full(size * size, FLOOR)
     cells[generator.permutation(np.delete(np.arange(size * size), path))[:traps]] = HAZARD
     cells[0], cells[-1] = START, GOAL
     return ["".join(row) for row in cells.reshape(size, size).tolist()]
-
-
-def _require_whole(name: str, value: Any, low: int, high: int) -> None:
-    if isinstance(value, bool) or not (
-        isinstance(value, int | np.integer) and low <= value <= high
-    ):
-        raise ConfigError(
-            f"the maze's {name} must be a whole number from {low} to {high:,}; got {show(value)}"
-        )
 
 
 def _checked_start(plan: TextMap) -> int:

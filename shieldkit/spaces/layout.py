@@ -146,22 +146,27 @@ class Layout:
             found.append(part)
         return found
 
-    def flatten(self, batch: Any) -> Array:
-        """Return new rows for a batch that has the space's shapes. Tensors stay tensors."""
-        if self.flat and type(batch) is np.ndarray:
-            return batch.astype(np.float64, order="C")
-        return self.flatten_leaves(self.split(batch))
+    def flatten(self, batch: Any, size: int | None = None) -> Array:
+        """Return new rows for a validated batch. Tensors stay tensors.
 
-    def flatten_leaves(self, leaves: Iterable[Any]) -> Array:
-        """As `flatten`, for a batch that has been split."""
+        With `size`, the batch may be anything, such as the result of a user's function. The rows
+        are then in NumPy, and `ValueError` is raised unless it is `size` values of the space.
+        """
+        vectors = self.flat and type(batch) is np.ndarray and batch.dtype.kind == "f"
+        if vectors and (size is None or batch.shape == (size, self.size)):
+            copy: Array = batch.astype(np.float64, order="C")  # the usual case, in every rollout
+            return copy
         blocks = []
-        for (path, columns), leaf in zip(self.columns.items(), leaves, strict=True):
-            block = tensors.as_array(leaf)
+        for (path, leaf), part in zip(self.leaves.items(), self.split(batch), strict=True):
+            block = tensors.as_array(part) if size is None else np.asarray(part)
+            shape = (size, *(leaf.shape or ()))
+            if size is not None and (block.shape != shape or block.dtype.kind not in "fiub"):
+                raise ValueError(f"expected numbers of shape {shape}")
             if choices := self._choices.get(path):
                 every = tensors.beside(np.arange(choices.start, choices.stop), block)
                 block = block[:, None] == every
-            block = block.reshape(len(block), columns.stop - columns.start)
-            blocks.append(tensors.cast(block, np.float64))
+            width = self.columns[path].stop - self.columns[path].start
+            blocks.append(tensors.cast(block.reshape(len(block), width), np.float64))
         xp = tensors.namespace(blocks[0])
         rows: Array = blocks[0] if len(blocks) == 1 else xp.concat(blocks, axis=1)
         return np.ascontiguousarray(rows) if xp is np else rows

@@ -60,6 +60,14 @@ def test_rows_share_no_memory_with_their_batch():
         assert not np.shares_memory(rows, layout.unflatten(rows))
 
 
+@pytest.mark.parametrize("wrong", [np.zeros((1, 3)), np.zeros(3), np.full((2, 3), "a"), None])
+def test_a_batch_of_unknown_origin_is_checked(wrong):
+    layout = Layout(spaces.Box(0, 1, (3,)))
+    assert layout.flatten([[0, 1, 0]] * 2, size=2).dtype == np.float64
+    with pytest.raises(ValueError, match=r"numbers of shape \(2, 3\)"):
+        layout.flatten(wrong, size=2)
+
+
 def test_numbered_leaves_make_the_batch_again():
     batch = Layout(NESTED).unflatten(np.arange(16.0).reshape(2, 8))
     arrays = numbered("seen", batch)

@@ -25,7 +25,7 @@ def test_the_ball_ends_its_episode_on_leaving_the_box():
         if terminated:
             break
     assert terminated and reward == 0
-    with pytest.raises(sk.ConfigError, match="1 or more dimensions"):
+    with pytest.raises(sk.ConfigError, match="dimensions must be a whole number, 1 or more"):
         gym.make("shieldkit/Ball-v0", dimensions=0)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import shieldkit as sk
+from shieldkit_adapters.torch import Projection
 from shieldkit_plugins import DVAE, LearnedLinear
 from shieldkit_policies import DQN, ContinuousQLearning, DreamingDQN
 from tests.plugins.dvae.plants import Courier, deliver
@@ -116,3 +117,11 @@ def test_the_warehouse_refuses_a_device_with_no_float64():
 def test_a_device_that_holds_no_numbers_is_refused(job):
     with pytest.raises(sk.ConfigError, match="cannot use the device 'meta'"):
         job("meta")
+
+
+def test_the_differentiable_projection_ignores_the_default_device():
+    proposal = torch.tensor([1.0, -1.0], requires_grad=True)
+    with odd_defaults():
+        action = Projection(low=-1.0, high=1.0)(proposal, G=[[-1.0, -1.0]], h=[-0.5])
+        action[1].backward()
+    assert action.tolist() == pytest.approx([1, -0.5]) and proposal.grad.isfinite().all()

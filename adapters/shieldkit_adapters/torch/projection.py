@@ -188,7 +188,7 @@ def _adjoint(G: Tensor, metric: Tensor, active: Tensor, gradient: Tensor) -> tup
         return gradient, forces
     most = max(int(active.sum(1).max()), 1)
     chosen = active.to(torch.uint8).topk(most, dim=1).indices
-    normals = torch.cat([G, torch.eye(n, dtype=G.dtype).expand(len(G), n, n)], 1)
+    normals = torch.cat([G, torch.eye(n, dtype=G.dtype, device=G.device).expand(len(G), n, n)], 1)
     normals = normals.expand(batch, -1, n).take_along_dim(chosen[..., None], 1)
     normals = (normals * active.gather(1, chosen)[..., None]).mT
     rest = gradient[..., None]

@@ -159,9 +159,7 @@ class ContinuousQLearning(OffPolicyLearner[ContinuousSettings]):
 
     def _estimates(self, sample: Sample) -> tuple[Tensor, Tensor, None]:
         columns, reached = self.replay.columns, sample.reached
-        with torch.no_grad():
-            later = self.target.forward(self._tensor(columns["features"][reached]))
-        outputs = later.numpy(force=True)
+        outputs = self._predict(columns["features"][reached], target=True)
         best = self._quadratic(outputs)[1]
         if len(rows := np.flatnonzero(columns["settled"][reached])):
             best[rows] = columns["best"][reached[rows]]

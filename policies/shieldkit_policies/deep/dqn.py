@@ -107,8 +107,7 @@ class DQN(OffPolicyLearner[DQNSettings]):
     def _estimates(self, sample: Sample) -> tuple[Tensor, Tensor, Tensor | None]:
         columns, count = self.replay.columns, self._actions.count
         reached = columns["features"].take(sample.reached, axis=0)
-        with torch.no_grad():
-            later = self._q(self.target.forward(self._tensor(reached)).numpy(force=True))
+        later = self._q(self._predict(reached, target=True))
         targets = td_targets(
             sample.returns,
             sample.discounts,
@@ -116,10 +115,10 @@ class DQN(OffPolicyLearner[DQNSettings]):
             self._predict(reached)[:, :count] if self.settings.double else later,
             columns["mask"][sample.reached] if self.was_masked else None,
         )
-        inputs = self._tensor(columns["features"].take(sample.slots, axis=0))
+        inputs = columns["features"].take(sample.slots, axis=0)
         if self.settings.action_gap:
             targets -= self.settings.action_gap * self._regrets(inputs, sample.slots)
-        outputs = self.network.forward(inputs)
+        outputs = self.network.forward(self._tensor(inputs))
         # Q(x, u) is linear in the outputs, and one product is the cheapest form to differentiate.
         mix = np.zeros(outputs.shape, np.float32)
         if self.settings.dueling:
@@ -133,10 +132,9 @@ class DQN(OffPolicyLearner[DQNSettings]):
             imitation = torch.nn.functional.binary_cross_entropy_with_logits(logits, masks)
         return values, self._tensor(targets), imitation
 
-    def _regrets(self, inputs: Tensor, slots: Array) -> Array:
+    def _regrets(self, inputs: Array, slots: Array) -> Array:
         """Return how far each stored action's value is below the best allowed one's."""
-        with torch.no_grad():
-            values = self._q(self.target.forward(inputs).numpy(force=True))
+        values = self._q(self._predict(inputs, target=True))
         columns, rows = self.replay.columns, np.arange(len(slots))
         best = _best(values, columns["mask"][slots] if self.was_masked else None)
         regrets: Array = np.maximum(values[rows, best] - values[rows, columns["action"][slots]], 0)

@@ -70,10 +70,6 @@ class OffPolicyLearner(Learner[S]):
         if not self.updates % settings.target_every:
             self.target.load_state_dict(self.network.state_dict())
 
-    def share_network(self, other: OffPolicyLearner[Any]) -> None:
-        """Train `other`'s network from now on, and not one's own."""
-        self.network, self.target, self.optimiser = other.network, other.target, other.optimiser
-
     @abstractmethod
     def _outputs(self) -> int:
         """Return how many numbers the network gives, or refuse the action space."""
@@ -204,10 +200,11 @@ class OffPolicyLearner(Learner[S]):
         tensor = torch.from_numpy(array)
         return tensor if self.device.type == "cpu" else tensor.to(self.device)
 
-    def _predict(self, inputs: Array) -> Array:
-        """Return the network's outputs for a batch of features, on the CPU."""
+    def _predict(self, inputs: Array, target: bool = False) -> Array:
+        """Return the outputs of the network, or of its target, for a batch of features."""
+        network = self.target if target else self.network
         with torch.no_grad():
-            return self.network.forward(self._tensor(inputs)).numpy(force=True)
+            return network.forward(self._tensor(inputs)).numpy(force=True)
 
     def _inputs_for(self, observation: Any) -> Array:
         return self.network.features(self._validator.lift(self._checked(observation)))

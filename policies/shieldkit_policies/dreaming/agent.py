@@ -87,8 +87,9 @@ class DreamingDQN(Learner[DreamingSettings]):
         self._had_limits: list[bool] | None = None
         self._dreamt = False
         super().__init__(env, seed, device, **settings)
-        self._experience = Experience(self.observation_space, self.action_space, log)
-        self._experience.require_room(self.settings.observe_steps)
+        self._experience = Experience(
+            self.observation_space, self.action_space, log, self.settings.observe_steps
+        )
         if not isinstance(env, Spaces):
             self.consult(expert, cost=cost, backup=backup, audit=audit)
 

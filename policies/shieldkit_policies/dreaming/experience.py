@@ -22,20 +22,24 @@ MAX_STEPS = 200_000
 
 
 class Experience:
-    """A log that steps are added to.
+    """A log that steps are added to, with room for the `needed` steps of watching.
 
     Attributes:
         fitted: Its length when it was last taken.
     """
 
     def __init__(
-        self, observation_space: gym.Space[Any], action_space: gym.Space[Any], log: Any
+        self, observation_space: gym.Space[Any], action_space: gym.Space[Any], log: Any, needed: int
     ) -> None:
         self._spaces: dict[str, Any] = {
             "observation_space": observation_space,
             "action_space": action_space,
         }
         self._room = min(MAX_STEPS, MAX_NUMBERS // state_size(observation_space))
+        if needed > self._room:
+            raise ConfigError(
+                f"observe_steps is {needed:,}, but a model takes only {self._room:,} such steps"
+            )
         self._fresh: list[Step] = []
         self._log: Transitions | None = None
         self.fitted = 0
@@ -50,12 +54,6 @@ class Experience:
 
     def __len__(self) -> int:
         return len(self._log or ()) + len(self._fresh)
-
-    def require_room(self, steps: int) -> None:
-        if steps > self._room:
-            raise ConfigError(
-                f"observe_steps is {steps:,}, but a model takes only {self._room:,} such steps"
-            )
 
     def add(self, step: Step) -> None:
         if len(self) < self._room:

@@ -43,7 +43,8 @@ def rehearse(
     dreamer = DQN(env, seed, agent.device, **own)
     _replay(dreamer, log, env.shield)
     agent.replay, agent.was_masked = dreamer.replay, True
-    dreamer.share_network(agent)
+    dreamer.network, dreamer.target = agent.network, agent.target
+    dreamer.optimiser = agent.optimiser
 
     def cool(_: DQN) -> None:
         left = 1 - dreamer.steps / settings.dream_steps

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, get_args
 
 import gymnasium as gym
 import numpy as np
 
 from shieldkit.envs.warehouse import rendering
 from shieldkit.envs.warehouse.devices import Device
-from shieldkit.envs.warehouse.settings import RENDER_MODES, Settings
+from shieldkit.envs.warehouse.settings import RenderMode, Settings
 from shieldkit.envs.warehouse.simulator import Simulator
 from shieldkit.envs.warehouse.starts import given_start
 from shieldkit.errors import ConfigError
@@ -27,7 +27,7 @@ class WarehouseEnv(gym.Env[Any, Any]):
         site: The floor, the fleet's size and the physics.
     """
 
-    metadata = {"render_modes": list(RENDER_MODES), "render_fps": 8}  # noqa: RUF012
+    metadata = {"render_modes": list(get_args(RenderMode)), "render_fps": 8}  # noqa: RUF012
 
     def __init__(self, **options: Any) -> None:
         for name in options.keys() & {"device", "num_envs"}:

@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from shieldkit.config.imports import import_callable
-from shieldkit.envs.text_maps import MapSource
+from pydantic import Field
+
+from shieldkit.config.options import Config, Function, validate
 from shieldkit.envs.warehouse import floors
-from shieldkit.envs.warehouse.orders import Reward, Scheduler, Scoring, random_orders
-from shieldkit.envs.warehouse.site import MAX_TAXIS, Site, require_choice, require_count
-from shieldkit.errors import ConfigError, suggest
-from shieldkit.spaces.numbers import show
+from shieldkit.envs.warehouse.orders import Scoring, random_orders
+from shieldkit.envs.warehouse.site import MAX_TAXIS, Site
+from shieldkit.errors import ConfigError
+from shieldkit.option_checks import require_whole
 
-#: Given the site as the scripted taxis see it, returns their controller: observations [B, ...] to
-#: actions [B, ...], both NumPy.
-Traffic = Callable[[Site], Callable[[Any], Any]]
-
-RENDER_MODES = ("rgb_array", "ansi")
+RenderMode = Literal["rgb_array", "ansi"]
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(Config):
     """The keywords of `shieldkit/Warehouse-v0`. A function may be given as `"module:attribute"`.
 
     Attributes:
@@ -31,7 +26,8 @@ class Settings:
         layout: `"grid"` (default), `"aisle"` or `"shuttle"`.
         map: In place of those two, a text map: a path, text, or a list of rows.
         taxis: How many taxis are on the floor.
-        traffic: Makes the controller of the taxis that actions do not drive.
+        traffic: Given the site as the scripted taxis see it, returns their controller, from
+            observations [B, ...] to actions [B, ...], both NumPy.
         agents: How many taxis actions drive, the lowest-numbered: all, or with `traffic` one.
         control: `"discrete"` thrust, or `"continuous"` thrusters.
         ticks: Above 1, the continuous-state mode: a step's action is held for this many ticks.
@@ -41,41 +37,29 @@ class Settings:
         episode_steps: The episode is truncated after this many steps.
     """
 
-    size: int | Sequence[int] | None = None
-    layout: str | None = None
-    map: MapSource | None = None
-    taxis: int = 1
-    traffic: Traffic | None = None
-    agents: int | None = None
-    control: str = "discrete"
-    ticks: int = 1
-    max_speed: int = 2
-    observation: str = "vector"
-    on_crash: str = "end"
-    episode_steps: int = 500
-    scheduler: Scheduler = random_orders
-    reward: Reward = field(default_factory=Scoring)
-    render_mode: str | None = None
+    # What is `Any` here is checked with the floor and the site, since its limits depend on them.
+    size: Any = None
+    layout: Any = None
+    map: Any = None
+    taxis: Any = 1
+    traffic: Function | None = None
+    agents: Any = None
+    control: Any = "discrete"
+    ticks: Any = 1
+    max_speed: Any = 2
+    observation: Any = "vector"
+    on_crash: Literal["end", "continue"] = "end"
+    episode_steps: int = Field(500, ge=1, le=2**62)
+    scheduler: Function = random_orders
+    reward: Function = Scoring()
+    render_mode: RenderMode | None = None
 
     @staticmethod
     def parse(options: Mapping[str, Any]) -> Settings:
         """Return the settings that these keywords give, or say which one is wrong."""
-        names = [option.name for option in fields(Settings)]
-        for name in options:
-            if name not in names:
-                raise ConfigError(f"the warehouse has no option {name!r}; {suggest(name, names)}")
-        given = {name: value for name, value in options.items() if value is not None}
-        for name in given.keys() & {"traffic", "scheduler", "reward"}:
-            if isinstance(given[name], str):
-                given[name] = import_callable(given[name], Path.cwd())
-            if not callable(given[name]):
-                raise ConfigError(f"{name} must be a function; received {show(given[name])}")
-        settings = Settings(**given)
-        require_choice("on_crash", settings.on_crash, ("end", "continue"))
-        require_count("episode_steps", settings.episode_steps, 2**62)
-        if settings.render_mode is not None:
-            require_choice("render_mode", settings.render_mode, RENDER_MODES)
-        return settings
+        known = Settings.model_fields  # None stands for the default, but excuses no typo
+        given = {k: value for k, value in options.items() if value is not None or k not in known}
+        return validate(Settings, given, Path.cwd(), "the warehouse: ")
 
     def site(self) -> Site:
         if self.map is None:
@@ -86,11 +70,11 @@ class Settings:
         else:
             raise ConfigError("a map brings its own size and layout; give either it or those")
         room = min(int(floor.reachable.sum()), MAX_TAXIS)
-        require_count("taxis", self.taxis, room, " on this floor")
+        require_whole("taxis", self.taxis, 1, room, " on this floor")
         agents = self.agents
         if agents is None:
             agents = self.taxis if self.traffic is None else 1
-        require_count("agents", agents, self.taxis, ", the number of taxis")
+        require_whole("agents", agents, 1, self.taxis, ", the number of taxis")
         if self.traffic is None and agents < self.taxis:
             raise ConfigError(
                 f"nobody drives {self.taxis - agents} of the taxis; pass traffic=, such as "

@@ -16,9 +16,10 @@ from shieldkit.envs.warehouse.crashes import CrashTest
 from shieldkit.envs.warehouse.devices import Device
 from shieldkit.envs.warehouse.orders import Events, Requests, Scoring, schedule
 from shieldkit.envs.warehouse.settings import Settings
-from shieldkit.envs.warehouse.site import Site, require_count
+from shieldkit.envs.warehouse.site import Site
 from shieldkit.envs.warehouse.starts import random_cells
 from shieldkit.errors import ComponentError, ConfigError, InvalidInput, blame
+from shieldkit.option_checks import require_whole
 from shieldkit.spaces import tensors
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
@@ -50,7 +51,7 @@ class Simulator:
         self.settings, self.size, self.device = settings, size, device
         self.site = site = settings.site()
         most = MAX_BATCH_NUMBERS // math.prod(site.observation_shape)
-        require_count("num_envs", size, most, f" for observations of {site.observation_shape}")
+        require_whole("num_envs", size, 1, most, f" for observations of {site.observation_shape}")
         put, shape = device.put, (2, size, site.taxis)
         self.position = self.velocity = self.target = put(np.zeros(shape, np.float32))
         self._announced = self.position

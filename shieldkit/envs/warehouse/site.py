@@ -15,6 +15,7 @@ from shieldkit.envs.warehouse.floors import Floor
 from shieldkit.envs.warehouse.observations import ANNOUNCED, POSITION, VELOCITY
 from shieldkit.errors import ConfigError, InvalidInput, NotANumber, suggest
 from shieldkit.layers import attributes
+from shieldkit.option_checks import require_whole
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
@@ -43,7 +44,7 @@ class Site:
     def __post_init__(self) -> None:
         require_choice("control", self.control, ("discrete", "continuous"))
         require_choice("observation", self.observation, ("vector", "planes"))
-        require_count("max_speed", self.max_speed, motion.MAX_SPEED)
+        require_whole("max_speed", self.max_speed, 1, motion.MAX_SPEED)
         if not isinstance(self.ticks, int | np.integer) or self.ticks not in motion.TICKS:
             raise ConfigError(f"ticks must be one of {motion.TICKS}; received {show(self.ticks)}")
 
@@ -169,10 +170,3 @@ def sites_of(env: Any) -> list[Site]:
 def require_choice(option: str, value: Any, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ConfigError(f"{option} {show(value)} is unknown; {suggest(str(value), choices)}")
-
-
-def require_count(option: str, value: Any, most: int, why: str = "") -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 1 <= value <= most:
-        raise ConfigError(
-            f"{option} must be a whole number from 1 to {most:,}{why}; received {show(value)}"
-        )

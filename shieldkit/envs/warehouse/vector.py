@@ -6,10 +6,8 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
 
-from shieldkit.envs.vector_reset import begin_reset
+from shieldkit.envs.native_vector import NativeVectorEnv
 from shieldkit.envs.warehouse import rendering
 from shieldkit.envs.warehouse.devices import Device
 from shieldkit.envs.warehouse.env import WarehouseEnv
@@ -18,7 +16,7 @@ from shieldkit.envs.warehouse.simulator import Simulator
 from shieldkit.envs.warehouse.starts import given_start
 
 
-class WarehouseVectorEnv(VectorEnv[Any, Any, Any]):
+class WarehouseVectorEnv(NativeVectorEnv):
     """`num_envs` copies of `WarehouseEnv`, stepped together. Rows reset a step after they end.
 
     Args:
@@ -27,7 +25,7 @@ class WarehouseVectorEnv(VectorEnv[Any, Any, Any]):
         options: Those of `Settings`.
     """
 
-    metadata = WarehouseEnv.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
+    metadata = NativeVectorEnv.metadata | WarehouseEnv.metadata
 
     def __init__(
         self,
@@ -39,12 +37,8 @@ class WarehouseVectorEnv(VectorEnv[Any, Any, Any]):
         self._settings = Settings.parse({"episode_steps": max_episode_steps} | options)
         self._device = Device(device)
         self._simulator = Simulator(self._settings, num_envs, self._device)
-        self.num_envs, self.site = num_envs, self._simulator.site
-        self.autoreset_mode = AutoresetMode.NEXT_STEP
-        self.single_observation_space = self.site.observation_space()
-        self.single_action_space = self.site.action_space()
-        self.observation_space = batch_space(self.single_observation_space, num_envs)
-        self.action_space = batch_space(self.single_action_space, num_envs)
+        self.site = self._simulator.site
+        super().__init__(num_envs, self.site.observation_space(), self.site.action_space())
         self.render_mode = self._settings.render_mode
         self._live: Any = None  # which rows have not ended, once there has been a reset
         self._proposals: Any = None
@@ -54,7 +48,7 @@ class WarehouseVectorEnv(VectorEnv[Any, Any, Any]):
     ) -> tuple[Any, dict[str, Any]]:
         """Begin new episodes: in all rows, or where `options["reset_mask"]` is True."""
         options = dict(options or {})
-        chosen = begin_reset(self, seed, options.pop("reset_mask", None), self._live is None)
+        chosen = self._begin_reset(seed, options.pop("reset_mask", None), self._live is None)
         simulator, fresh = self._simulator, self._device.put(chosen)
         if chosen.any():
             given = given_start(self.site, options)

@@ -23,7 +23,7 @@ from shieldkit_plugins.constraints.learned_linear.report import (
 )
 from shieldkit_plugins.constraints.learned_linear.signals import Cost, finite_signals
 from shieldkit_plugins.models.fitting.conformal import conformal_bound, held_out_size
-from shieldkit_plugins.models.fitting.features import action_features, one_hot
+from shieldkit_plugins.models.fitting.features import action_features
 from shieldkit_plugins.models.fitting.split import split_episodes
 from shieldkit_plugins.models.fitting.variety import require_variety
 
@@ -172,7 +172,7 @@ def _networks(
     device: Any,
     progress: Callable[[int], None] | None,
 ) -> _Judged:
-    from shieldkit_plugins.constraints.learned_linear.gains import Training, fit_gains  # numba
+    from shieldkit_plugins.constraints.learned_linear.gains import fit_gains  # loads numba
 
     layout = Layout(log.observation_space, one_hot=True)
     breadth = layout.size
@@ -191,8 +191,9 @@ def _networks(
         reach = np.outer([-0.5, 0.5], np.ones(actions.shape[1]))
     elif (reach[1] - reach[0] >= MIN_SPAN * space.high - MIN_SPAN * space.low).all():
         reach = np.stack([space.low, space.high])
-    training = Training(settings.hidden, settings.updates, settings.seed, device, progress)
-    bare = fit_gains(features[train], actions[train], changes[train], reach, training)
+    training = {"device": device, "progress": progress}
+    training |= settings.model_dump(include={"hidden", "updates", "seed"})
+    bare = fit_gains(features[train], actions[train], changes[train], reach, **training)
 
     unseen, taken = features[held], actions[held]
     predicted = bare.changes(unseen, taken)
@@ -222,7 +223,9 @@ def _networks(
 
 
 def _require_every_choice(space: DiscreteActions, actions: Array) -> None:
-    counts = np.split(one_hot(space, actions).sum(axis=0), np.cumsum(space.sizes[:-1]))
+    counts = np.split(
+        action_features(space, actions, skip=0).sum(axis=0), np.cumsum(space.sizes[:-1])
+    )
     for axis, (first, count) in enumerate(zip(space.low.ravel(), counts, strict=True)):
         if not count.all():
             where = f" on axis {axis}" if len(counts) > 1 else ""

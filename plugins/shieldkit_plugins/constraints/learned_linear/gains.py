@@ -6,7 +6,6 @@ ensemble of networks learns the rest, and its disagreement widens the margin whe
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,20 +77,13 @@ class Gains(NamedTuple):
             raise ValueError("its arrays do not fit together")
 
 
-class Training(NamedTuple):
-    """The options of the networks."""
-
-    hidden: int
-    updates: int
-    seed: int
-    device: Any
-    progress: Callable[[int], None] | None
-
-
 def fit_gains(
-    features: Array, actions: Array, changes: Array, reach: Array, training: Training
+    features: Array, actions: Array, changes: Array, reach: Array, **training: Any
 ) -> Gains:
-    """Fit a model with no margins. `reach` [2, n] is the least and the greatest action."""
+    """Fit a model with no margins. `reach` [2, n] is the least and the greatest action.
+
+    `training` holds the ensemble's `hidden`, `seed` and `device`, and its `updates` and `progress`.
+    """
     inputs, mean, factor = standardised(features)
     half = (reach[1] - reach[0]) / 2
     action_scale = np.stack([reach.mean(axis=0), np.divide(1, half, out=0 * half, where=half > 0)])
@@ -111,7 +103,7 @@ def fit_gains(
     layers = [np.zeros((0, breadth + 1, 0)), np.zeros((0, 1, 0)), np.zeros((0, 1, terms))]
     if (unit > _EXACT * root_mean_square(changes)).any():
         targets = np.divide(left, unit, out=np.zeros((size, count)), where=unit > 0)
-        layers = _train(inputs, regressors, targets, training)
+        layers = _train(inputs, regressors, targets, **training)
         layers[2] *= np.repeat(unit, width)
 
     def on_raw_features(layer: Array) -> Array:
@@ -130,17 +122,17 @@ def fit_gains(
     )
 
 
-def _train(inputs: Array, regressors: Array, targets: Array, training: Training) -> list[Array]:
+def _train(
+    inputs: Array, regressors: Array, targets: Array, *, updates: int, progress: Any, **network: Any
+) -> list[Array]:
     from shieldkit_plugins.models.fitting.ensemble import Ensemble  # loads torch
 
     count, width = targets.shape[1], regressors.shape[1]
-    networks = Ensemble(
-        MEMBERS, inputs.shape[1], training.hidden, count * width, training.seed, training.device
-    )
+    networks = Ensemble(MEMBERS, inputs.shape[1], outputs=count * width, **network)
 
     def errors(inputs: Any, regressors: Any, targets: Any) -> Any:
         terms = networks(inputs).unflatten(-1, (count, width))
         return (terms * regressors[:, :, None]).sum(-1) - targets
 
-    networks.train(errors, [inputs, regressors, targets], training.updates, training.progress)
+    networks.train(errors, [inputs, regressors, targets], updates, progress)
     return networks.weights()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -49,10 +48,6 @@ class Report:
     miss_rate: float
     misses: int
     signals: tuple[SignalQuality, ...]
-
-    @classmethod
-    def from_dict(cls, fields: Mapping[str, Any]) -> Report:
-        return cls(**{**fields, "signals": tuple(SignalQuality(**s) for s in fields["signals"])})
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from shieldkit import InvalidInput
 from shieldkit.audit.encoding import describe_space
@@ -48,7 +49,7 @@ def load_fit(path: str | os.PathLike[str], cost: Cost) -> Fit:
             observation_space,
             space_from(metadata["action_space"]),
             model,
-            Report.from_dict(metadata["report"]),
+            TypeAdapter(Report).validate_python(metadata["report"]),
             Settings(**metadata["settings"]),
             from_numbered(observation_space, "probes", arrays),
             arrays["probe_signals"],

@@ -71,7 +71,7 @@ class BackupRollout(Predictive):
 
     def cost(self, observations: Any, actions: Array) -> Array:
         """Return the highest of each cost along the rollout, and then the terminal set's."""
-        states = self._model.layout.states(observations, len(actions))
+        states = self._model.layout.flatten(observations, len(actions))
         with np.errstate(all="ignore"):
             bare, reserve = self._judged(states, actions)
             costs = bare + reserve
@@ -85,7 +85,7 @@ class BackupRollout(Predictive):
 
     def linearize(self, observations: Any, actions: Array) -> Linearization:
         # The reserve moves in small jumps, which would spoil the default's differences.
-        box, states = self._model.actions, self._model.layout.states(observations, len(actions))
+        box, states = self._model.actions, self._model.layout.flatten(observations, len(actions))
         assert isinstance(box, BoxActions)
         with np.errstate(all="ignore"):
             values, slopes = differentiate(
@@ -96,7 +96,7 @@ class BackupRollout(Predictive):
         return Linearization(bare + reserve, np.where(np.isfinite(slopes), slopes, 0.0))
 
     def safe_action(self, observations: Any) -> Array:
-        states = self._model.layout.states(observations, trees.size(observations))
+        states = self._model.layout.flatten(observations, trees.size(observations))
         return self._rollouts.actions(states)
 
     def explain(self, observation: Any, action: Any) -> str | None:
@@ -128,7 +128,7 @@ class BackupRollout(Predictive):
         model, rollouts = self._model, self._rollouts
         count = max(4, min(256, 2**20 // (self.horizon * model.layout.size)))
         with np.errstate(all="ignore"):
-            starts = model.layout.states(self._samples(count), count)
+            starts = model.layout.flatten(self._samples(count), count)
             path = np.concatenate([starts[None], rollouts.follow(starts, 2 * self.horizon)])
             flat = path.reshape(-1, model.layout.size)
             costs = model.costs(flat).max(axis=1).reshape(-1, count)
@@ -148,7 +148,7 @@ class BackupRollout(Predictive):
 
     def _warm(self) -> None:
         with np.errstate(all="ignore"):
-            self._rollouts.warm(self._model.layout.states(self._samples(3), 3))
+            self._rollouts.warm(self._model.layout.flatten(self._samples(3), 3))
         super()._warm()
 
     def _judged(self, states: Array, actions: Array) -> tuple[Array, Array]:

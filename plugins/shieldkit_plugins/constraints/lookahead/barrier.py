@@ -52,7 +52,7 @@ class Barrier(Predictive):
     def cost(self, observations: Any, actions: Array) -> Array:
         """Return how far each predicted cost is above its ceiling, [B, k]."""
         _, after, ceiling = self._judged(
-            self._model.layout.states(observations, len(actions)), actions.copy()
+            self._model.layout.flatten(observations, len(actions)), actions.copy()
         )
         return self._vouched(_excess(after, ceiling), actions)
 
@@ -71,7 +71,7 @@ class Barrier(Predictive):
         """Name the costs that change in a step, but that no action has any effect on."""
         model = self._model
         space = model.actions.space
-        states = model.layout.states(self._samples(_SAMPLES), _SAMPLES)
+        states = model.layout.flatten(self._samples(_SAMPLES), _SAMPLES)
         actions = model.executable(self._drawn(space, _SAMPLES))
         now, first, _ = self._judged(states, actions.copy())
         _, second, _ = self._judged(states, actions[::-1].copy())

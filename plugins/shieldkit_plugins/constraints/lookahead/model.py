@@ -9,9 +9,9 @@ import numpy as np
 
 from shieldkit import ComponentError, Context
 from shieldkit.spaces import BoxActions
+from shieldkit.spaces.layout import Layout
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.constraints.lookahead.layout import Layout
 
 # Rounding is allowed for as this many units in the last place, since a step amplifies it.
 _ULPS = 32
@@ -43,8 +43,13 @@ class Model:
         self.step, self.cost, self.label = step, cost, label
         self.actions = context.actions
         self.layout = layout = Layout(context.observations.space, label)
+        # A typical magnitude for each element, at most 1.
+        self.unit = np.where(layout.real, np.minimum(np.abs(layout.bounds).max(axis=0), 1.0), 1.0)
         if rounding is None:
-            dtypes = [*layout.dtypes, self.actions.dtype]
+            dtypes = [
+                *(np.dtype(leaf.dtype) for leaf in layout.leaves.values()),
+                self.actions.dtype,
+            ]
             coarsest = max((float(np.finfo(d).eps) for d in dtypes if d.kind == "f"), default=0.0)
             rounding = min(max(_ULPS * coarsest, 1e-9), 4e-3)
         self.rounding = rounding
@@ -56,7 +61,7 @@ class Model:
     def call(self, name: str, function: Callable[..., Any], states: Array, *more: Array) -> Any:
         """Call a function of the user's on the observations that these states stand for."""
         try:
-            return function(self.layout.observations(states), *more)
+            return function(self.layout.unflatten(states), *more)
         except Exception as error:
             raise ComponentError(
                 f"{self.label} raised {type(error).__name__} in {name}, which is given a batch "
@@ -72,7 +77,7 @@ class Model:
         """Return the states that follow these actions, which `step` is free to edit."""
         result = self.call("step", self.step, states, actions)
         try:
-            return self.layout.states(result, len(states))
+            return self.layout.flatten(result, len(states))
         except ValueError as error:
             raise self.bad("step", result, f"{error}, the next observations") from None
 
@@ -103,7 +108,7 @@ class Model:
 
         It is measured, so that it suits any unit of cost.
         """
-        probes = states + self._probes * np.maximum(np.abs(states), self.layout.unit)
+        probes = states + self._probes * np.maximum(np.abs(states), self.unit)
         probes[0] = states
         costs = self.costs(probes.reshape(-1, states.shape[1]))
         costs = costs.reshape(len(probes), len(states), -1)
@@ -115,7 +120,7 @@ class Model:
 
         Stiff dynamics, and a switch such as a contact, make far more of it than `rounding`.
         """
-        nudges = self._probes[:, 0] * np.maximum(np.abs(state), self.layout.unit)
+        nudges = self._probes[:, 0] * np.maximum(np.abs(state), self.unit)
         probes = state + np.concatenate([nudges, -nudges])
         following = self.advance(probes, np.repeat([action], len(probes), axis=0))
         moved = np.abs(following - following[0]).reshape(2, -1, len(state)).max(axis=0).sum(axis=0)

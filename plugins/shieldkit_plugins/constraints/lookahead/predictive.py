@@ -82,8 +82,8 @@ class Predictive(Constraint, ReadOnly):
 
     def observe(self, outcome: Outcome) -> None:
         model, size = self._model, len(outcome.action)
-        before = model.layout.states(outcome.observation, size)
-        seen = model.layout.states(outcome.next_observation, size)
+        before = model.layout.flatten(outcome.observation, size)
+        seen = model.layout.flatten(outcome.next_observation, size)
         with np.errstate(all="ignore"):
             actions = model.executable(outcome.action)
             predicted = model.advance(before, actions.copy())
@@ -135,8 +135,8 @@ class Predictive(Constraint, ReadOnly):
     def _samples(self, count: int) -> Any:
         """Return a seeded batch of observations, near zero where the space has no real bounds."""
         layout = self._model.layout
-        states = layout.states(self._drawn(self._observations.space, count), count)
-        return layout.observations(np.where(np.abs(states) < 1e30, states, 0.0))
+        states = layout.flatten(self._drawn(self._observations.space, count), count)
+        return layout.unflatten(np.where(np.abs(states) < 1e30, states, 0.0))
 
     @staticmethod
     def _drawn(space: Space[Any], count: int) -> Any:
@@ -153,7 +153,7 @@ class Predictive(Constraint, ReadOnly):
         return costs
 
     def _lifted(self, observation: Any) -> Array:
-        return self._model.layout.states(self._observations.lift(observation), 1)
+        return self._model.layout.flatten(self._observations.lift(observation), 1)
 
     def _margins(self, width: int) -> Array:
         """Return the margin of each of `width` costs."""
@@ -178,7 +178,7 @@ class Predictive(Constraint, ReadOnly):
             return {}  # a margin says that errors are expected
         real = self._model.layout.real
         scale = (np.maximum(np.abs(before), np.abs(seen)) * real).max(axis=1, keepdims=True)
-        allowed = self._model.rounding * np.maximum(scale, self._model.layout.unit) * real
+        allowed = self._model.rounding * np.maximum(scale, self._model.unit) * real
         if self.tolerance is not None:
             allowed += self.tolerance.ravel()
         errors = np.abs(seen - predicted)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,7 +13,7 @@ from shieldkit import InvalidInput, Transitions
 from shieldkit.spaces import Actions, DiscreteActions, action_set, observation_set
 from shieldkit.spaces.layout import Layout, Space
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.models.fitting.features import one_hot, standardised
+from shieldkit_plugins.models.fitting.features import action_features, standardised
 
 # A value that lies this many of its element's usual ranges outside that range is refused.
 _WILD = 20
@@ -55,7 +54,7 @@ class Coding:
         _require_no_glitch(states, steps, layout.bounds)
         _, mean, factor = standardised(states)
         covered = np.concatenate([before[rows], after[rows[regular[rows]]]])
-        taken = _features(action_set(log.action_space), log.actions)
+        taken = action_features(action_set(log.action_space), log.actions, skip=0)
         _, action_mean, action_factor = standardised(taken)
         action_factor[action_factor == 0] = 1  # so that a choice never taken still shows
         tried = (taken[rows] - action_mean) * action_factor
@@ -113,7 +112,8 @@ class Coding:
         if self._table is not None and actions.dtype.kind != "f":
             rows: Array = self._table[actions - self.actions.low]
             return rows
-        scaled: Array = (_features(self.actions, actions) - self.action_mean) * self.action_factor
+        features = action_features(self.actions, actions, skip=0)
+        scaled: Array = (features - self.action_mean) * self.action_factor
         return scaled
 
     def beyond_tried(self, controls: Array) -> Array:
@@ -198,9 +198,3 @@ def _require_no_glitch(states: Array, rows: Array, bounds: Array) -> None:
             f"{rows[index]} of the log, and nearly always {low[element]:.4g} to {high[element]:.4g}"
             "; drop such steps if they are glitches, or rescale the element if they are real"
         )
-
-
-def _features(space: Actions, actions: Array) -> Array:
-    if isinstance(space, DiscreteActions):
-        return one_hot(space, actions)
-    return actions.reshape(len(actions), math.prod(space.shape)).astype(np.float64)

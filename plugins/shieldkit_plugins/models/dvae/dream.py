@@ -7,11 +7,10 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
 
 from shieldkit import ConfigError, NotANumber, Transitions
-from shieldkit.envs.vector_reset import begin_reset
+from shieldkit.envs.native_vector import NativeVectorEnv
+from shieldkit.option_checks import require_whole
 from shieldkit.spaces import BoxActions, trees
 from shieldkit.spaces.layout import from_leaves
 from shieldkit.spaces.numbers import show
@@ -32,7 +31,7 @@ _TRIAL_DREAMS, _TRIAL_STEPS = 128, 40
 _ALWAYS_UNSURE = 5.0
 
 
-class Dream(VectorEnv[Any, Any, Any]):
+class Dream(NativeVectorEnv):
     """Episodes start from logged observations, and rows reset a step after they end.
 
     A safe controller's log holds no failure to learn from. So an episode also terminates, with a
@@ -49,8 +48,6 @@ class Dream(VectorEnv[Any, Any, Any]):
         starts: A log whose observations begin the episodes. The default is the held-out steps.
     """
 
-    metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP, "render_modes": []}  # noqa: RUF012
-
     def __init__(
         self,
         model: DVAE,
@@ -64,21 +61,12 @@ class Dream(VectorEnv[Any, Any, Any]):
         starts: Transitions | None = None,
     ) -> None:
         self.model, coding = fitted(model, "Dream"), model.coding
-        for name, value, most in (
-            ("num_envs", num_envs, MAX_ENVS),
-            ("horizon", horizon, MAX_HORIZON),
-        ):
-            if not isinstance(value, int | np.integer) or not 1 <= value <= most:
-                raise ConfigError(f"Dream: {name} must be from 1 to {most:,}; got {show(value)}")
+        require_whole("Dream: num_envs", num_envs, 1, MAX_ENVS)
+        require_whole("Dream: horizon", horizon, 1, MAX_HORIZON)
         if reward is None and model.reward_unit is None:
             raise ConfigError("Dream: the log had no rewards; name their column, or give reward=")
-        self.num_envs, self.horizon = num_envs, horizon
-        self.autoreset_mode = AutoresetMode.NEXT_STEP
-        self.single_observation_space = coding.observation_space
-        self.single_action_space = coding.action_space
-        self.observation_space = batch_space(coding.observation_space, num_envs)
-        self.action_space = batch_space(coding.action_space, num_envs)
-        self._cost, self._reward = cost, reward
+        super().__init__(num_envs, coding.observation_space, coding.action_space)
+        self.horizon, self._cost, self._reward = horizon, cost, reward
         self._starts, self._errors = self._safe_starts(starts), ErrorSampler(model)
         self._threshold = 1e300 if false_alarm_rate is None else self._calibrated(false_alarm_rate)
         self.penalty = self._default_penalty() if penalty is None else penalty
@@ -94,7 +82,7 @@ class Dream(VectorEnv[Any, Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Begin new episodes: in all rows, or where `options["reset_mask"]` is True."""
-        chosen = begin_reset(self, seed, (options or {}).get("reset_mask"), self._ended is None)
+        chosen = self._begin_reset(seed, (options or {}).get("reset_mask"), self._ended is None)
         self._restart(chosen)
         self._ended = ~chosen if self._ended is None else self._ended & ~chosen
         return self._observed(self._states), {}

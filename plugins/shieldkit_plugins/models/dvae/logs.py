@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
-from shieldkit import ConfigError, InvalidInput, Transitions
+from shieldkit import InvalidInput, Transitions
+from shieldkit.option_checks import require_whole
 from shieldkit.spaces import DiscreteActions, action_set
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
@@ -38,8 +37,7 @@ def split_log(log: Transitions, seed: int) -> tuple[Array, Array, Array]:
 def require_fittable(log: Any, seed: Any) -> None:
     if not isinstance(log, Transitions):
         raise InvalidInput(f"DVAE.fit needs sk.Transitions, as from sk.record; got {show(log)}")
-    if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
-        raise ConfigError(f"DVAE.fit: seed must be a whole number, 0 or more; got {show(seed)}")
+    require_whole("DVAE.fit: seed", seed, 0)
     if len(log) < limits.MIN_STEPS:
         raise InvalidInput(f"a DVAE needs {limits.MIN_STEPS} steps or more; this is {log}")
     size, actions = state_size(log.observation_space), action_set(log.action_space)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from shieldkit import InvalidInput, Transitions
 from shieldkit.audit.encoding import describe_space
@@ -121,14 +122,9 @@ class DVAE:
         rewards, termination, _ = model.outcomes(held.states, held.controls)
         misses = (rewards - held.rewards)[np.isfinite(held.rewards)]
         foreseen = int((termination[held.terminated] > 0.5).sum())
-        return replace(
-            model,
-            report=replace(
-                report,
-                reward_error=float(np.sqrt(np.square(misses).mean())) if len(misses) else None,
-                terminations=(int(held.terminated.sum()), foreseen),
-            ),
-        )
+        error = float(np.sqrt(np.square(misses).mean())) if len(misses) else None
+        ends = int(held.terminated.sum()), foreseen
+        return replace(model, report=replace(report, reward_error=error, terminations=ends))
 
     @property
     def coding(self) -> Coding:
@@ -219,7 +215,7 @@ class DVAE:
             settings,
             Steps(**part_of(arrays, "held_out")),
             unit and tuple(unit),
-            Report.from_dict(metadata["report"]),
+            TypeAdapter(Report).validate_python(metadata["report"]),
         )
 
     def __repr__(self) -> str:

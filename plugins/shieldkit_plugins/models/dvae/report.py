@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -52,15 +52,6 @@ class Report:
     reward_error: float | None
     terminations: tuple[int, int]
     curve: tuple[tuple[int, float], ...]
-
-    @classmethod
-    def from_dict(cls, fields: Mapping[str, Any]) -> Report:
-        nested = {
-            "errors": tuple(DreamError(**error) for error in fields["errors"]),
-            "terminations": tuple(fields["terminations"]),
-            "curve": tuple(map(tuple, fields["curve"])),
-        }
-        return cls(**{**fields, **nested})
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -15,7 +15,7 @@ from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.dvae.coding import choices
 from shieldkit_plugins.models.dvae.model import DVAE
 from shieldkit_plugins.models.dvae.plugin import UsesModel
-from shieldkit_plugins.models.fitting.features import one_hot
+from shieldkit_plugins.models.fitting.features import action_features
 
 # By default an action must be so common that, at its share, the whole log would hold this many.
 _EVIDENCE = 1000
@@ -46,7 +46,7 @@ class UnseenActions(UsesModel, Constraint):
     def cost(self, observations: Any, actions: Array) -> Array:
         coding, habits = self.model.coding, self._habits(observations)
         if isinstance(space := coding.actions, DiscreteActions):
-            chosen = one_hot(space, actions) > 0
+            chosen = action_features(space, actions, skip=0) > 0
             rarity = self._rarities(habits, space)[chosen].reshape(len(actions), -1)
         else:
             mean, spread = np.hsplit(habits, 2)

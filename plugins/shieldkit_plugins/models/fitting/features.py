@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from shieldkit.spaces import Actions, DiscreteActions, tensors
@@ -11,26 +13,20 @@ from shieldkit.spaces.trees import Array
 _ROUNDING = 1e-13
 
 
-def one_hot(space: DiscreteActions, actions: Array, skip: int = 0) -> Array:
-    """Return [B, sum(sizes)], with a 1 for the choice on each axis, less its first `skip`."""
+def action_features(space: Actions, actions: Array, skip: int = 1) -> Array:
+    """Return [B, n] in float64: a `Box` action's elements, or a discrete one's choices, one-hot.
+
+    The first `skip` choices on each axis are all zeros. With none, a constant term is repeated.
+    """
+    if not isinstance(space, DiscreteActions):
+        return actions.reshape(len(actions), math.prod(space.shape)).astype(np.float64)
     axes = np.repeat(np.arange(len(space.sizes)), np.subtract(space.sizes, skip))
     choices = np.concatenate([np.arange(skip, size) for size in space.sizes])
     axes, choices = (tensors.beside(a, actions) for a in (axes, choices + space.low.ravel()[axes]))
     flat = actions.reshape(len(actions), len(space.sizes))
-    encoded: Array = tensors.cast(
-        tensors.namespace(flat).take(flat, axes, axis=1) == choices, np.float64
-    )
+    chosen = tensors.namespace(flat).take(flat, axes, axis=1) == choices
+    encoded: Array = tensors.cast(chosen, np.float64)
     return encoded
-
-
-def action_features(space: Actions, actions: Array) -> Array:
-    """Return [B, n] in float64: a `Box` action's elements, or the choices of a discrete one.
-
-    The first choice on each axis is all zeros. It would otherwise duplicate a constant term.
-    """
-    if not isinstance(space, DiscreteActions):
-        return actions.reshape(len(actions), -1).astype(np.float64)
-    return one_hot(space, actions, skip=1)
 
 
 def standardised(features: Array) -> tuple[Array, Array, Array]:

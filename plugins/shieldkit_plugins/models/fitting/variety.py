@@ -15,7 +15,7 @@ from shieldkit import InvalidInput, Transitions
 from shieldkit.spaces import DiscreteActions, action_set, trees
 from shieldkit.spaces.layout import Layout
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.models.fitting.features import one_hot, standardised
+from shieldkit_plugins.models.fitting.features import action_features, standardised
 
 #: In every direction, the imitation must miss by this share of a `Box` action's deviation.
 MIN_DEVIATION = 0.1
@@ -46,7 +46,7 @@ def require_variety(log: Transitions, seed: int = 0, device: Any = "cpu") -> Non
     if isinstance(log.observation_space, spaces.Discrete) and isinstance(space, DiscreteActions):
         varied = all(_varies_in_a_state(log.observations, column) for column in flat.T[free])
     elif isinstance(space, DiscreteActions):
-        taken, guessed = _imitate(log, one_hot(space, log.actions), seed, device)
+        taken, guessed = _imitate(log, action_features(space, log.actions, skip=0), seed, device)
         axes = np.split(np.stack([taken, guessed]), np.cumsum(space.sizes[:-1]), axis=2)
         surprises = np.array([np.not_equal(*axis.argmax(axis=2)).mean() for axis in axes])
         varied = bool(surprises[free].min() >= MIN_SURPRISES)
