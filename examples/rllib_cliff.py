@@ -7,7 +7,7 @@ import gymnasium as gym
 
 from shieldkit import audit
 from shieldkit_adapters.extras import needs
-from shieldkit_adapters.rllib import shielded
+from shieldkit_adapters.rllib import local_ray, shielded
 from shieldkit_plugins import Reachability
 
 with needs("rllib", "ray"):
@@ -19,6 +19,7 @@ def make(env_config):
     return gym.make("CliffWalking-v1", max_episode_steps=200)
 
 
+@local_ray()
 def main(iterations=20, folder="rllib-audit", runners=2):
     cliff = Reachability(make({}), lambda state, action, after, reward: reward == -100)
     config = (

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import site
 import socket
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +22,14 @@ from shieldkit_adapters.extras import needs
 from shieldkit_adapters.tally import Tally
 
 with needs("rllib", "ray", "tree", "lz4", "pyarrow", "pandas"):
+    import ray
+    from ray._private import ray_constants
     from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
     from ray.rllib.callbacks.callbacks import RLlibCallback
     from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
     from ray.rllib.utils import force_list
 
-__all__ = ["ShieldCallback", "runner_log", "shielded"]
+__all__ = ["ShieldCallback", "local_ray", "runner_log", "shielded"]
 
 Maker = Callable[[Mapping[str, Any]], gym.Env[Any, Any]]
 
@@ -73,6 +78,57 @@ def shielded(
         ignore_env_runner_failures=False,
         restart_failed_sub_environments=False,
     )
+
+
+@contextmanager
+def local_ray(**options: Any) -> Iterator[None]:
+    """Run the block with a Ray on this machine that contacts nothing beyond loopback.
+
+    Ray's defaults listen on the network, report usage, and ask cloud metadata addresses which
+    provider they run on. This Ray's processes have an empty home folder of their own. If Ray is
+    running already, it is used as it is.
+
+    Args:
+        **options: For `ray.init`, such as `num_cpus`.
+    """
+    if ray.is_initialized():
+        yield
+        return
+    with ExitStack() as undo:
+        # Without clusters, Ray takes loopback as its address, and does not find one by opening a
+        # socket toward a public DNS server. This process read the variable when it imported Ray.
+        undo.callback(
+            setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER
+        )
+        ray_constants.ENABLE_RAY_CLUSTER = False
+        # Even with usage reports off, Ray asks for metadata unless its home has a cluster config.
+        home = undo.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        # A detected TPU would be looked up in cloud metadata too.
+        resources = {"TPU": 0} | (options.pop("resources", None) or {})
+        undo.callback(ray.shutdown)
+        with _environment(
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+            RAY_USAGE_STATS_ENABLED="0",
+            HOME=home,
+            USERPROFILE=home,  # the home on Windows
+            PYTHONUSERBASE=site.getuserbase(),  # which would otherwise move with the home
+        ):
+            ray.init("local", resources=resources, **{"include_dashboard": False} | options)
+        yield
+
+
+@contextmanager
+def _environment(**variables: str) -> Iterator[None]:
+    """Set environment variables for the block, and so for the processes that it starts."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def runner_log(folder: str | os.PathLike[str], context: Any) -> Path:

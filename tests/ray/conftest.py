@@ -19,32 +19,18 @@ else:
 
 
 @pytest.fixture(scope="session", autouse=True)
-def local_ray():
+def running_ray():
     import ray
 
+    from shieldkit_adapters.rllib import local_ray
+
     assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER, "Ray was imported before this file"
-    assert ray.util.get_node_ip_address() in ("127.0.0.1", "::1")
     # Not tmp_path, which is too long for the names of Ray's sockets.
     with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         pytest.MonkeyPatch.context() as patch,
     ):
-        # Even with usage reporting off, Ray asks cloud metadata addresses which provider it runs
-        # on, unless this cluster config in the home folder tells it.
-        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        patch.setenv("HOME", home)
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
-        ray.init(
-            address="local",
-            include_dashboard=False,
-            num_cpus=2,
-            num_gpus=0,
-            resources={"TPU": 0},  # a detected TPU would be looked up in cloud metadata
-            object_store_memory=100 * 2**20,
-            _temp_dir=home,
-        )
-        try:
+        with local_ray(num_cpus=2, num_gpus=0, object_store_memory=100 * 2**20, _temp_dir=folder):
             assert [node["NodeManagerAddress"] for node in ray.nodes()] in (["127.0.0.1"], ["::1"])
             yield
-        finally:
-            ray.shutdown()

@@ -1,5 +1,7 @@
 import json
+import os
 import re
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +24,11 @@ from shieldkit_adapters.pettingzoo import JointShield, WarehouseParallelEnv
 from shieldkit_adapters.rllib import ShieldCallback, runner_log, shielded
 from shieldkit_plugins import Clearance
 from tests.adapters.tasks import Levers, hot_lever
+
+
+def docs_block():
+    page = (Path(__file__).parents[2] / "docs" / "adapters.md").read_text()
+    return re.search(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[1]
 
 
 def small(runners):
@@ -119,7 +126,7 @@ def test_no_environment_runs_without_its_shield():
 def test_a_log_folder_may_be_in_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     config = shielded(small(0), lambda context: Levers(), [hot_lever()], audit="~/logs")
-    monkeypatch.undo()  # Ray's own home keeps it from asking for cloud metadata
+    monkeypatch.undo()
     runner = SingleAgentEnvRunner(config=config)
     steps = sum(map(len, runner.sample(num_timesteps=40)))
     runner.stop()
@@ -146,9 +153,7 @@ def test_agents_of_a_parallel_env_are_counted_one_by_one(tmp_path):
 
 def test_the_docs_block_runs_and_its_checkpoint_keeps_the_shield(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = (Path(__file__).parents[2] / "docs" / "adapters.md").read_text()
-    code = re.search(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[1]
-    exec(code.replace("num_env_runners=2", "num_env_runners=0"), {})
+    exec(docs_block().replace("num_env_runners=2", "num_env_runners=0"), {})
     first = audit.summary("logs").interventions
     algorithm = Algorithm.from_checkpoint(str(tmp_path / "checkpoint"))
     algorithm.train()
@@ -159,3 +164,41 @@ def test_the_docs_block_runs_and_its_checkpoint_keeps_the_shield(tmp_path, monke
 def test_the_example_shows_falls_bare_and_none_shielded(tmp_path):
     falls = rllib_cliff.main(iterations=1, folder=tmp_path, runners=0)
     assert falls["bare"] > falls["shielded"] == 0
+
+
+class Stopped(Exception):
+    """Ends a program at the point where it would have started Ray."""
+
+
+@pytest.mark.parametrize("program", ["example", "docs"])
+def test_as_written_they_start_a_ray_that_asks_for_no_metadata(program, tmp_path, monkeypatch):
+    """No Ray is started here. Ray's own code says what it would do, with its requests cut off."""
+    from ray._common.usage import usage_lib
+
+    def provider():
+        path = Path("~/ray_bootstrap_config.yaml").expanduser()  # as its UsageStatsHead has it
+        return usage_lib.get_cluster_config_to_report(str(path)).cloud_provider
+
+    def init(address, **options):
+        assert (address, provider(), options["resources"]) == ("local", "local", {"TPU": 0})
+        assert not usage_lib.usage_stats_enabled()
+        assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER
+        assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+        raise Stopped
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
+    monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
+    monkeypatch.setattr(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", True)
+    monkeypatch.setattr(usage_lib, "get_cloud_from_metadata_requests", lambda: "asked")
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "shutdown", lambda: None)
+    monkeypatch.setattr(ray, "init", init)
+    assert "asked" in provider()
+    Path("docs.py").write_text(docs_block())
+    with pytest.raises(Stopped):
+        runpy.run_path(
+            rllib_cliff.__file__ if program == "example" else "docs.py", run_name="__main__"
+        )
+    assert Path.home() == tmp_path
