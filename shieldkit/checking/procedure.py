@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +11,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from shieldkit.checking import inspection
 from shieldkit.checking.adversaries import Persistent, Seeker, adversaries
@@ -114,11 +116,16 @@ def check(
 
 
 def _time_limit(env: gym.Env[Any, Any]) -> int | None:
-    """Read it from the wrapper, since an environment that `gym.make` did not make has no spec."""
+    """Return the shortest limit of the `TimeLimit` wrappers in an environment."""
+    # A wrapper tells its limit only by adding it to the spec beneath it, and there may be none.
+    blank: gym.Env[Any, Any] = gym.Env()
+    blank.spec = EnvSpec("Blank")
     limits = []
     while isinstance(env, gym.Wrapper):
         if isinstance(env, gym.wrappers.TimeLimit):
-            limits.append(env._max_episode_steps)
+            twin: Any = copy.copy(env)
+            twin.env = blank
+            limits.append(twin.spec.max_episode_steps)
         env = env.env
     return min(limits, default=None)
 

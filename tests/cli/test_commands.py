@@ -101,6 +101,37 @@ def test_names_cannot_drive_the_terminal(capsys):
 
 
 @pytest.mark.parametrize(
+    "command",
+    [
+        "run shield.toml --env CliffWalking-v1 --steps 50 --json",
+        "run shield.toml --env CliffWalking-v1 --policy loud:fail",
+        "run shield.toml --env CliffWalking-v1 --steps 1 --policy loud:warn",
+        "run shield.toml --env CliffWalking-v1 --NAME",
+        "run NAME.toml --env CliffWalking-v1",
+        "check shield.toml --env CliffWalking-v1 --steps 20 --policy loud:fail",
+        "record NAME.npz --env CliffWalking-v1 --steps 5",
+        "fit NAME.npz --kind dvae --out model",
+        "audit summary NAME.jsonl",
+        "audit explain NAME.jsonl",
+        "audit config NAME.jsonl",
+        "audit report NAME.jsonl --out NAME.html",
+    ],
+)
+def test_no_command_passes_on_an_escape_code(capsys, command):
+    name = "\x1b[2J\x9b\u202eloud"
+    Path("shield.toml").write_text(CLIFF_TOML.replace('"cliff"', json.dumps(name)))
+    Path("loud.py").write_text(
+        f"import warnings\ndef fail(_): raise ValueError({name!r})\n"
+        f"def warn(_): return warnings.warn({name!r}) or 0\n"
+    )
+    main([*RUN, "--audit", f"{name}.jsonl"])
+    capsys.readouterr()
+    main([word.replace("NAME", name) for word in command.split()])
+    printed = "".join(capsys.readouterr())
+    assert "[2J" in printed and printed.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["run", "none.toml", *RUN[2:]], "none.toml: cannot read it"),

@@ -149,14 +149,16 @@ def test_deep_json_is_refused(tmp_path, depth):
         load_model(path, "toy", 1)
 
 
-def test_a_deep_start_record_is_damage(tmp_path):
+@pytest.mark.parametrize(("line", "key"), [(1, '"n":'), (2, '"observation":')])
+def test_a_deep_audit_record_is_damage(tmp_path, line, key):
     path, two = tmp_path / "audit.jsonl", spaces.Discrete(2)
     with sk.Shield(two, two, [sk.allow(lambda state, action: action == 0)], audit=path) as shield:
         shield.filter(0, 1)
-    deep = '"spaces":[{' * 400 + "}]" * 400
-    path.write_text(path.read_text().replace('"n":2', deep, 1))
+    deep = key + "[" * 300 + "]" * 300 + ',"was":'
+    path.write_text(path.read_text().replace(key, deep, 1))
+    audit.report(path, tmp_path / "report.html")
     (message,) = audit.summary(path).damage.messages()
-    assert "audit.jsonl line 1: its lists or tables nest too deeply" in message
+    assert f"audit.jsonl line {line}: its lists or tables nest too deeply" in message
 
 
 def test_a_changed_number_in_a_models_header_is_noticed(tmp_path):

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from shieldkit.audit.page.canvas import LARGEST, Chart, shaded, ticks, widened
-from shieldkit.audit.page.samples import Collector
+from shieldkit.audit.page.samples import Samples
 from shieldkit.spaces.trees import Array
 
 _MOST_CHOICES, _MOST_ELEMENTS, _MOST_DOTS = 12, 4, 1500
 
 
-def charts(found: Collector, verb: str) -> list[Chart]:
+def charts(found: Samples, verb: str) -> list[Chart]:
     """Return a table of counts for each discrete axis, or a plot for each continuous one."""
     if found.pairs:
         return [_choices("", found.pairs, verb, 230)]

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from shieldkit.audit.page import actions, maps, timelines
-from shieldkit.audit.page.samples import NO_REASON, Collector
+from shieldkit.audit.page.samples import NO_REASON, Samples
 from shieldkit.audit.read import phrases
 from shieldkit.audit.read.explanation import aftermath
 from shieldkit.audit.read.log import Log, Progress
@@ -48,7 +48,7 @@ def report(
     real = target.resolve()
     if real.suffix.lower() not in (".html", ".htm") or real in map(Path.resolve, records.files):
         raise InvalidInput(f"the report could take the place of a log at {out}; name an .html file")
-    tally, found = Tally(records, selection, _EPISODES), Collector(records, x, y)
+    tally, found = Tally(records, selection, _EPISODES), Samples(records, x, y)
     for record in records:
         if tally.add(record):
             found.add(record)
@@ -58,7 +58,7 @@ def report(
     return target
 
 
-def _contents(log: Log, summary: Summary, found: Collector) -> dict[str, Any]:
+def _contents(log: Log, summary: Summary, found: Samples) -> dict[str, Any]:
     names = [*summary.by_constraint, NO_REASON]
     styles = {name: f"c{min(rank, _COLOURS)}" for rank, name in enumerate(names)}
     styles[NO_REASON] = f"c{_COLOURS}"

@@ -9,7 +9,7 @@ import numpy as np
 
 from shieldkit.audit.page.canvas import LARGEST, Chart, number, shaded, ticks, widened
 from shieldkit.audit.page.positions import Axis, Plane
-from shieldkit.audit.page.samples import VIOLATIONS, Collector
+from shieldkit.audit.page.samples import VIOLATIONS, Samples
 from shieldkit.spaces.trees import Array
 
 _WIDTH, _HEIGHT = 470, 300
@@ -48,7 +48,7 @@ class _Bins:
         return f"{number(low, width / 2)} to {number(low + width, width / 2)}"
 
 
-def places(found: Collector) -> Chart | None:
+def places(found: Samples) -> Chart | None:
     """Return the heat map, with real violations marked on it."""
     plane, xs, ys = found.plane, np.asarray(found.xs), np.asarray(found.ys)
     known = (np.abs(xs) < LARGEST) & (np.abs(ys) < LARGEST)

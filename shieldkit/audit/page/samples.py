@@ -38,7 +38,7 @@ class Event:
     times: int = 1
 
 
-class Collector:
+class Samples:
     """Takes the interventions, violations and model errors that a `Tally` selected.
 
     Places and actions are taken from the runs that share the first one's spaces.

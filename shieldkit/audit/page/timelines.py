@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import numpy as np
 
 from shieldkit.audit.page.canvas import Box, Chart, number, round_step, ticks
-from shieldkit.audit.page.samples import VIOLATIONS, Collector
+from shieldkit.audit.page.samples import VIOLATIONS, Samples
 from shieldkit.spaces.trees import Array
 
 _WIDTH, _HEIGHT, _BARS = 470, 130, 60
@@ -22,7 +22,7 @@ _LAST_TIME = 2e11  # short of the year 9999
 Layers = dict[str, tuple[str, list[int]]]
 
 
-def by_decision(found: Collector, layers: Layers, longest: int) -> Chart:
+def by_decision(found: Samples, layers: Layers, longest: int) -> Chart:
     """Return the bars along each environment's count of decisions, up to at least `longest`."""
     values = np.maximum(np.asarray(found.decisions), 0)
     end = max(float(values.max()) + 1, longest)
@@ -37,7 +37,7 @@ def by_decision(found: Collector, layers: Layers, longest: int) -> Chart:
     return _stacked(chart, values // width, np.asarray(found.series), count, layers, when)
 
 
-def by_clock(found: Collector, layers: Layers) -> Chart | None:
+def by_clock(found: Samples, layers: Layers) -> Chart | None:
     times = np.asarray(found.times)
     known = (times >= 0) & (times < _LAST_TIME)
     if not known.any():

@@ -18,7 +18,7 @@ from shieldkit.audit.encoding import FORMAT, STATUSES, Record, stamp
 from shieldkit.audit.read.sources import Source, log_files
 from shieldkit.audit.rotation import gaps
 from shieldkit.errors import AuditError, InvalidInput, suggest
-from shieldkit.files import shallow
+from shieldkit.files import MAX_DEPTH, shallow
 from shieldkit.spaces.numbers import show
 
 #: Called with the fraction of the logs' bytes that has been read.
@@ -94,6 +94,8 @@ class Log:
                 self.line += 1
                 try:
                     record = orjson.loads(line)
+                    if len(line) - len(line.translate(None, b"[{")) > MAX_DEPTH:
+                        shallow(record)  # a line with fewer brackets needs no such walk
                     event = record["event"]
                     if type(record["run"]) is not str or type(time := record["time"]) is not str:
                         raise TypeError
@@ -150,7 +152,6 @@ class Log:
         if not all(type(count) is int and count >= 0 for count in record.get("decisions", ())):
             raise TypeError
         if event == "start":
-            shallow(record)
             if not all(type(c["name"]) is str for c in record["config"]["constraints"]):
                 raise TypeError
             if self._run in (None, record["run"]):

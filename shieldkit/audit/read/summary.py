@@ -15,7 +15,7 @@ from shieldkit.audit.read.selection import Selection, constraint_names
 from shieldkit.audit.read.sources import Source
 from shieldkit.errors import InvalidInput
 
-_PLACED = frozenset({"intervention", "step", "violation", "model_error"})
+_STEP_EVENTS = frozenset({"intervention", "step", "violation", "model_error"})
 
 
 @dataclass(frozen=True)
@@ -107,10 +107,10 @@ class Tally:
         self._selection = selection
         self._top = top
         given = selection.given().keys()
-        self._timed = bool(given & {"since", "until"})
-        self._narrowed = self._timed or "episode" in given
-        self._placed = self._narrowed or "env" in given
-        self._picky = bool(given & {"constraint", "status"})
+        self._filters_time = bool(given & {"since", "until"})
+        self._filters_episode_or_time = self._filters_time or "episode" in given
+        self._filters_place_or_time = self._filters_episode_or_time or "env" in given
+        self._filters_reason = bool(given & {"constraint", "status"})
         self._runs: dict[str, dict[int, _Track]] = {}
         self._ends: dict[str, Sequence[int]] = {}  # the counts at which each run's tracks closed
         self._by_env: defaultdict[int, Counter[str]] = defaultdict(Counter)
@@ -126,7 +126,7 @@ class Tally:
     def add(self, record: Record) -> bool:
         """Count a record. Return whether it is a selected intervention or a fault of the model."""
         event = record["event"]
-        if event not in _PLACED:
+        if event not in _STEP_EVENTS:
             self._add_counts(event, record)
             return False
         try:
@@ -141,7 +141,7 @@ class Tally:
             track.end = decision + 1
         if event == "intervention":
             track.blocked = decision
-        if self._placed and not self._selection.covers(record):
+        if self._filters_place_or_time and not self._selection.covers(record):
             return False
         time = record["time"]
         if time > self._last:
@@ -151,7 +151,7 @@ class Tally:
 
         if event == "intervention":
             track.covered += 1
-            if self._picky and not self._selection.matches(record):
+            if self._filters_reason and not self._selection.matches(record):
                 return False
             track.interventions += 1
             self._statuses[record["status"]] += 1
@@ -179,11 +179,15 @@ class Tally:
         open_runs = [run for run in self._runs if not self._log.logs_passes(run)]
         for run in list(self._runs):
             self._close(run)
-        headless = len(self._by_run.keys() - log.starts.keys())
+        without_start = len(self._by_run.keys() - log.starts.keys())
         shadow = sum(bool(start["config"].get("shadow")) for start in log.starts.values())
         total = _row(sum(self._by_run.values(), Counter()))
         decisions = total["decisions"]
-        passed = None if decisions is None or self._picky else decisions - total["interventions"]
+        passed = (
+            None
+            if decisions is None or self._filters_reason
+            else decisions - total["interventions"]
+        )
         return Summary(
             **total,
             exact=not open_runs,
@@ -199,7 +203,9 @@ class Tally:
             last=self._last or None,
             files=[str(file) for file in log.files],
             damage=log.damage,
-            notes=_notes(len(open_runs), headless, decisions is None, shadow, len(self._by_run)),
+            notes=_notes(
+                len(open_runs), without_start, decisions is None, shadow, len(self._by_run)
+            ),
         )
 
     def _track(self, run: str, env: int) -> _Track:
@@ -216,9 +222,11 @@ class Tally:
             self._finish_episode(track)
             if self._selection.env in (None, track.env):
                 counts = {
-                    "decisions": track.covered if self._narrowed else track.end - track.begin,
+                    "decisions": track.covered
+                    if self._filters_episode_or_time
+                    else track.end - track.begin,
                     "unknown": run not in self._log.starts
-                    or (self._narrowed and not self._log.logs_passes(run)),
+                    or (self._filters_episode_or_time and not self._log.logs_passes(run)),
                     "interventions": track.interventions,
                     "violations": track.violations,
                 }
@@ -255,7 +263,7 @@ class Tally:
         if full and rank < self._episodes[0]:
             return
         decisions: int | None = track.end - max(track.begin, track.episode_begin)
-        if self._timed:
+        if self._filters_time:
             decisions = counts[0] - before[0] if self._log.logs_passes(track.run) else None
         place = {"run": track.run, "env": track.env, "episode": episode}
         entry = (*rank, place | _figures(decisions, rank[1], rank[0]))
@@ -289,12 +297,12 @@ def _figures(decisions: int | None, interventions: int, violations: int) -> dict
     }
 
 
-def _notes(open_runs: int, headless: int, unknown: bool, shadow: int, runs: int) -> list[str]:
+def _notes(open_runs: int, without_start: int, unknown: bool, shadow: int, runs: int) -> list[str]:
     notes = {
         "The log holds interventions only, so the number of decisions within these filters is "
-        "unknown. Log every step to get it.": unknown and not headless,
-        f"{headless:,} run(s) have no start record here, so the beginning of the log is missing "
-        "and the number of decisions is unknown.": headless,
+        "unknown. Log every step to get it.": unknown and not without_start,
+        f"{without_start:,} run(s) have no start record here, so the beginning of the log is "
+        "missing and the number of decisions is unknown.": without_start,
         f"{open_runs:,} run(s) have no end record here: they are still going or were killed. "
         "Passes after their last record are not counted, so rates may be too high.": (
             open_runs and not unknown

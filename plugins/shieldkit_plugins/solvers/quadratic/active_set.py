@@ -13,7 +13,13 @@ from __future__ import annotations
 import math
 
 from shieldkit.compiling import inlined, subroutine
-from shieldkit_plugins.solvers.quadratic.factors import move, orthogonalise, remove, settle, whiten
+from shieldkit_plugins.solvers.quadratic.factors import (
+    meet_active,
+    move,
+    orthogonalise,
+    remove,
+    whiten,
+)
 from shieldkit_plugins.solvers.quadratic.lanes import (
     LANES,
     if_greater,
@@ -27,11 +33,11 @@ from shieldkit_plugins.solvers.quadratic.lanes import (
 from shieldkit_plugins.solvers.quadratic.machine import (
     EPSILON,
     advance,
-    binade,
     dot,
     dot_and_size,
     largest,
-    short,
+    not_unrolled,
+    power_of_two,
 )
 from shieldkit_plugins.solvers.quadratic.problem import (
     INFEASIBLE,
@@ -47,7 +53,7 @@ from shieldkit_plugins.solvers.quadratic.problem import (
 NOISE = 8 * EPSILON
 # A normal this close to the span of the active ones lies in it.
 DEPENDENT = 64 * EPSILON
-# Each pass of `settle` gains about 16 digits, and float64 spans about 600.
+# Each pass of `meet_active` gains about 16 digits, and float64 spans about 600.
 MOST_PASSES = 48
 
 
@@ -55,7 +61,7 @@ MOST_PASSES = 48
 def _start(problem: Problem, work: Workspace) -> int:
     """Activate the bounds that the target breaks, where that needs no solving; return how many."""
     m, n = problem.m, problem.n
-    for i in range(0, short(m + n), LANES):
+    for i in range(0, not_unrolled(m + n), LANES):
         store(work.open, i, repeat(1.0))
     count, width = 0, padded(n)
     if problem.has_metric:
@@ -80,11 +86,11 @@ def _start(problem: Problem, work: Workspace) -> int:
 
 
 @inlined
-def _worst(problem: Problem, work: Workspace, moved: bool) -> int:
+def _most_violated(problem: Problem, work: Workspace, moved: bool) -> int:
     """Return the most violated open constraint, or -1. Rows are scored anew if the point moved."""
     m, n, rows = problem.m, problem.n, padded(problem.m)
     highests = starts = repeat(0.0)
-    for i in range(0, short(rows), LANES):
+    for i in range(0, not_unrolled(rows), LANES):
         if moved:
             values = repeat(0.0)
             for j in range(n):
@@ -115,17 +121,17 @@ def _worst(problem: Problem, work: Workspace, moved: bool) -> int:
 
 
 @inlined
-def _load(problem: Problem, work: Workspace, count: int, sign: float, weight: float) -> None:
+def _load_normal(problem: Problem, work: Workspace, count: int, sign: float, weight: float) -> None:
     """Put the entering normal in the basis, whitened and scaled to about unit length."""
     n, index = problem.n, work.index[count]
     row, entering = normal(problem, work, index), advance(work.basis, count * padded(n))
-    factor = sign * binade(weight)
+    factor = sign * power_of_two(weight)
     store(entering, padded(n) - LANES, repeat(0.0))
-    for j in range(short(n)):
+    for j in range(not_unrolled(n)):
         entering[j] = factor * row[j]
     if problem.has_metric:
         whiten(work.cholesky, entering, n)
-        rescale = 1.0 / binade(largest(entering, n))
+        rescale = 1.0 / power_of_two(largest(entering, n))
         if rescale < math.inf:
             factor *= rescale
             for j in range(n):
@@ -140,7 +146,7 @@ def _implied(problem: Problem, work: Workspace, count: int, spread: float) -> bo
     Their own residuals are subtracted from its violation, so the point's error cancels.
     """
     gap = noise = 0.0
-    for k in range(short(count + 1)):
+    for k in range(not_unrolled(count + 1)):
         value, size = dot_and_size(normal(problem, work, work.index[k]), work.point, problem.n)
         share = work.share[k] if k < count else -1.0
         residual = work.factor[k] * (value - work.level[k])
@@ -153,7 +159,7 @@ def _implied(problem: Problem, work: Workspace, count: int, spread: float) -> bo
 def _blocking(problem: Problem, work: Workspace, count: int, floor: float) -> tuple[int, float]:
     """Return the slot whose multiplier reaches zero first (or -1), and the step that does it."""
     slot, length = -1, math.inf
-    for k in range(short(count)):
+    for k in range(not_unrolled(count)):
         index, share = work.index[k], work.share[k]
         droppable = index >= problem.m or not problem.equal[index]
         ratio = work.dual[k] / share
@@ -172,10 +178,10 @@ def _regain_digits(problem: Problem, work: Workspace, count: int, reach: float) 
     n = problem.n
     if count == n:
         # A vertex does not depend on the target, and from here the vertex 0 comes out as 0.
-        for j in range(short(n)):
+        for j in range(not_unrolled(n)):
             work.point[j] = 0.0
     for _ in range(MOST_PASSES):
-        settle(problem, work, count)
+        meet_active(problem, work, count)
         size = largest(work.point, n)
         if not 16.0 * size < reach:
             break
@@ -184,7 +190,7 @@ def _regain_digits(problem: Problem, work: Workspace, count: int, reach: float) 
 
 
 @subroutine
-def descend(problem: Problem, work: Workspace) -> tuple[int, int]:
+def solve_active_set(problem: Problem, work: Workspace) -> tuple[int, int]:
     """Replace `work.point` by its projection; return the status and the slots in use.
 
     The right-hand sides are `work.limit`. That, `weight`, `mirror`, `columns` and any `cholesky`
@@ -197,7 +203,7 @@ def descend(problem: Problem, work: Workspace) -> tuple[int, int]:
     patience = 4 * (m + n) + 16
     moved, excused, rounds = True, False, 0
     while rounds < 16 * patience:
-        index = _worst(problem, work, moved)
+        index = _most_violated(problem, work, moved)
         moved = False
         if index < 0:
             return SOLVED, count
@@ -221,11 +227,11 @@ def descend(problem: Problem, work: Workspace) -> tuple[int, int]:
         sign = math.copysign(1.0, value - level)
 
         while True:
-            _load(problem, work, count, sign, weight)
+            _load_normal(problem, work, count, sign, weight)
             excess = max(work.factor[count] * (value - level), 0.0)
             square = orthogonalise(work, n, count)
             spread = 1.0
-            for k in range(short(count)):
+            for k in range(not_unrolled(count)):
                 spread += abs(work.share[k])
             floor = DEPENDENT * spread
             dependent = not square > floor * floor

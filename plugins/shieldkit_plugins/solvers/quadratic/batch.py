@@ -13,18 +13,18 @@ from numpy.typing import DTypeLike, NDArray
 
 from shieldkit.compiling import entry_point, inlined, subroutine
 from shieldkit.errors import InvalidInput
-from shieldkit_plugins.solvers.quadratic.active_set import descend
-from shieldkit_plugins.solvers.quadratic.factors import factor_metric, settle
+from shieldkit_plugins.solvers.quadratic.active_set import solve_active_set
+from shieldkit_plugins.solvers.quadratic.factors import factor_metric, meet_active
 from shieldkit_plugins.solvers.quadratic.machine import (
     Pointer,
     address,
     advance,
     allocate,
-    binade,
     is_null,
     largest,
+    not_unrolled,
+    power_of_two,
     release,
-    short,
 )
 from shieldkit_plugins.solvers.quadratic.problem import (
     BAD_CONSTRAINT,
@@ -36,7 +36,7 @@ from shieldkit_plugins.solvers.quadratic.problem import (
     STALLED,
     Problem,
     Workspace,
-    carve,
+    lay_out,
     padded,
     workspace_size,
 )
@@ -57,7 +57,7 @@ _COMPILING = threading.Lock()
 def _take_rows(G: Pointer, work: Workspace, m: int, n: int) -> bool:
     """Transpose and weigh the rows; return whether all are finite."""
     finite, rows = True, padded(m)
-    for i in range(short(m)):
+    for i in range(not_unrolled(m)):
         length = 0.0
         for j in range(n):
             value = work.columns[j * rows + i] = G[i * n + j]
@@ -71,7 +71,7 @@ def _take_rows(G: Pointer, work: Workspace, m: int, n: int) -> bool:
 def _take_bounds(low: Pointer, high: Pointer, work: Workspace, n: int, top: float) -> int:
     """Copy the bounds, cut to +-`top`; return the status that they alone decide, or SOLVED."""
     numbers = ordered = True
-    for j in range(short(n)):
+    for j in range(not_unrolled(n)):
         numbers &= not (math.isnan(low[j]) or math.isnan(high[j]))
         work.low[j], work.high[j] = max(low[j], -top), min(high[j], top)
         ordered &= work.low[j] <= work.high[j]
@@ -83,7 +83,7 @@ def _take_target(problem: Problem, work: Workspace, target: Pointer) -> int:
     """Copy the target and h; return the status that they alone decide, or SOLVED."""
     n = problem.n
     finite = numbers = possible = True
-    for j in range(short(n)):
+    for j in range(not_unrolled(n)):
         work.point[j] = target[j]
         finite &= abs(target[j]) < math.inf
     for i in range(problem.m):
@@ -95,7 +95,7 @@ def _take_target(problem: Problem, work: Workspace, target: Pointer) -> int:
         return BAD_TARGET if not finite else INFEASIBLE if numbers else BAD_CONSTRAINT
     size = largest(target, n)
     if size > FARTHEST:
-        shrink = FARTHEST / binade(size)
+        shrink = FARTHEST / power_of_two(size)
         for j in range(n):
             size = abs(target[j])
             work.point[j] = math.copysign(max(size * shrink, min(size, FAR)), target[j])
@@ -107,8 +107,8 @@ def _project_one(
     problem: Problem, work: Workspace, multipliers: Pointer, rounds: bool, single: bool
 ) -> int:
     """Turn the target in `work.point` into the action in `work.rounded`; return the status."""
-    status, count = descend(problem, work)
-    for k in range(short(count)):
+    status, count = solve_active_set(problem, work)
+    for k in range(not_unrolled(count)):
         index, dual = work.index[k], work.dual[k]
         signed = index < problem.m and problem.equal[index]
         multipliers[index] = (dual if signed else max(dual, 0.0)) * work.factor[k]
@@ -116,7 +116,7 @@ def _project_one(
         return status
     if not single:
         # This removes the last few ulps of error, which a cast to float32 would hide.
-        settle(problem, work, count)
+        meet_active(problem, work, count)
     for j in range(problem.n):
         work.rounded[j] = min(max(work.point[j], problem.low[j]), problem.high[j])
     if rounds and not make_representable(problem, work, count, single):
@@ -162,13 +162,13 @@ def _batch_solver(rounds: bool) -> Any:
         memory = allocate(8 * workspace_size(m, n))
         if is_null(memory):
             raise MemoryError("no memory for the projection's workspace")
-        work = carve(memory, m, n)
+        work = lay_out(memory, m, n)
         single = rounds and actions.itemsize == 4
         top = FLOAT32_MAX if single else 1.7976931348623157e308
         bounds_status = _take_bounds(address(low), address(high), work, n, top)
         rows_finite = metric_valid = True
         failures = 0
-        for b in range(short(batch)):
+        for b in range(not_unrolled(batch)):
             rows = advance(address(G), b * m * n if len(G) > 1 else 0)
             levels = advance(address(h), b * m if len(h) > 1 else 0)
             problem = Problem(

@@ -16,10 +16,10 @@ from shieldkit_plugins.solvers.quadratic.machine import (
     EPSILON,
     Pointer,
     advance,
-    binade,
     dot_and_size,
-    fused,
-    short,
+    multiply_add,
+    not_unrolled,
+    power_of_two,
 )
 from shieldkit_plugins.solvers.quadratic.problem import Problem, Workspace
 
@@ -28,7 +28,7 @@ UNDERFLOW = 2.0**-1022
 
 
 @inlined
-def doubt(size: float, n: int) -> float:
+def error_bound(size: float, n: int) -> float:
     """Return how far two evaluations can differ, for n terms whose magnitudes sum to `size`."""
     return (n + 1) * EPSILON * size + UNDERFLOW
 
@@ -41,13 +41,13 @@ def _order_free(row: Pointer, point: Pointer, n: int, size: float) -> bool:
     rounding if all are multiples of the last place of `size`, which bounds every partial sum.
     """
     terms, exact, aligned = 0, True, True
-    place = binade(size) * EPSILON
-    for j in range(short(n)):
+    place = power_of_two(size) * EPSILON
+    for j in range(not_unrolled(n)):
         if row[j] != 0.0 and point[j] != 0.0:
             term = row[j] * point[j]
             terms += 1
             # The error of a product near the underflow threshold is itself rounded away.
-            exact &= abs(term) > 2.0**-900 and fused(row[j], point[j], -term) == 0.0
+            exact &= abs(term) > 2.0**-900 and multiply_add(row[j], point[j], -term) == 0.0
             aligned &= term / place == np.floor(term / place)
     return terms <= 1 or (exact and (terms == 2 or aligned))
 
@@ -59,7 +59,7 @@ def holds(row: Pointer, level: float, point: Pointer, n: int) -> bool:
     if not size < math.inf:
         return False
     slack = level - value
-    return slack >= doubt(size, n) or (slack >= 0.0 and _order_free(row, point, n, size))
+    return slack >= error_bound(size, n) or (slack >= 0.0 and _order_free(row, point, n, size))
 
 
 @subroutine
@@ -71,11 +71,11 @@ def first_doubtful(problem: Problem, work: Workspace) -> int:
     """
     n = problem.n
     distance = size = 0.0
-    for j in range(short(n)):
+    for j in range(not_unrolled(n)):
         distance = max(distance, abs(work.rounded[j] - work.scanned[j]))
         size = max(size, abs(work.rounded[j]))
     # A weight is at most 2^1000, so the last term covers products that underflow.
-    clear = -2.0 * (distance + 2.0 * doubt(size + distance, n)) - n * 2.0**-70
+    clear = -2.0 * (distance + 2.0 * error_bound(size + distance, n)) - n * 2.0**-70
     for i in range(problem.m):
         if (-math.inf < work.score[i] < clear) or problem.equal[i] or problem.h[i] == math.inf:
             continue

@@ -26,7 +26,7 @@ from shieldkit_plugins.solvers.quadratic.machine import (
     Pointer,
     advance,
     dot,
-    short,
+    not_unrolled,
 )
 from shieldkit_plugins.solvers.quadratic.problem import Problem, Workspace, normal, padded
 
@@ -37,7 +37,7 @@ ASYMMETRY = 1e-5
 @subroutine
 def factor_metric(metric: Pointer, lower: Pointer, n: int) -> bool:
     """Write the Cholesky factor of `metric` [n, n] to `lower`; return whether it has one."""
-    for i in range(short(n)):
+    for i in range(not_unrolled(n)):
         for j in range(i + 1):
             below, above = metric[i * n + j], metric[j * n + i]
             scale = math.sqrt(metric[i * n + i]) * math.sqrt(metric[j * n + j])
@@ -56,7 +56,7 @@ def factor_metric(metric: Pointer, lower: Pointer, n: int) -> bool:
 @subroutine
 def whiten(lower: Pointer, vector: Pointer, n: int) -> None:
     """Replace a normal g by L^-1 g."""
-    for i in range(short(n)):
+    for i in range(not_unrolled(n)):
         vector[i] = (vector[i] - dot(advance(lower, i * n), vector, i)) / lower[i * n + i]
 
 
@@ -73,7 +73,7 @@ def unwhiten(lower: Pointer, vector: Pointer, n: int) -> None:
 @inlined
 def _padded_dot(x: Pointer, y: Pointer, width: int) -> float:
     sums = repeat(0.0)
-    for j in range(0, short(width), LANES):
+    for j in range(0, not_unrolled(width), LANES):
         sums = plus(sums, times(load(x, j), load(y, j)))
     return float(total(sums))
 
@@ -89,7 +89,7 @@ def orthogonalise(work: Workspace, n: int, count: int) -> float:
     remainder = advance(work.basis, count * width)
     along = advance(work.triangle, count * n)
     square = _padded_dot(remainder, remainder, width)
-    for attempt in range(short(3)):
+    for attempt in range(not_unrolled(3)):
         before = square
         for k in range(count):
             shift = _padded_dot(advance(work.basis, k * width), remainder, width) / work.square[k]
@@ -130,7 +130,7 @@ def remove(work: Workspace, n: int, count: int, slot: int) -> None:
         cosine, sine = work.square[k + 1] / square, overlap * work.square[k] / square
         work.square[k + 1] = cosine * work.square[k]
         work.square[k] = square
-        for j in range(0, short(width), LANES):
+        for j in range(0, not_unrolled(width), LANES):
             x, y = load(first, j), load(second, j)
             store(first, j, plus(y, times(repeat(overlap), x)))
             store(second, j, minus(times(repeat(cosine), x), times(repeat(sine), y)))
@@ -152,7 +152,7 @@ def move(problem: Problem, work: Workspace, direction: Pointer, length: float) -
     """Add `length` times a direction in y to the point."""
     n = problem.n
     if problem.has_metric:
-        for j in range(short(n)):
+        for j in range(not_unrolled(n)):
             work.step[j] = direction[j]
         direction = work.step
         unwhiten(work.cholesky, direction, n)
@@ -163,10 +163,10 @@ def move(problem: Problem, work: Workspace, direction: Pointer, length: float) -
 
 
 @subroutine
-def settle(problem: Problem, work: Workspace, count: int) -> None:
+def meet_active(problem: Problem, work: Workspace, count: int) -> None:
     """Move the point by the shortest step that puts it on the level of every active constraint."""
     n = problem.n
-    for k in range(short(count)):
+    for k in range(not_unrolled(count)):
         value = dot(normal(problem, work, work.index[k]), work.point, n)
         gap = work.factor[k] * (work.level[k] - value)
         work.shift[k] = gap - dot(advance(work.triangle, k * n), work.shift, k)

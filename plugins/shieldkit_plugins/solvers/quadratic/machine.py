@@ -72,7 +72,7 @@ def is_null(_: Any, pointer: Any) -> Any:
 
 
 @operation
-def binade(_: Any, value: Any) -> Any:
+def power_of_two(_: Any, value: Any) -> Any:
     """Return the largest power of two that is at most |value|, or 0 below the normal range."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -84,7 +84,7 @@ def binade(_: Any, value: Any) -> Any:
 
 
 @operation
-def fused(_: Any, x: Any, y: Any, z: Any) -> Any:
+def multiply_add(_: Any, x: Any, y: Any, z: Any) -> Any:
     """Return x * y + z with a single rounding."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -94,11 +94,11 @@ def fused(_: Any, x: Any, y: Any, z: Any) -> Any:
 
 
 @operation
-def short(_: Any, count: Any) -> Any:
+def not_unrolled(_: Any, count: Any) -> Any:
     """Return `count`, and keep LLVM from unrolling or vectorising the calling function's loops.
 
-    Written as `range(short(n))`. Those transformations are repeated at every level of calls, so
-    they multiply the compile time, and on loops of a few elements they also lose speed.
+    Written as `range(not_unrolled(n))`. Those transformations are repeated at every level of
+    calls, so they multiply the compile time, and on loops of a few elements they also lose speed.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -117,7 +117,7 @@ release: Any = types.ExternalFunction("free", types.void(types.CPointer(types.fl
 def dot(x: Pointer, y: Pointer, n: int) -> float:
     """Return the inner product of two runs of `n` numbers."""
     total = 0.0
-    for j in range(short(n)):
+    for j in range(not_unrolled(n)):
         total += x[j] * y[j]
     return total
 
@@ -126,7 +126,7 @@ def dot(x: Pointer, y: Pointer, n: int) -> float:
 def dot_and_size(x: Pointer, y: Pointer, n: int) -> tuple[float, float]:
     """Return the inner product, and the sum of its terms' sizes, which bounds its error."""
     total = size = 0.0
-    for j in range(short(n)):
+    for j in range(not_unrolled(n)):
         term = x[j] * y[j]
         total += term
         size += abs(term)
@@ -137,7 +137,7 @@ def dot_and_size(x: Pointer, y: Pointer, n: int) -> tuple[float, float]:
 def largest(x: Pointer, n: int) -> float:
     """Return the largest magnitude among `n` numbers, ignoring NaN."""
     result = 0.0
-    for j in range(short(n)):
+    for j in range(not_unrolled(n)):
         size = abs(x[j])
         result = size if size > result else result
     return result

@@ -15,8 +15,8 @@ from shieldkit_plugins.solvers.quadratic.lanes import LANES
 from shieldkit_plugins.solvers.quadratic.machine import (
     Pointer,
     advance,
+    not_unrolled,
     reinterpret,
-    short,
 )
 
 SOLVED: Final = 0
@@ -94,18 +94,18 @@ def padded(count: int) -> int:
 
 @inlined
 def workspace_size(m: int, n: int) -> int:
-    """Return the number of 8-byte words that `carve` divides."""
+    """Return the number of 8-byte words that `lay_out` divides."""
     return (17 + 3 * (n + 1)) * padded(n + 1) + (6 + n) * padded(m)
 
 
 @inlined
-def carve(memory: Pointer, m: int, n: int) -> Workspace:
+def lay_out(memory: Pointer, m: int, n: int) -> Workspace:
     """Divide `memory` into a workspace."""
     slots, rows = padded(n + 1), padded(m)
     by_row = advance(memory, 15 * slots + rows)
     unit = advance(by_row, 5 * rows)
     matrices, matrix = advance(unit, 2 * slots), (n + 1) * slots
-    for j in range(short(2 * n)):
+    for j in range(not_unrolled(2 * n)):
         unit[j] = 1.0 if j == n else 0.0
     work = Workspace(
         point=memory,

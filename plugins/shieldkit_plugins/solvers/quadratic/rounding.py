@@ -16,17 +16,17 @@ from __future__ import annotations
 import numpy as np
 
 from shieldkit.compiling import inlined, spliced, subroutine
-from shieldkit_plugins.solvers.quadratic.active_set import descend
-from shieldkit_plugins.solvers.quadratic.certain import doubt, first_doubtful, holds
-from shieldkit_plugins.solvers.quadratic.factors import settle
+from shieldkit_plugins.solvers.quadratic.active_set import solve_active_set
+from shieldkit_plugins.solvers.quadratic.certain import error_bound, first_doubtful, holds
+from shieldkit_plugins.solvers.quadratic.factors import meet_active
 from shieldkit_plugins.solvers.quadratic.machine import (
     EPSILON,
     Pointer,
     advance,
-    binade,
     dot_and_size,
     largest,
-    short,
+    not_unrolled,
+    power_of_two,
 )
 from shieldkit_plugins.solvers.quadratic.problem import INFEASIBLE, SOLVED, Problem, Workspace
 
@@ -38,8 +38,8 @@ WIDENINGS = 6
 def _spacing(value: float, single: bool) -> float:
     """Return the gap between representable numbers at `value`."""
     if single:
-        return float(max(binade(value) * 2.0**-23, 2.0**-149))
-    return float(binade(value) * EPSILON)
+        return float(max(power_of_two(value) * 2.0**-23, 2.0**-149))
+    return float(power_of_two(value) * EPSILON)
 
 
 @inlined
@@ -51,7 +51,7 @@ def _nearest(problem: Problem, j: int, value: float, single: bool) -> float:
 
 @inlined
 def _cast(problem: Problem, work: Workspace, single: bool) -> None:
-    for j in range(short(problem.n)):
+    for j in range(not_unrolled(problem.n)):
         work.rounded[j] = _nearest(problem, j, work.point[j], single)
 
 
@@ -59,10 +59,10 @@ def _cast(problem: Problem, work: Workspace, single: bool) -> None:
 def _margin(row: Pointer, point: Pointer, n: int, single: bool) -> float:
     """Return the slack that leaves a row certain after `point` is cast."""
     size = loss = 0.0
-    for j in range(short(n)):
+    for j in range(not_unrolled(n)):
         size += abs(row[j] * point[j])
         loss += abs(row[j]) * _spacing(point[j], single)
-    return 0.5 * loss + 2.0 * doubt(size, n)
+    return 0.5 * loss + 2.0 * error_bound(size, n)
 
 
 @subroutine
@@ -78,11 +78,11 @@ def _repair(problem: Problem, work: Workspace, single: bool) -> bool:
         row, mended = advance(problem.G, failing * n), False
         value, size = dot_and_size(row, point, n)
         excess = value - problem.h[failing]
-        for trial in range(short(3 * n)):
+        for trial in range(not_unrolled(3 * n)):
             j, kind = trial % n, trial // n
             kept = point[j]
             # Onto the row, then clear of doubt, then clear of the cast as well.
-            change = (excess + (doubt(size, n) if kind > 0 else 0.0)) / row[j]
+            change = (excess + (error_bound(size, n) if kind > 0 else 0.0)) / row[j]
             if kind == 2:
                 change += np.copysign(0.5 * _spacing(kept, single), row[j])
             if not abs(change) <= limit:
@@ -104,7 +104,7 @@ def _search(problem: Problem, work: Workspace, single: bool) -> bool:
     m, n = problem.m, problem.n
     # The step is a few ulps long, so the metric has nothing to add.
     plain = Problem(m, n, problem.G, problem.h, problem.equal, problem.low, problem.high, False)
-    for i in range(short(m)):
+    for i in range(not_unrolled(m)):
         work.pinned[i] = 1.0 if problem.equal[i] else 0.0
     widenings, thin = 0, False
     while widenings <= WIDENINGS:
@@ -116,7 +116,7 @@ def _search(problem: Problem, work: Workspace, single: bool) -> bool:
             work.limit[i] = problem.h[i] - (0.0 if work.pinned[i] else margin)
         for j in range(n):
             work.point[j] = work.origin[j]
-        status, count = descend(plain, work)
+        status, count = solve_active_set(plain, work)
         if status == INFEASIBLE:
             progress = False
             for k in range(count):
@@ -128,7 +128,7 @@ def _search(problem: Problem, work: Workspace, single: bool) -> bool:
                 continue
         if status != SOLVED:
             return False
-        settle(plain, work, count)
+        meet_active(plain, work, count)
         _cast(problem, work, single)
         if first_doubtful(problem, work) < 0:
             return True
@@ -158,7 +158,7 @@ def make_representable(problem: Problem, work: Workspace, count: int, single: bo
             work.point[work.index[k] - m] = work.level[k]
     _cast(problem, work, single)
     certain = True
-    for k in range(short(count)):
+    for k in range(not_unrolled(count)):
         i = work.index[k]
         if i < m and not problem.equal[i]:
             row = advance(problem.G, i * n)
@@ -167,6 +167,6 @@ def make_representable(problem: Problem, work: Workspace, count: int, single: bo
     for j in range(n):
         work.origin[j] = work.point[j]
     if not certain:
-        settle(problem, work, count)
+        meet_active(problem, work, count)
         _cast(problem, work, single)
     return first_doubtful(problem, work) < 0 or _search(problem, work, single)
