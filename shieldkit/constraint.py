@@ -69,8 +69,8 @@ class Outcome:
 
     def rows(self) -> list[tuple[Any, Any, Any, float, bool]]:
         """Return the five fields of each row, as single values."""
-        columns = map(trees.rows, (self.observation, self.action, self.next_observation))
-        return list(zip(*columns, self.reward.tolist(), self.done.tolist(), strict=True))
+        fields = self.observation, self.action, self.next_observation, self.reward, self.done
+        return list(zip(*map(trees.plain_rows, fields), strict=True))
 
     def report(self, message: str, row: int = 0, *, covered: bool = False) -> None:
         """Say that this row contradicts the constraint's model. The shield counts and logs it.
@@ -84,14 +84,14 @@ class Outcome:
 class SingleOutcome(Outcome):
     """An outcome of one row, whose arrays are only made if they are read."""
 
-    __slots__ = ("_row", "_spaces")
+    __slots__ = ("_before", "_followed", "_spaces")
 
-    def __init__(self, spaces: Context, row: tuple[Any, Any, Any, float, bool]) -> None:
-        self._spaces, self._row, self.reports = spaces, row, []
+    def __init__(self, spaces: Context, observation: Any, followed: tuple[Any, ...]) -> None:
+        self._spaces, self._before, self._followed, self.reports = spaces, observation, followed, []
 
     def rows(self) -> list[tuple[Any, Any, Any, float, bool]]:
-        before, action, after, reward, done = self._row
-        return [(trees.copy(before), trees.copy(action), trees.copy(after), reward, done)]
+        row = self._before, *self._followed
+        return [row if type(row[0]) is type(row[1]) is int else trees.copy(row)]
 
     def __getattr__(self, name: str) -> Any:
         if name not in Outcome.__slots__:

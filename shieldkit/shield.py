@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
@@ -77,10 +76,7 @@ class Shield(CloudPickled):
         )
         self.observations, self.actions = context.observations, context.actions
         seed = _seed(seed, ConfigError)
-        with tensors.without_autocast(nullcontext()):  # static constraints are asked now
-            blueprint = bind_components(
-                context, projector, _listed(scorers), fallback, bool(shadow)
-            )
+        blueprint = bind_components(context, projector, _listed(scorers), fallback, bool(shadow))
         self._spaces = blueprint.spaces
         self._gate = Gate(blueprint, seed)
         if audit is not None:
@@ -282,7 +278,7 @@ class Shield(CloudPickled):
         """
         fields = fields if error is None else {**fields, "error": str(error)}
         gate = self._gate
-        with gate.exclusive():
+        with gate.lock:
             gate.stats.violations += 1
             if gate.log is not None:
                 gate.write(gate.log.event, "violation", row, fields)

@@ -77,19 +77,20 @@ class Stats:
 
     def add(self, decided: Decision | Decisions) -> None:
         if decided.status is _PASSED:
-            self._counts[_PASSED] += 1
+            self._counts[0] += 1
             return
+        tally = self.by_constraint
         if isinstance(decided, Decision):
             self._counts[decided.status] += 1
-            rejected = {name: not cost <= 0.0 for name, cost in decided.costs.items()}
-        else:
-            for status, count in enumerate(np.bincount(decided.status).tolist()):
-                self._counts[status] += count
-            size = len(decided)
-            rejected = {n: size - int(np.count_nonzero(c <= 0.0)) for n, c in decided.costs.items()}
-        for name, count in rejected.items():
-            if count:
-                self.by_constraint[name] = self.by_constraint.get(name, 0) + count
+            for name, cost in decided.costs.items():
+                if not cost <= 0.0:
+                    tally[name] = tally.get(name, 0) + 1
+            return
+        for status, count in enumerate(np.bincount(decided.status).tolist()):
+            self._counts[status] += count
+        for name, costs in decided.costs.items():
+            if rejected := len(costs) - int(np.count_nonzero(costs <= 0.0)):
+                tally[name] = tally.get(name, 0) + rejected
 
     def __repr__(self) -> str:
         return f"Stats({', '.join(f'{key}={value}' for key, value in self.as_dict().items())})"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ def safe_mask(gate: Gate, inputs: Case | Batch) -> Array:
     """
     blueprint, standing = gate.blueprint, gate.standing
     assert isinstance(space := blueprint.spaces.actions, DiscreteActions)
-    with gate.exclusive():
+    with gate.lock:
         standing.locate(inputs)
         errors = standing.doubts_about(inputs.row) if standing.doubts else {}
         if isinstance(inputs, Batch) or space.count > _FEW:
@@ -40,7 +40,7 @@ def safe_mask(gate: Gate, inputs: Case | Batch) -> Array:
     return safe if isinstance(inputs, Batch) else safe.reshape(-1)
 
 
-def safe_indices(blueprint: Blueprint, case: Case, hinted: bool) -> list[int]:
+def safe_indices(blueprint: Blueprint, case: Case, hinted: bool) -> Sequence[int]:
     """Return the indices of the actions that the environment and every constraint allow."""
     assert isinstance(space := blueprint.spaces.actions, DiscreteActions)
     indices: Any = range(space.count)
@@ -51,8 +51,11 @@ def safe_indices(blueprint: Blueprint, case: Case, hinted: bool) -> list[int]:
             costs = hints.all_costs(constraint, case.as_batch(), np.zeros(1, int))[0].tolist()
         else:
             costs = constraint.form.worst_each(case)
-        indices = [index for index in indices if costs[index] <= 0.0]
-    return list(indices)
+        candidates, indices = indices, []
+        for index in candidates:
+            if costs[index] <= 0.0:
+                indices.append(index)
+    return indices
 
 
 def all_hold(costs: Iterable[Array], shape: tuple[int, ...]) -> Array:

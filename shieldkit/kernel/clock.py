@@ -63,7 +63,7 @@ class Clock:
             self.size = size
 
     def advance(self, rows: int | Array) -> None:
-        if isinstance(rows, int):
+        if type(rows) is int:
             self.tick[rows] += 1
         else:
             np.add.at(self.ticks, rows, np.uint64(1))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
+from math import isnan
 
 import numpy as np
 
@@ -30,42 +31,48 @@ Doubts = Mapping[int, ShieldError]
 
 
 def decide_one(blueprint: Blueprint, case: Case, doubts: Doubts) -> Decision:
-    decision = Decision(None, _REFUSED, case.proposal, {})
+    costs: dict[str, float] = {}
     try:
-        error = doubts[0] if doubts else faults.not_a_number(case)
-        error = error or _attempt_one(blueprint, case, decision)
+        if (error := doubts[0] if doubts else faults.not_a_number(case)) is None:
+            action, costs, status = verify(blueprint, case, None, case.proposal, _PASSED)
+            if status is _PASSED:
+                return Decision(action, status, case.proposal, costs)
+            decision = _correct_one(blueprint, case, costs)
     except ShieldError as raised:
         error = raised
     if error is not None:
-        decision.costs = decision.costs or faults.costs_of(blueprint, error)
-        if blueprint.fallback is not None:
-            try:
-                action = trees.row(blueprint.fallback(blueprint, case.as_batch()), 0)
-                decision.action, decision.status = action, _FALLBACK
-            except ShieldError as second:
-                error = faults.fallback_failed(error, second)
-        decision.error = error
-    if decision.status:
-        decision._details = partial(explain, blueprint, case, decision.costs)
+        decision = _fall_back_one(blueprint, case, costs or faults.costs_of(blueprint, error), error)
+    decision._details = partial(explain, blueprint, case, costs)
     return decision
 
 
-def _attempt_one(blueprint: Blueprint, case: Case, decision: Decision) -> ShieldError | None:
-    """Give the decision a verified action, or else return why there is none."""
-    action, decision.costs, status = verify(blueprint, case, None, case.proposal, _PASSED)
+def _correct_one(blueprint: Blueprint, case: Case, costs: dict[str, float]) -> Decision:
+    """Return a verified replacement, or raise."""
+    if any(map(isnan, costs.values())):
+        raise faults.nan_cost(case, costs)
+    offered, multipliers = blueprint.corrector.offer_one(blueprint, case)
+    if offered is None:
+        raise faults.none_found(blueprint, case, costs)
+    action, verified, status = verify(blueprint, case, None, offered, _CORRECTED)
     if status is _REFUSED:
-        if trees.has_nan(decision.costs):
-            return faults.nan_cost(case, decision.costs)
-        offered, multipliers = blueprint.corrector.offer_one(blueprint, case)
-        if offered is None:
-            return faults.none_found(blueprint, case, decision.costs)
-        action, costs, status = verify(blueprint, case, None, offered, _CORRECTED)
-        if status is _REFUSED:
-            return faults.rejected_offer(blueprint, case, offered, costs)
-        decision.scores = blueprint.corrector.scores(case, None, action, costs)
-        decision.multipliers = multipliers
-    decision.action, decision.status = action, status
-    return None
+        raise faults.rejected_offer(blueprint, case, offered, verified)
+    decision = Decision(action, status, case.proposal, costs)
+    decision.multipliers = multipliers
+    if blueprint.corrector.ranks:
+        decision.scores = blueprint.corrector.scores(case, None, action, verified)
+    return decision
+
+
+def _fall_back_one(blueprint: Blueprint, case: Case, costs: dict[str, float], error: ShieldError) -> Decision:
+    decision = Decision(None, _REFUSED, case.proposal, costs)
+    decision.error = error
+    if blueprint.fallback is not None:
+        try:
+            decision.action = trees.row(blueprint.fallback(blueprint, case.as_batch()), 0)
+            decision.status = _FALLBACK
+        except ShieldError as second:
+            decision.error = faults.fallback_failed(error, second)
+    return decision
 
 
 def decide_batch(blueprint: Blueprint, batch: Batch, doubts: Doubts) -> Decisions:

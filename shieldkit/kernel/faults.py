@@ -24,6 +24,8 @@ _REMEDY = (
 
 def not_a_number(case: Case) -> NotANumber | None:
     """Return the error for NaN among the inputs, or infinity in the proposal or the metric."""
+    if type(case.observation) is type(case.proposal) is int and case.values is None:
+        return None
     if trees.has_nan(case.observation):
         return NotANumber(f"NaN in the observation: {show(case.observation)}")
     if not trees.is_finite(case.proposal):

@@ -40,6 +40,8 @@ class Form:
         """Run code of the constraint's, which sees a copy of `state`. Pass it copies only."""
         token = state is not None and CALL.set(Call(self._constraint, self._initial, state.copy()))
         try:
+            if tensors.is_autocasting():  # a cost is judged at full precision
+                return tensors.without_autocast(method, *arguments)
             return method(*arguments)
         except Exception as error:
             raise blame(self.label, error)  # noqa: B904 (`blame` sets the cause)
@@ -121,6 +123,7 @@ class TableForm(Form):
         index = np.arange(space.n)
         every = Batch(spaces, index + self._first, index)
         self._table = Form(constraint, spaces, None).worst_all(every, index)
+        self._rows: dict[int, list[float]] = {}  # those met singly, which are quicker as lists
 
     def worst(self, batch: Batch, index: Index, actions: Array) -> Array:
         place = (batch.observed(index) - self._first) * self._actions.count
@@ -128,14 +131,14 @@ class TableForm(Form):
         return worst
 
     def worst_one(self, case: Case, action: Any) -> float:
-        place = case.observation - self._first, self._actions.index_one(action)
-        worst: float = self._table.item(place)
-        return worst
+        costs = self._rows.get(case.observation) or self.worst_each(case)
+        return costs[self._actions.index_one(action)]
 
     def worst_all(self, batch: Batch, index: Array) -> Array:
         costs: Array = self._table.take(batch.observed(index) - self._first, axis=0)
         return costs
 
     def worst_each(self, case: Case) -> list[float]:
-        costs: list[float] = self._table[case.observation - self._first].tolist()
-        return costs
+        if case.observation not in self._rows:
+            self._rows[case.observation] = self._table[case.observation - self._first].tolist()
+        return self._rows[case.observation]

@@ -1,23 +1,22 @@
-"""The one exit: an action is decided, logged, counted and committed, in that order, under a lock."""
+"""The one exit. Under one lock, an action is decided, logged, counted and committed."""
 
 from __future__ import annotations
 
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
 
 from shieldkit.decision import Decision, Decisions, Status
 from shieldkit.errors import AuditError, ComponentError, ShieldError, ShieldWarning
-from shieldkit.kernel import monitors
 from shieldkit.kernel.blueprint import Blueprint
 from shieldkit.kernel.decide import Doubts, decide_batch, decide_one
 from shieldkit.kernel.inputs import Batch, Case
+from shieldkit.kernel.monitors import Report, States, after_commit, after_outcome
 from shieldkit.kernel.standing import Standing
-from shieldkit.spaces import tensors, trees
+from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
 from shieldkit.stats import Stats
 
@@ -31,7 +30,7 @@ class Log(Protocol):
     every_step: bool
 
     def decisions(self, rows: Sequence[tuple[Case, Decision]]) -> None: ...
-    def outcome(self, rows: int | Array, next_observation: Any, reward: Any, done: Any) -> None: ...
+    def outcomes(self, rows: Any, followed: tuple[Any, ...], reports: list[Report]) -> None: ...
     def event(self, name: str, row: int, fields: Mapping[str, Any]) -> None: ...
     def reset(self, rows: Array, seeded: bool) -> None: ...
     def close(self) -> None: ...
@@ -48,23 +47,20 @@ class Gate:
         self._commits = any(constraint.commit for constraint in blueprint.constraints)
         self.observes = any(constraint.observe for constraint in blueprint.constraints)
         self._log_failure: AuditError | None = None
+        self._quiet = set() if all(c.explained is not None for c in blueprint.constraints) else None
         self._warned: set[str] = set()
-        self._lock = threading.RLock()
-
-    def exclusive(self) -> AbstractContextManager[Any]:
-        """Return the context in which constraints are asked: locked, and at full precision."""
-        return tensors.without_autocast(self._lock)
+        self.lock = threading.RLock()
 
     def release(self, inputs: Case | Batch, commit: bool) -> Any:
         """Return the `Decision` of a case or the `Decisions` of a batch, or raise a refusal."""
         standing = self.standing
-        with self.exclusive():
+        with self.lock:
             width = standing.locate(inputs)
             doubts = standing.doubts_about(inputs.row) if standing.doubts else {}
             decided, refused = self._decide(inputs, doubts)
-            states: monitors.States = {}
+            states: States = {}
             while commit and self._commits and not refused:
-                states, failures = monitors.after_commit(self.blueprint, inputs, decided.action)
+                states, failures = after_commit(self.blueprint, inputs, decided.action)
                 if failures.keys() <= doubts.keys():
                     break
                 doubts = failures | doubts  # a row whose state cannot follow is not verified
@@ -83,35 +79,33 @@ class Gate:
     def observe(self, row: int | None, after: Any, reward: Any, done: Any) -> None:
         """Tell the monitors what followed an awaited decision, and act on what they report."""
         standing = self.standing
-        with self.exclusive():
-            key = standing.awaited_key(row)
-            if (awaited := standing.awaited.get(key)) is None:
+        with self.lock:
+            if (awaited := standing.take_outcome(row, after, reward, done)) is None:
                 return
-            followed, rows = awaited.inputs.parse_outcome(after, reward, done), awaited.inputs.row
+            inputs, followed = awaited
+            if self._quiet is not None and type(inputs) is Case and (inputs.observation, followed) in self._quiet:
+                return
             try:
-                del standing.awaited[key]
-                states, failures, reports = monitors.after_outcome(
-                    self.blueprint, awaited, standing.states_of(rows), *followed
-                )
+                before = standing.states_of(inputs.row)
+                states, failures, reports = after_outcome(self.blueprint, inputs, before, followed)
                 if states or failures or reports:
                     wrong = {r.position: r.error() for r in reversed(reports) if not r.covered}
-                    standing.update(rows, states, wrong | failures)
+                    standing.update(inputs.row, states, wrong | failures)
             except BaseException as error:
-                self._doubt_if_interrupted(awaited.inputs, error)
+                self._doubt_if_interrupted(inputs, error)
                 raise
+            if self._quiet is not None and type(inputs) is Case and not (failures or reports):
+                self._quiet.add((inputs.observation, followed))
             self.stats.model_errors += len(reports)
-            if self.log is not None and self.log.every_step:
-                self.write(self.log.outcome, rows, *followed)
-            for position, constraint, message, covered in reports if self.log else ():
-                fields = {"constraint": constraint.name, "message": message, "covered": covered}
-                self.write(self.log.event, "model_error", np.ravel(rows).item(position), fields)
-            for error in failures.values():
-                self.tolerate(error)
+            if self.log is not None and (self.log.every_step or reports):
+                self.write(self.log.outcomes, inputs.row, followed[1:], reports)
+            for failure in failures.values():
+                self.tolerate(failure)
             for report in reports:
                 self._warn_once(f"model {report.constraint.name}", report.warning())
 
     def reset(self, rows: Array | None, seed: int | None) -> None:
-        with self._lock:
+        with self.lock:
             if rows is not None:
                 self.standing.grow(int(rows.max(initial=0)) + 1)
             if self.log is not None:
@@ -120,7 +114,7 @@ class Gate:
             self.standing.reset(rows, seed)
 
     def close(self) -> None:
-        with self._lock:
+        with self.lock:
             if self.log is not None:
                 self.write(self.log.close)
             failure, self._log_failure = self._log_failure, None
@@ -134,7 +128,7 @@ class Gate:
         self._warn_of(error)
 
     def write(self, method: Callable[..., None], *arguments: Any, of: Any = None) -> None:
-        """Call one of the log's methods, about the decision `of`. Only shadow mode outlives a failure."""
+        """Call a method of the log, about the decision `of`. Only shadow mode outlives failure."""
         try:
             method(*arguments)
         except AuditError as error:
@@ -147,8 +141,10 @@ class Gate:
     def _decide(self, inputs: Case | Batch, doubts: Doubts) -> tuple[Any, bool]:
         """Return what is to be executed, and whether the call must be refused instead."""
         decided: Decision | Decisions
-        if isinstance(inputs, Case):
+        if type(inputs) is Case:
             decided = decide_one(self.blueprint, inputs, doubts)
+            if decided.error is None and not self.blueprint.shadow:
+                return decided, False
             errors, refused = decided.error and [decided.error], decided.status is _REFUSED
         else:
             decided = decide_batch(self.blueprint, inputs, doubts)
@@ -161,7 +157,7 @@ class Gate:
         return decided, refused
 
     def _commit(
-        self, inputs: Case | Batch, decided: Any, states: monitors.States, doubts: Doubts
+        self, inputs: Case | Batch, decided: Any, states: States, doubts: Doubts
     ) -> None:
         """Log the decision, and only then count it and adopt the states that follow it."""
         if (log := self.log) is not None:
@@ -193,9 +189,9 @@ class Gate:
         return error
 
     def _doubt_if_interrupted(self, inputs: Case | Batch, error: BaseException) -> None:
-        """Anything but our own errors, such as `KeyboardInterrupt`, may have cut an update short."""
+        """An error that is not ours, such as `KeyboardInterrupt`, may have cut an update short."""
         if (self._commits or self.observes) and not isinstance(error, ShieldError | ShieldWarning):
-            doubts = dict.fromkeys(range(np.size(inputs.row)), ShieldError(_INTERRUPTED))
+            doubts = dict.fromkeys(range(inputs.size), ShieldError(_INTERRUPTED))
             self.standing.update(inputs.row, {}, doubts)
 
     def _warn_of(self, error: ShieldError) -> None:
@@ -210,10 +206,10 @@ class Gate:
             warnings.warn(message, ShieldWarning, stacklevel=5)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_lock": None}
+        return self.__dict__ | {"lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state | {"_lock": threading.RLock()}
+        self.__dict__ = state | {"lock": threading.RLock()}
 
 
 def _rows_with_status(

@@ -18,6 +18,7 @@ from shieldkit.spaces.trees import Array
 Index = Array | None
 
 _OPTIONAL = ("values", "metric", "mask", "draw")
+_NO_STATES: Mapping[str, Array] = {}
 _COPIED_BYTES = 2**24
 
 
@@ -30,11 +31,6 @@ class Inputs:
         halfspaces: G and h of the linear constraints by name, so that each is asked only once.
     """
 
-    values: Any = None
-    metric: Any = None
-    mask: Any = None
-    draw: Any = None
-    states: Mapping[str, Array] = {}
     clock: Clock
 
     def __init__(self, spaces: Context, observation: Any, proposal: Any, row: Any = None) -> None:
@@ -42,6 +38,11 @@ class Inputs:
         self.observation = observation
         self.proposal = proposal
         self.row = row
+        self.values: Any = None
+        self.metric: Any = None
+        self.mask: Any = None
+        self.draw: Any = None
+        self.states: Mapping[str, Array] = _NO_STATES
         self.halfspaces: dict[str, tuple[Array, Array]] = {}
 
     def _given(self) -> list[tuple[str, Any]]:
@@ -51,18 +52,21 @@ class Inputs:
 class Case(Inputs):
     """The inputs of one decision, with no batch axis to pay for."""
 
+    size = 1
+
     def as_batch(self) -> Batch:
         observations = self.spaces.observations.lift(self.observation)
         batch = Batch(self.spaces, observations, np.array([self.proposal]), np.array([self.row]))
         batch.states, batch.clock, batch.halfspaces = self.states, self.clock, self.halfspaces
-        for name, value in self._given():
-            setattr(batch, name, np.asarray(value)[None])
+        if not (self.values is self.metric is self.mask is self.draw is None):
+            for name, value in self._given():
+                setattr(batch, name, np.asarray(value)[None])
         return batch
 
-    def parse_outcome(self, after: Any, reward: Any, done: Any) -> tuple[Any, Any, Any]:
+    def parse_outcome(self, action: Any, after: Any, reward: Any, done: Any) -> tuple[Any, ...]:
         after = self.spaces.observations.one(after)
         try:
-            return after, float(reward), bool(done)
+            return action, after, float(reward), bool(done)
         except (TypeError, ValueError):
             raise InvalidInput(
                 f"observe needs a number and a bool; received {show(reward)} and {show(done)}"
@@ -82,11 +86,14 @@ class Batch(Inputs):
     def __len__(self) -> int:
         return len(self.proposal)
 
+    size = property(__len__)
+
     def as_batch(self) -> Batch:
         return self
 
-    def parse_outcome(self, after: Any, reward: Any, done: Any) -> tuple[Any, Any, Any]:
+    def parse_outcome(self, action: Any, after: Any, reward: Any, done: Any) -> tuple[Any, ...]:
         return (
+            action,
             self.spaces.observations.many(after, len(self)),
             numbers(reward, (len(self),), "the rewards").astype(np.float64),
             numbers(done, (len(self),), "done").astype(bool),

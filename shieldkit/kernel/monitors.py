@@ -12,7 +12,6 @@ from shieldkit.errors import ComponentError, ShieldError, WrongModel
 from shieldkit.kernel.blueprint import Blueprint, BoundConstraint
 from shieldkit.kernel.inputs import Batch, Case, Index
 from shieldkit.kernel.isolation import failing_rows
-from shieldkit.kernel.standing import Awaited
 from shieldkit.spaces import trees
 from shieldkit.spaces.numbers import has_masked, show
 from shieldkit.spaces.trees import Array
@@ -60,39 +59,31 @@ def after_commit(
 
 
 def after_outcome(
-    blueprint: Blueprint, awaited: Awaited, before: States, *followed: Any
+    blueprint: Blueprint, inputs: Case | Batch, before: States, followed: tuple[Any, ...]
 ) -> tuple[States, Failures, list[Report]]:
-    """As `after_commit`, for a next observation, a reward and `done`; and the reports on them."""
-    inputs, reports = awaited.inputs, []
-    states = trees.copy(before) if before else before
+    """As `after_commit`, for an action, a next observation, a reward and `done`; and any reports."""
+    states, reports = trees.copy(before) if before else before, []
 
     def attempt(index: Index) -> None:
         heard = []
         for constraint in blueprint.constraints:
             if constraint.observe is not None:
-                outcome = _outcome(inputs, index, awaited.action, *followed)
+                outcome = _outcome(inputs, index, followed)
                 _follow(constraint, before, states, index, constraint.observe, outcome)
-                for row, message, covered in outcome.reports:
-                    heard.append(
-                        Report(
-                            row if index is None else index.item(row), constraint, message, covered
-                        )
-                    )
+                for at, message, covered in outcome.reports:
+                    position = at if index is None else index.item(at)
+                    heard.append(Report(position, constraint, message, covered))
         reports.extend(heard)
 
-    size = len(inputs) if isinstance(inputs, Batch) else 1
-    live = awaited.live
-    return states, failing_rows(attempt, live, size) if live is None or len(live) else {}, reports
+    return states, failing_rows(attempt, None, inputs.size), reports
 
 
-def _outcome(
-    inputs: Case | Batch, index: Index, action: Any, after: Any, reward: Any, done: Any
-) -> Outcome:
+def _outcome(inputs: Case | Batch, index: Index, followed: tuple[Any, ...]) -> Outcome:
     """Return an outcome of private copies."""
     if isinstance(inputs, Case):
-        return SingleOutcome(inputs.spaces, (inputs.observation, action, after, reward, done))
-    action, after, reward, done = trees.pick((action, after, reward, done), index)
-    after = inputs.spaces.observations.many(after, len(done))
+        return SingleOutcome(inputs.spaces, inputs.observation, followed)
+    action, after, reward, done = trees.pick(followed, index)
+    after = inputs.spaces.observations.many(after, len(done))  # integers again, if NaN is gone
     return Outcome(inputs.part(index).observed(None), action, after, reward, done)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,13 +15,9 @@ from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
 
 
-@dataclass(slots=True)
-class Awaited:
-    """A committed decision whose outcome has not come. `live` omits the rows reset since."""
-
-    inputs: Case | Batch
-    action: Any
-    live: Index = None
+#: A committed decision whose outcome has not come: its inputs, its action, and for a batch the
+#: positions of the rows that have not been reset since.
+Awaited = tuple[Case | Batch, Any, Index]
 
 
 class Standing:
@@ -43,32 +38,20 @@ class Standing:
         self._states = {name: initial[None].copy() for name, initial in self._initial.items()}
 
     def locate(self, inputs: Case | Batch) -> int | None:
-        """Give the inputs their rows, states and clock. Return their size, unless they name their rows."""
+        """Give the inputs their rows, states and clock. Return their size if rows were not named."""
         width = None
-        if inputs.row is not None:
-            self.grow(
-                1 + (inputs.row if isinstance(inputs, Case) else int(inputs.row.max(initial=0)))
-            )
-        elif isinstance(inputs, Case):
-            width, inputs.row = 1, 0
+        if inputs.row is None:
+            width, inputs.row = (1, 0) if type(inputs) is Case else (inputs.size, np.arange(inputs.size))
+            if width != self.width:
+                self._admit(width)
         else:
-            width, inputs.row = len(inputs), np.arange(len(inputs))
-        if self._states and width is not None and self.width not in (None, width):
-            raise InvalidInput(
-                f"constraint {next(iter(self._states))!r} keeps state for {self.width} "
-                f"environment(s), but this call has {width}; name them with rows=, or call reset() "
-                "first"
-            )
-        if width and width > self.clock.size:
-            self.grow(width)
+            self.grow(1 + (inputs.row if type(inputs) is Case else int(inputs.row.max(initial=0))))
         inputs.clock = self.clock
         if self._states:
             inputs.states = self.states_of(inputs.row)
         return width
 
     def states_of(self, rows: int | Array) -> dict[str, Array]:
-        if not self._states:
-            return {}
         index = [rows] if isinstance(rows, int) else rows
         return {name: states.take(index, axis=0) for name, states in self._states.items()}
 
@@ -87,17 +70,26 @@ class Standing:
             self._states[name][rows] = state[0] if isinstance(rows, int) else state
 
     def await_outcome(self, inputs: Case | Batch, action: Any) -> None:
-        if isinstance(inputs, Batch) or None in self.awaited:
+        key = inputs.row if type(inputs) is Case else None
+        if key is None or None in self.awaited:
             self.awaited.clear()
-        key = inputs.row if isinstance(inputs, Case) else None
-        self.awaited[key] = Awaited(inputs, trees.copy(action))
+        self.awaited[key] = inputs, action if type(action) is int else trees.copy(action), None
 
-    def awaited_key(self, row: int | None) -> int | None:
-        if row is None and len(self.awaited) > 1:
-            raise InvalidInput(
-                f"environments {list(self.awaited)} await an outcome; pick one with row="
-            )
-        return next(iter(self.awaited), None) if row is None else row
+    def take_outcome(self, row: int | None, *followed: Any) -> tuple[Case | Batch, Any] | None:
+        """Stop awaiting a decision. Return its inputs, and its action with what followed it."""
+        if row is None:
+            if len(self.awaited) > 1:
+                rows = list(self.awaited)
+                raise InvalidInput(f"environments {rows} await an outcome; pick one with row=")
+            row = next(iter(self.awaited), None)
+        if row not in self.awaited:
+            return None
+        inputs, action, live = self.awaited[row]
+        outcome = inputs.parse_outcome(action, *followed)
+        del self.awaited[row]
+        if live is None:
+            return inputs, outcome
+        return inputs.as_batch().part(live), trees.take(outcome, live)
 
     def reset(self, rows: Array | None, seed: int | None) -> None:
         """Begin new episodes in these environments, or in all of them."""
@@ -110,9 +102,11 @@ class Standing:
         for row in rows.tolist() if self.doubts or self.awaited else ():
             self.doubts.pop(row, None)
             self.awaited.pop(row, None)
-        if batch := self.awaited.get(None):
-            live = np.flatnonzero(~np.isin(batch.inputs.row, rows))
-            batch.live = live if batch.live is None else np.intersect1d(batch.live, live)
+        if None in self.awaited:
+            batch, action, live = self.awaited.pop(None)
+            live = np.arange(batch.size) if live is None else live
+            if len(live := live[~np.isin(batch.row[live], rows)]):
+                self.awaited[None] = batch, action, live
 
     def grow(self, size: int) -> None:
         """Make room for environments `0 .. size - 1`."""
@@ -121,3 +115,13 @@ class Standing:
             if spare := len(self.clock.ticks) - len(states):
                 fresh = np.repeat(self._initial[name][None], spare, axis=0)
                 self._states[name] = np.concatenate([states, fresh])
+
+    def _admit(self, width: int) -> None:
+        """Raise if row i of a call of this size could not be environment i."""
+        if self._states and self.width is not None:
+            raise InvalidInput(
+                f"constraint {next(iter(self._states))!r} keeps state for {self.width} "
+                f"environment(s), but this call has {width}; name them with rows=, or call reset() "
+                "first"
+            )
+        self.grow(width)

@@ -8,15 +8,16 @@ import numpy as np
 
 from shieldkit.decision import Status
 from shieldkit.kernel.blueprint import Blueprint
-from shieldkit.kernel.inputs import Batch, Case, Index
+from shieldkit.kernel.inputs import Case, Index
+from shieldkit.spaces import trees
 
 _REFUSED = Status.REFUSED
 
 
 def verify(
-    blueprint: Blueprint, inputs: Case | Batch, index: Index, offered: Any, claim: Status
+    blueprint: Blueprint, inputs: Any, index: Index, offered: Any, claim: Status
 ) -> tuple[Any, dict[str, Any], Any]:
-    """Judge a finite action, or one for each of a batch's rows `index`, as it would be executed.
+    """Judge a `Case`'s finite action, or one for each row `index` of a `Batch`, as executed.
 
     That is after the cast to the space's dtype and bounds. Safe means that `cost <= 0` is true, so
     NaN is unsafe.
@@ -26,23 +27,19 @@ def verify(
         `REFUSED`. For a batch, each of these is an array.
     """
     space, mask = blueprint.spaces.actions, inputs.mask
-    if isinstance(inputs, Case):
+    if single := type(inputs) is Case:
         action, excess = space.settle_one(offered, mask)
     else:
-        action, excess = space.settle(
-            offered, mask if mask is None or index is None else mask[index]
-        )
-    costs = {} if excess is None else {space.limit: excess}
+        action, excess = space.settle(offered, None if mask is None else trees.pick(mask, index))
+    costs, safe = ({}, True) if excess is None else ({space.limit: excess}, excess <= 0.0)
     for constraint in blueprint.constraints:
-        if isinstance(inputs, Case):
-            costs[constraint.name] = constraint.form.worst_one(inputs, action)
-        else:
-            costs[constraint.name] = constraint.form.worst(inputs, index, action)
-    safe: Any = True
-    for cost in costs.values():
-        safe = safe & (cost <= 0.0)
-    if isinstance(inputs, Case):
+        form = constraint.form
+        cost = form.worst_one(inputs, action) if single else form.worst(inputs, index, action)
+        costs[constraint.name] = cost
+        safe &= cost <= 0.0
+    if single:
         return action, costs, claim if safe else _REFUSED
-    status = np.full(len(action), int(_REFUSED), np.int8)
-    np.copyto(status, int(claim), where=safe)
+    status = np.empty(len(action), np.int8)
+    status.fill(_REFUSED)
+    status[safe] = claim
     return action, costs, status

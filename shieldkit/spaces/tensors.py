@@ -6,13 +6,15 @@ A *device* is a `torch.device`, or None for NumPy.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy import ndarray
+
+T = TypeVar("T")
 
 
 def is_tensor(value: Any) -> bool:
@@ -80,20 +82,18 @@ def as_array(value: Any) -> Any:
     return np.asarray(value) if device_of(value) is None else value.detach()
 
 
-def without_autocast(context: AbstractContextManager[Any]) -> AbstractContextManager[Any]:
-    """Return `context`, made to switch torch's autocast off too if the caller has it on."""
+def is_autocasting() -> bool:
+    """Return whether the caller has torch's autocast on, under which products lose precision."""
     torch = sys.modules.get("torch")
-    if torch is None or not any(map(torch.is_autocast_enabled, _device_types(torch))):
-        return context
-    return _at_full_precision(context, torch)
+    return torch is not None and any(map(torch.is_autocast_enabled, _device_types(torch)))
 
 
-@contextmanager
-def _at_full_precision(context: AbstractContextManager[Any], torch: Any) -> Iterator[None]:
-    with context, ExitStack() as stack:
+def without_autocast(function: Callable[..., T], *arguments: Any) -> T:
+    torch = sys.modules["torch"]
+    with ExitStack() as stack:
         for device_type in _device_types(torch):
             stack.enter_context(torch.autocast(device_type, enabled=False))
-        yield
+        return function(*arguments)
 
 
 @cache

@@ -123,9 +123,9 @@ def figures(batch: Any, index: int) -> Any:
     return map_leaves(lambda leaf: figures(tensors.as_array(leaf), index), batch)
 
 
-def plain_rows(array: Array) -> list[Any]:
-    """Return every row of an array, as `figures` gives it."""
-    listed: list[Any] = array.tolist() if array.ndim == 1 else list(array)
+def plain_rows(batch: Any) -> list[Any]:
+    """As `rows`, but a lone float is a Python float."""
+    listed: list[Any] = batch.tolist() if type(batch) is ndarray and batch.ndim == 1 else rows(batch)
     return listed
 
 
@@ -145,7 +145,7 @@ def has_nan(value: Any) -> bool:
         if value.size <= SMALL and not isnan(sum(value.ravel().tolist())):
             return False
         return bool(np.isnan(value).any())
-    if isinstance(value, dict | tuple | list):
+    if isinstance(value, (dict, tuple, list)):
         return any(map(has_nan, value.values() if isinstance(value, dict) else value))
     return isinstance(value, float | np.floating) and isnan(value)
 

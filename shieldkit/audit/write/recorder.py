@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from numpy import ndarray
 
 from shieldkit.audit.encoding import STATUSES, Record
@@ -18,6 +19,7 @@ from shieldkit.decision import Decision
 from shieldkit.kernel.blueprint import Blueprint
 from shieldkit.kernel.clock import Clock
 from shieldkit.kernel.inputs import Case
+from shieldkit.kernel.monitors import Report
 from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
 
@@ -55,20 +57,22 @@ class Recorder:
             if decision.action is None:  # the clock will not count it
                 offsets[case.row] = offsets.get(case.row, 0) + 1
 
-    def outcome(self, rows: Array | int, next_observation: Any, reward: Any, done: Any) -> None:
-        """Log what constraints were told of the last decision, so that a replay can tell them."""
-        dtype = self._observations.dtype(next_observation)
-        told: Any = [(rows, next_observation, reward, done)]
-        if not isinstance(rows, int):
-            columns = rows.tolist(), trees.rows(next_observation), reward.tolist(), done.tolist()
-            told = zip(*columns, strict=True)
-        more = {"dtype": dtype} if dtype else {}
-        self._run.write(
-            self._event(
-                "outcome", row, {"next_observation": after, "reward": paid, "done": ended, **more}
-            )
-            for row, after, paid, ended in told
-        )
+    def outcomes(self, rows: Any, followed: tuple[Any, ...], reports: list[Report]) -> None:
+        """Log what constraints were told, so that a replay can tell them, and what they reported."""
+        records = []
+        if self.every_step:
+            after, reward, done = followed
+            more = {"dtype": dtype} if (dtype := self._observations.dtype(after)) else {}
+            told: Any = [(rows, *followed)]
+            if not isinstance(rows, int):
+                told = zip(rows.tolist(), trees.rows(after), reward.tolist(), done.tolist(), strict=True)
+            for row, *values in told:
+                fields = dict(zip(("next_observation", "reward", "done"), values, strict=True))
+                records.append(self._event("outcome", row, fields | more))
+        for position, constraint, message, covered in reports:
+            fields = {"constraint": constraint.name, "message": message, "covered": covered}
+            records.append(self._event("model_error", np.ravel(rows).item(position), fields))
+        self._run.write(records)
 
     def event(self, name: str, row: int, fields: Mapping[str, Any]) -> None:
         """Log something about the environment's last committed step."""

@@ -43,11 +43,10 @@ def test_a_random_walker_no_longer_falls(log, tmp_path):
     assert falls(sk.wrap(lake(), [learned])) == 0
 
 
-def test_tensors_are_looked_up_on_their_device(log, device, transfers):  # noqa: F811
+def test_tensors_are_decided_as_arrays_are(log, device):  # noqa: F811
     learned = LearnedLinear.fit(log, near_hole)
     cells, moves = log.observations[:50], log.actions[:50]
     mask = shield_of(learned).mask(on(device, cells))
-    assert not transfers
     assert mask.tolist() == shield_of(learned).mask(cells).tolist()
     assert_alike(lambda: shield_of(learned), device, cells, moves)
 

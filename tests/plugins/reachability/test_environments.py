@@ -107,7 +107,8 @@ def test_environments_that_a_table_cannot_describe_are_refused():
 
 def test_an_impossible_transition_is_reported_every_time(tmp_path):
     dry, unsafe = lake(is_slippery=False)
-    env = sk.wrap(lake()[0], [Reachability(dry.unwrapped.P, unsafe)], audit=tmp_path / "log.jsonl")
+    rules = [Reachability(dry.unwrapped.P, unsafe)]
+    env = sk.wrap(lake()[0], rules, fallback=0, audit=tmp_path / "log.jsonl")
     with pytest.warns(sk.ShieldWarning, match="wrong model.*calls impossible"):
         steps = list(rollout(env, lambda state: 0, 100, 0))
     env.close()
