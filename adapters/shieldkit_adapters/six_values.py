@@ -11,6 +11,7 @@ import numpy as np
 import shieldkit as sk
 from shieldkit.spaces import trees
 from shieldkit.spaces.numbers import numbers, show
+from shieldkit.wrappers.views import as_vector
 
 __all__ = ["CostFromInfo", "CostInInfo", "VectorCostFromInfo", "VectorCostInInfo", "costly", "wrap"]
 
@@ -22,6 +23,7 @@ def wrap(env: Any, constraints: Any, **options: Any) -> CostFromInfo | VectorCos
 
     The cost is also in `info["cost"]`, where `violation=costly` reads it.
     """
+    env = as_vector(env)
     if isinstance(env, VectorEnv):
         return VectorCostFromInfo(sk.wrap(VectorCostInInfo(env), constraints, **options))
     if isinstance(env, gym.Env):

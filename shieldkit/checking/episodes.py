@@ -18,12 +18,14 @@ from shieldkit.errors import (
     NoSafeAction,
     ShieldError,
     ShieldWarning,
+    UnsafeSetup,
     blame,
 )
 from shieldkit.rollout import rollout
 from shieldkit.spaces import observation_set, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.wrappers import ShieldWrapper, Step, wrap
+from shieldkit.wrappers.views import as_vector
 
 #: The kinds of trouble, gravest first.
 KINDS = ("violation", "unsafe_start", "dead_end", "model_error", "fault")
@@ -58,7 +60,7 @@ def shielded(env: Any, constraints: Any, options: dict[str, Any]) -> Iterator[Sh
     with ExitStack() as stack:
         if isinstance(env, str):
             env = stack.enter_context(closing(make_env(env)))
-        if not isinstance(env, gym.Env):
+        if not isinstance(as_vector(env), gym.Env):
             raise ConfigError(
                 "check needs a single Gymnasium Env or its id, so that each episode can be "
                 f"replayed from its seed; received {show(env)}"
@@ -90,8 +92,9 @@ def play(env: ShieldWrapper, policy: Callable[[Any], Any], seed: int, limit: int
                 if step.terminated or step.truncated:
                     break
         except ShieldError as error:
-            if isinstance(error, InvalidInput) or len(episode.proposals) == len(episode.steps):
-                raise  # the policy's own mistake
+            undecided = len(episode.proposals) == len(episode.steps)
+            if undecided or isinstance(error, InvalidInput | UnsafeSetup):
+                raise  # a mistake of the policy's, or of the set-up
             watch.raised(error)
         except Exception as error:
             place = f"the environment, {len(episode.steps)} steps after reset(seed={seed}),"
@@ -112,7 +115,10 @@ class _Watch:
         self._decided(decision)
         if decision.error is not None:
             self._unverified(decision.error, "; the fallback was executed")
-        if step.info["shield"].get("violation"):
+        if failure := self.env.violation_error:
+            self.warned[:] = [text for text in self.warned if str(failure) not in text]
+            self._note("fault", str(failure))
+        elif step.info["shield"].get("violation"):
             self._note(
                 "violation",
                 f"action {show(step.action)} ({decision.status.name.lower()}) led from "

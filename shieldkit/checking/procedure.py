@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -11,7 +11,6 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
 
 from shieldkit.checking import inspection
 from shieldkit.checking.adversaries import Persistent, Seeker, adversaries
@@ -19,6 +18,7 @@ from shieldkit.checking.counterexample import Counterexample
 from shieldkit.checking.episodes import KINDS, Episode, play, shielded
 from shieldkit.checking.report import Finding, Report, Run, upper_bound
 from shieldkit.errors import ConfigError, UnsafeSetup
+from shieldkit.layers import layers
 from shieldkit.rollout import random_policy
 from shieldkit.spaces.numbers import show
 from shieldkit.wrappers import ShieldWrapper
@@ -87,12 +87,16 @@ def check(
         for name in (chosen.keys() | {"bare"}) & (policies or {}).keys():
             raise ConfigError(f"the policy name {name!r} is taken by a built-in one")
         chosen |= policies or {}
-        limit = episode_steps or _time_limit(wrapped.env) or _EPISODE_STEPS
+        ends = any(isinstance(layer, gym.wrappers.TimeLimit) for layer in layers(wrapped))
+        limit = episode_steps or (sys.maxsize if ends else _EPISODE_STEPS)
         trial = _Trial(wrapped, report, seed, steps, limit, len(chosen) + bare, progress)
 
-        trial.try_starts()
-        for name, policy in chosen.items():
-            trial.drive(name, policy, wrapped)
+        try:
+            trial.try_starts()
+            for name, policy in chosen.items():
+                trial.drive(name, policy, wrapped)
+        except UnsafeSetup as error:  # some wrappers show what they do only as they run
+            return Report(confidence, findings=[Finding("setup", str(error))])
         by_counts = list(inspection.observed(shield))  # before any replay adds to the counts
         report.findings += [*trial.findings(), *inspection.declared(shield), *by_counts]
         report.notes += inspection.caveats(shield)
@@ -107,27 +111,13 @@ def check(
                 "say whether the constraints prevent it"
             )
         elif bare:
-            with shielded(wrapped.env, [], {"violation": wrapped.violation}) as unshielded:
+            same = {"violation": wrapped.violation, "allow_wrappers": wrapped.allow_wrappers}
+            with shielded(wrapped.env, [], same) as unshielded:
                 trial.drive("bare", Persistent(wrapped.action_space, seed), unshielded)
             if not report.runs["bare"].violating_episodes:
                 report.notes.append("`violation` never fired without the shield either; test it")
         trial.bound()
     return report
-
-
-def _time_limit(env: gym.Env[Any, Any]) -> int | None:
-    """Return the shortest limit of the `TimeLimit` wrappers in an environment."""
-    # A wrapper tells its limit only by adding it to the spec beneath it, and there may be none.
-    blank: gym.Env[Any, Any] = gym.Env()
-    blank.spec = EnvSpec("Blank")
-    limits = []
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.wrappers.TimeLimit):
-            twin: Any = copy.copy(env)
-            twin.env = blank
-            limits.append(twin.spec.max_episode_steps)
-        env = env.env
-    return min(limits, default=None)
 
 
 class _Trial:

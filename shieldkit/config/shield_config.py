@@ -66,6 +66,7 @@ class _File(Config):
     penalty: float = Field(0.0, ge=0, allow_inf_nan=False)
     violation: Function | None = None
     env_mask: bool = True
+    allow_wrappers: list[str] = Field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,8 @@ class ShieldConfig:
 
     def wrapper_options(self) -> dict[str, Any]:
         """Return the options that only `wrap` has."""
-        return {key: getattr(self._file, key) for key in ("penalty", "violation", "env_mask")}
+        keys = "penalty", "violation", "env_mask", "allow_wrappers"
+        return {key: getattr(self._file, key) for key in keys}
 
     def _choose(
         self, kind: str, table: dict[str, Any], label: str, extra: tuple[object, ...]

@@ -14,6 +14,7 @@ from shieldkit.spaces.numbers import show
 from shieldkit.wrappers.recipe import Recipe, Step
 from shieldkit.wrappers.single import ShieldWrapper
 from shieldkit.wrappers.vector import VectorShieldWrapper
+from shieldkit.wrappers.views import as_vector
 
 if TYPE_CHECKING:
     from shieldkit.config.shield_config import ShieldConfig
@@ -33,13 +34,19 @@ def wrap(env: Any, constraints: Source, **options: Any) -> ShieldWrapper | Vecto
     """Put a shield around an environment. Its spaces stay as they are.
 
     Args:
-        env: An `Env` or a `VectorEnv`.
+        env: An `Env` or a `VectorEnv`. An `Env` with `num_envs` and `single_action_space` steps a
+            batch, and is shielded as a `VectorEnv`.
         constraints: The constraints, or a config: a TOML file's path or a `ShieldConfig`.
         **options: `Shield`'s keyword options, which win over a config's, and these:
             `penalty`, subtracted from the reward of each step whose proposal was replaced;
             `violation`, a function of a `Step` that says whether harm really was done;
-            `env_mask`, False to ignore the environment's own action mask.
+            `env_mask`, False to ignore the environment's own action mask;
+            `allow_wrappers`, the names of wrappers beneath that the constraints allow for.
+
+    Raises:
+        UnsafeSetup: A wrapper beneath changes, repeats or delays actions or observations.
     """
+    env = as_vector(env)
     if isinstance(env, gym.vector.VectorEnv):
         return VectorShieldWrapper(env, Recipe(constraints, options))
     if isinstance(env, gym.Env):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
+import gymnasium as gym
 import numpy as np
 
 from shieldkit.errors import ComponentError, ConfigError, blame, suggest
@@ -17,7 +18,7 @@ from shieldkit.shield import Shield
 from shieldkit.spaces import trees
 from shieldkit.spaces.numbers import show
 
-_WRAPPER_OPTIONS = {"penalty": 0.0, "violation": None, "env_mask": True}
+_WRAPPER_OPTIONS = {"penalty": 0.0, "violation": None, "env_mask": True, "allow_wrappers": ()}
 _SHIELD_OPTIONS = [
     name
     for name, parameter in inspect.signature(Shield).parameters.items()
@@ -60,6 +61,12 @@ class Recipe(CloudPickled):
         self.penalty: float = own["penalty"]
         self.violation: Callable[[Step], Any] | None = own["violation"]
         self.env_mask: bool = own["env_mask"]
+        self.allow_wrappers: Collection[str] = own["allow_wrappers"]
+        names = self.allow_wrappers
+        if not isinstance(names, list | tuple | set) or not all(isinstance(n, str) for n in names):
+            raise ConfigError(
+                f"allow_wrappers must be a list of names, such as ['StickyAction']: {show(names)}"
+            )
         if (
             not isinstance(self.penalty, int | float | np.number)
             or not 0 <= float(self.penalty) < math.inf
@@ -70,13 +77,17 @@ class Recipe(CloudPickled):
         if self.violation is not None and not callable(self.violation):
             raise ConfigError(f"violation must be a function of a Step: {show(self.violation)}")
 
-    def build(self, env: Any) -> Shield:
+    def build(self, env: Any, action_space: gym.Space[Any]) -> Shield:
+        options = {"constraints": self._source, **self._options}
         if self._configured:
-            return Shield.from_config(self._source, env, **self._options)
-        return Shield(*single_spaces(env), self._source, env=env, **self._options)
+            options = self._source.options(env, self._options)
+        return Shield(single_spaces(env)[0], action_space, env=env, **options)
 
-    def judge(self, shield: Shield, step: Step, row: int) -> bool:
-        """Ask the `violation` function about a step, and have the shield record all but a no."""
+    def judge(self, shield: Shield, step: Step, row: int) -> tuple[bool, ComponentError | None]:
+        """Ask the `violation` function about a step, and have the shield record all but a no.
+
+        Returns the verdict, and the error if the function failed, which counts as a yes.
+        """
         assert self.violation is not None
         before, action, after = trees.copy(tuple(step[:3]))
         failure = None
@@ -92,7 +103,7 @@ class Recipe(CloudPickled):
         if verdict:
             names = "observation", "executed", "next_observation", "reward"
             shield.report_violation(dict(zip(names, step, strict=False)), row, failure)
-        return bool(verdict)
+        return bool(verdict), failure
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # Gymnasium copies specs freely, and a copied rule would read stale values

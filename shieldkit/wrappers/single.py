@@ -5,47 +5,47 @@ from __future__ import annotations
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
+import numpy as np
 from numpy.typing import ArrayLike
 
 from shieldkit.decision import Decision
-from shieldkit.errors import ConfigError
-from shieldkit.spaces import DiscreteActions, trees
+from shieldkit.errors import ComponentError
+from shieldkit.spaces import DiscreteActions, tensors, trees
 from shieldkit.spaces.trees import Array
-from shieldkit.wrappers import own_mask
+from shieldkit.wrappers.own_mask import ENFORCED, KEY, METHOD, in_observation, mask_method
 from shieldkit.wrappers.recipe import Recipe, Step
-from shieldkit.wrappers.watching import Watching
+from shieldkit.wrappers.shielded import CLEAN_REFUSALS, Shielded
+from shieldkit.wrappers.step_watch import watched_step
 
 
-class ShieldWrapper(Watching, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
+class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
     """Made by `wrap`. Each step's `info["shield"]` holds the `status` and the executed `action`.
 
     Attributes:
         shield: This wrapper's own shield.
         decision: The latest decision, with its reasons.
+        violation_error: Why the `violation` function could not judge the latest step, if so.
     """
 
     def __init__(self, env: gym.Env[Any, Any], recipe: Recipe) -> None:
         gym.utils.RecordConstructorArgs.__init__(self, recipe=recipe)
         gym.Wrapper.__init__(self, env)
-        _require_no_autoreset(env)
-        self.shield = recipe.build(env)
-        own_mask.require_last_word(self.shield, env, recipe.env_mask)
+        self._attach(env, recipe)
         self.decision: Decision | None = None
-        self._recipe = recipe
-        self._penalty = self.penalty
-        self._masked = recipe.env_mask and isinstance(self.shield.actions, DiscreteActions)
-        self._mask_in_observation = self._masked and own_mask.in_observation(env.observation_space)
-        self._mask_method = own_mask.mask_method(env) if self._masked else None
-        self._observes = self.shield.observes
-        self._violation = recipe.violation
+        self.violation_error: ComponentError | None = None
+        self._penalty, self._violation = self.penalty, recipe.violation
         self._mask: Any = None
-        self._observation = self._advice = self._proposal = None
+        self._mask_in_observation = self._masked and in_observation(env.observation_space)
+        self._mask_method = mask_method(env, METHOD) if self._masked else None
+        obeys = self._nested and not self.shield.shadow
+        self._enforced = mask_method(env, ENFORCED) if obeys else None
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         self._observation = self._advice = self._proposal = None
         observation, info = self.env.reset(seed=seed, options=options)
+        self._beneath.finish_trials()
         self.shield.reset(seed=seed)
         self._see(observation, info)
         return observation, info
@@ -59,24 +59,37 @@ class ShieldWrapper(Watching, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
             self._current()
         if self._advice is not None:
             values, metric = self._advised(values, metric)
-        mask = self._mask if self._mask_method is None else self._own_mask()
-        decision = shield.filter(before, action, values=values, metric=metric, mask=mask)
-        self.decision, self._proposal = decision, decision.proposal
-        executed = decision.action
-        self._observation = None  # if the step raises, nobody knows where the environment is
-        observation, reward, terminated, truncated, info = self.env.step(
-            executed if type(executed) is int else trees.copy(executed)
-        )
-        if type(observation) is int and own_mask.KEY not in info:
-            self._observation, self._mask = observation, None
-        else:
-            self._see(observation, info)
-        report = {"status": decision.status, "action": executed}
-        if self._violation is not None:
-            step = Step(before, executed, observation, float(reward), terminated, truncated, info)
-            report["violation"] = self._recipe.judge(shield, step, 0)
-        if self._observes:
-            shield.observe(observation, reward, terminated or truncated)
+        mask = self._own_mask() if self._mask_method or self._nested else self._mask
+        decision = None
+        try:
+            decision = shield.filter(before, action, values=values, metric=metric, mask=mask)
+            self.decision, self._proposal = decision, decision.proposal
+            sent = executed = decision.action
+            if type(executed) is not int or type(before) is not int:
+                sent = _in_kind(executed, action, before)
+            observation, reward, terminated, truncated, info = (
+                watched_step(self.env, self._watches, sent)
+                if self._watches
+                else self.env.step(sent)
+            )
+            if type(observation) is int and KEY not in info:
+                self._observation, self._mask = observation, None
+            else:
+                self._see(observation, info)
+            if self._nested:
+                executed = self._executed_beneath(executed, info)
+            report = {"status": decision.status, "action": executed}
+            if self._violation is not None:
+                step = Step(
+                    before, executed, observation, float(reward), terminated, truncated, info
+                )
+                report["violation"], self.violation_error = self._recipe.judge(shield, step, 0)
+            if self._observes:
+                shield.observe(observation, reward, terminated or truncated)
+        except BaseException as error:
+            if decision is not None or not isinstance(error, CLEAN_REFUSALS):
+                self._observation = None  # the shield's state may be ahead of the environment
+            raise
         if self._penalty and decision.status:
             reward = float(reward) - self._penalty
         return observation, reward, terminated, truncated, {**info, "shield": report}
@@ -99,31 +112,27 @@ class ShieldWrapper(Watching, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         """Return `Shield.mask` for the current observation and the environment's own mask."""
         return self.shield.mask(self._current(), mask=self._own_mask(), batched=False)
 
-    def close(self) -> None:
-        try:
-            self.env.close()
-        finally:
-            self.shield.close()
-
     def _see(self, observation: Any, info: dict[str, Any]) -> None:
         # Copies, since the environment may reuse its buffers and the policy may edit them.
         self._observation = trees.copy(observation)
-        if self._masked and own_mask.KEY in info:
-            self._mask = trees.copy(info[own_mask.KEY])
+        if self._masked and KEY in info:
+            self._mask = trees.copy(info[KEY])
         else:
-            self._mask = self._observation[own_mask.KEY] if self._mask_in_observation else None
+            self._mask = self._observation[KEY] if self._mask_in_observation else None
 
     def _own_mask(self) -> Any:
-        if self._mask is None and self._mask_method is not None:
-            return self._mask_method()
-        return self._mask
+        mask = self._mask
+        if mask is None and self._mask_method is not None:
+            mask = self._mask_method()
+        if self._enforced is None:
+            return mask
+        return tensors.moved(self._enforced(), None) & (
+            mask is None or self.shield.actions.parse_mask(mask, None)
+        )
 
 
-def _require_no_autoreset(env: gym.Env[Any, Any]) -> None:
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.wrappers.Autoreset):
-            raise ConfigError(
-                "Autoreset would hide the start of each episode from the shield; put the shield "
-                "inside it: Autoreset(sk.wrap(env, ...))"
-            )
-        env = env.env
+def _in_kind(executed: Any, proposal: Any, observation: Any) -> Any:
+    """Return a copy of the action: a tensor, if both the caller and the environment use tensors."""
+    if tensors.device_of(proposal) is None or trees.device_of(observation) is None:
+        return trees.copy(executed)
+    return tensors.moved(np.asarray(executed), proposal.device)

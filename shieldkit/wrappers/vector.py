@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -9,26 +10,36 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from numpy.typing import ArrayLike
 
-from shieldkit.decision import Decisions
+from shieldkit.decision import Decisions, Status
 from shieldkit.errors import InvalidInput
 from shieldkit.spaces import DiscreteActions, tensors, trees
-from shieldkit.spaces.numbers import numbers
+from shieldkit.spaces.numbers import numbers, show
 from shieldkit.spaces.trees import Array
-from shieldkit.wrappers.autoreset import autoreset_mode, before_reset, row_info
-from shieldkit.wrappers.own_mask import VectorMasks, require_last_word
+from shieldkit.wrappers.own_mask import VectorMasks
 from shieldkit.wrappers.recipe import Recipe, Step
-from shieldkit.wrappers.watching import ResetNeeded, Watching
+from shieldkit.wrappers.shielded import CLEAN_REFUSALS, ResetNeeded, Shielded
+from shieldkit.wrappers.step_watch import same, watched_step
+from shieldkit.wrappers.vector_results import (
+    Infos,
+    autoreset_mode,
+    before_reset,
+    column,
+    resets_again,
+    step_info,
+)
 
 VectorEnv = gym.vector.VectorEnv
 
 _SAME_STEP, _DISABLED = AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
+_STATUSES = {status.value: status for status in Status}
 
 
-class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
+class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
     """Made by `wrap`. `info["shield"]` holds arrays of `status` and executed `action`.
 
     Under next-step autoreset, the environment discards the action that follows an episode's end.
-    That row is not judged, counted or logged, and `info["_shield"]` is False for it.
+    That row is not judged, counted or logged, and `info["_shield"]` is False for it. If the
+    environment gives a list of infos, each judged row's holds its own report.
 
     Attributes:
         shield: The shield that serves all rows.
@@ -36,19 +47,17 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
     """
 
     def __init__(self, env: VectorEnv[Any, Any, Any], recipe: Recipe) -> None:
-        super().__init__(env)
         self._mode = autoreset_mode(env)
-        self.shield = recipe.build(env)
-        require_last_word(self.shield, env, recipe.env_mask)
+        self._attach(env, recipe)
         self.decisions: Decisions | None = None
-        self._recipe = recipe
         self._actions = actions = self.shield.actions
         self._device: Any = None
         self._masks = None
-        if recipe.env_mask and isinstance(actions, DiscreteActions):
-            self._masks = VectorMasks(env, actions)
+        if self._masked and isinstance(actions, DiscreteActions):
+            self._masks = VectorMasks(env, actions, self._nested and not self.shield.shadow)
         self._ended = np.zeros(env.num_envs, bool)  # and not yet reset
-        self._observes = self.shield.observes
+        self._in_doubt = np.ones(env.num_envs, bool)  # the shield's state may not fit the row
+        super().__init__(env)  # last, or Gymnasium 1.2 would close an environment that was refused
 
     @property
     def spec(self) -> None:  # type: ignore[override]
@@ -60,70 +69,101 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
     ) -> tuple[Any, dict[str, Any]]:
         options = None if options is None else dict(options)  # the environment pops from it
         chosen = (options or {}).get("reset_mask")
+        everything = np.ones(self.num_envs, bool)
+        fresh = everything
+        if chosen is not None:
+            fresh = numbers(chosen, (self.num_envs,), "reset_mask") != 0
+        before, self._in_doubt = self._observation, self._in_doubt | fresh
         self._observation = self._advice = self._proposal = None
         observations, infos = self.env.reset(seed=seed, options=options)
-        fresh = (
-            np.ones(self.num_envs, bool)
-            if chosen is None
-            else numbers(chosen, None, "reset_mask") != 0
-        )
+        self._beneath.finish_trials()
+        if self._mode is AutoresetMode.NEXT_STEP and "reset_mask" in (options or {}):
+            # Gymnasium's vector environments pop the mask, so this one may have ignored it and
+            # reset all rows. Judging a discarded action is harmless; skipping a real one is not.
+            seen = self.shield.observations.many_in_place(observations, self.num_envs)
+            kept = np.flatnonzero(~fresh)
+            ignored = before is not None and not same(*trees.take((before, seen), kept))
+            fresh = everything if ignored else fresh | self._ended
         if np.ndim(seed) == 0:
             self.shield.reset(fresh, seed=seed)
         else:
             for row in np.flatnonzero(fresh).tolist():
                 self.shield.reset([row], seed=seed[row])
-        self._ended = self._ended & ~fresh
-        if self._mode is AutoresetMode.NEXT_STEP and "reset_mask" in (options or {}):
-            # Gymnasium's vector environments pop the mask, so this one may have ignored it and
-            # reset all rows. Judging a discarded action is harmless; skipping a real one is not.
-            self.shield.reset(self._ended)
-            self._ended[:] = False
+        if self._mode is not AutoresetMode.NEXT_STEP or not resets_again(self.env):
+            self._ended = self._ended & ~fresh
         self._see(observations, infos, None if chosen is None else fresh)
+        self._in_doubt = self._in_doubt & ~fresh
         return observations, infos
 
     def step(
         self, actions: Any, *, values: ArrayLike | None = None, metric: ArrayLike | None = None
-    ) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    ) -> tuple[Any, Any, Any, Any, Any]:
         """Filter the actions and execute the results. `values` and `metric` go to the shield."""
-        before, idle = self._current(), self._ended
-        if self._mode is _DISABLED and idle.any():
-            raise ResetNeeded(f"rows {np.flatnonzero(idle).tolist()} have ended; reset them first")
-        executed, status = self._filter(before, actions, *self._advised(values, metric))
-        self._observation = None  # if the step raises, nobody knows where the environments are
+        before, executed = self._current(), None
+        if self._mode is _DISABLED and self._ended.any():
+            rows = np.flatnonzero(self._ended).tolist()
+            raise ResetNeeded(f"rows {rows} have ended; reset them first")
+        own = self._own_masks()
+        try:
+            executed, status = self._filter(before, actions, own, *self._advised(values, metric))
+            return self._execute(before, executed, status)
+        except BaseException as error:
+            if executed is not None or not isinstance(error, CLEAN_REFUSALS):
+                # Nobody knows which rows took their step, and the shield's state counts on all.
+                self._in_doubt = np.ones(self.num_envs, bool)
+            raise
+
+    def _execute(self, before: Any, executed: Any, status: Any) -> tuple[Any, Any, Any, Any, Any]:
         if self._device is not None or type(executed) is not np.ndarray:
             # An environment takes actions where it keeps its observations.
             executed, status = trees.moved((executed, status), self._device)
-        observations, rewards, terminated, truncated, infos = self.env.step(trees.copy(executed))
+        results = watched_step(self.env, self._watches, trees.copy(executed))
+        observations, rewards, terminated, truncated, infos = results
         self._see(observations, infos, None)
         done = np.logical_or(tensors.moved(terminated, None), tensors.moved(truncated, None))
-        same_step, judged = self._mode is _SAME_STEP, ~idle
+        same_step, idle, judged = self._mode is _SAME_STEP, self._ended, ~self._ended
         self._ended = np.zeros(len(done), bool) if same_step else done
+        if self._nested:
+            executed = trees.copy(executed)
+            for row in np.flatnonzero(judged).tolist():
+                executed[row] = self._executed_beneath(executed[row], step_info(infos, row))
 
         report = {"status": status, "action": executed}
-        try:
-            if self._recipe.violation is not None or self._observes:
-                after = trees.moved(self._observation, None)
-                if same_step and np.count_nonzero(done):
-                    final = infos.get("final_obs")
+        if self._recipe.violation is not None or self._observes:
+            after, unseen = trees.moved(self._observation, None), None
+            if same_step and np.count_nonzero(done):
+                if (final := column(infos, "final_obs")[0]) is None:
+                    unseen = done
+                else:
                     after = before_reset(self.shield.observations, after, final, done)
-                if self._recipe.violation is not None:
-                    steps = before, executed, after, rewards, terminated, truncated
-                    flagged = self._violations(judged, trees.moved(steps, None), infos)
-                    report["violation"] = tensors.moved(flagged, self._device)
-                if self._observes:
-                    self._observe(judged, after, rewards, done)
-        finally:
-            if np.count_nonzero(restarted := done if same_step else idle):
-                self.shield.reset(restarted)
+            if self._recipe.violation is not None:
+                steps = trees.moved((before, executed, after, rewards, terminated, truncated), None)
+                flagged = self._violations(judged, steps, infos, unseen)
+                report["violation"] = tensors.moved(flagged, self._device)
+            if self._observes:
+                self._observe(judged, after, rewards, done, unseen)
+        if np.count_nonzero(restarted := done if same_step else idle):
+            self.shield.reset(restarted)
         if self.penalty:
-            replaced = tensors.beside(status != 0, rewards)
+            replaced = tensors.moved(status != 0, tensors.device_of(rewards))
             lowered = rewards - self.penalty
             rewards = tensors.namespace(rewards).where(replaced, lowered, rewards)
-        judged = tensors.moved(judged, self._device)
-        for key in list(report):
-            report[f"_{key}"] = judged
-        infos = {**infos, "shield": report, "_shield": judged}
-        return observations, rewards, terminated, truncated, infos
+        return observations, rewards, terminated, truncated, self._reported(infos, report, judged)
+
+    def _reported(self, infos: Infos, report: dict[str, Any], judged: Array) -> Infos:
+        if isinstance(infos, Mapping):
+            judged = tensors.moved(judged, self._device)
+            present = {f"_{key}": judged for key in report}
+            return {**infos, "shield": report | present, "_shield": judged}
+        report = trees.moved(report, None)
+        columns = infos, judged.tolist(), report["status"].tolist(), trees.rows(report["action"])
+        listed = [
+            {**info, "shield": {"status": _STATUSES[status], "action": action}} if live else info
+            for info, live, status, action in zip(*columns, strict=True)
+        ]
+        for row in np.flatnonzero(judged).tolist() if "violation" in report else ():
+            listed[row]["shield"]["violation"] = report["violation"].item(row)
+        return listed
 
     def discard_next(self, rows: ArrayLike) -> None:
         """Say that the environment will discard these rows' next actions, so they go unjudged.
@@ -160,24 +200,28 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
         )
         return self._spread(live, rows, np.ones(live.shape[1:], bool))
 
-    def close(self, **kwargs: Any) -> None:
-        try:
-            self.env.close(**kwargs)
-        finally:
-            self.shield.close()
+    def _current(self) -> Any:
+        observations = super()._current()
+        if np.count_nonzero(self._in_doubt):
+            raise ResetNeeded(
+                f"reset rows {show(np.flatnonzero(self._in_doubt).tolist())} first: a step or a "
+                "reset was cut short, and the shield cannot tell what they did"
+            )
+        return observations
 
     def _own_masks(self) -> Array | None:
         return None if self._masks is None else self._masks.current(self._observation)
 
-    def _see(self, observations: Any, infos: dict[str, Any], fresh: Array | None) -> None:
+    def _see(self, observations: Any, infos: Infos, fresh: Array | None) -> None:
         self._observation = self.shield.observations.many_in_place(observations, self.num_envs)
         self._device = trees.device_of(observations)
         if self._masks is not None:
             self._masks.update(infos, fresh)
 
-    def _filter(self, before: Any, actions: Any, values: Any, metric: Any) -> tuple[Array, Array]:
+    def _filter(
+        self, before: Any, actions: Any, own: Array | None, values: Any, metric: Any
+    ) -> tuple[Array, Array]:
         """Return every row's action and status."""
-        own = self._own_masks()
         self._proposal = actions = self._per_row(actions, "the actions")
         if not np.count_nonzero(self._ended):
             self.decisions = decisions = self.shield.filter_batch(
@@ -210,24 +254,32 @@ class VectorShieldWrapper(Watching, gym.vector.VectorWrapper):
 
     def _spread(self, some: Array, rows: Array, filler: Array) -> Array:
         """Return an array over all sub-environments: `some` in these rows, `filler` in the rest."""
-        xp, extra = tensors.namespace(some), tensors.beside(filler[None], some)
+        xp, extra = tensors.namespace(some), tensors.moved(filler[None], tensors.device_of(some))
         index = np.full(self.num_envs, len(rows))
         index[rows] = np.arange(len(rows))
         whole: Array = trees.take(xp.concat([some, extra]), index)
         return whole
 
-    def _observe(self, judged: Array, after: Any, rewards: Any, done: Array) -> None:
-        """Deliver the judged rows' outcomes."""
+    def _observe(
+        self, judged: Array, after: Any, rewards: Any, done: Array, unseen: Array | None
+    ) -> None:
+        """Deliver the judged rows' outcomes. A last observation that was not given is NaN."""
+        if unseen is not None:
+            after = trees.map_leaves(lambda leaf: np.where(unseen, np.nan, leaf.T).T, after)
         outcomes = after, numbers(rewards, (self.num_envs,), "the rewards"), done
         if np.count_nonzero(judged) < self.num_envs:
             outcomes = trees.take(outcomes, judged.nonzero()[0])
         self.shield.observe(*outcomes)
 
-    def _violations(self, judged: Array, steps: tuple[Any, ...], infos: dict[str, Any]) -> Array:
+    def _violations(
+        self, judged: Array, steps: tuple[Any, ...], infos: Infos, unseen: Array | None
+    ) -> Array:
         flagged = np.zeros(self.num_envs, bool)
         for row in np.flatnonzero(judged).tolist():
-            info = row_info(infos, row)
             fields = *trees.row(steps[:3], row), *trees.figures(steps[3:], row)
-            step = Step._make((*fields, info.get("final_info", info)))
-            flagged[row] = self._recipe.judge(self.shield, step, row)
+            step = Step._make((*fields, step_info(infos, row)))
+            if unseen is not None and unseen[row]:
+                # Not NaN, which compares false and so would pass for no harm.
+                step = step._replace(next_observation=None)
+            flagged[row] = self._recipe.judge(self.shield, step, row)[0]
         return flagged

@@ -6,7 +6,9 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 from pettingzoo.classic.rps import rps
 from pettingzoo.test import parallel_api_test, parallel_seed_test
+from pettingzoo.utils import aec_to_parallel
 from pettingzoo.utils.wrappers import BaseParallelWrapper
+from pettingzoo.utils.wrappers.sticky_action import StickyActionV1
 
 import shieldkit as sk
 from shieldkit import audit
@@ -364,3 +366,35 @@ def test_each_taxi_sees_the_same_warehouse_with_itself_first(observation):
     fleet = env.site.fleet(state[None])[0]
     for number, view in enumerate(views.values()):
         assert (env.site.fleet(view[None])[0] == np.roll(fleet, -number, axis=0)).all()
+
+
+class Rotates(BaseParallelWrapper):
+    def step(self, actions):
+        return self.env.step({agent: (action + 1) % 4 for agent, action in actions.items()})
+
+
+@pytest.mark.parametrize("wrapper", [PerAgentShield, JointShield])
+def test_wrappers_beneath_are_refused_unless_named(wrapper):
+    sticky = aec_to_parallel(StickyActionV1(rps.env(), 0.5))
+    with pytest.raises(sk.UnsafeSetup, match="StickyActionV1 changes"):
+        wrapper(sticky, [])
+    assert play(wrapper(sticky, [], allow_wrappers=["StickyAction"]), lambda agent, seen: 0)
+    env = wrapper(Rotates(Shifts(c=spaces.Discrete(5))), [])
+    with pytest.raises(sk.UnsafeSetup, match="Rotates changes"):
+        play(env, lambda agent, time: 0)
+    assert env.executed == []
+    with pytest.raises(sk.InvalidInput, match="reset"):
+        env.step({"a": 0, "b": 0})
+    assert play(wrapper(env.env, [], allow_wrappers=["Rotates"]), lambda agent, time: 0)
+
+
+@pytest.mark.parametrize("outer", [PerAgentShield, JointShield])
+def test_a_shadow_shield_reports_what_the_inner_one_executed(outer):
+    env = outer(PerAgentShield(Shifts(), [hot_lever()]), [], shadow=True)
+    *_, infos = play(env, lambda agent, time: time)[0]
+    assert infos["a"]["shield"]["action"] == env.executed[0][2] != 0
+
+
+def test_a_joint_shield_finds_the_warehouse_beneath_it():
+    with pytest.raises(sk.ConfigError, match="another warehouse"):
+        JointShield(WarehouseParallelEnv(layout="aisle"), [Clearance(WarehouseParallelEnv())])

@@ -9,13 +9,21 @@ from sb3_contrib import MaskablePPO, RecurrentPPO
 from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_supported
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecCheckNan,
+    VecFrameStack,
+    VecMonitor,
+    VecNormalize,
+)
 
 import shieldkit as sk
 from shieldkit import audit
 from shieldkit_adapters.sb3 import ShieldCallback, ShieldVecEnv, guard
 from shieldkit_plugins import Clearance, Reachability
 from tests.adapters.tasks import Levers, Outcomes, Valve, hot_lever, pressure
+from tests.worlds import Counter, forbid
 
 FORKED = functools.partial(SubprocVecEnv, start_method="fork")
 ON_POLICY = {"n_steps": 32, "n_epochs": 4, "learning_rate": 0.02, "gamma": 0.0}
@@ -172,14 +180,10 @@ def test_a_table_is_read_from_the_sub_environments_and_checked_against_them(tmp_
 
 
 def test_setups_that_cannot_work_are_refused():
-    with pytest.raises(sk.UnsafeSetup, match=r"VecNormalize\(ShieldVecEnv"):
+    with pytest.raises(sk.UnsafeSetup, match="VecNormalize changes observations"):
         ShieldVecEnv(VecMonitor(VecNormalize(DummyVecEnv([Valve]))), [pressure()])
     with pytest.raises(sk.ConfigError, match="use sk.wrap"):
         ShieldVecEnv(Valve(), [pressure()])
-    shifted = Levers()
-    shifted.action_space = gym.spaces.Discrete(3, start=-1)
-    with pytest.raises(sk.ConfigError, match="numbers actions from 0"):
-        ShieldVecEnv(DummyVecEnv([lambda: shifted]), [hot_lever()])
     envs = ShieldVecEnv(DummyVecEnv([Valve]), [pressure()])
     assert not is_masking_supported(envs)
     with pytest.raises(sk.InvalidInput, match="around the shield"):
@@ -281,3 +285,66 @@ def test_a_guard_serves_more_joint_actions_than_can_be_ranked():
         observation, *_, info = env.step(controller(observation))
         assert not info["crashes"]
     assert shield.stats.interventions
+
+
+@pytest.mark.parametrize("vector", [DummyVecEnv, FORKED], ids=["one process", "processes"])
+def test_a_mask_method_holds_where_only_some_environments_have_one(vector):
+    envs = ShieldVecEnv(vector([Levers, lambda: Levers("method")]), [hot_lever()])
+    play(envs, lambda states: (states + 2) % 4)
+    assert envs.get_attr("jams") == [40, 0]
+    envs.close()
+
+
+@pytest.mark.parametrize("place", [None, "info"])
+def test_nested_shields_both_hold_and_report_what_ran(place):
+    inner = ShieldVecEnv(DummyVecEnv([lambda: Levers(place)] * 2), [hot_lever()])
+    envs = ShieldVecEnv(VecMonitor(inner), [sk.allow(lambda s, action: action != (s + 1) % 4)])
+    states = envs.reset()
+    for _ in range(20):
+        states, rewards, _, infos = envs.step(states)
+        ran = [actions[-1] for actions in envs.get_attr("executed")]
+        assert not rewards.any() and [info["shield"]["action"] for info in infos] == ran
+    with pytest.raises(sk.UnsafeSetup, match="already has a shield"):
+        ShieldVecEnv(ShieldVecEnv(DummyVecEnv([Valve]), [pressure()]), [])
+
+
+@pytest.mark.parametrize("vector", [DummyVecEnv, FORKED], ids=["one process", "processes"])
+def test_wrappers_of_sub_environments_are_inspected(vector):
+    inner = vector([Levers, lambda: gym.wrappers.StickyAction(Levers(), 0.5)])
+    with pytest.raises(sk.UnsafeSetup, match="StickyAction changes"):
+        ShieldVecEnv(inner, [hot_lever()])
+    envs = ShieldVecEnv(inner, [hot_lever()], allow_wrappers=["StickyAction"])
+    envs.seed(0)
+    play(envs, lambda states: states)
+    assert envs.get_attr("harm")[0] == 0 < harm(envs)
+    envs.close()
+
+
+def test_wrappers_of_the_vector_are_watched_and_a_broken_step_needs_a_reset():
+    class Shifts(VecCheckNan):
+        def step_async(self, actions):
+            self.venv.step_async((actions + 1) % 4)
+
+    harmless = VecFrameStack(VecCheckNan(DummyVecEnv([Valve])), 2)
+    play(ShieldVecEnv(harmless, [pressure()]), lambda states: np.ones((1, 1)), 3)
+    envs = ShieldVecEnv(Shifts(DummyVecEnv([Levers])), [hot_lever()])
+    with pytest.raises(sk.UnsafeSetup, match="Shifts changes"):
+        play(envs, lambda states: states)
+    assert envs.get_attr("executed") == [[]]
+    with pytest.raises(gym.error.ResetNeeded):
+        envs.step(np.zeros(1, int))
+
+
+@pytest.mark.parametrize("learner", [DQN, MaskablePPO], ids=lambda learner: learner.__name__)
+def test_actions_that_start_elsewhere_are_shifted(learner):
+    space = gym.spaces.Discrete(3, start=-1)
+    envs = ShieldVecEnv(DummyVecEnv([lambda: Counter(40, space)]), [forbid(0)])
+    options = {"n_steps": 32, "batch_size": 32} if learner is MaskablePPO else {"buffer_size": 32}
+    model = learner("MlpPolicy", envs, **options, **small())
+    model.learn(32, ShieldCallback(teach_executed=learner is DQN))
+    executed = envs.get_attr("episodes")[0][0]
+    assert set(executed) == {-1, 1}
+    if learner is DQN:
+        assert (model.replay_buffer.actions.ravel() - 1).tolist() == executed
+    controller = guard(model, sk.Shield(envs.observation_space, space, []))
+    assert controller(0) == model.predict(np.array(0), deterministic=True)[0] - 1

@@ -8,12 +8,12 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import batch_space
 
 import shieldkit as sk
 from shieldkit.spaces import action_set, trees
 from shieldkit.spaces.trees import Array
 from shieldkit.wrappers.own_mask import KEY
+from shieldkit.wrappers.views import VectorView
 from shieldkit_adapters.pettingzoo import agents
 from shieldkit_adapters.pettingzoo.agents import ByAgent, Parallel, Results
 from shieldkit_adapters.pettingzoo.wrapper import naming, reported
@@ -42,16 +42,13 @@ class Group:
         self._rows.pending = actions
         proposals = [actions.get(agent, self._filler) for agent in self.members]
         try:
-            batch = self.wrapper.step(proposals)[-1]["shield"]
+            infos = self.wrapper.step(proposals)[-1]
         except sk.ShieldError as error:
             if self._rows.pending:  # else it came from further in
                 self._name_the_agent(error, actions)
             raise
-        reports = {}
-        for row, agent in enumerate(self.members):
-            if agent in actions:
-                report = {key: trees.row(batch[key], row) for key in batch if key[0] != "_"}
-                reports[agent] = {**report, "status": sk.Status(report["status"])}
+        rows = zip(self.members, infos, strict=True)
+        reports = {agent: info["shield"] for agent, info in rows if agent in actions}
         return reported(self._rows.results, reports, self.wrapper.penalty)
 
     def _name_the_agent(self, error: sk.ShieldError, actions: ByAgent) -> None:
@@ -66,7 +63,7 @@ class Group:
                 error.args = (f"refused for {refused}; {error}",)
 
 
-class _AgentRows(gym.vector.VectorEnv[Any, Any, Any]):
+class _AgentRows(VectorView):
     """Agents as the rows of a next-step vector environment. An absent agent's row stays ended.
 
     Attributes:
@@ -76,14 +73,12 @@ class _AgentRows(gym.vector.VectorEnv[Any, Any, Any]):
         results: What `inner` last returned.
     """
 
+    action_masks = None  # a parallel environment's own would answer by agent, and not by row
+
     def __init__(self, env: Parallel, inner: Any, members: list[Any]) -> None:
-        self._env, self._inner, self._members = env, inner, members
-        self.num_envs = len(members)
-        self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
-        self.single_observation_space = env.observation_space(members[0])
-        self.single_action_space = env.action_space(members[0])
-        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
-        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        own = env.observation_space(members[0]), env.action_space(members[0])
+        super().__init__(inner, len(members), *own, AutoresetMode.NEXT_STEP)
+        self._parallel, self._members = env, members
         self._placeholder = agents.placeholder(self.single_observation_space)
         self.watched = False
         self.options: Any = None
@@ -91,21 +86,21 @@ class _AgentRows(gym.vector.VectorEnv[Any, Any, Any]):
         self.results: Any = None
 
     def absent(self) -> Array:
-        live = set(self._env.agents)
+        live = set(self._parallel.agents)
         return np.array([agent not in live for agent in self._members])
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        self.results = observations, infos = self._inner.reset(seed=seed, options=self.options)
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        self.results = observations, infos = self.env.reset(seed=seed, options=self.options)
         return self._as_rows(observations, infos, {})
 
-    def step(self, actions: Array) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: Array) -> Any:
         everyone, self.pending = self.pending, {}
         executed = {
             agent: trees.row(actions, row)
             for row, agent in enumerate(self._members)
             if agent in everyone
         }
-        self.results = self._inner.step(everyone | executed)
+        self.results = self.env.step(everyone | executed)
         observations, rewards, terminated, truncated, infos = self.results
         batch, batch_infos = self._as_rows(observations, infos, executed if self.watched else {})
         # An agent that is live will act, whatever its flags say, so its row must be judged.
@@ -116,16 +111,15 @@ class _AgentRows(gym.vector.VectorEnv[Any, Any, Any]):
 
     def _as_rows(
         self, observations: ByAgent, infos: ByAgent, acted: ByAgent
-    ) -> tuple[Any, dict[str, Any]]:
-        needed = {*self._env.agents, *acted}
+    ) -> tuple[Any, list[dict[str, Any]]]:
+        needed = {*self._parallel.agents, *acted}
         observed = agents.observed(observations, [a for a in self._members if a in needed])
         seen = [observed.get(agent, self._placeholder) for agent in self._members]
-        own = self._column(infos, {}, object)
-        masks = list(map(agents.own_mask, seen, own))
-        batch_infos = {"final_info": own}
-        if any(present := [mask is not None for mask in masks]):
-            batch_infos |= {KEY: np.fromiter(masks, object), f"_{KEY}": np.array(present)}
-        return _stacked(self.single_observation_space, seen), batch_infos
+        rows = [{"final_info": infos.get(agent, {})} for agent in self._members]
+        for observation, row in zip(seen, rows, strict=True):
+            if (mask := agents.own_mask(observation, row["final_info"])) is not None:
+                row[KEY] = mask
+        return _stacked(self.single_observation_space, seen), rows
 
     def _column(self, values: ByAgent, default: Any, dtype: type) -> Array:
         column: Array = np.fromiter((values.get(a, default) for a in self._members), dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 import gymnasium as gym
@@ -10,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 import shieldkit as sk
+from shieldkit.layers import wrapped_by
 from shieldkit.spaces import DiscreteActions
 from shieldkit.spaces.trees import Array
 from shieldkit.wrappers.own_mask import KEY
@@ -93,6 +95,7 @@ class _Team(gym.Env[Any, Any]):
     """All the agents as one. The reward is their sum, and `info["agents"]` holds their infos."""
 
     wrapper: sk.ShieldWrapper
+    action_masks = None  # a parallel environment's own would answer by agent
 
     def __init__(self, env: Parallel, known: list[Any], use_state: bool) -> None:
         self._env, self._known, self._use_state = env, known, use_state
@@ -105,8 +108,6 @@ class _Team(gym.Env[Any, Any]):
             parts = {"live": spaces.MultiBinary(len(known)), "observations": each}
             self.observation_space = spaces.Dict(parts)
             self._placeholders = agents.placeholder(each)
-        if hasattr(env.unwrapped, "site"):
-            self.site = env.unwrapped.site  # for `Clearance`
         self.results: Any = None
         self._harmless: Any = None  # a correction that is safe without its absent entries
 
@@ -181,6 +182,9 @@ class _Team(gym.Env[Any, Any]):
         )
         flags = np.array([agent in live for agent in self._known], np.int8)
         return {"live": flags, "observations": each}, info
+
+
+wrapped_by.register(_Team, attrgetter("_env"))
 
 
 def _counting_on(absent: set[Any]) -> sk.UnsafeSetup:

@@ -3,13 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
 
-from pettingzoo.utils.wrappers import BaseParallelWrapper
+from pettingzoo.utils.conversions import (
+    aec_to_parallel_wrapper,
+    parallel_to_aec_wrapper,
+    turn_based_aec_to_parallel_wrapper,
+)
+from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
 
 import shieldkit as sk
+from shieldkit.layers import layers, wrapped_by
 from shieldkit.pickling import CloudPickled
+from shieldkit.wrappers.step_watch import step_methods
 from shieldkit_adapters.pettingzoo.agents import ByAgent, Results
+
+for _kind in BaseParallelWrapper, BaseWrapper, parallel_to_aec_wrapper:
+    wrapped_by.register(_kind, attrgetter("env"))
+for _kind in aec_to_parallel_wrapper, turn_based_aec_to_parallel_wrapper:
+    wrapped_by.register(_kind, attrgetter("aec_env"))
+step_methods.register(BaseParallelWrapper, lambda layer: ("step",))
 
 
 class ParallelShield(CloudPickled, BaseParallelWrapper[Any, Any, Any]):
@@ -20,15 +34,13 @@ class ParallelShield(CloudPickled, BaseParallelWrapper[Any, Any, Any]):
     def _require_last_word(self, shields: Iterable[sk.Shield]) -> None:
         """Raise if another wrapper could replace what these shields have verified."""
         self._enforces = not all(shield.shadow for shield in shields)
-        inner: Any = self.env
-        while self._enforces and inner is not None:
+        for inner in layers(self.env) if self._enforces else ():
             if isinstance(inner, ParallelShield) and inner._enforces:
                 raise sk.UnsafeSetup(
                     f"the inner {type(inner).__name__} could replace an action after this "
                     f"{type(self).__name__} has verified it; give all the constraints to one of "
                     "them, or give one shadow=True"
                 )
-            inner = getattr(inner, "env", None)
 
 
 def naming(agents: list[Any], options: dict[str, Any]) -> dict[str, Any]:
@@ -41,7 +53,10 @@ def reported(results: Results, reports: ByAgent, penalty: float) -> Results:
     observations, rewards, terminated, truncated, infos = results
     rewards, infos = dict(rewards), dict(infos)
     for agent, report in reports.items():
-        infos[agent] = {**infos.get(agent, {}), "shield": report}
+        info = infos.get(agent, {})
+        if "shield" in info and info["shield"]["status"]:  # an inner shield has the last word
+            report = {**report, "action": info["shield"]["action"]}
+        infos[agent] = {**info, "shield": report}
         if penalty and report["status"]:
             rewards[agent] = rewards.get(agent, 0.0) - penalty
     return observations, rewards, terminated, truncated, infos

@@ -60,6 +60,8 @@ class ShieldCallback(BaseCallback):
     def _teach(self, reports: list[dict[str, Any]]) -> None:
         proposed, stored = self.locals["actions"], self.locals["buffer_actions"]
         executed = np.reshape([report["action"] for report in reports], proposed.shape)
+        if self._shared is not None:
+            executed = executed - self._shared.first_action
         replaced = np.array([report["status"] for report in reports], bool)
         if np.abs(executed - proposed)[~replaced].max(initial=0) > 1e-5 * np.abs(proposed).max():
             raise sk.ConfigError(

@@ -6,6 +6,7 @@ import inspect
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -22,7 +23,7 @@ from shieldkit.spaces import DiscreteActions, action_set, trees
 from shieldkit.spaces.discrete import MAX_JOINT_ACTIONS
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
-from shieldkit_adapters.sb3.vec_env import require_zero_start
+from shieldkit_adapters.sb3.vec_env import from_zero
 
 
 def guard(
@@ -44,7 +45,8 @@ def guard(
             "guard needs a Stable-Baselines3 model and a Shield; received "
             f"{show(model)} and {show(shield)}"
         )
-    if model.action_space != shield.action_space:
+    space, first_action = from_zero(shield.action_space)
+    if model.action_space not in (space, shield.action_space):
         raise sk.ConfigError(
             f"the model acts in {model.action_space}, and the shield judges {shield.action_space}; "
             "build the shield for the model's own actions"
@@ -54,9 +56,8 @@ def guard(
             f"normalize must be a VecNormalize; received {show(normalize)}. For a saved one, use "
             "VecNormalize.load(path, venv)"
         )
-    require_zero_start(model.action_space)
     normalize = model.get_vec_normalize_env() if normalize is None else normalize
-    return ModelGuard(shield, _Predictor(model, deterministic, normalize))
+    return ModelGuard(shield, _Predictor(model, first_action, deterministic, normalize))
 
 
 class ModelGuard(sk.Guard):
@@ -85,12 +86,17 @@ class _Predictor:
     """A model as a controller. It keeps a recurrent policy's memory until `reset`."""
 
     def __init__(
-        self, model: BaseAlgorithm, deterministic: bool, normalize: VecNormalize | None
+        self,
+        model: BaseAlgorithm,
+        first_action: Any,
+        deterministic: bool,
+        normalize: VecNormalize | None,
     ) -> None:
         self._model, self._deterministic, self._normalize = model, deterministic, normalize
+        self._first_action = first_action
         self._memory: Any = None
-        actions = action_set(model.action_space)
-        self.stand_in = actions.neutral()
+        actions = action_set(from_zero(model.action_space)[0])
+        self.stand_in = actions.neutral() + first_action
         takes_masks = "action_masks" in inspect.signature(model.predict).parameters
         self.masked = actions if takes_masks and isinstance(actions, DiscreteActions) else None
 
@@ -98,7 +104,7 @@ class _Predictor:
         action, self._memory = self._model.predict(
             self._seen(observation), self._memory, deterministic=self._deterministic, **options
         )
-        return action
+        return np.asarray(action + self._first_action)
 
     def values(self, observation: Any) -> Array | None:
         """Return the Q-values or logits of discrete actions, if the policy plainly has them."""

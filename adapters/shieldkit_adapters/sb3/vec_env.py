@@ -2,39 +2,51 @@
 
 from __future__ import annotations
 
-from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import batch_space
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 import shieldkit as sk
+from shieldkit.layers import have, sub_environments, worker_call, wrapped_by
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
-from shieldkit.wrappers.own_mask import KEY, METHOD
+from shieldkit.wrappers.own_mask import METHOD
+from shieldkit.wrappers.step_watch import step_methods
+from shieldkit.wrappers.views import VectorView
 
-_STATUSES = tuple(sk.Status)
+wrapped_by.register(VecEnvWrapper, attrgetter("venv"))
+worker_call.register(SubprocVecEnv, attrgetter("env_method"))
+step_methods.register(VecEnvWrapper, lambda layer: ("step_async", "step_wait"))
 
 
 class ShieldVecEnv(VecEnvWrapper):
     """Filters each step's actions as one batch. It takes the arguments of `sk.wrap`.
 
-    Each row's `info["shield"]` holds the `status` and the executed `action`.
+    Each row's `info["shield"]` holds the `status` and the executed `action`. Discrete actions are
+    numbered from 0 for the learner; constraints and reports use the environment's own numbers.
 
     Attributes:
         shield: The shield that serves all rows.
         penalty: What is subtracted from the reward of a replaced proposal.
+        first_action: The environment's number for the learner's action 0.
     """
 
     def __init__(self, venv: VecEnv, constraints: Any, **options: Any) -> None:
-        _require_suitable(venv)
-        super().__init__(venv)
-        self._presented = _AsVectorEnv(venv)
-        self._wrapper = sk.wrap(self._presented, constraints, **options)
+        if not isinstance(venv, VecEnv):
+            raise sk.ConfigError(
+                f"ShieldVecEnv needs a Stable-Baselines3 VecEnv; received {show(venv)}. For a "
+                "Gymnasium environment, use sk.wrap"
+            )
+        space, self.first_action = from_zero(venv.action_space)
+        super().__init__(venv, action_space=space)
+        self._wrapper = sk.wrap(_Rows(venv), constraints, **options)
+        if not self._wrapper.shield.shadow:
+            self.enforced_masks = self._wrapper.enforced_masks
         self._proposals: Any = None
         self._next_seeds: Any = None
         self.shield = self._wrapper.shield
@@ -56,22 +68,15 @@ class ShieldVecEnv(VecEnvWrapper):
         return observations
 
     def step_async(self, actions: Array) -> None:
-        self._proposals = np.array(actions)
+        self._proposals = np.add(actions, self.first_action)
 
     def step_wait(self) -> VecEnvStepReturn:
-        observations, rewards, terminated, truncated, batch = self._wrapper.step(self._proposals)
+        observations, rewards, terminated, truncated, infos = self._wrapper.step(self._proposals)
         self.reset_infos = self.venv.unwrapped.reset_infos
-        report = batch["shield"]
-        actions = report["action"].tolist() if report["action"].ndim == 1 else report["action"]
-        rows = zip(batch["final_info"], report["status"].tolist(), actions, strict=True)
-        infos = [
-            {**info, "shield": {"status": _STATUSES[status], "action": action}}
-            for info, status, action in rows
-        ]
-        if "violation" in report:
-            for info, flagged in zip(infos, report["violation"].tolist(), strict=True):
-                info["shield"]["violation"] = flagged
-        return observations, rewards, terminated | truncated, infos
+        dones = terminated | truncated
+        for row in dones.nonzero()[0].tolist():
+            infos[row] = {**infos[row]["final_info"], "shield": infos[row]["shield"]}
+        return observations, rewards, dones, infos
 
     def action_masks(self) -> Array:
         """Return which choices are safe in each row, [rows, choices], as MaskablePPO reads them."""
@@ -88,7 +93,11 @@ class ShieldVecEnv(VecEnvWrapper):
         """Call a method of the sub-environments. The shield itself answers `action_masks`."""
         if method_name == METHOD:
             masks = self.action_masks()
-            return [masks[row] for row in self._get_indices(indices)]
+            return list(
+                masks
+                if indices is None
+                else masks[[indices] if isinstance(indices, int) else list(indices)]
+            )
         if method_name in ("step", "reset"):
             raise sk.InvalidInput(
                 f"env_method({method_name!r}) would go around the shield; call {method_name}() on "
@@ -102,76 +111,46 @@ class ShieldVecEnv(VecEnvWrapper):
             self.venv.close()
 
 
-class _AsVectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
-    """A `VecEnv` as a Gymnasium vector environment with same-step autoreset.
-
-    `final_info` holds every row's own info, whether or not its episode has ended.
-    """
+class _Rows(VectorView):
+    """A `VecEnv` as a Gymnasium vector environment with same-step autoreset and a list of infos."""
 
     def __init__(self, venv: VecEnv) -> None:
-        self.venv = venv
-        self.num_envs = venv.num_envs
-        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
-        self.single_observation_space = venv.observation_space
-        self.single_action_space = venv.action_space
-        self.observation_space = batch_space(venv.observation_space, venv.num_envs)
-        self.action_space = batch_space(venv.action_space, venv.num_envs)
-        self.envs = getattr(venv.unwrapped, "envs", ())
-        self.spec = self.envs[0].spec if self.envs else None
+        spaces = venv.observation_space, venv.action_space
+        super().__init__(venv, venv.num_envs, *spaces, AutoresetMode.SAME_STEP)
+        self.spec = next((part.spec for part in sub_environments(venv)), None)
+        offered = [venv.has_attr(METHOD)] * venv.num_envs  # True only if all have it
+        if not offered[0] and isinstance(venv.unwrapped, DummyVecEnv | SubprocVecEnv):
+            offered = venv.unwrapped.env_method("has_wrapper_attr", METHOD)
+        self._masked_rows = np.flatnonzero(offered).tolist()
+        # Ask as MaskablePPO would, unless a shield would answer, which might be in shadow mode.
+        if self._masked_rows and not any(have(venv, "shield")):
+            self.action_masks = self._masks
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         """Reset. The `VecEnv` already has its seeds and options."""
-        return self.venv.reset(), self._masks(self.venv.unwrapped.reset_infos)
+        return self.env.reset(), self.env.unwrapped.reset_infos
 
-    def step(self, actions: Array) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        observations, rewards, dones, infos = self.venv.step(actions)
-        truncated, last = np.zeros(self.num_envs, bool), np.empty(self.num_envs, object)
-        current = list(infos)
+    def step(self, actions: Array) -> Any:
+        observations, rewards, dones, infos = self.env.step(actions)
+        truncated, infos = np.zeros(self.num_envs, bool), list(infos)
         for row in dones.nonzero()[0].tolist():
-            truncated[row] = infos[row].get("TimeLimit.truncated", False)
-            last[row] = infos[row].get("terminal_observation")
-            current[row] = self.venv.unwrapped.reset_infos[row]
-        batch = {"final_obs": last, "final_info": self._column(infos), **self._masks(current)}
-        return observations, rewards, np.logical_xor(dones, truncated), truncated, batch
+            last = infos[row]
+            truncated[row] = last.get("TimeLimit.truncated", False)
+            infos[row] = {**self.env.unwrapped.reset_infos[row], "final_info": last}
+            if "terminal_observation" in last:
+                infos[row]["final_obs"] = last["terminal_observation"]
+        return observations, rewards, np.logical_xor(dones, truncated), truncated, infos
 
-    def call(self, name: str, *args: Any) -> list[Any]:
-        """Answer what shields and constraints ask of a Gymnasium vector environment's parts."""
-        if name == "has_wrapper_attr":
-            return [self.venv.has_attr(*args)] * self.num_envs
-        return self.venv.env_method(name) if name == METHOD else self.get_attr(name)
-
-    def get_attr(self, name: str) -> list[Any]:
-        return self.venv.get_attr(name)
-
-    def _masks(self, infos: list[dict[str, Any]]) -> dict[str, Any]:
-        if KEY not in chain.from_iterable(infos):
-            return {}
-        present = [KEY in info for info in infos]
-        return {KEY: self._column([info.get(KEY) for info in infos]), f"_{KEY}": np.array(present)}
-
-    def _column(self, values: Any) -> Array:
-        return np.fromiter(values, object, self.num_envs)
+    def _masks(self) -> list[Any]:
+        rows = self._masked_rows
+        masks = dict(zip(rows, self.env.env_method(METHOD, indices=rows), strict=True))
+        return [masks.get(row) for row in range(self.num_envs)]
 
 
-def require_zero_start(space: gym.Space[Any]) -> None:
-    if np.any(getattr(space, "start", 0)):
-        raise sk.ConfigError(
-            f"Stable-Baselines3 numbers actions from 0, and the space is {space}; shift it with a "
-            "gymnasium.wrappers.TransformAction"
-        )
-
-
-def _require_suitable(venv: Any) -> None:
-    if not isinstance(venv, VecEnv):
-        raise sk.ConfigError(
-            f"ShieldVecEnv needs a Stable-Baselines3 VecEnv; received {show(venv)}. For a "
-            "Gymnasium environment, use sk.wrap"
-        )
-    require_zero_start(venv.action_space)
-    while isinstance(venv, VecEnvWrapper):
-        if isinstance(venv, VecNormalize):
-            raise sk.UnsafeSetup(
-                "the constraints would judge normalised values; put the shield inside: "
-                "VecNormalize(ShieldVecEnv(venv, ...))"
-            )
-        venv = venv.venv
+def from_zero(space: gym.Space[Any]) -> tuple[gym.Space[Any], Any]:
+    """Return the space as Stable-Baselines3 numbers it, and what to add to such an action."""
+    if isinstance(space, gym.spaces.Discrete) and space.start:
+        return gym.spaces.Discrete(space.n), int(space.start)
+    if isinstance(space, gym.spaces.MultiDiscrete) and space.start.any():
+        return gym.spaces.MultiDiscrete(space.nvec), space.start
+    return space, 0

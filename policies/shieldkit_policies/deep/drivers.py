@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 from shieldkit import ConfigError
 from shieldkit.spaces import observation_set, trees
 from shieldkit.spaces.trees import Array
-from shieldkit.wrappers.autoreset import autoreset_mode, before_reset
+from shieldkit.wrappers.vector_results import autoreset_mode, before_reset
 from shieldkit_policies.episodes import violation_in
 from shieldkit_policies.shield_lookup import find_shield, shields_inside
 

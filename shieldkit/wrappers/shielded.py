@@ -1,0 +1,120 @@
+"""What the single and the vector wrapper share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium as gym
+from numpy.typing import ArrayLike
+
+from shieldkit.errors import InvalidInput, ShieldError, ShieldWarning, UnsafeSetup
+from shieldkit.layers import have
+from shieldkit.pickling import CloudPickled
+from shieldkit.spaces import DiscreteActions, trees
+from shieldkit.spaces.trees import Array
+from shieldkit.wrappers.beneath import Beneath
+from shieldkit.wrappers.own_mask import ENFORCED
+from shieldkit.wrappers.recipe import Recipe, Step
+
+#: A decision that ends in one of these has committed nothing. Anything else may have cut it short.
+CLEAN_REFUSALS = ShieldError, ShieldWarning
+
+
+class ResetNeeded(InvalidInput, gym.error.ResetNeeded):
+    """The shield does not know where the environment stands."""
+
+
+class Shielded(CloudPickled):
+    """The shield, the observation that the next action will be judged by, and any advice."""
+
+    env: Any
+    action_masks: Callable[[], Array]
+
+    def _attach(self, env: Any, recipe: Recipe) -> None:
+        self._recipe, self._beneath = recipe, Beneath(env, recipe.allow_wrappers)
+        self.shield = shield = recipe.build(env, self._beneath.action_space)
+        self._watches = [] if shield.shadow else self._beneath.watches
+        self._masked = recipe.env_mask and isinstance(shield.actions, DiscreteActions)
+        self._observes = shield.observes
+        self._observation: Any = None
+        self._proposal: Any = None
+        self._advice: tuple[ArrayLike | None, ArrayLike | None] | None = None
+
+        # An inner shield replaces nothing that its mask allows, if the mask is exact.
+        nested, direct = any(have(env, ENFORCED)), not self._beneath.translates_for_shield
+        exact = direct and self._masked and isinstance(shield.action_space, gym.spaces.Discrete)
+        if nested and not exact and not shield.shadow:
+            raise _overruled("could replace an action that this one has verified")
+        self._nested = nested and direct
+
+    @property
+    def current_observation(self) -> Any:
+        """A copy of what the shield sees now, which outer wrappers have not changed."""
+        return trees.copy(self._current())
+
+    @property
+    def penalty(self) -> float:
+        """What is subtracted from the reward of a replaced proposal; 0 in shadow mode."""
+        return 0.0 if self.shield.shadow else self._recipe.penalty
+
+    @property
+    def violation(self) -> Callable[[Step], Any] | None:
+        """The function that judges whether a step did harm, from `wrap` or from the config."""
+        return self._recipe.violation
+
+    @property
+    def allow_wrappers(self) -> list[str]:
+        """The wrappers beneath that the constraints allow for, from `wrap` or from the config."""
+        return list(self._recipe.allow_wrappers)
+
+    @property
+    def enforced_masks(self) -> Callable[[], Array]:
+        """`action_masks`, for an outer shield to find. It is absent in shadow mode."""
+        if self.shield.shadow:
+            raise AttributeError("a shield in shadow mode enforces nothing")
+        return self.action_masks
+
+    def advise(self, *, values: ArrayLike | None = None, metric: ArrayLike | None = None) -> None:
+        """Give the next `step` its `values` or `metric`, past outer wrappers that drop keywords."""
+        self._advice = trees.copy((values, metric))
+
+    def render(self) -> Any:
+        """Render. An environment with `mark_proposal(action)` is first told what was proposed."""
+        mark = getattr(self.env.unwrapped, "mark_proposal", None)
+        if mark is not None and self._proposal is not None:
+            mark(self._proposal)
+        return self.env.render()
+
+    def close(self, **options: Any) -> None:
+        try:
+            self.env.close(**options)
+        finally:
+            self.shield.close()
+
+    def _current(self) -> Any:
+        if self._observation is None:
+            raise ResetNeeded(
+                "call reset() first: no episode has begun, or a step was cut short and the shield "
+                "cannot tell what the environment did"
+            )
+        return self._observation
+
+    def _advised(self, values: Any, metric: Any) -> tuple[Any, Any]:
+        """Use up the advice. What `step` was given itself wins."""
+        (kept_values, kept_metric), self._advice = self._advice or (None, None), None
+        return kept_values if values is None else values, kept_metric if metric is None else metric
+
+    def _executed_beneath(self, released: Any, info: Mapping[str, Any]) -> Any:
+        """Return the action that an inner shield reports. It may differ only in shadow mode."""
+        executed = info.get("shield", {}).get("action", released)
+        if not self.shield.shadow and executed != released:
+            raise _overruled(f"replaced this one's action {released} with {executed}")
+        return executed
+
+
+def _overruled(how: str) -> UnsafeSetup:
+    return UnsafeSetup(
+        f"the environment already has a shield, which {how}; give all the constraints to one "
+        "shield, or give one shadow=True"
+    )

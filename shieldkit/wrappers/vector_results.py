@@ -1,0 +1,78 @@
+"""Reading a vector environment's results, whichever way it resets and lays out its infos."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+
+from shieldkit.errors import ConfigError
+from shieldkit.spaces import Observations, tensors, trees
+from shieldkit.spaces.trees import Array
+
+#: One dict of columns, as in Gymnasium, or a dict for each row.
+Infos = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+
+def before_reset(validator: Observations, observations: Any, final_obs: Any, done: Array) -> Any:
+    """Under same-step autoreset, return a copy of the batch with the last observations put back."""
+    reached = trees.copy(observations)
+    listed = isinstance(final_obs, np.ndarray | list)
+    for row in np.flatnonzero(done).tolist():
+        last = validator.one(final_obs[row] if listed else trees.row(final_obs, row))
+        parts = trees.leaves(validator.lift(last))
+        for leaf, part in zip(trees.leaves(reached), parts, strict=True):
+            leaf[row] = part[0]
+    return reached
+
+
+def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
+    """Return when the environment resets a sub-environment whose episode has ended."""
+    # Instances may share one metadata dict, so the attribute is the better guide.
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    if mode is None:
+        raise ConfigError(
+            "the vector environment does not say when it resets, so the shield cannot tell which "
+            "actions it executes; set its metadata['autoreset_mode']"
+        )
+    return AutoresetMode(mode)
+
+
+def resets_again(env: VectorEnv[Any, Any, Any]) -> bool:
+    """Return whether `reset` leaves an autoreset pending, so that the next action is discarded.
+
+    The workers of Gymnasium 1.2 to 1.4 clear that flag only if they use shared memory.
+    """
+    return isinstance(env.unwrapped, AsyncVectorEnv) and not env.unwrapped.shared_memory
+
+
+def column(infos: Infos, key: str) -> tuple[Any, Any]:
+    """Return a key's value in each row, or None if no row has one, and the rows that have it."""
+    if isinstance(infos, Mapping):
+        given = infos.get(f"_{key}")
+        rows = slice(None) if given is None else np.flatnonzero(tensors.moved(given, None))
+        return infos.get(key), rows
+    listed = [row for row, info in enumerate(infos) if key in info]
+    return np.fromiter((info.get(key) for info in infos), object) if listed else None, listed
+
+
+def step_info(infos: Infos, row: int) -> Mapping[str, Any]:
+    """Return the info of one row's step, which a same-step reset files apart."""
+    info = _row_info(infos, row) if isinstance(infos, Mapping) else infos[row]
+    final: Mapping[str, Any] | None = info.get("final_info")
+    return info if final is None else final
+
+
+def _row_info(infos: Mapping[str, Any], row: int) -> dict[str, Any]:
+    info = {}
+    for key, value in infos.items():
+        is_mask = key.startswith("_") and key[1:] in infos
+        if is_mask or (f"_{key}" in infos and not infos[f"_{key}"][row]):
+            continue
+        if isinstance(value, Mapping):
+            info[key] = _row_info(value, row)
+        else:
+            info[key] = value[row] if tensors.is_tensor(value) or np.ndim(value) else value
+    return info
