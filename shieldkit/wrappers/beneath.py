@@ -113,6 +113,7 @@ def _stacks(env: Any) -> list[list[_Layer]]:
 
 
 def _subclasses(kind: type) -> Iterator[type]:
+    child: type
     for child in kind.__subclasses__():
         yield child
         yield from _subclasses(child)

@@ -33,7 +33,7 @@ def mask_method(env: Any, name: str) -> _Method:
         method = getattr(layer, name, False)
         in_shadow = getattr(getattr(layer, "shield", None), "shadow", False)
         if method is None or (callable(method) and not in_shadow):
-            return method  # type: ignore[no-any-return]
+            return method
     return None
 
 

@@ -19,10 +19,10 @@ from shieldkit.pickling import CloudPickled
 from shieldkit.wrappers.step_watch import step_methods
 from shieldkit_adapters.pettingzoo.agents import ByAgent, Results
 
-for _kind in BaseParallelWrapper, BaseWrapper, parallel_to_aec_wrapper:
-    wrapped_by.register(_kind, attrgetter("env"))
-for _kind in aec_to_parallel_wrapper, turn_based_aec_to_parallel_wrapper:
-    wrapped_by.register(_kind, attrgetter("aec_env"))
+wrapped_by.register(BaseParallelWrapper | BaseWrapper | parallel_to_aec_wrapper, attrgetter("env"))
+wrapped_by.register(
+    aec_to_parallel_wrapper | turn_based_aec_to_parallel_wrapper, attrgetter("aec_env")
+)
 step_methods.register(BaseParallelWrapper, lambda layer: ("step",))
 
 
