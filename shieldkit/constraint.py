@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shieldkit.errors import suggest
 from shieldkit.spaces import Actions, Observations, tensors, trees
 from shieldkit.spaces.numbers import returned_numbers, stacked
 from shieldkit.spaces.trees import Array
@@ -58,7 +57,7 @@ class Linearization(NamedTuple):
 
 @dataclass(slots=True)
 class Outcome:
-    """What followed a batch of decisions. `reward` is NaN where it is not known, as under a guard."""
+    """What followed a batch of decisions. `reward` is NaN where unknown, as under a guard."""
 
     observation: Any
     action: Any
@@ -67,11 +66,6 @@ class Outcome:
     done: Any
     reports: list[tuple[int, str, bool]] = field(default_factory=list)
 
-    def rows(self) -> list[tuple[Any, Any, Any, float, bool]]:
-        """Return the five fields of each row, as single values."""
-        fields = self.observation, self.action, self.next_observation, self.reward, self.done
-        return list(zip(*map(trees.plain_rows, fields), strict=True))
-
     def report(self, message: str, row: int = 0, *, covered: bool = False) -> None:
         """Say that this row contradicts the constraint's model. The shield counts and logs it.
 
@@ -79,33 +73,6 @@ class Outcome:
         it says that it has allowed for the error, and so it goes on.
         """
         self.reports.append((range(len(self.done))[row], str(message), bool(covered)))
-
-
-class SingleOutcome(Outcome):
-    """An outcome of one row, whose arrays are only made if they are read."""
-
-    __slots__ = ("_before", "_followed", "_spaces")
-
-    def __init__(self, spaces: Context, observation: Any, followed: tuple[Any, ...]) -> None:
-        self._spaces, self._before, self._followed, self.reports = spaces, observation, followed, []
-
-    def rows(self) -> list[tuple[Any, Any, Any, float, bool]]:
-        row = self._before, *self._followed
-        return [row if type(row[0]) is type(row[1]) is int else trees.copy(row)]
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in Outcome.__slots__:
-            raise AttributeError(f"an Outcome has no {name!r}; {suggest(name, Outcome.__slots__)}")
-        ((before, action, after, reward, done),) = self.rows()
-        self.observation, self.next_observation = map(
-            self._spaces.observations.lift, (before, after)
-        )
-        self.action, self.reward, self.done = (
-            np.array([action]),
-            np.array([reward]),
-            np.array([done]),
-        )
-        return getattr(self, name)
 
 
 @dataclass(slots=True)
@@ -142,6 +109,8 @@ class Constraint(ABC):
         name: Identifies the constraint in decisions and logs. Unique within a shield.
         static: Promises that the cost depends on its arguments alone, so it may be precomputed.
         graded: False if the cost only tells safe from unsafe, with no margin and no slope.
+        learns: False promises that `observe` only checks: an outcome that it has let pass, with no
+            report and no state, it always would. On `Discrete` spaces that one is not sent again.
         looks_ahead: True if it judges a whole future, and so counts on the actions that it allows
             later being available. Two such guarantees do not compose.
         on_device: True if `cost`, `cost_all`, `linearize`, `halfspaces` and `safe_action` take
@@ -152,6 +121,7 @@ class Constraint(ABC):
     name: str
     static: bool = False
     graded: bool = True
+    learns: bool = True
     looks_ahead: bool = False
     on_device: bool = False
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +50,7 @@ class Decision:
 
     would_execute: Any = None
     error: ShieldError | None = None
+    _unverified = False
     _details: dict[str, str] | Callable[[], dict[str, str]] | None = None
 
     def __init__(self, action: Any, status: Status, proposal: Any, costs: dict[str, float]) -> None:
@@ -57,8 +58,14 @@ class Decision:
         self.status = status
         self.proposal = proposal
         self.costs = costs
-        self.scores: dict[str, float] = {}
-        self.multipliers: dict[str, Any] = {}
+
+    @cached_property
+    def scores(self) -> dict[str, float]:
+        return {}
+
+    @cached_property
+    def multipliers(self) -> dict[str, Any]:
+        return {}
 
     @property
     def reasons(self) -> tuple[Reason, ...]:
@@ -113,6 +120,7 @@ class Decisions:
     would_execute: Array | None = None
 
     def __post_init__(self) -> None:
+        self._unverified = False  # whether any row fell back or was refused
         self._errors: dict[int, ShieldError] = {}
         self._unjudged: dict[int, dict[str, float]] = {}  # the costs of such rows
         # Words cost time, so these two give them for a row and its costs only when it is read.

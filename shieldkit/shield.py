@@ -117,7 +117,7 @@ class Shield(CloudPickled):
     @property
     def observes(self) -> bool:
         """Whether any constraint learns from outcomes. If none does, `observe` can be skipped."""
-        return self._gate.observes
+        return bool(self._gate.monitors.observers)
 
     def filter(
         self,
@@ -251,8 +251,7 @@ class Shield(CloudPickled):
 
         After `filter(row=...)` for several environments, `row` says whose outcome this is.
         """
-        if self._gate.observes:
-            self._gate.observe(row, next_observation, reward, done)
+        self._gate.observe(row, next_observation, reward, done)
 
     def reset(self, rows: ArrayLike | None = None, *, seed: int | None = None) -> None:
         """Begin new episodes: in all environments, or those given by index or by a bool mask.

@@ -25,7 +25,6 @@ from shieldkit.errors import ComponentError, NoSafeAction, ShieldError
 from shieldkit.kernel.blueprint import BoundConstraint
 from shieldkit.kernel.forms import Form
 from shieldkit.kernel.inputs import Batch
-from shieldkit.kernel.monitors import after_commit
 from shieldkit.shield import Shield
 from shieldkit.spaces import BoxActions, DiscreteActions, trees
 from shieldkit.spaces.differences import differentiate
@@ -261,19 +260,19 @@ def _first_costs(form: Form, sample: _Sample) -> Array:
 
 def _drive_state(sample: _Sample) -> None:
     """Commit sampled actions, from none in the first row to many in the last."""
-    blueprint, batch, size = sample.shield._gate.blueprint, sample.batch, len(sample.rows)
-    ((name, initial),) = batch.states.items()
+    monitors, batch, size = sample.shield._gate.monitors, sample.batch, len(sample.rows)
+    ((name, initial),) = trees.copy(dict(batch.states)).items()
     # Doubling, so that both the early states and the end of a long budget are among the samples.
     steps = np.geomspace(1, _MOST_STEPS + 1, size).astype(int) - 1
     for step in range(_MOST_STEPS):
         rows = np.flatnonzero(steps > step)
-        states, failures = after_commit(
-            blueprint, batch.part(rows), sample.actions[(rows + step + 1) % size]
+        states, failures = monitors.after_commit(
+            batch.part(rows), sample.actions[(rows + step + 1) % size]
         )
         for error in failures.values():
             raise error
-        batch.states = {name: batch.states[name].copy()}
-        batch.states[name][rows] = states[name]
+        if states:
+            batch.states[name][rows] = states[name]
     if np.array_equal(initial, batch.states[name], equal_nan=True):
         raise CheckFailed(
             f"the state of constraint {name!r} is unchanged after {_MOST_STEPS} steps; `commit` "

@@ -31,13 +31,14 @@ class Corrector:
         self.ranks = bool(scorers)
         self._label = f"projector {self.name!r}"
 
-    def offer_one(self, blueprint: Blueprint, case: Case) -> tuple[Any, dict[str, Any]]:
+    def offer_one(self, blueprint: Blueprint, case: Case) -> tuple[Any, dict[str, Any] | None]:
         try:
             offered, multipliers = self.projector.project_one(SingleProblem(blueprint, case))
             if offered is not None:
                 offered = blueprint.spaces.actions.parse_one(offered, "its action")
-                offered = offered if trees.is_finite(offered) else None
-            return offered, dict(multipliers) if multipliers else {}
+                if type(offered) is not int and not trees.is_finite(offered):
+                    offered = None
+            return offered, dict(multipliers) if multipliers else None
         except Exception as error:
             raise blame(self._label, error)  # noqa: B904 (`blame` sets the cause)
 

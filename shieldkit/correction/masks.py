@@ -42,7 +42,7 @@ def safe_mask(gate: Gate, inputs: Case | Batch) -> Array:
 
 def safe_indices(blueprint: Blueprint, case: Case, hinted: bool) -> Sequence[int]:
     """Return the indices of the actions that the environment and every constraint allow."""
-    assert isinstance(space := blueprint.spaces.actions, DiscreteActions)
+    space: Any = blueprint.spaces.actions
     indices: Any = range(space.count)
     if case.mask is not None:
         indices = np.flatnonzero(space.joint(case.mask[None], np.logical_and)).tolist()

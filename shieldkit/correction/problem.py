@@ -217,7 +217,7 @@ class SingleProblem:
 
     def safe_indices(self) -> Sequence[int]:
         """Return the indices of the discrete actions that satisfy every constraint, as `safe` does."""
-        return masks.safe_indices(self._blueprint, self._case, hinted=True)
+        return masks.safe_indices(self._blueprint, self._case, True)
 
     def halfspaces(self) -> list[tuple[Array, Array]]:
         """Return G [1, m, n] and h [1, m] of each constraint that is exactly linear."""

@@ -38,6 +38,7 @@ class BoundConstraint:
     initial: Array | None
     commit: Method
     observe: Method
+    learns: bool
     # The hints, which only guide a search.
     graded: bool
     linear: bool
@@ -56,7 +57,7 @@ class Corrector(Protocol):
     name: str
     ranks: bool  #: whether there are scorers
 
-    def offer_one(self, blueprint: Blueprint, case: Case) -> tuple[Any, dict[str, Any]]:
+    def offer_one(self, blueprint: Blueprint, case: Case) -> tuple[Any, dict[str, Any] | None]:
         """Return an action, or None, and its multipliers."""
 
     def offer(
@@ -93,6 +94,7 @@ def read_constraint(constraint: Constraint, spaces: Context) -> BoundConstraint:
         initial,
         commit=None if initial is None else offered(constraint, "commit"),
         observe=offered(constraint, "observe"),
+        learns=constraint.learns,
         graded=constraint.graded,
         linear=is_linear(constraint),
         cost_all=None if tabled else offered(constraint, "cost_all", describing="cost"),

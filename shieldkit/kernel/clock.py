@@ -62,12 +62,6 @@ class Clock:
             self._seed(np.arange(self.size, size), self._latest_seed + 1)
             self.size = size
 
-    def advance(self, rows: int | Array) -> None:
-        if type(rows) is int:
-            self.tick[rows] += 1
-        else:
-            np.add.at(self.ticks, rows, np.uint64(1))
-
     def reset(self, rows: Array | None, seed: int | None) -> None:
         """Begin a new episode in those of these environments that have taken a step."""
         if rows is None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from math import isnan
 
 import numpy as np
 
@@ -41,15 +40,18 @@ def decide_one(blueprint: Blueprint, case: Case, doubts: Doubts) -> Decision:
     except ShieldError as raised:
         error = raised
     if error is not None:
-        decision = _fall_back_one(blueprint, case, costs or faults.costs_of(blueprint, error), error)
+        decision = _fall_back_one(
+            blueprint, case, costs or faults.costs_of(blueprint, error), error
+        )
     decision._details = partial(explain, blueprint, case, costs)
     return decision
 
 
 def _correct_one(blueprint: Blueprint, case: Case, costs: dict[str, float]) -> Decision:
     """Return a verified replacement, or raise."""
-    if any(map(isnan, costs.values())):
-        raise faults.nan_cost(case, costs)
+    for cost in costs.values():
+        if cost != cost:
+            raise faults.nan_cost(case, costs)
     offered, multipliers = blueprint.corrector.offer_one(blueprint, case)
     if offered is None:
         raise faults.none_found(blueprint, case, costs)
@@ -57,15 +59,18 @@ def _correct_one(blueprint: Blueprint, case: Case, costs: dict[str, float]) -> D
     if status is _REFUSED:
         raise faults.rejected_offer(blueprint, case, offered, verified)
     decision = Decision(action, status, case.proposal, costs)
-    decision.multipliers = multipliers
+    if multipliers:
+        decision.multipliers = multipliers
     if blueprint.corrector.ranks:
         decision.scores = blueprint.corrector.scores(case, None, action, verified)
     return decision
 
 
-def _fall_back_one(blueprint: Blueprint, case: Case, costs: dict[str, float], error: ShieldError) -> Decision:
+def _fall_back_one(
+    blueprint: Blueprint, case: Case, costs: dict[str, float], error: ShieldError
+) -> Decision:
     decision = Decision(None, _REFUSED, case.proposal, costs)
-    decision.error = error
+    decision.error, decision._unverified = error, True
     if blueprint.fallback is not None:
         try:
             decision.action = trees.row(blueprint.fallback(blueprint, case.as_batch()), 0)
@@ -88,7 +93,9 @@ def decide_batch(blueprint: Blueprint, batch: Batch, doubts: Doubts) -> Decision
     for row, error in errors.items():
         decisions._refuse(row, error, faults.costs_of(blueprint, error))
 
-    if blueprint.fallback is not None and len(refused := decisions._refused()):
+    refused = decisions._refused()
+    decisions._unverified = len(refused) > 0
+    if blueprint.fallback is not None and len(refused):
         attempt = partial(_fall_back, blueprint, batch, decisions)
         for row, second in failing_rows(attempt, refused, size).items():
             decisions._refuse(row, faults.fallback_failed(decisions[row].error, second))

@@ -119,7 +119,7 @@ class TableForm(Form):
     def __init__(self, constraint: Constraint, spaces: Context) -> None:
         super().__init__(constraint, spaces, None)
         space: Any = spaces.observations.space
-        self._first = int(space.start)
+        self._first, self._low = int(space.start), self._actions.low.item(0)
         index = np.arange(space.n)
         every = Batch(spaces, index + self._first, index)
         self._table = Form(constraint, spaces, None).worst_all(every, index)
@@ -132,7 +132,7 @@ class TableForm(Form):
 
     def worst_one(self, case: Case, action: Any) -> float:
         costs = self._rows.get(case.observation) or self.worst_each(case)
-        return costs[self._actions.index_one(action)]
+        return costs[action - self._low if type(action) is int else self._actions.index_one(action)]
 
     def worst_all(self, batch: Batch, index: Array) -> Array:
         costs: Array = self._table.take(batch.observed(index) - self._first, axis=0)

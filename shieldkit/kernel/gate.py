@@ -12,15 +12,16 @@ import numpy as np
 from shieldkit.decision import Decision, Decisions, Status
 from shieldkit.errors import AuditError, ComponentError, ShieldError, ShieldWarning
 from shieldkit.kernel.blueprint import Blueprint
-from shieldkit.kernel.decide import Doubts, decide_batch, decide_one
+from shieldkit.kernel.decide import decide_batch, decide_one
 from shieldkit.kernel.inputs import Batch, Case
-from shieldkit.kernel.monitors import Report, States, after_commit, after_outcome
+from shieldkit.kernel.monitors import Monitors, Report
 from shieldkit.kernel.standing import Standing
 from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
 from shieldkit.stats import Stats
 
 _PASSED, _CORRECTED, _FALLBACK, _REFUSED = Status
+_NOTHING: dict[Any, Any] = {}
 _INTERRUPTED = "the last call was interrupted, so the state may not match the plant; call reset()"
 
 
@@ -44,65 +45,75 @@ class Gate:
         self.standing = Standing(blueprint, seed)
         self.stats = Stats(constraint.name for constraint in blueprint.constraints)
         self.log: Log | None = None
-        self._commits = any(constraint.commit for constraint in blueprint.constraints)
-        self.observes = any(constraint.observe for constraint in blueprint.constraints)
+        self.monitors = Monitors(blueprint)
         self._log_failure: AuditError | None = None
-        self._quiet = set() if all(c.explained is not None for c in blueprint.constraints) else None
         self._warned: set[str] = set()
         self.lock = threading.RLock()
 
     def release(self, inputs: Case | Batch, commit: bool) -> Any:
         """Return the `Decision` of a case or the `Decisions` of a batch, or raise a refusal."""
-        standing = self.standing
+        blueprint, standing = self.blueprint, self.standing
+        decide: Any = decide_one if type(inputs) is Case else decide_batch
         with self.lock:
             width = standing.locate(inputs)
-            doubts = standing.doubts_about(inputs.row) if standing.doubts else {}
-            decided, refused = self._decide(inputs, doubts)
-            states: States = {}
-            while commit and self._commits and not refused:
-                states, failures = after_commit(self.blueprint, inputs, decided.action)
+            doubts = standing.doubts_about(inputs.row) if standing.doubts else _NOTHING
+            states = _NOTHING
+            while True:
+                decided = decide(blueprint, inputs, doubts)
+                if blueprint.shadow:
+                    decided.would_execute, decided.action = (
+                        decided.action,
+                        trees.copy(inputs.proposal),
+                    )
+                if decided._unverified:
+                    self._refuse_or_warn(inputs, decided, commit)
+                if not commit:
+                    return decided
+                if not self.monitors.committers:
+                    break
+                states, failures = self.monitors.after_commit(inputs, decided.action)
                 if failures.keys() <= doubts.keys():
                     break
-                doubts = failures | doubts  # a row whose state cannot follow is not verified
-                decided, refused = self._decide(inputs, doubts)
-            if refused:
-                raise self._refuse(inputs, decided, commit)
-            if commit:
-                try:
-                    self._commit(inputs, decided, states, doubts)
-                except BaseException as error:
-                    self._doubt_if_interrupted(inputs, error)
-                    raise
-                standing.width = width or standing.width
+                doubts = failures | doubts  # a row whose state cannot follow is decided again
+
+            # The commit. The log comes first, so that an action that it lacks is not released.
+            try:
+                if self.log is not None:
+                    self._log(inputs, decided, _PASSED if self.log.every_step else _CORRECTED)
+                self.stats.add(decided)
+                standing.advance(inputs, decided.action, width)
+                if states or doubts:
+                    standing.update(inputs.row, states, doubts)
+            except BaseException as error:
+                self._doubt_if_interrupted(inputs, error)
+                raise
         return decided
 
     def observe(self, row: int | None, after: Any, reward: Any, done: Any) -> None:
         """Tell the monitors what followed an awaited decision, and act on what they report."""
-        standing = self.standing
+        every_step = self.log is not None and self.log.every_step
         with self.lock:
-            if (awaited := standing.take_outcome(row, after, reward, done)) is None:
-                return
-            inputs, followed = awaited
-            if self._quiet is not None and type(inputs) is Case and (inputs.observation, followed) in self._quiet:
+            inputs, outcome = self.standing.take_outcome(row, after, reward, done)
+            harmless = self.monitors.harmless and type(inputs) is Case and not every_step
+            if inputs is None or (harmless and outcome in self.monitors.harmless):
                 return
             try:
-                before = standing.states_of(inputs.row)
-                states, failures, reports = after_outcome(self.blueprint, inputs, before, followed)
-                if states or failures or reports:
-                    wrong = {r.position: r.error() for r in reversed(reports) if not r.covered}
-                    standing.update(inputs.row, states, wrong | failures)
+                # New inputs, as the decision's own keep the states that it was made in.
+                inputs = type(inputs)(inputs.spaces, inputs.observation, outcome[1], inputs.row)
+                self.standing.locate(inputs)
+                states, failures, reports = self.monitors.after_outcome(inputs, outcome)
+                wrong = {r.position: r.error() for r in reversed(reports) if not r.covered}
+                self.standing.update(inputs.row, states, wrong | failures)
             except BaseException as error:
                 self._doubt_if_interrupted(inputs, error)
                 raise
-            if self._quiet is not None and type(inputs) is Case and not (failures or reports):
-                self._quiet.add((inputs.observation, followed))
             self.stats.model_errors += len(reports)
-            if self.log is not None and (self.log.every_step or reports):
-                self.write(self.log.outcomes, inputs.row, followed[1:], reports)
+            if self.log is not None and (every_step or reports):
+                self.write(self.log.outcomes, inputs.row, outcome[2:], reports)
             for failure in failures.values():
                 self.tolerate(failure)
             for report in reports:
-                self._warn_once(f"model {report.constraint.name}", report.warning())
+                self._warn_once(f"model {report.constraint.name}", str(report.error()))
 
     def reset(self, rows: Array | None, seed: int | None) -> None:
         with self.lock:
@@ -138,59 +149,34 @@ class Gate:
             self._log_failure = self._log_failure or error
             self._warn_once("audit", str(error))
 
-    def _decide(self, inputs: Case | Batch, doubts: Doubts) -> tuple[Any, bool]:
-        """Return what is to be executed, and whether the call must be refused instead."""
-        decided: Decision | Decisions
-        if type(inputs) is Case:
-            decided = decide_one(self.blueprint, inputs, doubts)
-            if decided.error is None and not self.blueprint.shadow:
-                return decided, False
-            errors, refused = decided.error and [decided.error], decided.status is _REFUSED
-        else:
-            decided = decide_batch(self.blueprint, inputs, doubts)
-            errors, refused = list(decided._errors.values()), len(decided._refused()) > 0
-        if self.blueprint.shadow:
-            decided.would_execute, decided.action = decided.action, trees.copy(decided.proposal)
-            refused = False
-        for error in errors if errors and not refused else ():
-            self._warn_of(error)
-        return decided, refused
-
-    def _commit(
-        self, inputs: Case | Batch, decided: Any, states: States, doubts: Doubts
-    ) -> None:
-        """Log the decision, and only then count it and adopt the states that follow it."""
-        if (log := self.log) is not None:
-            least = _PASSED if log.every_step else _CORRECTED
-            if rows := _rows_with_status(inputs, decided, least):
-                self.write(log.decisions, rows, of=decided)
-        self.stats.add(decided)
-        self.standing.clock.advance(inputs.row)
-        if states or doubts:
-            self.standing.update(inputs.row, states, doubts)
-        if self.observes:
-            self.standing.await_outcome(inputs, decided.action)
-
-    def _refuse(self, inputs: Case | Batch, decided: Any, commit: bool) -> ShieldError:
-        """Return the error to raise. No row is executed, so only the refusals get a record."""
-        rows = _rows_with_status(inputs, decided, _REFUSED)
+    def _refuse_or_warn(self, inputs: Case | Batch, decided: Any, commit: bool) -> None:
+        """Raise if a row is refused. No row is then executed, so only the refusals are recorded."""
+        refused = [] if self.blueprint.shadow else _rows_with_status(inputs, decided, _REFUSED)
+        if not refused:
+            for error in [decided.error] if type(inputs) is Case else decided._errors.values():
+                self._warn_of(error)
+            return
         if commit:
-            if self.log is not None:
-                self.write(self.log.decisions, rows, of=decided)
-            for _, decision in rows:
+            self._log(inputs, decided, _REFUSED)
+            for _, decision in refused:
                 self.stats.add(decision)
-        first, where = rows[0][1].error, ""
+        first, where = refused[0][1].error, ""
         assert first is not None
         if isinstance(decided, Decisions):
-            others = f" and {len(rows) - 1} more" if len(rows) > 1 else ""
+            others = f" and {len(refused) - 1} more" if len(refused) > 1 else ""
             where = f"row {decided._refused()[0]}{others}: "
-        error = first.reworded(f"{where}{first}")
-        error.decision = decided
-        return error
+        refusal = first.reworded(f"{where}{first}")
+        refusal.decision = decided
+        raise refusal
+
+    def _log(self, inputs: Case | Batch, decided: Any, least: Status) -> None:
+        if self.log is not None and (rows := _rows_with_status(inputs, decided, least)):
+            self.write(self.log.decisions, rows, of=decided)
 
     def _doubt_if_interrupted(self, inputs: Case | Batch, error: BaseException) -> None:
         """An error that is not ours, such as `KeyboardInterrupt`, may have cut an update short."""
-        if (self._commits or self.observes) and not isinstance(error, ShieldError | ShieldWarning):
+        followed = self.monitors.committers or self.monitors.observers
+        if followed and not isinstance(error, ShieldError | ShieldWarning):
             doubts = dict.fromkeys(range(inputs.size), ShieldError(_INTERRUPTED))
             self.standing.update(inputs.row, {}, doubts)
 

@@ -31,6 +31,8 @@ class Inputs:
         halfspaces: G and h of the linear constraints by name, so that each is asked only once.
     """
 
+    __slots__ = ("clock", "halfspaces", "observation", "proposal", "row", "spaces", "states")
+    __slots__ += _OPTIONAL
     clock: Clock
 
     def __init__(self, spaces: Context, observation: Any, proposal: Any, row: Any = None) -> None:
@@ -52,6 +54,7 @@ class Inputs:
 class Case(Inputs):
     """The inputs of one decision, with no batch axis to pay for."""
 
+    __slots__ = ()
     size = 1
 
     def as_batch(self) -> Batch:
@@ -63,10 +66,10 @@ class Case(Inputs):
                 setattr(batch, name, np.asarray(value)[None])
         return batch
 
-    def parse_outcome(self, action: Any, after: Any, reward: Any, done: Any) -> tuple[Any, ...]:
+    def outcome(self, action: Any, after: Any, reward: Any, done: Any) -> tuple[Any, ...]:
         after = self.spaces.observations.one(after)
         try:
-            return action, after, float(reward), bool(done)
+            return self.observation, action, after, float(reward), bool(done)
         except (TypeError, ValueError):
             raise InvalidInput(
                 f"observe needs a number and a bool; received {show(reward)} and {show(done)}"
@@ -91,8 +94,9 @@ class Batch(Inputs):
     def as_batch(self) -> Batch:
         return self
 
-    def parse_outcome(self, action: Any, after: Any, reward: Any, done: Any) -> tuple[Any, ...]:
+    def outcome(self, action: Any, after: Any, reward: Any, done: Any) -> tuple[Any, ...]:
         return (
+            self.observation,
             action,
             self.spaces.observations.many(after, len(self)),
             numbers(reward, (len(self),), "the rewards").astype(np.float64),
@@ -101,7 +105,7 @@ class Batch(Inputs):
 
     def observed(self, index: Index, on_device: bool = False) -> Any:
         """Return a copy of some observations: in NumPy, or with `on_device` where they came."""
-        if on_device:
+        if on_device or type(self.observation) is np.ndarray:
             return trees.pick(self.observation, index)
         if self._host_observation is None:
             self._host_observation = trees.moved(self.observation, None)

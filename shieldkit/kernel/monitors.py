@@ -1,13 +1,14 @@
-"""Working out the states that follow an executed action, or an outcome. Nothing is stored here."""
+"""Working out the states that follow an executed action or an outcome. No state is stored here."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
-from shieldkit.constraint import Outcome, SingleOutcome
+from shieldkit.constraint import Outcome
 from shieldkit.errors import ComponentError, ShieldError, WrongModel
 from shieldkit.kernel.blueprint import Blueprint, BoundConstraint
 from shieldkit.kernel.inputs import Batch, Case, Index
@@ -19,93 +20,120 @@ from shieldkit.spaces.trees import Array
 States = dict[str, Array]
 Failures = dict[int, ShieldError]
 
+_REMEMBERED = 2**16  # harmless outcomes
+
 
 class Report(NamedTuple):
     """A constraint says that the outcome of the row at `position` contradicts its model."""
 
-    position: int
     constraint: BoundConstraint
+    position: int
     message: str
     covered: bool
 
-    def warning(self) -> str:
-        cure = "has covered the error" if self.covered else "verifies nothing there until a reset"
-        return f"{self.constraint.form.label} has a wrong model, and {cure}: {self.message}"
-
     def error(self) -> WrongModel:
-        error = WrongModel(self.warning())
-        error.component = self.constraint.form.label
+        label = self.constraint.form.label
+        cure = "has covered the error" if self.covered else "verifies nothing there until a reset"
+        error = WrongModel(f"{label} has a wrong model, and {cure}: {self.message}")
+        error.component = label
         return error
 
 
-def after_commit(
-    blueprint: Blueprint, inputs: Case | Batch, action: Any
-) -> tuple[States, Failures]:
-    """Return the states once this action is executed, and by position the rows that failed."""
-    batch, actions = inputs.as_batch(), np.array([action]) if isinstance(inputs, Case) else action
-    states = {name: state.copy() for name, state in batch.states.items()}
+class Monitors:
+    """The constraints that follow an episode.
 
-    def attempt(index: Index) -> None:
-        part = batch.part(index)
-        executed = actions if index is None else actions[index]
-        if not trees.is_finite(executed):  # only in shadow mode
-            raise ComponentError("state cannot follow an executed action that is not finite")
-        for constraint in blueprint.constraints:
-            if constraint.commit is not None:
-                given = part.observed(None), executed.astype(batch.spaces.actions.argument_dtype)
-                _follow(constraint, batch.states, states, index, constraint.commit, *given)
+    Attributes:
+        harmless: The outcomes that every observer has let pass. They are kept only if none of the
+            observers learns and both spaces are `Discrete`, as a table keeps costs.
+    """
 
-    return states, failing_rows(attempt, None, len(batch))
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.committers = [(c, c.commit) for c in blueprint.constraints if c.commit]
+        self.observers = [(c, c.observe) for c in blueprint.constraints if c.observe]
+        self.harmless: set[tuple[Any, ...]] = set()
+        self._spaces = spaces = blueprint.spaces
+        self._remembers = not any(constraint.learns for constraint, _ in self.observers) and all(
+            isinstance(side.space, Discrete) for side in (spaces.observations, spaces.actions)
+        )
 
+    def after_commit(self, inputs: Case | Batch, action: Any) -> tuple[States, Failures]:
+        """Return the states once this action is executed, and by position the rows that failed."""
+        batch, states = inputs.as_batch(), {}
+        actions = np.array([action]) if type(inputs) is Case else action
 
-def after_outcome(
-    blueprint: Blueprint, inputs: Case | Batch, before: States, followed: tuple[Any, ...]
-) -> tuple[States, Failures, list[Report]]:
-    """As `after_commit`, for an action, a next observation, a reward and `done`; and any reports."""
-    states, reports = trees.copy(before) if before else before, []
+        def attempt(index: Index) -> None:
+            part, executed = batch.part(index), actions if index is None else actions[index]
+            if not trees.is_finite(executed):  # only in shadow mode
+                raise ComponentError("state cannot follow an executed action that is not finite")
+            for constraint, commit in self.committers:
+                given = part.observed(None), executed.astype(self._spaces.actions.argument_dtype)
+                _follow(constraint, batch, index, states, commit, given)
 
-    def attempt(index: Index) -> None:
-        heard = []
-        for constraint in blueprint.constraints:
-            if constraint.observe is not None:
-                outcome = _outcome(inputs, index, followed)
-                _follow(constraint, before, states, index, constraint.observe, outcome)
-                for at, message, covered in outcome.reports:
-                    position = at if index is None else index.item(at)
-                    heard.append(Report(position, constraint, message, covered))
-        reports.extend(heard)
+        return states, failing_rows(attempt, None, len(actions))
 
-    return states, failing_rows(attempt, None, inputs.size), reports
+    def after_outcome(
+        self, inputs: Case | Batch, outcome: tuple[Any, ...]
+    ) -> tuple[States, Failures, list[Report]]:
+        """As `after_commit`, for the five fields of an `Outcome`; and the reports on it."""
+        batch, states, reports, news = inputs.as_batch(), {}, [], None
+        observations = self._spaces.observations
+        _, action, after, reward, done = outcome
+        if type(inputs) is Case:
+            after = observations.lift(after)
+            action, reward, done = np.array([action]), np.array([reward]), np.array([done])
+        if self._remembers:
+            fields = batch.observed(None), action, after, reward, done
+            keys = list(zip(*[field.tolist() for field in fields], strict=True))
+            news = np.array([at for at, key in enumerate(keys) if key not in self.harmless], int)
 
+        def attempt(index: Index) -> None:
+            positions, heard, changed = (
+                range(len(done)) if index is None else index.tolist(),
+                [],
+                False,
+            )
+            for constraint, observe in self.observers:
+                did, reached, paid, ended = trees.pick((action, after, reward, done), index)
+                if index is not None:  # integers that were held as floats beside NaN
+                    reached = observations.many(reached, len(index))
+                given = Outcome(batch.part(index).observed(None), did, reached, paid, ended)
+                changed |= _follow(constraint, batch, index, states, observe, (given,))
+                heard += [Report(constraint, positions[at], *rest) for at, *rest in given.reports]
+            reports.extend(heard)
+            if self._remembers and not (heard or changed) and len(self.harmless) < _REMEMBERED:
+                self.harmless.update(keys[at] for at in positions)
 
-def _outcome(inputs: Case | Batch, index: Index, followed: tuple[Any, ...]) -> Outcome:
-    """Return an outcome of private copies."""
-    if isinstance(inputs, Case):
-        return SingleOutcome(inputs.spaces, inputs.observation, followed)
-    action, after, reward, done = trees.pick(followed, index)
-    after = inputs.spaces.observations.many(after, len(done))  # integers again, if NaN is gone
-    return Outcome(inputs.part(index).observed(None), action, after, reward, done)
+        failures = failing_rows(attempt, news, len(done)) if news is None or len(news) else {}
+        return states, failures, reports
 
 
 def _follow(
     constraint: BoundConstraint,
-    before: Mapping[str, Array],
-    states: States,
+    batch: Batch,
     index: Index,
+    states: States,
     method: Callable[..., Any],
-    *arguments: Any,
-) -> None:
-    """Call `commit` or `observe` on the rows `index`, and write their next state into `states`."""
-    if (state := before.get(constraint.name)) is None:
-        constraint.form.call(None, method, *arguments)
-        return
+    arguments: tuple[Any, ...],
+) -> bool:
+    """Call `commit` or `observe` on some rows, and write their next state into `states`.
 
-    def store() -> None:
-        result = method(*arguments)
+    Returns:
+        Whether the method gave a state, or changed the one that it was lent.
+    """
+    name, before = constraint.name, batch.state(constraint.name, index)
+
+    def store() -> bool:
+        state = method(*arguments)
+        if before is None:
+            return False
         # A method that returns nothing may have edited or assigned `self.state`.
-        result = constraint.source.state if result is None else result
-        if np.asarray(result).dtype.kind not in "fiub" or has_masked(result):
-            raise TypeError(f"its state must be numbers, and not {show(result)}")
-        states[constraint.name][slice(None) if index is None else index] = result
+        if state is None and np.array_equal(state := constraint.source.state, before):
+            return False
+        if np.asarray(state).dtype.kind not in "fiub" or has_masked(state):
+            raise TypeError(f"its state must be numbers, and not {show(state)}")
+        if name not in states:
+            states[name] = batch.states[name].copy()
+        states[name][... if index is None else index] = state
+        return True
 
-    constraint.form.call(state if index is None else state[index], store)
+    return constraint.form.call(before, store)

@@ -14,7 +14,6 @@ from shieldkit.kernel.inputs import Batch, Case, Index
 from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
 
-
 #: A committed decision whose outcome has not come: its inputs, its action, and for a batch the
 #: positions of the rows that have not been reset since.
 Awaited = tuple[Case | Batch, Any, Index]
@@ -34,6 +33,7 @@ class Standing:
         self.doubts: dict[int, ShieldError] = {}
         self.awaited: dict[int | None, Awaited] = {}
         self.width: int | None = None
+        self._observed = any(constraint.observe for constraint in blueprint.constraints)
         self._initial = {c.name: c.initial for c in blueprint.constraints if c.initial is not None}
         self._states = {name: initial[None].copy() for name, initial in self._initial.items()}
 
@@ -41,19 +41,20 @@ class Standing:
         """Give the inputs their rows, states and clock. Return their size if rows were not named."""
         width = None
         if inputs.row is None:
-            width, inputs.row = (1, 0) if type(inputs) is Case else (inputs.size, np.arange(inputs.size))
+            width, inputs.row = (
+                (1, 0) if type(inputs) is Case else (inputs.size, np.arange(inputs.size))
+            )
             if width != self.width:
                 self._admit(width)
         else:
             self.grow(1 + (inputs.row if type(inputs) is Case else int(inputs.row.max(initial=0))))
         inputs.clock = self.clock
         if self._states:
-            inputs.states = self.states_of(inputs.row)
+            index = [inputs.row] if type(inputs) is Case else inputs.row
+            inputs.states = {
+                name: every.take(index, axis=0) for name, every in self._states.items()
+            }
         return width
-
-    def states_of(self, rows: int | Array) -> dict[str, Array]:
-        index = [rows] if isinstance(rows, int) else rows
-        return {name: states.take(index, axis=0) for name, states in self._states.items()}
 
     def doubts_about(self, rows: int | Array) -> dict[int, ShieldError]:
         """Return the doubts about these environments, by their position."""
@@ -67,26 +68,35 @@ class Standing:
         for at, error in doubts.items():
             self.doubts.setdefault(np.ravel(rows).item(at), error)
         for name, state in states.items():
-            self._states[name][rows] = state[0] if isinstance(rows, int) else state
+            self._states[name][rows] = state[0] if type(rows) is int else state
 
-    def await_outcome(self, inputs: Case | Batch, action: Any) -> None:
-        key = inputs.row if type(inputs) is Case else None
-        if key is None or None in self.awaited:
-            self.awaited.clear()
-        self.awaited[key] = inputs, action if type(action) is int else trees.copy(action), None
+    def advance(self, inputs: Case | Batch, action: Any, width: int | None) -> None:
+        """Count an executed action on the clock, and await its outcome if anyone observes."""
+        if type(inputs) is Case:
+            self.clock.tick[key := inputs.row] += 1
+        else:
+            self.clock.ticks[inputs.row if width is None else slice(width)] += np.uint64(1)
+            key = None
+        if self._observed:
+            if key is None or None in self.awaited:
+                self.awaited.clear()
+            self.awaited[key] = inputs, action if type(action) is int else trees.copy(action), None
+        self.width = width or self.width
 
-    def take_outcome(self, row: int | None, *followed: Any) -> tuple[Case | Batch, Any] | None:
-        """Stop awaiting a decision. Return its inputs, and its action with what followed it."""
-        if row is None:
-            if len(self.awaited) > 1:
-                rows = list(self.awaited)
-                raise InvalidInput(f"environments {rows} await an outcome; pick one with row=")
-            row = next(iter(self.awaited), None)
-        if row not in self.awaited:
-            return None
-        inputs, action, live = self.awaited[row]
-        outcome = inputs.parse_outcome(action, *followed)
-        del self.awaited[row]
+    def take_outcome(self, row: int | None, after: Any, reward: Any, done: Any) -> tuple[Any, Any]:
+        """Stop awaiting a decision. Return its inputs and the fields of its `Outcome`, or Nones."""
+        awaited = self.awaited
+        if row is None and awaited:
+            if len(awaited) > 1:
+                raise InvalidInput(
+                    f"environments {list(awaited)} await an outcome; pick one with row="
+                )
+            (row,) = awaited
+        if row not in awaited:
+            return None, None
+        inputs, action, live = awaited[row]
+        outcome = inputs.outcome(action, after, reward, done)
+        del awaited[row]
         if live is None:
             return inputs, outcome
         return inputs.as_batch().part(live), trees.take(outcome, live)

@@ -50,6 +50,8 @@ def has_masked(value: Any) -> bool:
 
 def returned_numbers(result: Any, lead: tuple[int, ...], label: str, columns: bool = True) -> Array:
     """Return what a component gave as float64 with shape `lead`, or `(*lead, k)` if `columns`."""
+    if type(result) is ndarray and result.shape == lead and result.dtype.char == "d":
+        return result.copy()
     array = tensors.as_array(result)
     if (kind := tensors.kind(array)) not in "fiu" or has_masked(result):
         hint = "; for True or False, use sk.allow" if kind == "b" else ""

@@ -125,7 +125,9 @@ def figures(batch: Any, index: int) -> Any:
 
 def plain_rows(batch: Any) -> list[Any]:
     """As `rows`, but a lone float is a Python float."""
-    listed: list[Any] = batch.tolist() if type(batch) is ndarray and batch.ndim == 1 else rows(batch)
+    listed: list[Any] = (
+        batch.tolist() if type(batch) is ndarray and batch.ndim == 1 else rows(batch)
+    )
     return listed
 
 

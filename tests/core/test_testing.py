@@ -62,7 +62,11 @@ TICKS = itertools.count()
         ({"cost": lambda s, o, a: -1.0 - a}, CLIFF, "allows all 256 samples"),
         ({"cost_all": lambda s, o: np.zeros((len(o), 4))}, CLIFF, "cost_all disagrees"),
         ({"safe_action": lambda s, o: np.full(len(o), 3)}, CLIFF, "never safe"),
-        ({"explain": lambda s, o, a: 1 / 0}, CLIFF, "raised ZeroDivisionError.* explain is given one"),
+        (
+            {"explain": lambda s, o, a: 1 / 0},
+            CLIFF,
+            "raised ZeroDivisionError.* explain is given one",
+        ),
         ({"cost": lambda s, o, a: o[0] + a[:, 0]}, PLANE, r"given batches, .* shape \(256, 2\)"),
         ({"cost": lambda s, o, a: o - 24}, CLIFF, "does not depend on the action"),
         ({"lock": threading.Lock()}, CLIFF, "does not pickle"),

@@ -31,7 +31,6 @@ from shieldkit.decision import Decision
 from shieldkit.errors import ComponentError, ConfigError, InvalidInput, ShieldWarning
 from shieldkit.kernel.decide import decide_one
 from shieldkit.kernel.inputs import Case
-from shieldkit.kernel.monitors import after_commit
 from shieldkit.wrappers import wrap
 
 _NOT_WHOLE = "the observation was not logged whole"
@@ -231,7 +230,7 @@ class _Replayer:
         case = Case(gate.blueprint.spaces, step.observation, step.proposed, row)
         gate.standing.locate(case)
         if decision.would_execute is not None and (
-            failures := after_commit(gate.blueprint, case, decision.would_execute)[1]
+            failures := gate.monitors.after_commit(case, decision.would_execute)[1]
         ):
             decision = decide_one(gate.blueprint, case, failures)
             decision.would_execute = decision.action

@@ -65,11 +65,13 @@ class Recorder:
             more = {"dtype": dtype} if (dtype := self._observations.dtype(after)) else {}
             told: Any = [(rows, *followed)]
             if not isinstance(rows, int):
-                told = zip(rows.tolist(), trees.rows(after), reward.tolist(), done.tolist(), strict=True)
+                told = zip(
+                    rows.tolist(), trees.rows(after), reward.tolist(), done.tolist(), strict=True
+                )
             for row, *values in told:
                 fields = dict(zip(("next_observation", "reward", "done"), values, strict=True))
                 records.append(self._event("outcome", row, fields | more))
-        for position, constraint, message, covered in reports:
+        for constraint, position, message, covered in reports:
             fields = {"constraint": constraint.name, "message": message, "covered": covered}
             records.append(self._event("model_error", np.ravel(rows).item(position), fields))
         self._run.write(records)

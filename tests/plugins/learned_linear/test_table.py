@@ -6,7 +6,7 @@ import shieldkit as sk
 from shieldkit.rollout import random_policy, rollout
 from shieldkit.testing import check_constraint
 from shieldkit_plugins import LearnedLinear
-from tests.core.test_tensors import assert_alike, device, on, transfers  # noqa: F401
+from tests.core.test_tensors import assert_alike, device, on  # noqa: F401
 
 HOLES = np.array([5, 7, 11, 12])
 RIGHT, DOWN = 2, 1

@@ -153,6 +153,10 @@ def test_what_counts_as_a_wrong_model(batch, action, outcome, complaint):
             step()
     else:
         step()
+    if complaint:
+        with pytest.raises(sk.WrongModel, match=complaint):
+            step()
+        shield.reset()
     step()
     assert shield.stats.model_errors == (2 if complaint else 0)
 

@@ -39,26 +39,44 @@ SPENT: Account = (1.0, 0.0, 0.0)
 _NOTICED = 1e-3
 
 
-@njit(["void(f8[:, :], i8[:], f8[:, :], f8[:])"], boundscheck=True)
-def _fill_held(accounts: Array, states: Array, of_state: Array, held: Array) -> None:
+@njit(inline="always")
+def _held(account: Array, of_state: Array) -> float:
+    (floor, share, extra), (least, need, cap) = account, of_state
+    held: float = min(floor * least + share * need + extra, cap)
+    return held
+
+
+@njit(["f8[::1](f8[:, :], i8[:], f8[:, ::1])"], boundscheck=True)
+def _all_held(accounts: Array, states: Array, of_state: Array) -> Array:
+    held = np.empty(len(states))
     for row, state in enumerate(states):
-        floor, share, extra = accounts[row]
-        least, need, cap = of_state[state]
-        held[row] = min(floor * least + share * need + extra, cap)
+        held[row] = _held(accounts[row], of_state[state])
+    return held
 
 
-@njit(["void(f8[:], i8[:], f8[:, :], f8[:, :])"], boundscheck=True)
-def _fill_split(held: Array, pairs: Array, of_pair: Array, accounts: Array) -> None:
-    for row, pair in enumerate(pairs):
-        risk, need, survival = of_pair[pair]
-        spare = max(held[row] - risk, 0.0)
-        accounts[row, 0] = 1.0
+@njit(["f8[::1](f8[:, :], i8[:], i8[:], f8[:, ::1], f8[:, :, ::1])"], boundscheck=True)
+def _shortfalls(
+    accounts: Array, states: Array, actions: Array, of_state: Array, of_pair: Array
+) -> Array:
+    short = np.empty(len(states))
+    for row, state in enumerate(states):
+        short[row] = of_pair[state, actions[row], 0] - _held(accounts[row], of_state[state])
+    return short
+
+
+@njit(["f8[:, ::1](f8[::1], i8[:], i8[:], f8[:, :, ::1])"], boundscheck=True)
+def _split(shortfalls: Array, states: Array, actions: Array, of_pair: Array) -> Array:
+    accounts = np.ones((len(states), 3))
+    for row, state in enumerate(states):
+        _, need, survival = of_pair[state, actions[row]]
+        spare = max(-shortfalls[row], 0.0)
         accounts[row, 1] = min(spare, need) / need if need > 0 else 0.0
         accounts[row, 2] = min(max(spare - need, 0.0), survival) / survival if survival > 0 else 0.0
+    return accounts
 
 
 class Budget:
-    """The arithmetic of accounts. States and pairs are indices, and accounts are [B, 3]."""
+    """The arithmetic of accounts. States and actions are indices in int64, and accounts are [B, 3]."""
 
     def __init__(self, game: Game, max_risk: float, plan: Array | None) -> None:
         equations = risk_equations(game)
@@ -73,7 +91,8 @@ class Budget:
             table.expected(onward),
         )
         self._of_state = np.stack([self.least.of_state, need, np.ones(len(need))], axis=1)
-        self._of_pair = np.stack([self._risk, need_after, survival], axis=1)
+        of_pair = np.where(game.known, self._risk, np.inf), need_after, survival
+        self._of_pair = np.stack(of_pair, axis=1).reshape(table.state_count, -1, 3)
 
     def beginning_at(self, starts: Array | None) -> Budget:
         """Return this budget for episodes that begin in these states."""
@@ -86,15 +105,15 @@ class Budget:
         return budget
 
     def held(self, accounts: Array, states: Array) -> Array:
-        held = np.empty(len(states))
-        _fill_held(accounts, states.astype(np.int64, copy=False), self._of_state, held)
-        return held
+        return _all_held(accounts, states, self._of_state)
 
-    def split(self, held: Array, pairs: Array) -> Array:
-        """Return the accounts after these pairs. One that overspends leaves nothing spare."""
-        accounts = np.empty((len(pairs), 3))
-        _fill_split(held, pairs.astype(np.int64, copy=False), self._of_pair, accounts)
-        return accounts
+    def shortfalls(self, accounts: Array, states: Array, actions: Array) -> Array:
+        """Return by how much each action's risk exceeds what its account holds."""
+        return _shortfalls(accounts, states, actions, self._of_state, self._of_pair)
+
+    def split(self, shortfalls: Array, states: Array, actions: Array) -> Array:
+        """Return the accounts after these actions. One that overspends leaves nothing spare."""
+        return _split(shortfalls, states, actions, self._of_pair)
 
     def ever_allowed(self, game: Game, starts: Array) -> Array:
         """Return the pairs that some run from these states can afford."""
@@ -109,8 +128,10 @@ class Budget:
             which, transitions = table.transitions_of(pairs)
             which, transitions = which[onward[transitions]], transitions[onward[transitions]]
             reached = table.successor[transitions]
-            accounts = self.split(most[pairs // width], pairs)[which]
-            held = self.held(accounts, reached)
+            accounts = self.split(
+                self._risk[pairs] - most[pairs // width], *np.divmod(pairs, width)
+            )[which]
+            held = self.held(accounts, reached.astype(np.int64))
             gain = held > most[reached] * (1 + _NOTICED)
             np.maximum.at(most, reached[gain], held[gain])
             richer = np.unique(reached[gain])

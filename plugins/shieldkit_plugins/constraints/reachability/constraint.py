@@ -32,8 +32,6 @@ from shieldkit_plugins.constraints.reachability.starts import (
 from shieldkit_plugins.constraints.reachability.table import TransitionTable
 from shieldkit_plugins.constraints.reachability.values import risk_equations
 
-_REMEMBERED = 2**16  # outcomes that are kept as needing no second look
-
 
 class Reachability(Constraint, ReadOnly):
     """Keeps clear of unsafe transitions, and of every state from which they cannot be avoided.
@@ -60,6 +58,7 @@ class Reachability(Constraint, ReadOnly):
     """
 
     looks_ahead = True
+    learns = False
 
     def __init__(
         self,
@@ -122,36 +121,42 @@ class Reachability(Constraint, ReadOnly):
         return None if self._budget is None else self._budget.opening
 
     def cost(self, observations: Any, actions: Array) -> Array:
-        costs: Array = self._costs.take(self.table.pair(observations, actions))
-        return costs if self._budget is None else costs - self._held(observations)
+        if self._budget is None:
+            return self._costs.take(self.table.pair(observations, actions))
+        return self._budget.shortfalls(self.state, *self._indices(observations, actions))
 
     def cost_all(self, observations: Any) -> Array:
-        costs: Array = self._game.by_state(self._costs).take(self._index(observations), axis=0)
-        return costs if self._budget is None else costs - self._held(observations)[:, None]
+        states = observations - self._first_state
+        costs: Array = self._game.by_state(self._costs).take(states, axis=0)
+        return (
+            costs
+            if self._budget is None
+            else costs - self._budget.held(self.state, states)[:, None]
+        )
 
     def commit(self, observations: Any, actions: Array) -> Array | None:
         if self._budget is None:
             return None
-        accounts = self.state
         if observations.dtype.kind == "f":
             # A fallback acts even where the observation is NaN, at a risk that nobody knows.
             blind = np.isnan(observations)
-            accounts = np.where(blind[:, None], 0.0, accounts)
+            self.state[blind] = 0.0
             observations = np.where(blind, self._first_state, observations).astype(np.int64)
-        held = self._budget.held(accounts, self._index(observations))
-        return self._budget.split(held, self.table.pair(observations, actions))
+        pairs = self._indices(observations, actions)
+        return self._budget.split(self._budget.shortfalls(self.state, *pairs), *pairs)
 
-    def observe(self, outcome: Outcome) -> None:
-        for row, seen in enumerate(outcome.rows()):
-            if seen in self._ordinary:
-                continue
-            fine, error = self._monitor.judge(*seen)
+    def observe(self, outcome: Outcome) -> Array | None:
+        fields = outcome.observation, outcome.action, outcome.next_observation, outcome.reward
+        going_on = np.empty(len(outcome.done), bool)
+        for row, seen in enumerate(
+            zip(*[f.tolist() for f in (*fields, outcome.done)], strict=True)
+        ):
+            going_on[row], error = self._monitor.judge(*seen)
             if error:
                 outcome.report(error, row)
-            if not fine and self._budget is not None:
-                self.state[row] = SPENT
-            elif not error and len(self._ordinary) < _REMEMBERED:
-                self._ordinary.add(seen)
+        if self._budget is None or going_on.all():
+            return None
+        return np.where(going_on[:, None], self.state, SPENT)
 
     def explain(self, observation: Any, action: Any) -> str | None:
         pair = self.table.pair(observation, action)
@@ -160,7 +165,7 @@ class Reachability(Constraint, ReadOnly):
         threat = self._game.threat(pair)
         if self._budget is None or not self._game.known[pair]:
             return threat
-        held = self._held(np.array([observation])).item()
+        held = self._budget.held(self.state, np.array([observation - self._first_state])).item()
         return (
             f"its risk is {self._costs[pair]:.3g} under the safest play, and the episode has "
             f"{held:.3g} left; {threat}"
@@ -182,9 +187,8 @@ class Reachability(Constraint, ReadOnly):
     def _solve(self, game: Game) -> None:
         table = game.table
         self._game = game
-        self._first_state = table.first_state
+        self._first_state, self._first_action = table.first_state, table.first_action
         self._monitor = OutcomeMonitor(game, self._danger)
-        self._ordinary: set[tuple[Any, ...]] = set()
         self._budget: Budget | None = None
         self._least: LeastRisk | None = None
         if self.max_risk:
@@ -207,12 +211,10 @@ class Reachability(Constraint, ReadOnly):
         if self._budget is not None:
             self._budget = self._budget.beginning_at(self._starts)
 
-    def _held(self, observations: Array) -> Array:
-        assert self._budget is not None
-        return self._budget.held(self.state, self._index(observations))
-
-    def _index(self, states: Array) -> Array:
-        return states - self._first_state if self._first_state else states
+    def _indices(self, states: Array, actions: Array) -> tuple[Array, Array]:
+        if self._first_state or self._first_action:
+            return states - self._first_state, actions - self._first_action
+        return states, actions
 
     def _require_same(self, table: TransitionTable, env: Any) -> None:
         """A copy must match the environment's own table. A user's table may well correct it."""
