@@ -129,8 +129,9 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
                 executed[row] = self._executed_beneath(executed[row], step_info(infos, row))
 
         report = {"status": status, "action": executed}
+        restarted = done if same_step else idle
         if self._recipe.violation is not None or self._observes:
-            after, unseen = trees.moved(self._observation, None), None
+            after, unseen = trees.moved(self._observation, None), np.zeros(len(done), bool)
             if same_step and np.count_nonzero(done):
                 if (final := column(infos, "final_obs")[0]) is None:
                     unseen = done
@@ -140,9 +141,12 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
                 steps = trees.moved((before, executed, after, rewards, terminated, truncated), None)
                 flagged = self._violations(judged, steps, infos, unseen)
                 report["violation"] = tensors.moved(flagged, self._device)
+            if unseen is done:
+                self.shield.reset(unseen)  # now, so that no outcome is awaited there
+                restarted = idle
             if self._observes:
-                self._observe(judged, after, rewards, done, unseen)
-        if np.count_nonzero(restarted := done if same_step else idle):
+                self._observe(judged, after, rewards, done)
+        if np.count_nonzero(restarted):
             self.shield.reset(restarted)
         if self.penalty:
             replaced = tensors.moved(status != 0, tensors.device_of(rewards))
@@ -260,26 +264,22 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
         whole: Array = trees.take(xp.concat([some, extra]), index)
         return whole
 
-    def _observe(
-        self, judged: Array, after: Any, rewards: Any, done: Array, unseen: Array | None
-    ) -> None:
-        """Deliver the judged rows' outcomes. A last observation that was not given is NaN."""
-        if unseen is not None:
-            after = trees.map_leaves(lambda leaf: np.where(unseen, np.nan, leaf.T).T, after)
+    def _observe(self, judged: Array, after: Any, rewards: Any, done: Array) -> None:
+        """Deliver the judged rows' outcomes."""
         outcomes = after, numbers(rewards, (self.num_envs,), "the rewards"), done
         if np.count_nonzero(judged) < self.num_envs:
             outcomes = trees.take(outcomes, judged.nonzero()[0])
         self.shield.observe(*outcomes)
 
     def _violations(
-        self, judged: Array, steps: tuple[Any, ...], infos: Infos, unseen: Array | None
+        self, judged: Array, steps: tuple[Any, ...], infos: Infos, unseen: Array
     ) -> Array:
         flagged = np.zeros(self.num_envs, bool)
         for row in np.flatnonzero(judged).tolist():
             fields = *trees.row(steps[:3], row), *trees.figures(steps[3:], row)
             step = Step._make((*fields, step_info(infos, row)))
-            if unseen is not None and unseen[row]:
-                # Not NaN, which compares false and so would pass for no harm.
+            if unseen[row]:
+                # The row holds the next episode's start, which would pass for no harm.
                 step = step._replace(next_observation=None)
             flagged[row] = self._recipe.judge(self.shield, step, row)[0]
         return flagged

@@ -49,7 +49,9 @@ class _BatchedEnv(VectorView):
     """A simulator that steps many copies at once. Unless it says otherwise, it resets at once."""
 
     def __init__(self, env: gym.Env[Any, Any], rows: int) -> None:
-        mode = env.metadata.get("autoreset_mode", AutoresetMode.SAME_STEP)
+        # Gymnasium 1.2's vector environments write their mode into the dict that all Envs inherit.
+        declared = {} if env.metadata is gym.Env.metadata else env.metadata
+        mode = declared.get("autoreset_mode", AutoresetMode.SAME_STEP)
         observations, actions = (
             _one_row(getattr(env, name), attributes(env, f"single_{name}")[0], rows)
             for name in ("observation_space", "action_space")

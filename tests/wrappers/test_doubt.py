@@ -170,7 +170,8 @@ class Robots(gym.Env):
 
 
 @pytest.mark.parametrize("outer", [gym.Wrapper, gym.wrappers.ClipAction])
-def test_an_env_that_steps_a_batch_is_shielded_as_a_vector(outer):
+def test_an_env_that_steps_a_batch_is_shielded_as_a_vector(outer, monkeypatch):
+    monkeypatch.setitem(gym.Env.metadata, "autoreset_mode", AutoresetMode.NEXT_STEP)
     env = sk.wrap(outer(Robots()), gentle())
     env.reset()
     for _ in range(12):
@@ -198,7 +199,7 @@ def test_a_last_observation_that_is_not_given_is_never_made_up():
     for _ in range(2):
         env.step(np.zeros((4, 1)))
     assert [step.next_observation for step in steps[4:6]] == [None, 2]
-    assert outcomes[1][-3:] == [2, 2, 2] and np.isnan(outcomes[1][:-3]).all()
+    assert outcomes == [[1, 1, 1, 1], [2, 2, 2]]
 
 
 @pytest.mark.parametrize(
