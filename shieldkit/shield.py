@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
@@ -20,6 +20,7 @@ from shieldkit.errors import ConfigError, InvalidInput, ShieldError
 from shieldkit.guard import Guard
 from shieldkit.kernel.gate import Gate
 from shieldkit.kernel.inputs import Batch, Case
+from shieldkit.layers import single_spaces
 from shieldkit.pickling import CloudPickled
 from shieldkit.spaces import DiscreteActions, action_set, observation_set, tensors, trees
 from shieldkit.spaces.numbers import numbers, outside, show
@@ -93,7 +94,6 @@ class Shield(CloudPickled):
     ) -> Self:
         """Build the shield that a config file describes, for an environment. `options` win."""
         from shieldkit.config.shield_config import as_config
-        from shieldkit.wrappers.recipe import single_spaces
 
         return cls(*single_spaces(env), env=env, **as_config(config).options(env, options))
 
@@ -118,6 +118,16 @@ class Shield(CloudPickled):
     def observes(self) -> bool:
         """Whether any constraint learns from outcomes. If none does, `observe` can be skipped."""
         return bool(self._gate.monitors.observers)
+
+    @property
+    def harmless_outcomes(self) -> Set[tuple[int, int, int, float, bool]]:
+        """The outcomes that constraints have let pass for good, so that `observe` can be skipped.
+
+        Each is an observation, an action, the next observation, the reward and `done`. The set
+        grows as the shield runs. It stays empty if every outcome is to be logged.
+        """
+        log = self._gate.log
+        return frozenset() if log is not None and log.every_step else self._gate.monitors.harmless
 
     def filter(
         self,
@@ -316,7 +326,9 @@ def _rows(rows: Any, size: int) -> Array | None:
 
 
 def _row(row: Any) -> int:
-    return row if type(row) is int and 0 <= row < MAX_ENVIRONMENTS else _rows([row], 1).item()
+    if type(row) is int and 0 <= row < MAX_ENVIRONMENTS:
+        return row
+    return int(cast(Array, _rows([row], 1))[0])
 
 
 def _seed(seed: Any, error: type[ShieldError]) -> int:

@@ -25,12 +25,12 @@ from shieldkit.errors import ComponentError, NoSafeAction, ShieldError
 from shieldkit.kernel.blueprint import BoundConstraint
 from shieldkit.kernel.forms import Form
 from shieldkit.kernel.inputs import Batch
+from shieldkit.layers import single_spaces
 from shieldkit.shield import Shield
 from shieldkit.spaces import BoxActions, DiscreteActions, trees
 from shieldkit.spaces.differences import differentiate
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
-from shieldkit.wrappers.recipe import single_spaces
 
 __all__ = ["CheckFailed", "check_constraint", "check_projector", "check_scorer"]
 

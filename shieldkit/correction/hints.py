@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from shieldkit.constraint import Linearization
 from shieldkit.kernel.blueprint import BoundConstraint
@@ -21,7 +21,7 @@ def all_costs(constraint: BoundConstraint, batch: Batch, index: Array) -> Array:
     """Return the worst cost of every discrete action, [B, count]."""
     if (hint := constraint.cost_all) is None:
         return constraint.form.worst_all(batch, index)
-    assert isinstance(space := batch.spaces.actions, DiscreteActions)
+    space = cast(DiscreteActions, batch.spaces.actions)
 
     def checked(observations: Any) -> Array:
         costs = tensors.moved(hint(observations), None)
@@ -35,9 +35,9 @@ def all_costs(constraint: BoundConstraint, batch: Batch, index: Array) -> Array:
 def linearize(
     constraint: BoundConstraint, batch: Batch, index: Array, actions: Array
 ) -> Linearization:
-    """Return costs and gradients at float64 actions: the constraint's own, or finite differences."""
+    """Return costs and gradients at float64 actions: its own, or by finite differences."""
     form = constraint.form
-    assert isinstance(box := batch.spaces.actions, BoxActions)
+    box = cast(BoxActions, batch.spaces.actions)
     if (hint := constraint.linearize) is None:
         return Linearization(
             *differentiate(lambda rows, near: form.costs(batch, index[rows], near), actions, box)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -27,7 +27,7 @@ def safe_mask(gate: Gate, inputs: Case | Batch) -> Array:
     A row in which nothing can be verified raises, or else allows nothing.
     """
     blueprint, standing = gate.blueprint, gate.standing
-    assert isinstance(space := blueprint.spaces.actions, DiscreteActions)
+    space = cast(DiscreteActions, blueprint.spaces.actions)
     with gate.lock:
         standing.locate(inputs)
         errors = standing.doubts_about(inputs.row) if standing.doubts else {}
@@ -43,7 +43,7 @@ def safe_mask(gate: Gate, inputs: Case | Batch) -> Array:
 def safe_indices(blueprint: Blueprint, case: Case, hinted: bool) -> Sequence[int]:
     """Return the indices of the actions that the environment and every constraint allow."""
     space: Any = blueprint.spaces.actions
-    indices: Any = range(space.count)
+    indices: Sequence[int] = range(space.count)
     if case.mask is not None:
         indices = np.flatnonzero(space.joint(case.mask[None], np.logical_and)).tolist()
     for constraint in blueprint.constraints:
@@ -51,10 +51,11 @@ def safe_indices(blueprint: Blueprint, case: Case, hinted: bool) -> Sequence[int
             costs = hints.all_costs(constraint, case.as_batch(), np.zeros(1, int))[0].tolist()
         else:
             costs = constraint.form.worst_each(case)
-        candidates, indices = indices, []
-        for index in candidates:
+        allowed = []
+        for index in indices:
             if costs[index] <= 0.0:
-                indices.append(index)
+                allowed.append(index)
+        indices = allowed
     return indices
 
 

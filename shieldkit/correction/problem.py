@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -112,14 +112,14 @@ class Problem:
     @cached_property
     def safe(self) -> Array:
         """Which actions satisfy every constraint, as bools [B, count]."""
-        assert isinstance(space := self._blueprint.spaces.actions, DiscreteActions)
+        space = cast(DiscreteActions, self._blueprint.spaces.actions)
         return masks.all_hold(self.all_costs.values(), (len(self), space.count))
 
     def risks(self) -> Array | None:
         """Return the scorers' total for each safe action, [B, count]; None with no scorers."""
         if not self._blueprint.corrector.ranks:
             return None
-        assert isinstance(space := self._blueprint.spaces.actions, DiscreteActions)
+        space = cast(DiscreteActions, self._blueprint.spaces.actions)
         risks = np.zeros(self.safe.shape)
         which, action = np.nonzero(self.safe)
         stride = self._batch.rows_at_once()
@@ -145,7 +145,7 @@ class Problem:
 
     def linearize(self, actions: Array) -> dict[str, Linearization]:
         """Linearise each other graded constraint at `actions`, clipped to the bounds, uncast."""
-        assert isinstance(box := self._blueprint.spaces.actions, BoxActions)
+        box = cast(BoxActions, self._blueprint.spaces.actions)
         actions = np.clip(actions.reshape(len(self), -1), box.low, box.high)
         actions = actions.reshape(len(self), *box.shape)
         linearized = {}
@@ -216,7 +216,7 @@ class SingleProblem:
         return draw
 
     def safe_indices(self) -> Sequence[int]:
-        """Return the indices of the discrete actions that satisfy every constraint, as `safe` does."""
+        """Return the indices of the discrete actions that `Problem.safe` would call safe."""
         return masks.safe_indices(self._blueprint, self._case, True)
 
     def halfspaces(self) -> list[tuple[Array, Array]]:

@@ -1,1 +1,1 @@
-"""All that must be right for a released action to be safe. docs/architecture.md walks through it."""
+"""All that must be right for a released action to be safe. See docs/architecture.md."""

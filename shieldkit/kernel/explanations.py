@@ -1,4 +1,4 @@
-"""Why a proposal was blocked, in words. Nobody is asked until they are read, and no decision waits."""
+"""Why a proposal was blocked, in words. Nobody is asked until they are read."""
 
 from __future__ import annotations
 

@@ -82,7 +82,8 @@ def rejected_offer(blueprint: Blueprint, case: Case, offered: Any, costs: Costs)
     )
 
 
-def fallback_failed(first: ShieldError, second: ShieldError) -> ShieldError:
+def fallback_failed(first: ShieldError | None, second: ShieldError) -> ShieldError:
+    assert first is not None
     error = first.reworded(f"{first}; and the fallback failed: {second}")
     error.__cause__ = second.__cause__ or first.__cause__
     return error

@@ -91,11 +91,9 @@ class Gate:
 
     def observe(self, row: int | None, after: Any, reward: Any, done: Any) -> None:
         """Tell the monitors what followed an awaited decision, and act on what they report."""
-        every_step = self.log is not None and self.log.every_step
         with self.lock:
             inputs, outcome = self.standing.take_outcome(row, after, reward, done)
-            harmless = self.monitors.harmless and type(inputs) is Case and not every_step
-            if inputs is None or (harmless and outcome in self.monitors.harmless):
+            if inputs is None:
                 return
             try:
                 # New inputs, as the decision's own keep the states that it was made in.
@@ -108,7 +106,7 @@ class Gate:
                 self._doubt_if_interrupted(inputs, error)
                 raise
             self.stats.model_errors += len(reports)
-            if self.log is not None and (every_step or reports):
+            if self.log is not None and (self.log.every_step or reports):
                 self.write(self.log.outcomes, inputs.row, outcome[2:], reports)
             for failure in failures.values():
                 self.tolerate(failure)

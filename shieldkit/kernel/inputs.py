@@ -31,8 +31,6 @@ class Inputs:
         halfspaces: G and h of the linear constraints by name, so that each is asked only once.
     """
 
-    __slots__ = ("clock", "halfspaces", "observation", "proposal", "row", "spaces", "states")
-    __slots__ += _OPTIONAL
     clock: Clock
 
     def __init__(self, spaces: Context, observation: Any, proposal: Any, row: Any = None) -> None:
@@ -54,7 +52,6 @@ class Inputs:
 class Case(Inputs):
     """The inputs of one decision, with no batch axis to pay for."""
 
-    __slots__ = ()
     size = 1
 
     def as_batch(self) -> Batch:

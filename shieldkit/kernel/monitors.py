@@ -58,7 +58,8 @@ class Monitors:
 
     def after_commit(self, inputs: Case | Batch, action: Any) -> tuple[States, Failures]:
         """Return the states once this action is executed, and by position the rows that failed."""
-        batch, states = inputs.as_batch(), {}
+        batch = inputs.as_batch()
+        states: States = {}
         actions = np.array([action]) if type(inputs) is Case else action
 
         def attempt(index: Index) -> None:
@@ -75,7 +76,8 @@ class Monitors:
         self, inputs: Case | Batch, outcome: tuple[Any, ...]
     ) -> tuple[States, Failures, list[Report]]:
         """As `after_commit`, for the five fields of an `Outcome`; and the reports on it."""
-        batch, states, reports, news = inputs.as_batch(), {}, [], None
+        batch, reports, news = inputs.as_batch(), [], None
+        states: States = {}
         observations = self._spaces.observations
         _, action, after, reward, done = outcome
         if type(inputs) is Case:
@@ -98,7 +100,8 @@ class Monitors:
                     reached = observations.many(reached, len(index))
                 given = Outcome(batch.part(index).observed(None), did, reached, paid, ended)
                 changed |= _follow(constraint, batch, index, states, observe, (given,))
-                heard += [Report(constraint, positions[at], *rest) for at, *rest in given.reports]
+                for at, message, covered in given.reports:
+                    heard.append(Report(constraint, positions[at], message, covered))
             reports.extend(heard)
             if self._remembers and not (heard or changed) and len(self.harmless) < _REMEMBERED:
                 self.harmless.update(keys[at] for at in positions)

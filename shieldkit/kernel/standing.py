@@ -38,7 +38,7 @@ class Standing:
         self._states = {name: initial[None].copy() for name, initial in self._initial.items()}
 
     def locate(self, inputs: Case | Batch) -> int | None:
-        """Give the inputs their rows, states and clock. Return their size if rows were not named."""
+        """Give the inputs their rows, states and clock. Return their size, if rows are unnamed."""
         width = None
         if inputs.row is None:
             width, inputs.row = (

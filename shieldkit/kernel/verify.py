@@ -26,11 +26,13 @@ def verify(
         The cast action; its worst costs by name; and `claim` where all of them are safe, or else
         `REFUSED`. For a batch, each of these is an array.
     """
-    space, mask = blueprint.spaces.actions, inputs.mask
+    space: Any = blueprint.spaces.actions
+    mask = inputs.mask
     if single := type(inputs) is Case:
         action, excess = space.settle_one(offered, mask)
     else:
         action, excess = space.settle(offered, None if mask is None else trees.pick(mask, index))
+    safe: Any
     costs, safe = ({}, True) if excess is None else ({space.limit: excess}, excess <= 0.0)
     for constraint in blueprint.constraints:
         form = constraint.form

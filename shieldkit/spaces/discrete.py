@@ -113,7 +113,7 @@ class DiscreteActions(Actions):
         if masks is None:
             return actions, None
         columns = actions.reshape(len(actions), -1) + self._offsets
-        return actions, 1.0 - np.take_along_axis(masks, columns, axis=1).all(axis=1)
+        return actions, np.where(np.take_along_axis(masks, columns, axis=1).all(axis=1), 0.0, 1.0)
 
     def joint(self, per_axis: Array, combine: Callable[[Any, Any], Any]) -> Array:
         """Combine a per-axis array [B, sum(sizes)] into one over joint actions, [B, count]."""

@@ -34,6 +34,7 @@ class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         self.decision: Decision | None = None
         self.violation_error: ComponentError | None = None
         self._penalty, self._violation = self.penalty, recipe.violation
+        self._harmless = self.shield.harmless_outcomes
         self._mask: Any = None
         self._mask_in_observation = self._masked and in_observation(env.observation_space)
         self._mask_method = mask_method(env, METHOD) if self._masked else None
@@ -85,7 +86,10 @@ class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
                 )
                 report["violation"], self.violation_error = self._recipe.judge(shield, step, 0)
             if self._observes:
-                shield.observe(observation, reward, terminated or truncated)
+                done, harmless = bool(terminated or truncated), self._harmless
+                seen = type(observation) is int and (before, sent, observation, float(reward), done)
+                if not (harmless and seen in harmless):
+                    shield.observe(observation, reward, done)
         except BaseException as error:
             if decision is not None or not isinstance(error, CLEAN_REFUSALS):
                 self._observation = None  # the shield's state may be ahead of the environment

@@ -1,4 +1,4 @@
-"""Rules for the reference shield, the same rules in each form that a plugin can take, and a plant."""
+"""Rules for the reference shield, the same in each form that a plugin can take, and a plant."""
 
 import json
 import logging

@@ -58,7 +58,7 @@ class Recorder:
                 offsets[case.row] = offsets.get(case.row, 0) + 1
 
     def outcomes(self, rows: Any, followed: tuple[Any, ...], reports: list[Report]) -> None:
-        """Log what constraints were told, so that a replay can tell them, and what they reported."""
+        """Log what constraints were told, for a replay to tell them, and what they reported."""
         records = []
         if self.every_step:
             after, reward, done = followed

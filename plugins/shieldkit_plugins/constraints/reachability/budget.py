@@ -76,7 +76,7 @@ def _split(shortfalls: Array, states: Array, actions: Array, of_pair: Array) -> 
 
 
 class Budget:
-    """The arithmetic of accounts. States and actions are indices in int64, and accounts are [B, 3]."""
+    """The arithmetic of accounts. States and actions are int64 indices, and accounts [B, 3]."""
 
     def __init__(self, game: Game, max_risk: float, plan: Array | None) -> None:
         equations = risk_equations(game)

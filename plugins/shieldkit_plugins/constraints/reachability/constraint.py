@@ -122,7 +122,8 @@ class Reachability(Constraint, ReadOnly):
 
     def cost(self, observations: Any, actions: Array) -> Array:
         if self._budget is None:
-            return self._costs.take(self.table.pair(observations, actions))
+            costs: Array = self._costs.take(self.table.pair(observations, actions))
+            return costs
         return self._budget.shortfalls(self.state, *self._indices(observations, actions))
 
     def cost_all(self, observations: Any) -> Array:
