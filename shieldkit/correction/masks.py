@@ -35,8 +35,8 @@ def safe_mask(gate: Gate, inputs: Case | Batch) -> Array:
             safe = _of_batch(blueprint, space, inputs.as_batch(), errors)
         else:
             safe = _of_case(blueprint, space, inputs, errors)
-        for error in errors.values():
-            gate.tolerate(error)
+        for row in sorted(errors):
+            gate.tolerate(errors[row])
     return safe if isinstance(inputs, Batch) else safe.reshape(-1)
 
 
@@ -91,7 +91,7 @@ def _of_batch(
         costs = (c.form.worst_all(part, np.arange(len(part))) for c in blueprint.constraints)
         safe[slice(None) if index is None else index] = all_hold(costs, (len(part), space.count))
 
-    errors |= faults.rows_not_numbers(batch)
+    errors |= faults.rows_not_numbers(batch) | errors
     if len(errors) < len(batch):
         usable = np.delete(np.arange(len(batch)), list(errors)) if errors else None
         errors |= failing_rows(attempt, usable, len(batch))

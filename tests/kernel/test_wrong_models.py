@@ -1,5 +1,7 @@
 """A constraint whose model is contradicted stops vouching for that environment."""
 
+import warnings
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -73,11 +75,10 @@ def test_a_covered_error_is_counted_and_logged_and_the_shield_goes_on(tmp_path):
     ]
 
 
-@pytest.mark.filterwarnings("error::shieldkit.ShieldWarning")
 def test_the_doubt_stands_even_if_the_warning_raises():
     shield = shield_of(Counting())
     shield.filter(0, 0)
-    with pytest.raises(sk.ShieldWarning):
+    with warnings.catch_warnings(action="error"), pytest.raises(sk.ShieldWarning):
         shield.observe(3, 0, False)
     with pytest.raises(sk.WrongModel):
         shield.filter(3, 0)

@@ -89,6 +89,7 @@ class _Track:
     next_step: int = 0
     next_decision: int = 0
     waiting: LoggedStep | None = None
+    doubted: int | None = None  # the last episode in which a model error stopped verification
 
     def expects(self, record: Record) -> bool:
         return (record["episode"], record["step"]) == (self.episode, self.next_step)
@@ -103,6 +104,7 @@ class _Replayer:
         stateful = [c for c in shield.constraints if c.initial_state() is not None]
         self._stateful = frozenset(constraint.name for constraint in stateful)
         self._observes = any(offered(constraint, "observe") for constraint in stateful)
+        self._follows = bool(stateful) or shield.observes
         self._tracks: dict[tuple[str, int], _Track] = {}
         self._guessed = False
         self._skipped: Counter[str] = Counter()
@@ -118,6 +120,8 @@ class _Replayer:
                 self._read_decision(record)
             elif event in ("outcome", "violation"):
                 self._read_aftermath(record)
+            elif event == "model_error" and record.get("covered") is False:
+                self._track(record["run"], record["env"]).doubted = record["episode"]
             elif event == "end":
                 for env, count in enumerate(record["decisions"]):
                     self._reached(record["run"], env, count)
@@ -125,10 +129,13 @@ class _Replayer:
             self._decide(track)
         return self._finished()
 
+    def _track(self, run: str, env: int) -> _Track:
+        key = run, env
+        return self._tracks.get(key) or self._tracks.setdefault(key, _Track(len(self._tracks)))
+
     def _reached(self, run: str, env: int, decision: int) -> _Track:
         """Return an environment's track, having counted the decisions that it jumps over."""
-        key = run, env
-        track = self._tracks.get(key) or self._tracks.setdefault(key, _Track(len(self._tracks)))
+        track = self._track(run, env)
         if decision > track.next_decision and self._log.logs_passes(run):
             self._skipped[_MISSING] += decision - track.next_decision
         track.next_decision = decision
@@ -143,8 +150,8 @@ class _Replayer:
         self._decide(track)
         if step is None:
             return
-        if self._stateful and not track.expects(record):
-            if record["step"]:
+        if self._follows and not track.expects(record):
+            if record["step"] and (self._stateful or track.doubted == record["episode"]):
                 self._skipped[_NO_HISTORY] += 1
                 self._result.allowed_if_unchanged += self._would_pass(step, track.row)
                 return
@@ -155,7 +162,7 @@ class _Replayer:
     def _would_pass(self, step: LoggedStep, row: int) -> bool:
         """Return whether a blocked step now passes. Stateful constraints keep their logged cost."""
         logged = mapping(step.record.get("costs"))
-        if step.record["status"] == "passed" or not self._stateful <= logged.keys():
+        if step.record["status"] == "passed" or not set() < self._stateful <= logged.keys():
             return False
         try:
             costs = self._shield.filter(
@@ -184,7 +191,7 @@ class _Replayer:
             return
         if record["event"] == "violation":
             track.waiting.violated = True
-        elif self._observes:
+        elif self._shield.observes:
             try:
                 track.waiting.outcome = rebuilt_outcome(self._shield, record)
             except (NotWhole, *MISFITS):
@@ -206,13 +213,13 @@ class _Replayer:
         if step is None:
             return
         shield, record = self._shield, step.record
-        row = track.row if self._stateful else None
-        commit = bool(self._stateful) and record["proposed"] == record["executed"]
+        row, follows = track.row if self._follows else None, bool(self._stateful or step.outcome)
+        commit = follows and record["proposed"] == record["executed"]
         try:
             decision = shield.filter(
                 step.observation, step.proposed, commit=commit, row=row, **step.options
             )
-            if self._stateful and not commit:
+            if follows and not commit:
                 decision = self._tried(step, decision, track.row)
                 if step.executed is not None:
                     shield.filter(step.observation, step.executed, row=row)
