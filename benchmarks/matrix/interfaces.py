@@ -78,7 +78,9 @@ class Scene:
         return sk.Shield(*spaces, self.constraints, **self.options)
 
     def shielded(self, wrap, env):
-        return wrap(env, self.constraints, **self.options)
+        # The stopwatch is no part of the job, so the shield is not to watch its `step`.
+        timed = [] if isinstance(env, environments.Parallel) else [type(env).__name__]
+        return wrap(env, self.constraints, allow_wrappers=timed, **self.options)
 
     def policy(self, *lead):
         return _held(self.env.action_space, self.seed, *lead)
