@@ -1,4 +1,4 @@
-"""Time the cells of docs/performance.md in turns with an earlier commit, and list those that slowed.
+"""Time the cells of docs/performance.md in turns with an earlier commit, and list the slower.
 
     .venv/bin/python -m benchmarks.against e35b51d
 

@@ -10,7 +10,8 @@ import numpy as np
 from shieldkit import Linearization
 from shieldkit.spaces import BoxActions
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins import qp
+from shieldkit_plugins.solvers.quadratic.batch import project
+from shieldkit_plugins.solvers.quadratic.problem import SOLVED
 
 
 class Rows:
@@ -54,7 +55,7 @@ class Rows:
         points = np.empty((size, n), self.box.dtype if rounded else np.float64)
         multipliers = np.empty((size, len(self.equal) + n))
         status = np.empty(size, np.int8)
-        qp.project(
+        project(
             self.normals,
             self.offsets if offsets is None else _contiguous(offsets),
             self.equal,
@@ -66,7 +67,7 @@ class Rows:
             multipliers,
             status,
         )
-        return points, status == qp.SOLVED, multipliers
+        return points, status == SOLVED, multipliers
 
     def by_name(self, multipliers: Array) -> dict[str, Array]:
         """Split multipliers [B, m + n] by constraint. The last n belong to the bounds."""

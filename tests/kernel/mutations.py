@@ -1,0 +1,121 @@
+"""Break each line that guards a release, one at a time, and list the breaks that no test notices.
+
+    .venv/bin/python -m tests.kernel.mutations [FUNCTION ...]
+
+A break drops a statement, skips a branch, loosens a comparison, or shares what was copied. Each
+runs the tests in a forked process, in which one function's code has been replaced.
+"""
+
+import ast
+import copy
+import inspect
+import os
+import signal
+import sys
+import textwrap
+
+import pytest
+from hypothesis import Phase, settings
+
+from shieldkit.correction import corrector, fallback, masks
+from shieldkit.kernel import (
+    decide,
+    faults,
+    forms,
+    gate,
+    halfspaces,
+    inputs,
+    isolation,
+    monitors,
+    standing,
+    verify,
+)
+
+GUARDS = [
+    verify, decide, isolation, gate, standing, monitors, forms, halfspaces, inputs, masks, fallback, corrector,
+    faults.not_a_number, faults.rows_not_numbers,
+]  # fmt: skip
+TESTS = [
+    *(f"tests/core/test_{name}.py" for name in ("faults", "state", "shield", "batches", "rules", "tensors")),
+    *(f"tests/kernel/test_{name}.py" for name in ("guards", "one_definition", "lent_state", "wrong_models", "limits", "against_reference")),
+]  # fmt: skip
+
+
+def functions(thing):
+    if inspect.isfunction(thing):
+        yield thing
+    else:
+        module = getattr(thing, "__module__", thing.__name__)
+        for member in vars(thing).values():
+            own = getattr(member, "__module__", None) == module
+            if own and (inspect.isfunction(member) or inspect.isclass(member)):
+                yield from functions(member)
+
+
+def broken(node):
+    """Yield what to put in a node's place."""
+    match node:
+        case ast.Expr(ast.Call()) | ast.AugAssign() | ast.Raise() | ast.Delete():
+            yield ast.Pass()
+        case ast.Assign([ast.Attribute() | ast.Subscript() | ast.Tuple([ast.Attribute(), *_])]):
+            yield ast.Pass()
+        case ast.If(_, body, other):
+            yield ast.If(ast.Constant(False), body, other)
+        case ast.With(_, body):
+            yield ast.If(ast.Constant(True), body, [])
+        case ast.Compare(left, [ast.LtE()], [ast.Constant(0.0)]):
+            yield ast.Compare(left, [ast.LtE()], [ast.Constant(1e-9)])
+            yield (
+                ast.parse(f"__import__('numpy').logical_not(({ast.unparse(left)}) > 0)")
+                .body[0]
+                .value
+            )
+        case ast.Call(ast.Attribute(ast.Name("trees"), "copy"), [copied]):
+            yield copied
+        case ast.Call(ast.Attribute(copied, "copy"), []):
+            yield copied
+
+
+def mutants(function):
+    """Yield a line, a description and the code of each broken form of a function."""
+    lines, first = inspect.getsourcelines(function)
+    tree = ast.parse(textwrap.dedent("".join(lines)))
+    for place, node in enumerate(ast.walk(tree)):
+        for replacement in broken(node):
+            changed = copy.deepcopy(tree)
+            target = list(ast.walk(changed))[place]
+            target.__class__, target.__dict__ = type(replacement), vars(copy.deepcopy(replacement))
+            source = "class _:\n" + textwrap.indent(ast.unparse(changed), " ")  # for `super()`
+            code = compile(source, function.__code__.co_filename, "exec")
+            for _ in range(2):
+                code = [c for c in code.co_consts if inspect.iscode(c)][-1]
+            before, after = (ast.unparse(n).splitlines()[0] for n in (node, replacement))
+            yield first + node.lineno - 1, f"{before}  ->  {after}", code
+
+
+def is_noticed(function, code):
+    if child := os.fork():
+        return os.waitpid(child, 0)[1] != 0
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    signal.alarm(120)  # a break may loop for ever
+    function.__code__ = code
+    os._exit(pytest.main(["-xq", "--tb=no", "-p", "no:cacheprovider", *TESTS]))
+
+
+def main():
+    settings.register_profile("mutations", phases=[Phase.generate])
+    settings.load_profile("mutations")
+    if pytest.main(["-xq", *TESTS]):  # which also loads and compiles everything, once
+        raise SystemExit("the tests fail as they are")
+    chosen = [f for guard in GUARDS for f in functions(guard) if f.__code__.co_filename[0] != "<"]
+    results = []
+    for function in (f for f in chosen if f.__name__ in sys.argv or len(sys.argv) == 1):
+        for line, change, code in mutants(function):
+            results.append(noticed := is_noticed(function, code))
+            if not noticed:
+                print(f"{function.__module__}:{line}: {change}", flush=True)
+    print(f"The tests notice {sum(results)} of {len(results)} breaks")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Guards that the reference shield does not reach."""
