@@ -34,3 +34,12 @@ def test_elements_that_move_together_are_refused_on_a_grid_too():
     cells, moves = np.random.default_rng(0).integers(3, size=(2, 100))
     with pytest.raises(sk.InvalidInput, match="from each other"):
         require_variety(sk.Transitions(cells, np.outer(moves, [1.0, 1.0]), cells + moves))
+
+
+@pytest.mark.parametrize("seed", [4, 6, 7])
+def test_a_log_of_two_box_observations_is_judged_by_its_actions(seed):
+    sides, coins = np.random.default_rng(seed).integers(2, size=(2, 300))
+    seen, choices = sides[:, None] - 0.5, gym.spaces.Discrete(2)
+    require_variety(sk.Transitions(seen, coins, -seen, action_space=choices))
+    with pytest.raises(sk.InvalidInput, match="no variety"):
+        require_variety(sk.Transitions(seen, sides, -seen, action_space=choices))

@@ -29,6 +29,7 @@ _REMEDY = (
 _MAX_ROWS = 6000
 _UPDATES = 300
 _NEIGHBOURS = 10
+_TIE_BREAK = 1e-6
 
 
 def require_variety(log: Transitions, seed: int = 0, device: Any = "cpu") -> None:
@@ -70,13 +71,17 @@ def _imitate(log: Transitions, targets: Array, seed: int, device: Any) -> tuple[
     """Return unseen steps' targets and the imitation's guesses, where it is at its best."""
     from shieldkit_plugins.models.fitting.ensemble import Ensemble  # loads torch
 
-    rows = np.random.default_rng(seed).permutation(len(log))[:_MAX_ROWS]
+    random = np.random.default_rng(seed)
+    rows = random.permutation(len(log))[:_MAX_ROWS]
     observations = trees.take(log.observations, rows)
     inputs = standardised(Layout(log.observation_space, one_hot=True).flatten(observations))[0]
     targets, cut = targets[rows], len(rows) * 2 // 3
     network = Ensemble(1, inputs.shape[1], 64, targets.shape[1], seed, device)
     network.train(lambda x, y: network(x) - y, [inputs[:cut], targets[:cut]], _UPDATES)
 
+    # Where an observation repeats, its steps would otherwise all share one nearest step, and the
+    # two imitations between them could then name every action that chance gave.
+    inputs += random.normal(0, _TIE_BREAK, inputs.shape)
     # A network follows smooth policies best, and the nearest seen step follows switching ones.
     taken, smooth = targets[cut:], network.predict(inputs[cut:])[0]
     nearest = targets[_distances(inputs[cut:], inputs[:cut]).argmin(axis=1)]
