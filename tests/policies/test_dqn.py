@@ -185,6 +185,15 @@ def test_shields_inside_worker_processes():
     assert agent.violations == agent.interventions == 0 and agent.restricted == agent.steps == 30
 
 
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_learning_on_just_after_an_ending_stores_only_real_steps(shared_memory):
+    envs = AsyncVectorEnv([lambda: Counter(2, True)], shared_memory=shared_memory)
+    with closing(envs):
+        agent = DQN(envs, **RANDOM | {"warmup": 99}).learn(episodes=1).learn(episodes=1)
+    assert [episode.length for episode in agent.episodes] == [2, 2]
+    assert agent.steps == agent.replay.transitions == 4
+
+
 def test_the_update_ratio_counts_transitions_in_any_number_of_environments():
     agent = DQN(gym.make_vec("CartPole-v1", 8), **RANDOM | {"train_every": 4}).learn(200)
     assert agent.updates == (agent.steps - 8) // 4

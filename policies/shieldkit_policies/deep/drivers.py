@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 from shieldkit import ConfigError
 from shieldkit.spaces import observation_set, trees
 from shieldkit.spaces.trees import Array
-from shieldkit.wrappers.vector_results import autoreset_mode, before_reset
+from shieldkit.wrappers.vector_results import autoreset_mode, before_reset, resets_again
 from shieldkit_policies.episodes import violation_in
 from shieldkit_policies.shield_lookup import find_shield, shields_inside
 
@@ -109,7 +109,8 @@ class VectorDriver:
         self._observations: Any = None
 
     def reset(self, seed: int | None) -> Any:
-        self._idle = np.zeros(self.size, bool)
+        if not resets_again(self._env):
+            self._idle = np.zeros(self.size, bool)
         return self._env.reset(seed=seed)[0]
 
     def restart(self, ended: Array) -> Any | None:
