@@ -1,5 +1,4 @@
 import pickle
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -187,7 +186,7 @@ def test_one_compiled_kernel_serves_every_fit_and_every_decision(line, network):
         (spaces.MultiDiscrete([3, 1, 2]), lambda x, u: 0.1 * (u[:, 0] == 1) - 0.2 * u[:, 2]),
     ],
 )
-def test_tensors_stay_on_their_device_and_decide_as_arrays_do(device, actions, change):  # noqa: F811
+def test_the_cost_receives_tensors_and_they_decide_as_arrays_do(device, actions, change):  # noqa: F811
     log, received = drawn(change, actions, 300), []
     mode = np.arange(300) % 2 + 1
     before, after = ({"mode": mode, "x": x} for x in (log.observations, log.next_observations))
@@ -201,15 +200,19 @@ def test_tensors_stay_on_their_device_and_decide_as_arrays_do(device, actions, c
     made = partial(sk.Shield, log.observation_space, actions, [learned], fallback=log.actions[0])
     assert_alike(made, device, before, log.actions)
     shield = made()
-    # Each of the margin's terms decides in turn, and each new fit must reach the device.
-    for terms in ((2.0, 0.01, 0, 0), (0, 0, 1.0, 1e6), (0, 0, 1e6, 0.2)):
-        model = learned.fitted.model.with_margins(np.full(2, 1e-6), *terms)
-        learned._fitted, received[:] = replace(learned.fitted, model=model), []
-        costs = shield.filter_batch(on(device, before), on(device, log.actions)).costs
-        assert {place.type for place in received} == {device}
-        expected = learned.cost(before, log.actions).max(axis=1)
-        np.testing.assert_allclose(costs[learned.name].tolist(), expected, atol=1e-12)
-    assert b"_rebuild_tensor" not in pickle.dumps(shield)
+    received.clear()
+    shield.filter_batch(on(device, before), on(device, log.actions))
+    assert {place.type for place in received} == {device}
+
+
+def test_a_cost_that_is_written_in_torch_alone_serves_tensors(line, device):  # noqa: F811
+    learned = LearnedLinear(line.fitted, lambda x: top(x.clone()))
+    seen, proposals = on(device, [[0.45, 0.1], [0.99, 0.1]]), on(device, [[4.0], [4.0]])
+    shield = sk.Shield(PLANE, STICK, [learned], fallback="least_unsafe")
+    assert shield.filter_batch(seen, proposals).action.tolist() == [
+        pytest.approx([2.31], abs=1e-6),
+        pytest.approx([0.0], abs=1e-6),
+    ]
 
 
 def test_a_cost_may_answer_arrays_with_tensors(line):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Any
 
@@ -22,18 +21,12 @@ if TYPE_CHECKING:
 class Bound(Constraint, ReadOnly):
     """What the three forms share. `source` is the `LearnedLinear` that was given to the shield."""
 
-    on_device = True
-
     def __init__(self, source: LearnedLinear, context: Context) -> None:
         self.name = source.name
         self.source = source
         self._observations = context.observations
         self._actions = context.actions
-        self._placed: tuple[Any, Any, Any] = None, None, None
         self._prepare()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_placed": (None, None, None)}  # a copy may have no such device
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -42,15 +35,6 @@ class Bound(Constraint, ReadOnly):
     @abstractmethod
     def _prepare(self) -> None:
         """Compile or precompute, so that no decision has to."""
-
-    def _beside(self, arrays: Any, tensor: Any) -> Any:
-        """Return an array, or a tuple of them, on the tensor's device. They are sent there once."""
-        source, device, placed = self._placed
-        if source is not arrays or device != tensor.device:
-            plain = tuple(arrays) if isinstance(arrays, tuple) else arrays
-            placed = trees.moved(plain, tensor.device)
-            self._placed = arrays, tensor.device, placed
-        return placed
 
     def bind(self, context: Context) -> Constraint:
         return self.source.bind(context)
@@ -81,6 +65,8 @@ class Bound(Constraint, ReadOnly):
 
 
 class _FromGains(Bound):
+    on_device = True  # for the user's cost function, which receives what the shield was given
+
     def _prepare(self) -> None:
         from shieldkit_plugins.constraints.learned_linear.kernel import evaluate  # loads numba
 
@@ -92,13 +78,8 @@ class _FromGains(Bound):
     def halfspaces(self, observations: Any) -> tuple[Array, Array]:
         """Return G [B, k, n] and h [B, k], over the features of the action."""
         fit = self.source.fitted
-        features = fit.layout.flatten(observations)
-        now = signals(self.source.signal, observations)
-        if type(features) is np.ndarray:
-            return self._evaluate(features, now, *fit.model)
-        from shieldkit_plugins.constraints.learned_linear import on_device  # loads torch
-
-        return on_device.evaluate(features, now, self._beside(fit.model, features))
+        features = fit.layout.flatten(trees.moved(observations, None))
+        return self._evaluate(features, signals(self.source.signal, observations), *fit.model)
 
 
 class BoxBound(_FromGains, LinearConstraint):
@@ -110,29 +91,19 @@ class ChoiceBound(_FromGains):
 
     _actions: DiscreteActions
 
-    def _prepare(self) -> None:
-        super()._prepare()
-        sizes = self._actions.sizes
-        # For each choice on each axis, its place in [0, *gains]. A first choice has no gain.
-        firsts = np.cumsum((0, *sizes[:-1])) - np.arange(len(sizes))
-        self._columns = np.insert(np.arange(sum(sizes) - len(sizes)) + 1, firsts, 0)
-
     def cost(self, observations: Any, actions: Array) -> Array:
         normals, offsets = self.halfspaces(observations)
-        chosen = action_features(self._actions, actions)
-        costs: Array = tensors.namespace(normals).einsum("bkn,bn->bk", normals, chosen) - offsets
+        chosen = action_features(self._actions, tensors.moved(actions, None))
+        costs: Array = np.einsum("bkn,bn->bk", normals, chosen) - offsets
         return costs
 
     def cost_all(self, observations: Any) -> Array:
         normals, offsets = self.halfspaces(observations)
-        xp, (size, count) = tensors.namespace(normals), offsets.shape
-        joint = xp.concat([xp.zeros_like(normals[:, :, :1]), normals], axis=2)
-        if len(self._actions.sizes) > 1:
-            gains = xp.take(joint, tensors.beside(self._columns, joint), axis=2)
-            joint = self._actions.joint(
-                gains.reshape(size * count, len(self._columns)), operator.add
-            )
-            joint = joint.reshape(size, count, self._actions.count)
+        space, (size, count) = self._actions, offsets.shape
+        # The first choice on each axis has no gain.
+        firsts = np.cumsum((0, *space.sizes[:-1])) - np.arange(len(space.sizes))
+        gains = np.insert(normals, firsts, 0, axis=2).reshape(size * count, sum(space.sizes))
+        joint = space.joint(gains, np.add).reshape(size, count, space.count)
         costs: Array = (joint - offsets[:, :, None]).swapaxes(1, 2)
         return costs
 
@@ -150,16 +121,13 @@ class TableBound(Bound):
         self._fit = fit
 
     def cost(self, observations: Any, actions: Array) -> Array:
-        table = self._table_for(observations)
-        costs: Array = table[observations - self._first, self._actions.index(actions)]
+        costs: Array = self._table()[observations - self._first, self._actions.index(actions)]
         return costs
 
     def cost_all(self, observations: Any) -> Array:
-        costs: Array = trees.take(self._table_for(observations), observations - self._first)
-        return costs
+        return self._table().take(observations - self._first, axis=0)
 
-    def _table_for(self, observations: Any) -> Any:
+    def _table(self) -> Array:
         if self._fit is not self.source.fitted:
             self._prepare()
-        on_host = tensors.device_of(observations) is None
-        return self._costs if on_host else self._beside(self._costs, observations)
+        return self._costs

@@ -19,19 +19,13 @@ _LABEL = "the cost function, which takes a batch of observations,"
 
 
 def signals(cost: Cost, observations: Any) -> Array:
-    """Return the signals [B, k] as new float64, beside `observations`, which `cost` may edit."""
+    """Return the signals [B, k] as a new float64 array. `cost` may edit `observations`."""
     size = trees.size(observations)
     try:
-        values: Array = cost(observations)
-        usual = type(values) is np.ndarray and values.dtype.kind == "f" and values.ndim in (1, 2)
-        if not usual or len(values) != size:
-            values = returned_numbers(values, (size,), _LABEL)
+        given = returned_numbers(cost(observations), (size,), _LABEL)
     except Exception as error:
         raise blame(_LABEL, error)  # noqa: B904 (`blame` sets the cause)
-    if type(values) is not np.ndarray or type(observations) is not np.ndarray:
-        values = tensors.moved(tensors.cast(values, np.float64), trees.device_of(observations))
-    if type(values) is np.ndarray:
-        values = values.astype(np.float64, order="C")
+    values = np.ascontiguousarray(tensors.moved(given, None))
     return values if values.ndim == 2 else values[:, None]
 
 

@@ -18,13 +18,6 @@ _LEARNING_RATE = 0.02
 _WEIGHT_DECAY = 0.01
 
 
-def forward(layers: list[tuple[torch.Tensor, torch.Tensor]], inputs: torch.Tensor) -> torch.Tensor:
-    """Run ReLU networks side by side. Weights are [members, in, out], biases [members, 1, out]."""
-    for depth, (weight, bias) in enumerate(layers):
-        inputs = torch.baddbmm(bias, inputs.relu() if depth else inputs, weight)
-    return inputs
-
-
 class Ensemble:
     """ReLU networks with two hidden layers, which differ in their starts and in their batches.
 
@@ -43,7 +36,9 @@ class Ensemble:
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         """Map [members, B, inputs] to [members, B, outputs]."""
-        return forward(self._layers, inputs)
+        for depth, (weight, bias) in enumerate(self._layers):
+            inputs = torch.baddbmm(bias, inputs.relu() if depth else inputs, weight)
+        return inputs
 
     @one_thread()
     def train(

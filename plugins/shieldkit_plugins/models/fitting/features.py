@@ -1,4 +1,4 @@
-"""Actions as rows of numbers, for a network to read. Tensors stay tensors."""
+"""Actions as rows of numbers, for a network to read."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from shieldkit.spaces import Actions, DiscreteActions, tensors
+from shieldkit.spaces import Actions, DiscreteActions
 from shieldkit.spaces.trees import Array
 
 # A column that varies by less than this share of its size holds only float64's rounding.
@@ -22,10 +22,8 @@ def action_features(space: Actions, actions: Array, skip: int = 1) -> Array:
         return actions.reshape(len(actions), math.prod(space.shape)).astype(np.float64)
     axes = np.repeat(np.arange(len(space.sizes)), np.subtract(space.sizes, skip))
     choices = np.concatenate([np.arange(skip, size) for size in space.sizes])
-    axes, choices = (tensors.beside(a, actions) for a in (axes, choices + space.low.ravel()[axes]))
-    flat = actions.reshape(len(actions), len(space.sizes))
-    chosen = tensors.namespace(flat).take(flat, axes, axis=1) == choices
-    encoded: Array = tensors.cast(chosen, np.float64)
+    digits = actions.reshape(len(actions), len(space.sizes)) - space.low.ravel()
+    encoded: Array = (digits.take(axes, axis=1) == choices).astype(np.float64)
     return encoded
 
 
