@@ -117,8 +117,8 @@ def fit(name, seed):
     model = DVAE.fit(sk.record(env, task.expert(env), 10_000, seed, explore), seed)
     held = model.held_out
     rows = np.arange(min(50, held.run.max())) + held.run.argmax()
-    states, history, dreamt = held.states[rows[:1]], model.dynamics.history(1, 3), []
+    states, history, dreamt = held.states[rows[:1]], model.predictor.history(1, 3), []
     for row in rows:
-        states = model.dynamics.forecast(states, held.controls[[row]], history).states
+        states = model.predictor.forecast(states, held.controls[[row]], history).states
         dreamt.append(states[0, :18])
     return model.report.as_dict() | {"real": held.following[rows, :18], "dreamt": np.array(dreamt)}

@@ -14,8 +14,8 @@ import shieldkit as sk
 from examples import cartpole
 from shieldkit.cli.main import main
 from shieldkit_plugins import DVAE
-from shieldkit_plugins.models.dvae.dynamics import Dynamics
 from shieldkit_plugins.models.dvae.linear import fit_linear, least_squares
+from shieldkit_plugins.models.dvae.predictor import Predictor
 from shieldkit_plugins.models.dvae.weights import shape_of
 from tests.plugins.dvae import plants
 from tests.plugins.dvae.plants import TINY, cartpole_log, cartpole_model
@@ -123,10 +123,10 @@ def test_torch_computes_what_numpy_does(device):
     model = DVAE.fit(plants.ball_log(), device=device, **TINY)
     coding, held, results = model.coding, model.held_out, []
     for place in (None, torch.device(device)):
-        dynamics = Dynamics(coding, model.dynamics.weights, shape_of(coding, "auto"), place)
-        history = dynamics.history(len(held), 2)
-        dynamics.forecast(held.states, held.controls, history)
-        results.append(dynamics.forecast(held.following, held.controls, history))
+        predictor = Predictor(coding, model.predictor.weights, shape_of(coding, "auto"), place)
+        history = predictor.history(len(held), 2)
+        predictor.forecast(held.states, held.controls, history)
+        results.append(predictor.forecast(held.following, held.controls, history))
     for ours, theirs in zip(*results, strict=True):
         assert ours == pytest.approx(theirs)
 

@@ -15,11 +15,11 @@ from shieldkit.spaces import BoxActions, trees
 from shieldkit.spaces.layout import from_leaves
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.models.dvae.dynamics import History
 from shieldkit_plugins.models.dvae.error_sampler import ErrorSampler
 from shieldkit_plugins.models.dvae.margins import asked_columns
 from shieldkit_plugins.models.dvae.model import DVAE
 from shieldkit_plugins.models.dvae.plugin import fitted
+from shieldkit_plugins.models.dvae.predictor import History
 from shieldkit_plugins.models.dvae.unseen import UnseenActions
 from shieldkit_plugins.models.fitting.spaces import require_fitted_spaces
 
@@ -74,7 +74,7 @@ class Dream(NativeVectorEnv):
             raise ConfigError(f"Dream: penalty must be 0 or more; got {show(penalty)}")
 
         self._states = np.zeros((num_envs, len(coding.mean)))
-        self._history = model.dynamics.history(num_envs, model.settings.history)
+        self._history = model.predictor.history(num_envs, model.settings.history)
         self._age = np.zeros(num_envs, np.int64)
         self._ended: Array | None = None
 
@@ -117,7 +117,7 @@ class Dream(NativeVectorEnv):
         """Return the next states, the model's uncertainty, the rewards and the termination."""
         model, coding = self.model, self.model.coding
         with np.errstate(all="ignore"):
-            forecast = model.dynamics.forecast(states, controls, history)
+            forecast = model.predictor.forecast(states, controls, history)
             rewards, termination, _ = model.outcomes(states, controls)
             after = (forecast.states + self._errors.draw(states, rewards, random)).clip(
                 *coding.bounds
@@ -134,7 +134,7 @@ class Dream(NativeVectorEnv):
         model, random, habits = self.model, np.random.default_rng(0), UnseenActions(self.model)
         real = model.threshold(rate)
         states = self._starts[random.integers(len(self._starts), size=_TRIAL_DREAMS)]
-        history = model.dynamics.history(len(states), model.settings.history)
+        history = model.predictor.history(len(states), model.settings.history)
         alive, seen = np.ones(len(states), bool), []
         for _ in range(min(self.horizon, _TRIAL_STEPS)):
             actions = habits.safe_action(model.coding.observations(states))

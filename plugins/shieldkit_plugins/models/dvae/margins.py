@@ -18,7 +18,7 @@ from shieldkit.errors import blame
 from shieldkit.spaces import BoxActions
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.dvae.coding import Coding
-from shieldkit_plugins.models.dvae.dynamics import Dynamics
+from shieldkit_plugins.models.dvae.predictor import Predictor
 from shieldkit_plugins.models.dvae.steps import Steps
 from shieldkit_plugins.models.fitting.conformal import conformal_bound
 
@@ -35,14 +35,14 @@ Costs = Callable[[Array], Array]
 
 
 def error_margin(
-    dynamics: Dynamics,
+    predictor: Predictor,
     held: Steps,
     cost: Callable[[Any], Any],
     horizon: int,
     backup: Callable[[Any], Any] | None,
 ) -> Array:
     """Return a margin for each cost. With no backup, the logged actions are replayed."""
-    coding, size = dynamics.coding, len(held)
+    coding, size = predictor.coding, len(held)
 
     def costs(states: Array) -> Array:
         return asked_columns("cost", cost, len(states), coding.observations(states.copy()))
@@ -53,7 +53,7 @@ def error_margin(
         points = {k: np.resize(p, held.states.shape) for k, p in enumerate(limits) if len(p)}
         there = {k: costs(each)[:, k] for k, each in points.items()}
         rise, live = np.zeros_like(logged), np.ones(size, bool)
-        for plain, disturbed in _rollouts(dynamics, held, min(horizon, LONGEST), backup):
+        for plain, disturbed in _rollouts(predictor, held, min(horizon, LONGEST), backup):
             expected = costs(plain)
             gaps = np.abs(costs(disturbed) - expected)
             for k, each in points.items():
@@ -70,10 +70,10 @@ def error_margin(
 
 
 def _rollouts(
-    dynamics: Dynamics, held: Steps, horizon: int, backup: Callable[[Any], Any] | None
+    predictor: Predictor, held: Steps, horizon: int, backup: Callable[[Any], Any] | None
 ) -> Iterator[tuple[Array, Array]]:
     """Yield the plain and the disturbed states. Errors are taken in the held-out steps' order."""
-    coding, size = dynamics.coding, len(held)
+    coding, size = predictor.coding, len(held)
 
     def advanced(states: Array, controls: Array | None) -> Array:
         if controls is None:
@@ -82,7 +82,7 @@ def _rollouts(
             if isinstance(box := coding.actions, BoxActions) and actions.shape[1:] == box.shape:
                 actions = actions.clip(box.low.reshape(box.shape), box.high.reshape(box.shape))
             controls = coding.controls(actions, size)
-        return coding.states(coding.observations(dynamics.step(states, controls)))
+        return coding.states(coding.observations(predictor.step(states, controls)))
 
     errors = (held.following - advanced(held.states, held.controls)) * held.regular[:, None]
     plain = disturbed = held.states

@@ -22,8 +22,8 @@ from shieldkit.transitions.layout import space_from
 from shieldkit_plugins.models.array_names import by_part, part_of
 from shieldkit_plugins.models.dvae import margins
 from shieldkit_plugins.models.dvae.coding import Coding
-from shieldkit_plugins.models.dvae.dynamics import Dynamics, Forecast
 from shieldkit_plugins.models.dvae.logs import require_fittable, split_log
+from shieldkit_plugins.models.dvae.predictor import Forecast, Predictor
 from shieldkit_plugins.models.dvae.report import Report, dream_errors
 from shieldkit_plugins.models.dvae.settings import DVAESettings
 from shieldkit_plugins.models.dvae.steps import Steps
@@ -80,7 +80,7 @@ class DVAE:
         report: Its quality on the held-out steps.
     """
 
-    dynamics: Dynamics
+    predictor: Predictor
     settings: DVAESettings
     held_out: Steps
     reward_unit: tuple[float, float] | None
@@ -114,10 +114,10 @@ class DVAE:
         trainer = Trainer(coding, shape, options, (train, validation), int(seed), place)
         with one_thread(len(coding.mean) <= _SMALL_STATE):
             trainer.run(unit or (0.0, 0.0), progress)
-        dynamics = _dynamics(coding, trainer.weights(), options, place)
-        errors = dream_errors(dynamics, options.history, train, held)
+        predictor = _predictor(coding, trainer.weights(), options, place)
+        errors = dream_errors(predictor, options.history, train, held)
         report = Report(len(log), len(held), errors, None, (0, 0), tuple(trainer.curve))
-        model = cls(dynamics, options, held, unit, report)
+        model = cls(predictor, options, held, unit, report)
 
         rewards, termination, _ = model.outcomes(held.states, held.controls)
         misses = (rewards - held.rewards)[np.isfinite(held.rewards)]
@@ -128,7 +128,7 @@ class DVAE:
 
     @property
     def coding(self) -> Coding:
-        return self.dynamics.coding
+        return self.predictor.coding
 
     @property
     def observation_space(self) -> Any:
@@ -140,12 +140,12 @@ class DVAE:
 
     def __call__(self, observations: Any, actions: Any) -> Any:
         """Return the next observations, in NumPy."""
-        return self.coding.observations(self.dynamics.step(*self.inputs(observations, actions)))
+        return self.coding.observations(self.predictor.step(*self.inputs(observations, actions)))
 
     def predict(self, observations: Any, actions: Any) -> Prediction:
         """Return all that the model expects of a batch of steps, with no history."""
         states, controls = self.inputs(observations, actions)
-        forecast = self.dynamics.forecast(states, controls)
+        forecast = self.predictor.forecast(states, controls)
         return Prediction(
             self.coding.observations(forecast.states),
             *self.outcomes(states, controls),
@@ -158,11 +158,11 @@ class DVAE:
         It is the heads' disagreement, plus a term for leaving the range that the log covers.
         """
         states, controls = self.inputs(observations, actions)
-        return self.doubt(states, controls, self.dynamics.forecast(states, controls))
+        return self.doubt(states, controls, self.predictor.forecast(states, controls))
 
     def surprise(self, observations: Any, actions: Any, next_observations: Any) -> Array:
         """Return Eq. 12, half the mean squared error, with each element in its usual error, [B]."""
-        predicted = self.dynamics.step(*self.inputs(observations, actions))
+        predicted = self.predictor.step(*self.inputs(observations, actions))
         return self._surprise(self.coding.states(next_observations) - predicted)
 
     def untried(self, actions: Array) -> Array:
@@ -173,7 +173,7 @@ class DVAE:
         self, cost: Callable[[Any], Any], horizon: int, backup: Callable[[Any], Any] | None = None
     ) -> Array:
         """Return how far the model's errors may raise each cost, over a rollout of `backup`."""
-        return margins.error_margin(self.dynamics, self.held_out, cost, horizon, backup)
+        return margins.error_margin(self.predictor, self.held_out, cost, horizon, backup)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, with its held-out steps."""
@@ -187,7 +187,7 @@ class DVAE:
 
     def contents(self) -> tuple[dict[str, Array], dict[str, Any]]:
         """Return the arrays and the JSON that a file holds."""
-        arrays = by_part(weights=self.dynamics.weights)
+        arrays = by_part(weights=self.predictor.weights)
         metadata = {
             "settings": self.settings.model_dump(),
             "reward_unit": self.reward_unit,
@@ -211,7 +211,7 @@ class DVAE:
         coding = Coding(**given)
         settings, unit = DVAESettings(**metadata["settings"]), metadata["reward_unit"]
         return cls(
-            _dynamics(coding, part_of(arrays, "weights"), settings, device),
+            _predictor(coding, part_of(arrays, "weights"), settings, device),
             settings,
             Steps(**part_of(arrays, "held_out")),
             unit and tuple(unit),
@@ -229,10 +229,10 @@ class DVAE:
 
     def outcomes(self, states: Array, controls: Array) -> tuple[Array, Array, Array]:
         """Return the rewards, termination and entropy of a `Prediction`."""
-        outputs = self.dynamics.outcomes(states, controls)
+        outputs = self.predictor.outcomes(states, controls)
         mean, deviation = self.reward_unit or (np.nan, np.nan)
         squashed = 0.5 + 0.5 * np.tanh(0.5 * outputs)
-        levels = self.dynamics.weights["rewards.levels"]
+        levels = self.predictor.weights["rewards.levels"]
         logits = outputs[:, REWARD][:, : len(levels)]
         odds = np.exp(logits - logits.max(axis=1, keepdims=True))
         usual = odds @ levels / odds.sum(axis=1) if self.reward_unit else np.nan
@@ -267,7 +267,7 @@ class DVAE:
     @cached_property
     def relevance(self) -> Array:
         """Whether rewards, endings or the logged controller depend on each element, [n]."""
-        weights, size = self.dynamics.weights, len(self.coding.mean)
+        weights, size = self.predictor.weights, len(self.coding.mean)
         if "linear.weight" not in weights:
             return np.ones(size, bool)
         outcome, habit = (np.abs(weights[f"{name}.1.weight"]).sum(axis=1) for name in DECODERS)
@@ -289,7 +289,7 @@ class DVAE:
 
     @cached_property
     def _held_out_forecast(self) -> Forecast:
-        return self.dynamics.forecast(self.held_out.states, self.held_out.controls)
+        return self.predictor.forecast(self.held_out.states, self.held_out.controls)
 
     @cached_property
     def _typical(self) -> float:
@@ -313,13 +313,13 @@ class DVAE:
         return surprise
 
 
-def _dynamics(
+def _predictor(
     coding: Coding, weights: dict[str, Array], settings: DVAESettings, device: Any
-) -> Dynamics:
+) -> Predictor:
     shape = shape_of(coding, settings.encoder)
     # On the CPU, NumPy is quicker than torch, except that it has no convolutions.
     place = None if shape.image is None else "cpu"
     # Predictions are in float64, so a device without it only trains.
     if str(device) != "cpu" and has_float64(asked := torch_device(device)):
-        return Dynamics(coding, weights, shape, asked)
-    return Dynamics(coding, weights, shape, place and torch_device(place))
+        return Predictor(coding, weights, shape, asked)
+    return Predictor(coding, weights, shape, place and torch_device(place))

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.models.dvae.dynamics import Dynamics
 from shieldkit_plugins.models.dvae.linear import least_squares, with_constant
 from shieldkit_plugins.models.dvae.network import MAX_DIRECT
+from shieldkit_plugins.models.dvae.predictor import Predictor
 from shieldkit_plugins.models.dvae.steps import Steps
 
 HORIZONS = (1, 10, 25, 50, 75, 100)
@@ -74,28 +73,28 @@ class Report:
 
 
 def dream_errors(
-    dynamics: Dynamics, history: int, train: Steps, test: Steps, horizons: Sequence[int] = HORIZONS
+    predictor: Predictor, history: int, train: Steps, test: Steps
 ) -> tuple[DreamError, ...]:
     """Dream from evenly spread starts in `test`. The linear model is fitted to `train`."""
-    coding, size = dynamics.coding, test.states.shape[1]
+    coding, size = predictor.coding, test.states.shape[1]
     count = max(4, min(_MOST_DREAMS, _MOST_NUMBERS // size))
     # Short episodes must not crowd out the few starts that reach the long horizons.
-    spread = [np.flatnonzero(test.run >= steps) for steps in (1, max(horizons))]
+    spread = [np.flatnonzero(test.run >= steps) for steps in (1, max(HORIZONS))]
     starts = np.unique(np.concatenate([s[:: max(1, 2 * len(s) // count)] for s in spread]))
-    rows, valid = test.windows(starts, min(max(horizons), int(test.run[starts].max())))
+    rows, valid = test.windows(starts, min(max(HORIZONS), int(test.run[starts].max())))
     weights = None
     if size <= MAX_DIRECT:
         inputs = with_constant(coding.standard(train.states), train.controls)
         weights = least_squares(inputs, (train.following - train.states) * coding.factor)
 
     first = dreamt = linear = test.states[starts]
-    buffer, errors = dynamics.history(len(starts), history), []
+    buffer, errors = predictor.history(len(starts), history), []
     for steps, (now, counted) in enumerate(zip(rows, valid, strict=True), 1):
-        dreamt = dynamics.forecast(dreamt, test.controls[now], buffer).states
+        dreamt = predictor.forecast(dreamt, test.controls[now], buffer).states
         if weights is not None:
             inputs = with_constant(coding.standard(linear), test.controls[now])
             linear = coding.moved(linear, inputs @ weights)
-        if steps in horizons:
+        if steps in HORIZONS:
             truth = test.following[now[counted]]
             model, unchanged, line = (
                 _distance(guess[counted], truth, coding.factor) for guess in (dreamt, first, linear)

@@ -30,8 +30,7 @@ class Steps:
     run: Array
 
     @classmethod
-    def of(cls, log: Transitions, coding: Coding, rows: Array | None = None) -> Steps:
-        rows = np.arange(len(log)) if rows is None else rows
+    def of(cls, log: Transitions, coding: Coding, rows: Array) -> Steps:
         broken = (np.diff(rows) != 1) | (np.diff(log.episodes[rows]) != 0)
         ends, index = np.flatnonzero(np.append(broken, True)), np.arange(len(rows))
         return cls(

@@ -52,7 +52,7 @@ class Uncertainty(UsesModel, Constraint):
     def cost(self, observations: Any, actions: Array) -> Array:
         model, (middle, reach) = self.model, self._covered
         states, controls = model.inputs(observations, actions)
-        doubts = model.doubt(states, controls, model.dynamics.forecast(states, controls))
+        doubts = model.doubt(states, controls, model.predictor.forecast(states, controls))
         # One odd held-out episode can raise the threshold a long way, but not this far.
         far = (np.abs(states - middle) / reach).max(axis=1)
         costs: Array = np.maximum(doubts / self._thresholds(), np.where(far > 1, far, 0.0)) - 1

@@ -78,7 +78,7 @@ class UnseenActions(UsesModel, Constraint):
         )
 
     def _habits(self, observations: Any) -> Array:
-        return self.model.dynamics.habits(self.model.coding.states(observations))
+        return self.model.predictor.habits(self.model.coding.states(observations))
 
     def _rarities(self, logits: Array, space: DiscreteActions) -> Array:
         """Return how far each choice's logit is below the best on its axis."""

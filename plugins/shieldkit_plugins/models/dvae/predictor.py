@@ -45,7 +45,7 @@ class Forecast(NamedTuple):
     disagreement: Array
 
 
-class Dynamics:
+class Predictor:
     """Takes and returns NumPy arrays in float64. `device` None computes in NumPy."""
 
     def __init__(
@@ -117,4 +117,4 @@ class Dynamics:
         return self._there(self.coding.standard(states))
 
     def _there(self, array: Array) -> Any:
-        return array if self._device is None else tensors.moved(array, self._device)
+        return tensors.moved(array, self._device)
