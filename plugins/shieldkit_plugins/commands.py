@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import typer
 
@@ -16,59 +15,29 @@ from shieldkit.config.imports import import_callable
 from shieldkit.config.options import validate
 from shieldkit.errors import suggest
 
+_KINDS = ("learned_linear", "dvae")
 _TICKS = 1000
 
 
-class Request(NamedTuple):
-    """The options that a kind of model may use."""
-
-    cost: Callable[[Any], Any] | None
-    miss_rate: float | None
-    seed: int
-    device: str
-    settings: dict[str, Any]
-
-
-def _fit_learned_linear(log: Transitions, request: Request) -> Any:
+def _fit_learned_linear(
+    log: Transitions, cost: Any, miss_rate: float | None, seed: int, device: str
+) -> Any:
     from shieldkit_plugins.constraints.learned_linear.constraint import UPDATES, LearnedLinear
 
-    if request.cost is None:
-        raise typer.BadParameter("learned_linear needs --cost module:attribute")
-    if request.settings:
-        raise typer.BadParameter("--set is for --kind dvae")
+    rate = 0.001 if miss_rate is None else miss_rate
     with progress("fitting", UPDATES) as advance:
-        return LearnedLinear.fit(
-            log,
-            request.cost,
-            0.001 if request.miss_rate is None else request.miss_rate,
-            request.seed,
-            device=request.device,
-            progress=advance,
-        )
+        return LearnedLinear.fit(log, cost, rate, seed, device=device, progress=advance)
 
 
-def _fit_dvae(log: Transitions, request: Request) -> Any:
+def _fit_dvae(log: Transitions, given: dict[str, Any], seed: int, device: str) -> Any:
     from shieldkit_plugins.models.dvae.model import DVAE
     from shieldkit_plugins.models.dvae.settings import DVAESettings
 
-    if request.cost is not None or request.miss_rate is not None:
-        raise typer.BadParameter("a dvae takes no --cost or --miss-rate; its shield's config does")
-    settings = validate(DVAESettings, request.settings, Path.cwd(), "--set: ").model_dump()
+    settings = validate(DVAESettings, given, Path.cwd(), "--set: ").model_dump()
     with progress("fitting", _TICKS) as advance:
         return DVAE.fit(
-            log,
-            request.seed,
-            request.device,
-            progress=lambda share: advance(int(share * _TICKS)),
-            **settings,
+            log, seed, device, progress=lambda share: advance(int(share * _TICKS)), **settings
         )
-
-
-#: Each returns a model with `save(path)`, and with a `report` that prints and has `as_dict()`.
-KINDS: dict[str, Callable[[Transitions, Request], Any]] = {
-    "learned_linear": _fit_learned_linear,
-    "dvae": _fit_dvae,
-}
 
 
 def _columns(meaning: str, metavar: str = "COLUMN") -> Any:
@@ -81,7 +50,7 @@ def fit(
     cost: Annotated[
         str | None, typer.Option(help="module:attribute of cost(observations); <= 0 is safe.")
     ] = None,
-    kind: Annotated[str, typer.Option(help=f"One of: {', '.join(KINDS)}.")] = "learned_linear",
+    kind: Annotated[str, typer.Option(help=f"One of: {', '.join(_KINDS)}.")] = "learned_linear",
     miss_rate: Annotated[
         float | None, typer.Option(help="The share of steps that may exceed the margin: 0.001.")
     ] = None,
@@ -108,8 +77,8 @@ def fit(
     as_json: AsJson = False,
 ) -> None:
     """Fit a model to logged steps, and report its quality on held-out episodes."""
-    if kind not in KINDS:
-        raise typer.BadParameter(f"unknown kind {kind!r}; {suggest(kind, KINDS)}")
+    if kind not in _KINDS:
+        raise typer.BadParameter(f"unknown kind {kind!r}; {suggest(kind, _KINDS)}")
     out, logs = out.expanduser(), [log.expanduser() for log in logs]
     if out.exists() and any(log.exists() and out.samefile(log) for log in logs):
         raise typer.BadParameter(f"{out} is one of the logs; choose another name for the model")
@@ -133,8 +102,18 @@ def fit(
             spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
 
     log = Transitions.concatenate(_read(path, table, spaces) for path in logs)
-    request = Request(function, miss_rate, seed, device, keywords(settings, "--set"))
-    model = KINDS[kind](log, request)
+    if kind == "dvae":
+        if cost is not None or miss_rate is not None:
+            raise typer.BadParameter(
+                "a dvae takes no --cost or --miss-rate; its shield's config does"
+            )
+        model = _fit_dvae(log, keywords(settings, "--set"), seed, device)
+    elif function is None:
+        raise typer.BadParameter("learned_linear needs --cost module:attribute")
+    elif settings:
+        raise typer.BadParameter("--set is for --kind dvae")
+    else:
+        model = _fit_learned_linear(log, function, miss_rate, seed, device)
     model.save(out)
     if as_json:
         print_json({"file": str(out), "kind": kind, **model.report.as_dict()})

@@ -25,7 +25,7 @@ class Deferring(Masking):
     knows the way out.
     """
 
-    name, on_device = "deferring", False
+    name = "deferring"
     project_one = Projector.project_one
 
     def __init__(self, share: float) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from shieldkit import Shield, Transitions, wrap
-from shieldkit.spaces import DiscreteActions, trees
+from shieldkit.spaces import trees
 from shieldkit_plugins import DVAE, Dream, UnseenActions
+from shieldkit_policies.choices import listed_actions
 from shieldkit_policies.deep.dqn import DQN
 from shieldkit_policies.settings import DreamingSettings
 
@@ -56,7 +57,7 @@ def rehearse(
 def _replay(dreamer: DQN, log: Transitions, shield: Shield) -> None:
     """Store the log's latest steps, with the masks that the shield would have given."""
     replay, features = dreamer.replay, dreamer.network.features
-    actions = DiscreteActions(dreamer.action_space)  # type: ignore[arg-type]
+    actions = listed_actions(dreamer.action_space, "DreamingDQN")
 
     def added(observations: Any) -> Any:
         masks = shield.mask(observations, batched=True)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-from shieldkit import ConfigError, InvalidInput, ShieldWarning, Transitions
+from shieldkit import ConfigError, InvalidInput, ShieldWarning, Step, Transitions
 from shieldkit.spaces.layout import from_leaves, numbered
 from shieldkit.spaces.trees import Array
-from shieldkit.transitions.layout import stack
+from shieldkit.transitions.recorder import transitions_of
 from shieldkit_policies.shield_lookup import Shielded
 
 _FIELDS = ("observations", "actions", "next_observations", "rewards", "terminated", "truncated")
@@ -33,19 +33,15 @@ class Refitter:
                 )
             constraint.miss_share(log[:1])  # raises if the log has other spaces
         self._log, self._wrapper = log, wrapper
-        self._pending: list[tuple[Any, ...]] = []
+        self._pending: list[Step] = []
         self._before: Any = None
 
     @property
     def log(self) -> Transitions:
         """The first log, and every step since."""
         if self._pending:
-            columns = (stack(list(column)) for column in zip(*self._pending, strict=True))
-            self._log += Transitions(
-                *columns,
-                observation_space=self._log.observation_space,
-                action_space=self._log.action_space,
-            )
+            spaces = self._log.observation_space, self._log.action_space
+            self._log += transitions_of(self._pending, *spaces)
             self._pending = []
         return self._log
 
@@ -54,7 +50,7 @@ class Refitter:
 
     def add(self, action: Any, reward: float, terminated: bool, truncated: bool) -> None:
         after = self._wrapper.current_observation
-        self._pending.append((self._before, action, after, reward, terminated, truncated))
+        self._pending.append(Step(self._before, action, after, reward, terminated, truncated, {}))
         self._before = after
 
     def refit(self) -> None:

@@ -64,6 +64,6 @@ def _spread(is_open: Array, width: int, target: int, distances: Array, queue: Ar
     queue[0], distances[target], head, tail = target, 0, 0, 1
     while head < tail:
         cell, head = queue[head], head + 1
-        for beside in (cell - width, cell + 1, cell + width, cell - 1):
-            if is_open[beside] and distances[beside] == NO_ROUTE:
-                distances[beside], queue[tail], tail = distances[cell] + 1, beside, tail + 1
+        for neighbour in (cell - width, cell + 1, cell + width, cell - 1):
+            if is_open[neighbour] and distances[neighbour] == NO_ROUTE:
+                distances[neighbour], queue[tail], tail = distances[cell] + 1, neighbour, tail + 1
