@@ -125,7 +125,8 @@ class TableBound(Bound):
         return costs
 
     def cost_all(self, observations: Any) -> Array:
-        return self._table().take(observations - self._first, axis=0)
+        costs: Array = self._table().take(observations - self._first, axis=0)
+        return costs
 
     def _table(self) -> Array:
         if self._fit is not self.source.fitted:
