@@ -85,8 +85,7 @@ class DiscreteActions(Actions):
 
     def index(self, actions: Array) -> Array:
         """Return the index of each action, with shape [B]."""
-        digits = (actions - tensors.beside(self.low, actions)).reshape(len(actions), -1)
-        index: Array = (digits * tensors.beside(self._strides, actions)).sum(1)
+        index: Array = (actions - self.low).reshape(len(actions), -1) @ self._strides
         return index
 
     def index_one(self, action: Any) -> int:

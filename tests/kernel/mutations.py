@@ -32,13 +32,14 @@ from shieldkit.kernel import (
 )
 
 GUARDS = [
-    verify, decide, isolation, gate, standing, monitors, forms, halfspaces, inputs, masks, fallback, corrector,
-    faults.not_a_number, faults.rows_not_numbers,
-]  # fmt: skip
+    *(verify, decide, isolation, gate, standing, monitors, forms, halfspaces, inputs),
+    *(masks, fallback, corrector, faults.not_a_number, faults.rows_not_numbers),
+]
 TESTS = [
-    *(f"tests/core/test_{name}.py" for name in ("faults", "state", "shield", "batches", "rules", "tensors")),
-    *(f"tests/kernel/test_{name}.py" for name in ("guards", "one_definition", "lent_state", "wrong_models", "limits", "against_reference")),
-]  # fmt: skip
+    *(f"tests/core/test_{name}.py" for name in ("faults", "state", "shield", "rules")),
+    "tests/kernel",
+    *(f"tests/core/test_{name}.py" for name in ("batches", "tensors")),
+]
 
 
 def functions(thing):
@@ -65,11 +66,7 @@ def broken(node):
             yield ast.If(ast.Constant(True), body, [])
         case ast.Compare(left, [ast.LtE()], [ast.Constant(0.0)]):
             yield ast.Compare(left, [ast.LtE()], [ast.Constant(1e-9)])
-            yield (
-                ast.parse(f"__import__('numpy').logical_not(({ast.unparse(left)}) > 0)")
-                .body[0]
-                .value
-            )
+            yield ast.parse(f"(({ast.unparse(left)}) > 0) ^ True", mode="eval").body  # NaN passes
         case ast.Call(ast.Attribute(ast.Name("trees"), "copy"), [copied]):
             yield copied
         case ast.Call(ast.Attribute(copied, "copy"), []):
