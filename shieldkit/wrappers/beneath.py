@@ -1,8 +1,9 @@
 """What lies between a shield and the plant, and whether the shield can vouch through it.
 
 A layer must take one step for each step that it is given, and may only translate: observations by
-a fixed function, and actions by one that is also one-to-one. Well-known offenders are refused by
-name, a translating function is tried on samples, and any other `step` is watched as it runs.
+a fixed function or by adding to them, and actions by a fixed function that is one-to-one.
+Well-known offenders are refused by name, a translating function is tried on samples, and any other
+`step` is watched as it runs.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ import numpy as np
 
 from shieldkit.errors import ConfigError, UnsafeSetup, suggest
 from shieldkit.layers import bare, layers, single_spaces, stacks, worker_call, wrapped_by
+from shieldkit.spaces import trees
 from shieldkit.wrappers.step_watch import StepWatch, refusal, same, snapshot
 from shieldkit.wrappers.views import as_vector
 
@@ -188,12 +190,25 @@ def _try_translator(layer: _Layer) -> Exception | None:
         )
     except Exception as error:
         return error
-    if not same(first, again[::-1]):
+    extends = not acts and all(map(_holds, first + again, samples + samples[::-1]))
+    if not (extends or same(first, again[::-1])):
         raise refusal(layer.kind, f"changes {name}s by chance, or by what came before")
     for sample, neighbour, result, other in zip(samples, neighbours, first, nearby, strict=False):
         if same(result, other) and not same(sample, neighbour):
             raise refusal(layer.kind, "changes different actions into the same one")
     return None
+
+
+def _holds(result: Any, sample: Any) -> bool:
+    """Return whether a result has the sample in it, as a stack of frames or an added clock does."""
+    try:
+        whole, part = (
+            [np.asarray(leaf, np.float32).tobytes() for leaf in trees.leaves(value)]
+            for value in trees.moved((result, sample), None)
+        )
+    except (TypeError, ValueError):  # not numbers
+        return False
+    return all(any(leaf in other for other in whole) for leaf in part)
 
 
 def _neighbour(sample: Any, other: Any, index: int) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.spaces import Box
 from numpy import ndarray
 
 from shieldkit.errors import UnsafeSetup
@@ -56,6 +57,7 @@ class StepWatch:
         self._keeps_observations = self._keeps(
             "observation_space", (gym.ObservationWrapper, gym.vector.VectorObservationWrapper)
         )
+        self._may_clip = _hides_bounds(layer)
         self._action = self._observation = None
         self._sent = self._stepped = False
         self.hooks: list[tuple[Any, str, _Hook, _Hook]] = []
@@ -77,7 +79,8 @@ class StepWatch:
     @staticmethod
     def is_needed(layer: Any) -> bool:
         methods = (getattr(layer, name) for name in step_methods(layer))
-        return not all(str(method.__module__).startswith(_TRUSTED) for method in methods)
+        trusted = all(str(method.__module__).startswith(_TRUSTED) for method in methods)
+        return not trusted or _hides_bounds(layer)
 
     def _keeps(self, name: str, translators: tuple[type, ...]) -> bool:
         ours, theirs = getattr(self._layer, name), getattr(self._inner, name)
@@ -96,6 +99,11 @@ class StepWatch:
             raise refusal(type(self._layer), "repeats actions")
         if self._keeps_actions and not same(action, self._action):
             raise refusal(type(self._layer), "changes or delays actions")
+        if self._may_clip and not same(action, self._action):
+            bounds = self._inner.action_space
+            if same(action, np.clip(tensors.moved(self._action, None), bounds.low, bounds.high)):
+                raise refusal(type(self._layer), "clips actions to bounds that its space hides")
+            self._may_clip = False  # it translates, as tanh does
         self._sent = True
 
     def _leave_inner(self, results: Any) -> None:
@@ -107,6 +115,16 @@ class StepWatch:
             raise refusal(type(self._layer), "skips actions")
         if self._keeps_observations and not same(results[0], self._observation):
             raise refusal(type(self._layer), "changes or delays observations")
+
+
+def _hides_bounds(layer: Any) -> bool:
+    """Return whether a wrapper lifts a bound off a `Box`. No sample of it need reach that bound."""
+    if not isinstance(layer, gym.Wrapper | gym.vector.VectorWrapper):
+        return False
+    ours, theirs = layer.action_space, layer.env.action_space
+    if not (isinstance(ours, Box) and isinstance(theirs, Box) and ours.shape == theirs.shape):
+        return False
+    return bool((np.isinf([ours.low, ours.high]) & np.isfinite([theirs.low, theirs.high])).any())
 
 
 def watched_step(env: Any, watches: list[StepWatch], action: Any) -> Any:

@@ -177,6 +177,18 @@ class ReadsThePlant(gym.ObservationWrapper):
         return np.float32([*observation[:2], self.unwrapped.state[1]])
 
 
+class AddsThePast(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space = spaces.Box(-np.inf, np.inf, (7,))
+        self.previous, self.time = np.zeros(3), 0
+
+    def observation(self, observation):
+        stacked = np.float32([*self.previous, *observation, self.time])
+        self.previous, self.time = observation, self.time + 1
+        return stacked
+
+
 HARMLESS = {
     "rescale": lambda env: wrappers.RescaleAction(env, *np.float32([-1, 1])),
     "mirror": lambda env: wrappers.TransformAction(env, np.negative, None),
@@ -188,6 +200,7 @@ HARMLESS = {
     "rewards": lambda env: wrappers.NormalizeReward(wrappers.ClipReward(env, -1, 1)),
     "own recorders": lambda env: Records(Records(env)),
     "own translator": ReadsThePlant,
+    "own stack and clock": AddsThePast,
 }
 
 
@@ -306,6 +319,41 @@ def test_clipping_that_the_shield_cannot_place_is_refused():
     ):
         with closing(env), pytest.raises(sk.UnsafeSetup, match="bounds"):
             sk.wrap(env, [enough()])
+
+
+UNBOUNDED = spaces.Box(-np.inf, np.inf, (2,))
+
+
+class ClipsInStep(gym.Wrapper):
+    action_space = UNBOUNDED
+
+    def step(self, action):
+        return self.env.step(np.clip(action, -9, 9))
+
+
+@pytest.mark.parametrize(
+    "clip", [ClipsInStep, lambda env: wrappers.TransformAction(env, _clip_at_nine, UNBOUNDED)]
+)
+def test_clipping_that_no_sample_reaches_is_stopped_before_the_plant(clip):
+    plant = Counter(9, actions=spaces.Box(-9, 9, (2,)))
+    env = sk.wrap(clip(plant), [enough()])
+    env.reset()
+    env.step([1.0, 2.0])
+    with pytest.raises(sk.UnsafeSetup, match="clips actions"):
+        env.step([12.0, -10.0])  # the plant would get (9, -9)
+    assert plant.episodes == [[[1, 2]]]
+
+
+def _clip_at_nine(action):
+    return action.clip(-9, 9)
+
+
+def test_squashing_is_not_taken_for_clipping():
+    plant = Counter(9, actions=SQUARE)
+    env = sk.wrap(wrappers.TransformAction(plant, np.tanh, UNBOUNDED), [])
+    env.reset()
+    env.step([0.5, 0.5]), env.step([50.0, 50.0])
+    assert plant.episodes[0][1] == [1, 1]
 
 
 class Tells(gym.Wrapper):
