@@ -35,6 +35,20 @@ def test_the_mask_is_that_of_plain_distances(hazards, places, distance, moving, 
     assert shield.mask(places).tolist() == expected
 
 
+@pytest.mark.parametrize("moving", [False, True])
+def test_many_hazards_and_rows_give_plain_distances(moving):
+    generator = np.random.default_rng(0)
+    hazards, places = (generator.integers(-200, 200, (count, 2)) for count in (3000, 1000))
+    listed = np.broadcast_to(hazards, (len(places), *hazards.shape))
+    rule = ManhattanHazard(
+        (lambda obs: listed) if moving else hazards, lambda obs, a: obs, 3, batched=True
+    )
+    expected = [[3 - np.abs(hazards - place).sum(axis=1).min()] for place in places]
+    actions = np.zeros(len(places), int)
+    assert rule.cost(places, actions).tolist() == expected
+    assert np.isnan(rule.cost(places * np.nan, actions)).all()
+
+
 def test_moving_hazards_may_differ_in_number_from_row_to_row():
     rule = ManhattanHazard(lambda obs: [(0, k) for k in range(obs)], lambda obs, a: (0, a))
     assert shield_of(rule).mask([0, 2, 1]).tolist() == [[1, 1, 1], [0, 0, 1], [0, 1, 1]]

@@ -17,8 +17,11 @@ from shieldkit.read_only import ReadOnly
 from shieldkit.spaces import Observations, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.constraints.distances import FixedHazards, nearest
 from shieldkit_plugins.constraints.grid import GridMoves
+
+# Above this many fixed hazards, a search tree beats measuring the distance to each.
+_FEW_HAZARDS = 64
+_PAIRS_AT_ONCE = 2**22
 
 
 class ManhattanHazard(Constraint, ReadOnly):
@@ -61,7 +64,12 @@ class ManhattanHazard(Constraint, ReadOnly):
         if static is None:  # a subclass of `GridMoves` may read anything
             static = type(next_position) is GridMoves and not callable(hazards)
         self.static = check.flag("static", static)
-        self._hazards: Any = hazards if callable(hazards) else FixedHazards(hazards, check)
+        self._hazards = hazards if callable(hazards) else _fixed_cells(hazards, check)
+        self._tree = None
+        if not callable(self._hazards) and len(self._hazards) > _FEW_HAZARDS:
+            from scipy.spatial import KDTree
+
+            self._tree = KDTree(self._hazards)
 
     def bind(self, context: Context) -> ManhattanHazard:
         if isinstance(self.next_position, GridMoves):
@@ -72,16 +80,16 @@ class ManhattanHazard(Constraint, ReadOnly):
 
     def cost(self, observations: Any, actions: Array) -> Array:
         cells, hazards = self._places(observations, actions)
-        if isinstance(hazards, FixedHazards):
-            distances = hazards.distances(cells.reshape(-1, cells.shape[-1]))
+        if self._tree is not None and np.isfinite(cells).all():
+            distances = self._tree.query(cells, p=1)[0]
         else:
-            distances = nearest(cells, hazards)
-        costs: Array = self.min_distance - distances.reshape(len(cells), -1)
+            distances = _nearest(cells, hazards)
+        costs: Array = self.min_distance - distances
         return costs
 
     def explain(self, observation: Any, action: Any) -> str:
         cells, hazards = self._places(self._observations.lift(observation), np.array([action]))
-        listed = hazards.cells if isinstance(hazards, FixedHazards) else hazards[0]
+        listed = hazards[0]
         gaps = np.abs(cells[0][:, None] - listed).sum(axis=-1)
         which, hazard = divmod(int(gaps.argmin()), len(listed))
         text = f"the next cell, {_written(cells[0, which])}, is"
@@ -92,22 +100,23 @@ class ManhattanHazard(Constraint, ReadOnly):
             f"{self.min_distance:g} away"
         )
 
-    def _places(self, observations: Any, actions: Array) -> tuple[Array, Array | FixedHazards]:
-        """Return the next cells [B, k, d], and the hazards: fixed, or [B, h, d]."""
+    def _places(self, observations: Any, actions: Array) -> tuple[Array, Array]:
+        """Return the next cells [B, k, d], and the hazards [B, h, d], or [1, h, d] if fixed."""
         # A copy for the hazards, since `next_position` may edit its arguments.
-        kept = None if isinstance(self._hazards, FixedHazards) else trees.copy(observations)
+        kept = trees.copy(observations) if callable(self._hazards) else None
         rows = self._ask(self.next_position, len(actions), observations, actions)
         if not all(map(len, rows[:1] if self.batched else rows)):
             raise ComponentError(f"constraint {self.name!r}: next_position returned no cell")
-        cells, hazards = _padded(rows, None), self._hazards
+        cells = _padded(rows, None)
         axes = cells.shape[-1]
-        if not isinstance(hazards, FixedHazards):
-            hazards = _padded(self._ask(hazards, len(cells), kept, axes=axes), np.inf)
-        theirs = (hazards.cells if isinstance(hazards, FixedHazards) else hazards).shape[-1]
-        if theirs != axes:
+        if callable(self._hazards):
+            hazards = _padded(self._ask(self._hazards, len(cells), kept, axes=axes), np.inf)
+        else:
+            hazards = self._hazards[None]
+        if hazards.shape[-1] != axes:
             raise ComponentError(
                 f"constraint {self.name!r}: the next cell has {axes} coordinate(s), but a hazard "
-                f"has {theirs}"
+                f"has {hazards.shape[-1]}"
             )
         return cells, hazards
 
@@ -136,13 +145,32 @@ class ManhattanHazard(Constraint, ReadOnly):
                 f"actions in {expected[1]}, but the spaces are {context.observations.space} and "
                 f"{context.actions.space}"
             )
-        if isinstance(self._hazards, FixedHazards):
-            for cell in self._hazards.cells:
-                if len(cell) != 2 or not ((cell >= 0) & (cell < grid.shape)).all():
-                    raise ConfigError(
-                        f"constraint {self.name!r}: the hazard {_written(cell)} is not a (row, "
-                        f"column) in the grid of shape {grid.shape}"
-                    )
+        for cell in () if callable(self._hazards) else self._hazards:
+            if len(cell) != 2 or not ((cell >= 0) & (cell < grid.shape)).all():
+                raise ConfigError(
+                    f"constraint {self.name!r}: the hazard {_written(cell)} is not a (row, "
+                    f"column) in the grid of shape {grid.shape}"
+                )
+
+
+def _fixed_cells(hazards: Iterable[ArrayLike], check: OptionChecks) -> Array:
+    cells = check.numbers(
+        "hazards",
+        list(hazards) if np.iterable(hazards) and not isinstance(hazards, str) else hazards,
+        "one or more cells, such as [(3, 1), (3, 2)], or a function",
+        lambda x: x.size and x.ndim in (1, 2) and np.isfinite(x),
+    )
+    return cells.reshape(len(cells), -1)
+
+
+def _nearest(cells: Array, hazards: Array) -> Array:
+    """Return [B, k] distances from cells [B, k, d] to the nearest of hazards [B or 1, h, d]."""
+    if hazards.shape[1] > 1 and cells.size * hazards.shape[1] > _PAIRS_AT_ONCE:
+        return np.minimum(*(_nearest(cells, half) for half in np.array_split(hazards, 2, axis=1)))
+    # As [d, h, k, B], since NumPy is slow to reduce along a short last axis.
+    gaps = np.abs(np.subtract(cells.T[:, None], hazards.T[:, :, None], order="C"))
+    distances: Array = gaps.sum(axis=0).min(axis=0, initial=np.inf).T
+    return distances
 
 
 def _padded(rows: Any, filler: float | None) -> Array:
