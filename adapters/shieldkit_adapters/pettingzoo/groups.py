@@ -6,11 +6,11 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 import shieldkit as sk
 from shieldkit.spaces import action_set, trees
+from shieldkit.spaces.layout import from_parts, parts_of
 from shieldkit.spaces.trees import Array
 from shieldkit.wrappers.own_mask import KEY
 from shieldkit.wrappers.views import VectorView
@@ -128,8 +128,7 @@ class _AgentRows(VectorView):
 
 def _stacked(space: gym.Space[Any], values: list[Any]) -> Any:
     """Return a batch for the shield to validate. Gymnasium's `concatenate` would cast it."""
-    if isinstance(space, spaces.Dict):
-        return {key: _stacked(part, [one[key] for one in values]) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_stacked(part, [one[i] for one in values]) for i, part in enumerate(space))
-    return values
+    if (parts := parts_of(space)) is None:
+        return values
+    each = {key: _stacked(part, [one[key] for one in values]) for key, part in parts.items()}
+    return from_parts(space, each)

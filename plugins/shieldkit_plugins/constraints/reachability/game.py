@@ -19,6 +19,9 @@ class Game:
     Attributes:
         known: The table has transitions for the pair.
         usable: It is known, and every rule allows it.
+        steps: How many steps, this one included, bad luck needs to force harm after it, however
+            well the policy then acts; or 0 if it never can.
+        cause: The last of those transitions: an unsafe one, or one into a dead end.
         sure: After it, usable actions can keep clear of danger and dead ends for ever.
         winning: The states that have a pair which is both usable and sure.
     """
@@ -27,7 +30,9 @@ class Game:
         self.table, self.unsafe, self.rules = table, unsafe, rules
         self.known: Array = np.diff(table.offsets) > 0
         self.usable: Array = np.logical_and.reduce([self.known, *rules.values()])
-        self.steps, self.cause = graph.losses(table, unsafe, self.usable)
+        self.steps, self.cause = graph.losses(
+            table.owners(), table.successor, unsafe, self.onward(), self.usable, table.action_count
+        )
         self.sure: Array = self.known & (self.steps == 0)
         self.winning: Array = np.asarray(self.by_state(self.sure & self.usable).any(axis=1))
 
@@ -84,7 +89,10 @@ class Game:
 
     def reachable(self, allowed: Array, starts: Array) -> Array:
         """Return which transitions the `allowed` pairs can lead to, from states by index."""
-        return graph.reachable(self.table, self.unsafe, allowed, starts)
+        table = self.table
+        return graph.reachable(
+            table.offsets, table.successor, self.onward(), allowed, starts, table.action_count
+        )
 
     def lost_rewards(self, allowed: Array, starts: Array) -> str | None:
         """Name the prizes that can be reached safely, but not by `allowed` pairs alone.

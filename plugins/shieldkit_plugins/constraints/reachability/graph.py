@@ -2,46 +2,17 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from shieldkit.compiling import njit
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.constraints.reachability.table import TransitionTable
-
-
-class Losses(NamedTuple):
-    """For each pair, what bad luck can force after it, however well the policy then acts.
-
-    Attributes:
-        steps: The number of steps that it takes, this one included. 0 means surely safe for ever.
-        cause: The transition at the end: an unsafe one, or one into a state with no usable action.
-    """
-
-    steps: Array
-    cause: Array
-
-
-def losses(table: TransitionTable, unsafe: Array, usable: Array) -> Losses:
-    """Solve the safety game, in time linear in the table. Only `usable` pairs can save a state."""
-    onward = ~(unsafe | table.terminated)
-    arguments = table.owners(), table.successor, unsafe, onward, usable, table.action_count
-    return Losses(*_retreat(*arguments))
-
-
-def reachable(table: TransitionTable, unsafe: Array, allowed: Array, starts: Array) -> Array:
-    """Return which transitions can happen, under `allowed` pairs, up to the first unsafe one."""
-    onward = ~(unsafe | table.terminated)
-    arguments = table.offsets, table.successor, onward, allowed, starts, table.action_count
-    taken: Array = _advance(*arguments)
-    return taken
 
 
 @njit
-def _retreat(
+def losses(
     owner: Array, successor: Array, unsafe: Array, onward: Array, usable: Array, width: int
 ) -> tuple[Array, Array]:
+    """Return `Game.steps` and `Game.cause`, in linear time. Only `usable` pairs save a state."""
     pairs = len(usable)
     states = pairs // width
     # The transitions into each state, as linked lists.
@@ -85,9 +56,10 @@ def _retreat(
 
 
 @njit
-def _advance(
+def reachable(
     offsets: Array, successor: Array, onward: Array, allowed: Array, starts: Array, width: int
 ) -> Array:
+    """Return which transitions can happen, under `allowed` pairs, up to the first unsafe one."""
     taken = np.zeros(len(successor), np.bool_)
     seen = np.zeros(len(allowed) // width, np.bool_)
     queue = np.empty(len(seen), np.int64)

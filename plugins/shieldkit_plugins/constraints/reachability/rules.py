@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from shieldkit import ComponentError, Context, Shield
+from shieldkit import Context, Shield
+from shieldkit.kernel.isolation import failing_rows
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.reachability.table import TransitionTable
 
@@ -27,26 +28,18 @@ def static_masks(context: Context, table: TransitionTable) -> dict[str, Array]:
             alone = Shield(*spaces, [rule], "masking", env=context.env)
             if alone.constraints[0].initial_state() is None:
                 parts = np.array_split(states, -(-len(states) // stride))
-                masks[rule.name] = np.concatenate([_checked(alone, p, table) for p in parts])
+                masks[rule.name] = np.concatenate([_mask(alone, p, table) for p in parts])
     return masks
 
 
-def _checked(shield: Shield, states: Array, table: TransitionTable) -> Array:
-    """Return a rule's mask. One that fails on all these states is broken, so that is raised."""
-    failures: list[ComponentError] = []
-    mask = _mask(shield, states, table.action_count, failures)
-    if len(failures) == len(states):
+def _mask(shield: Shield, states: Array, table: TransitionTable) -> Array:
+    """Return a rule's mask. It allows nothing where it fails: the shield could not act there."""
+    mask = np.zeros((len(states), table.action_count), bool)
+
+    def fill(rows: Array) -> None:
+        mask[rows] = shield.mask(states[rows])
+
+    failures = failing_rows(fill, np.arange(len(states)), len(states))
+    if len(failures) == len(states):  # then the rule itself is broken
         raise failures[0]
-    return mask
-
-
-def _mask(shield: Shield, states: Array, width: int, failures: list[ComponentError]) -> Array:
-    """A rule allows nothing in a state on which it fails: the shield could not act there."""
-    try:
-        return shield.mask(states).ravel()
-    except ComponentError as error:
-        if len(states) == 1:
-            failures.append(error)
-            return np.zeros(width, bool)
-    halves = np.array_split(states, 2)
-    return np.concatenate([_mask(shield, half, width, failures) for half in halves])
+    return mask.ravel()
