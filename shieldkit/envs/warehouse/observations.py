@@ -25,8 +25,6 @@ ANNOUNCED = slice(7, 9)
 #: The first planes. After them comes one for each feature, set in the cell of each taxi.
 PLANES = ("racks", "driven taxis", "other taxis", "targets of driven taxis", "taxi number + 1")
 _RACKS, _DRIVEN, _OTHERS, _TARGETS, _NUMBERS = range(len(PLANES))
-# Above this, copying a feature at a time beats one transposition with its short inner loop.
-_FEW_TAXIS = 1024
 
 
 def feature_count(site: Site) -> int:
@@ -48,10 +46,8 @@ def space(site: Site) -> spaces.Box[Any]:
 
 def as_vectors(xp: Any, parts: list[Any]) -> Any:
     """Return [B, taxis * features] from the features in parts, each [some, B, taxis]."""
-    _, size, taxis = parts[0].shape
-    if size * taxis <= _FEW_TAXIS:
-        return xp.reshape(xp.permute_dims(xp.concat(parts), (1, 2, 0)), (size, -1))
-    return xp.reshape(xp.stack([each for part in parts for each in part], axis=-1), (size, -1))
+    features = xp.stack([feature for part in parts for feature in part], axis=-1)
+    return xp.reshape(features, (features.shape[0], -1))
 
 
 def as_planes(xp: Any, site: Site, features: Any, racks: Any) -> Any:

@@ -7,7 +7,7 @@ draws, the scheduler and scripted traffic work in NumPy, which keeps all devices
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -26,14 +26,6 @@ from shieldkit.spaces.trees import Array
 
 #: The most numbers in a batch of observations.
 MAX_BATCH_NUMBERS = 2**28
-
-
-class Outcome(NamedTuple):
-    """A step's events, each driven taxi's reward [B, driven], and how many of them crashed [B]."""
-
-    events: Events
-    rewards: Any
-    crashes: Any
 
 
 class Simulator:
@@ -113,8 +105,13 @@ class Simulator:
         thrust = motion.net_thrust(xp, xp.reshape(thrusters, (self.size, -1, 4)))
         return xp.stack([thrust[..., 0], thrust[..., 1]])
 
-    def advance(self, thrust: Any, generator: np.random.Generator, live: Any = None) -> Outcome:
-        """Run one step. Rows that are not `live` (bools [B]) have no events and earn nothing."""
+    def advance(
+        self, thrust: Any, generator: np.random.Generator, live: Any = None
+    ) -> tuple[Events, Any, Any]:
+        """Run one step. Rows that are not `live` (bools [B]) have no events and earn nothing.
+
+        Returns the events, each driven taxi's reward [B, driven], and how many of them crashed [B].
+        """
         xp, site = self.device.xp, self.site
         self.thrust, before, target = thrust, self.position, self.target
         if site.has_traffic:
@@ -132,7 +129,7 @@ class Simulator:
         rewards = self._rewards(events)[:, site.agents]
         if live is not None:
             rewards = xp.where(live[:, None], rewards, self._zero)
-        return Outcome(events, rewards, xp.sum(crashed[:, site.agents], axis=1))
+        return events, rewards, xp.sum(crashed[:, site.agents], axis=1)
 
     def observe(self) -> Any:
         """Let the traffic choose its next thrust, and return the observations, which show it."""
