@@ -1,11 +1,14 @@
+import json
 import os
 import re
 import shutil
 import subprocess
+from datetime import UTC, datetime
 from html.parser import HTMLParser
 from pathlib import Path
 
 import gymnasium as gym
+import matplotlib
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -13,6 +16,7 @@ from PIL import Image
 
 import shieldkit as sk
 from shieldkit import audit
+from shieldkit.errors import printable
 from shieldkit.rollout import random_policy, rollout
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "audit-format-1.jsonl"
@@ -32,7 +36,8 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, dict(attributes)))
-        self._section = dict(attributes).get("id", self._section)
+        if tag in ("div", "section"):
+            self._section = dict(attributes).get("id", self._section)
 
     def handle_data(self, data):
         if data.strip():
@@ -157,6 +162,30 @@ def assert_inert(shown):
 def test_markup_in_a_name_stays_text(log, page, shield_for):
     shield_for(log, name=HOSTILE).filter(0, 1)
     assert_inert(page(constraint=HOSTILE))
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_axis_label_stays_text_whatever_the_users_matplotlib_settings(log, page):
+    key = HOSTILE + r"$\nonsense$ 位置"
+    space = spaces.Dict({key: BOX})
+    sk.Shield(space, spaces.Discrete(2), [FIRST_LOW], audit=log).filter({key: [0.5, 0]}, 1)
+    with matplotlib.rc_context({"text.usetex": True, "svg.fonttype": "path"}):
+        shown = page()
+        assert matplotlib.rcParams["text.usetex"]
+    assert not {tag for tag, _ in shown.tags} & {"script", "img"}
+    assert f"{printable(key)}[0]" in shown.texts["places"]
+
+
+@pytest.mark.parametrize("seconds", [0, 0.3, 45, 3000, 9e4, 4e6, 1e9])
+@pytest.mark.filterwarnings("error")
+def test_the_clock_shows_every_record_over_any_span(log, page, records, shield_for, seconds):
+    with shield_for(log) as shield:
+        shield.filter_batch([0] * 4, [1] * 4)
+    lines = records(log)
+    for number, record in enumerate(lines):
+        record["time"] = datetime.fromtimestamp(1.8e9 + seconds * number / 3, UTC).isoformat()
+    log.write_text("".join(json.dumps(record) + "\n" for record in lines))
+    assert sum(count for _, count in page().counts("time")) == 2 * 4
 
 
 @pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")

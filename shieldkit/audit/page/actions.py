@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shieldkit.audit.page.canvas import LARGEST, Chart, shaded, ticks, widened
+from shieldkit.audit.page.charts import LARGEST, Chart
 from shieldkit.audit.page.samples import Samples
 from shieldkit.spaces.trees import Array
 
@@ -64,23 +64,24 @@ def _choices(title: str, pairs: Mapping[Any, int], verb: str, side: float) -> Ch
     size = len(shown)
     cell = min(40.0, max(side / size, 25.0))
     chart = Chart(title, cell * size, cell * size, verb, "proposed")
-    chart.x_ticks = chart.y_ticks = [((at + 0.5) * cell, str(c)) for at, c in enumerate(shown)]
+    for axis in (chart.axes.xaxis, chart.axes.yaxis):
+        axis.set_ticks(range(size), map(str, shown))
     if size < len(totals):
         chart.caption = f"The {size} most frequent of {len(totals):,} actions."
-    counts = {
-        row * size + column: (pairs[proposed, released], 0)
-        for row, proposed in enumerate(shown)
-        for column, released in enumerate(shown)
-        if (proposed, released) in pairs
-    }
-    shaded(chart, (size, size), counts, lambda r, c: f"proposed {shown[r]}, {verb} {shown[c]}")
-    chart.scale = None  # each cell shows its count
+    counts = np.array([[pairs.get((row, column), 0) for column in shown] for row in shown])
+    edges = np.arange(size + 1) - 0.5
+    chart.heat_map(
+        edges, edges, counts, 0 * counts, lambda r, c: f"proposed {shown[r]}, {verb} {shown[c]}"
+    )
+    chart.axes.invert_yaxis()
     return chart
 
 
 def _scatter(title: str, points: Array, verb: str, side: float) -> Chart:
-    low, high = widened(float(points.min()), float(points.max()), 0.05)
-    chart = Chart(title, side, side, "proposed", verb, diagonal=True)
-    chart.x_ticks, chart.y_ticks = ticks(low, high, side), ticks(low, high, side, upward=True)
-    chart.dots = [(x, side - y) for x, y in ((points - low) / (high - low) * side).tolist()]
+    chart = Chart(title, side, side, "proposed", verb)
+    chart.background()
+    # The diagonal spans all the values, and so gives both axes the same range.
+    ends = [points.min(), points.max()]
+    chart.style(chart.axes.plot(ends, ends, "--", linewidth=0.75)[0], "diagonal")
+    chart.style(chart.axes.plot(*points.T, "o", markersize=2.7)[0], "dots")
     return chart

@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from shieldkit.audit.page import actions, maps, timelines
+from shieldkit.audit.page import actions, charts, maps, timelines
 from shieldkit.audit.page.samples import NO_REASON, Samples
 from shieldkit.audit.read import phrases
 from shieldkit.audit.read.explanation import aftermath
@@ -52,7 +52,9 @@ def report(
     for record in records:
         if tally.add(record):
             found.add(record)
-    page = _template().render(_contents(records, tally.summary(), found), filters=selection.given())
+    with charts.drawing():
+        contents = _contents(records, tally.summary(), found)
+        page = _template().render(contents, filters=selection.given())
     with atomic_write(target) as file:
         file.write(page.encode())
     return target
@@ -112,7 +114,7 @@ def _template() -> jinja2.Template:
 
 
 def _shown(value: Any) -> Any:
-    """Round pixels, and spell out the control characters that escaping leaves as they are."""
+    """Round percentages, and spell out the control characters that escaping leaves as they are."""
     if isinstance(value, float):
         return f"{value:.2f}".rstrip("0").rstrip(".")
     return printable(phrases.brief(value)) if type(value) is str else value

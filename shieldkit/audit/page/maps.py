@@ -3,49 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
+from matplotlib.ticker import MaxNLocator
 
-from shieldkit.audit.page.canvas import LARGEST, Chart, number, shaded, ticks, widened
+from shieldkit.audit.page.charts import LARGEST, Chart
 from shieldkit.audit.page.positions import Axis, Plane
 from shieldkit.audit.page.samples import VIOLATIONS, Samples
 from shieldkit.spaces.trees import Array
 
 _WIDTH, _HEIGHT = 470, 300
 _WHOLE_CELLS = 64  # up to this many whole numbers get a cell each
-
-
-@dataclass(frozen=True)
-class _Bins:
-    low: float
-    high: float
-    count: int
-    whole: bool
-
-    @classmethod
-    def over(cls, values: Array, axis: Axis, count: int) -> _Bins:
-        low, high = float(values.min()), float(values.max())
-        if axis.span and axis.span[1] - axis.span[0] < _WHOLE_CELLS:
-            low, high = min(low, axis.span[0]), max(high, axis.span[1])
-        if (values == np.round(values)).all() and max(-low, high) < 1e9:
-            each = 1 if high - low < _WHOLE_CELLS else math.ceil((high - low + 1) / count)
-            count = math.ceil((high - low + 1) / each)
-            return cls(low - 0.5, low - 0.5 + count * each, count, True)
-        return cls(*widened(low, high, 0.03), count, False)
-
-    def of(self, values: Array) -> Array:
-        index = (values - self.low) / (self.high - self.low) * self.count
-        return np.minimum(index.astype(np.int64), self.count - 1)
-
-    def name(self, index: int) -> str:
-        width = (self.high - self.low) / self.count
-        low = self.low + index * width
-        if self.whole and width == 1:
-            return number(low + 0.5)
-        if self.whole:
-            return f"{number(low + 0.5)} to {number(low + width - 0.5)}"
-        return f"{number(low, width / 2)} to {number(low + width, width / 2)}"
 
 
 def places(found: Samples) -> Chart | None:
@@ -66,19 +35,33 @@ def places(found: Samples) -> Chart | None:
 
 
 def _plane(plane: Plane, xs: Array, ys: Array, violated: Array) -> Chart:
-    across, up = _Bins.over(xs, plane.x, 47), _Bins.over(ys, plane.y, 30)
-    height = min(_HEIGHT, 50 * up.count)
-    width = min(_WIDTH, 60 * across.count)
+    (across, columns), (up, rows) = _bins(xs, plane.x, 47), _bins(ys, plane.y, 30)
+    width, height = min(_WIDTH, 60 * len(columns)), min(_HEIGHT, 50 * len(rows))
     chart = Chart("", width, height, plane.x.label, plane.y.label)
-    chart.x_ticks = ticks(across.low, across.high, width, least_step=across.whole)
-    chart.y_ticks = ticks(up.low, up.high, height, upward=True, least_step=up.whole)
-    cells = (up.count - 1 - up.of(ys)) * across.count + across.of(xs)
+    for axis, edges in ((chart.axes.xaxis, across), (chart.axes.yaxis, up)):
+        if (edges % 1 == 0.5).all():  # the cells are of whole numbers
+            axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    cells = np.digitize(ys, up[1:-1]) * len(columns) + np.digitize(xs, across[1:-1])
+    counts, crosses = _counts(cells, violated, len(rows), len(columns))
+    chart.heat_map(across, up, counts, crosses, lambda r, c: f"{columns[c]}, {rows[r]}")
+    return chart
 
-    def name(row: int, column: int) -> str:
-        x, y = across.name(column), up.name(up.count - 1 - row)
-        return f"{plane.x.label} {x}, {plane.y.label} {y}"
 
-    return shaded(chart, (up.count, across.count), _count(cells, violated), name)
+def _bins(values: Array, axis: Axis, most: int) -> tuple[Array, list[str]]:
+    """Return the edges of the cells along an axis, and each cell's name."""
+    low, high = float(values.min()), float(values.max())
+    if axis.span and axis.span[1] - axis.span[0] < _WHOLE_CELLS:
+        low, high = min(low, axis.span[0]), max(high, axis.span[1])
+    if (values == np.round(values)).all() and max(-low, high) < 1e9:
+        each = 1 if high - low < _WHOLE_CELLS else math.ceil((high - low + 1) / most)
+        edges = np.arange(low - 0.5, high + each, each)
+        ranges = [(first + 0.5, last - 0.5) for first, last in pairwise(edges)]
+    else:
+        locator = MaxNLocator(most)
+        edges = np.asarray(locator.tick_values(*locator.nonsingular(low, high)))
+        digits = 1 - math.floor(math.log10(edges[1] - edges[0]))
+        ranges = list(pairwise(round(edge, digits) + 0.0 for edge in edges.tolist()))
+    return edges, [f"{axis.label} {a:,.15g}" + f" to {b:,.15g}" * int(a != b) for a, b in ranges]
 
 
 def _states(plane: Plane, xs: Array, ys: Array, violated: Array) -> Chart:
@@ -89,16 +72,17 @@ def _states(plane: Plane, xs: Array, ys: Array, violated: Array) -> Chart:
     labels = ("column", "row") if plane.is_grid else ("plus", "state")
     chart = Chart("", side * columns, side * rows, *labels)
     every = math.ceil(22 / side)
-    chart.x_ticks = [((at + 0.5) * side, str(at)) for at in range(0, columns, every)]
-    for row in range(0, rows, every):
-        label = row if plane.is_grid else first + row * columns
-        chart.y_ticks.append(((row + 0.5) * side, str(label)))
-    counts = _count((xs - first).astype(np.int64), violated)
-    return shaded(chart, (rows, columns), counts, lambda r, c: f"state {first + r * columns + c}")
+    named = range(rows) if plane.is_grid else range(first, last + 1, columns)
+    chart.axes.set_xticks(range(0, columns, every))
+    chart.axes.set_yticks(range(0, rows, every), map(str, named[::every]))
+    across, down = np.arange(columns + 1) - 0.5, np.arange(rows + 1) - 0.5
+    counts, crosses = _counts((xs - first).astype(np.int64), violated, rows, columns)
+    chart.heat_map(across, down, counts, crosses, lambda r, c: f"state {first + r * columns + c}")
+    chart.axes.invert_yaxis()
+    return chart
 
 
-def _count(cells: Array, violated: Array) -> dict[int, tuple[int, int]]:
-    """Return the interventions and the violations in each cell that has any."""
-    every = np.bincount(cells)
-    bad = np.bincount(cells[violated], minlength=len(every))
-    return {at: (int(every[at] - bad[at]), int(bad[at])) for at in np.flatnonzero(every).tolist()}
+def _counts(cells: Array, violated: Array, rows: int, columns: int) -> Array:
+    """Return the interventions and the violations in each cell, [2, rows, columns]."""
+    size = rows * columns
+    return np.bincount(cells + size * violated, minlength=2 * size).reshape(2, rows, columns)

@@ -7,15 +7,19 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 
 import numpy as np
+from matplotlib import dates
+from matplotlib.ticker import MaxNLocator
 
-from shieldkit.audit.page.canvas import Box, Chart, number, round_step, ticks
+from shieldkit.audit.page.charts import Chart
 from shieldkit.audit.page.samples import VIOLATIONS, Samples
 from shieldkit.spaces.trees import Array
 
 _WIDTH, _HEIGHT, _BARS = 470, 130, 60
 # Bar widths in seconds at which a clock's readings stay round.
-_CLOCK_STEPS = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400)
-_UNITS = ((86400, "day(s)"), (3600, "h"), (60, "min"), (1, "s"), (1e-3, "ms"))
+_SUBSECOND_STEPS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
+_CLOCK_STEPS = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200)
+_DAY = 86400
+_UNITS = ((_DAY, "day(s)"), (3600, "h"), (60, "min"), (1, "s"), (1e-3, "ms"))
 _LAST_TIME = 2e11  # short of the year 9999
 
 #: For each style, its name in tips and the series that it gathers.
@@ -26,15 +30,15 @@ def by_decision(found: Samples, layers: Layers, longest: int) -> Chart:
     """Return the bars along each environment's count of decisions, up to at least `longest`."""
     values = np.maximum(np.asarray(found.decisions), 0)
     end = max(float(values.max()) + 1, longest)
-    width = round_step(max(1.0, end / _BARS))
-    count = math.ceil(end / width)
-    chart = Chart("Over the run", _WIDTH, _HEIGHT, "decision number", f"per {number(width, width)}")
-    chart.x_ticks = ticks(0, count * width, _WIDTH, least_step=1)
+    edges = np.asarray(MaxNLocator(_BARS, steps=[1, 2, 5, 10], integer=True).tick_values(0, end))
+    chart = Chart("Over the run", _WIDTH, _HEIGHT, "decision number", f"per {edges[1]:,.0f}")
+    chart.axes.locator_params("x", integer=True, nbins=6)
+    chart.axes.xaxis.set_major_formatter("{x:,.0f}")
 
     def when(bar: int) -> str:
-        return f"decisions {bar * width:,.0f} to {(bar + 1) * width - 1:,.0f}"
+        return f"decisions {edges[bar]:,.0f} to {edges[bar + 1] - 1:,.0f}"
 
-    return _stacked(chart, values // width, np.asarray(found.series), count, layers, when)
+    return _stacked(chart, edges, values // edges[1], np.asarray(found.series), layers, when)
 
 
 def by_clock(found: Samples, layers: Layers) -> Chart | None:
@@ -43,54 +47,53 @@ def by_clock(found: Samples, layers: Layers) -> Chart | None:
     if not known.any():
         return None
     first, last = float(times[known].min()), float(times[known].max())
-    least = max((last - first) / _BARS, 1e-3)
-    width = round_step(least) if least < 1 else 86400 * math.ceil(least / 86400)
-    width = min([width, *(step for step in _CLOCK_STEPS if step >= least)])
+    least = (last - first) / _BARS
+    steps = (*_SUBSECOND_STEPS, *_CLOCK_STEPS, _DAY * math.ceil(least / _DAY))
+    width = next(step for step in steps if step >= least)
     origin = first if width < 1 else first // width * width
-    count = int((last - origin) // width) + 1
-    span = count * width
-    size, unit = next(each for each in _UNITS if width >= each[0] * 0.999)
-    label = f"seconds after {_clock(origin, '%Y-%m-%d %H:%M:%S')} UTC"
+    bins = (times[known] - origin) // width
+    seconds = edges = width * np.arange(bins.max() + 2)
+    size, unit = next(each for each in _UNITS if width >= each[0])
+    label = f"seconds after {_clock(origin)} UTC" if width < 1 else f"UTC, from {_clock(origin)}"
     chart = Chart("By the clock", _WIDTH, _HEIGHT, label, f"per {width / size:g} {unit}")
-    form = "%Y-%m-%d" if span > 5 * 86400 else "%d %b %H:%M" if span > 86400 else "%H:%M:%S"
-    if width < 1:
-        chart.x_ticks = ticks(0, span, _WIDTH)
-    else:
-        chart.x_label = f"UTC, from {_clock(origin, '%Y-%m-%d')}"
-        bars = range(0, count, math.ceil(count / 5))
-        chart.x_ticks = [(bar / count * _WIDTH, _clock(origin + bar * width, form)) for bar in bars]
+    if width >= 1:
+        edges = dates.date2num((origin + seconds).astype("datetime64[s]"))
+        locator = dates.AutoDateLocator(UTC, minticks=3)
+        chart.axes.xaxis.set_major_locator(locator)
+        formatter = dates.ConciseDateFormatter(locator, UTC, show_offset=False)
+        chart.axes.xaxis.set_major_formatter(formatter)
 
     def when(bar: int) -> str:
-        time = origin + bar * width
-        return f"from {bar * width:.3f} s" if width < 1 else _clock(time, "%Y-%m-%d %H:%M:%S")
+        return f"from {seconds[bar]:.3f} s" if width < 1 else _clock(origin + seconds[bar])
 
-    bins = (times[known] - origin) // width
-    return _stacked(chart, bins, np.asarray(found.series)[known], count, layers, when)
+    return _stacked(chart, edges, bins, np.asarray(found.series)[known], layers, when)
 
 
 def _stacked(
-    chart: Chart, bins: Array, series: Array, count: int, layers: Layers, when: Callable[[int], str]
+    chart: Chart,
+    edges: Array,
+    bins: Array,
+    series: Array,
+    layers: Layers,
+    when: Callable[[int], str],
 ) -> Chart:
-    bins = np.minimum(bins, count - 1).astype(np.int64)
-    heights = {
-        style: np.bincount(bins[np.isin(series, members)], minlength=count)
-        for style, (_, members) in layers.items()
-    }
-    top = 1.12 * max(1, int(np.bincount(bins[series != VIOLATIONS]).max(initial=0)))
-    chart.y_ticks, chart.rules = ticks(0, top, _HEIGHT, upward=True, least_step=1), True
-    width, base = _WIDTH / count, np.zeros(count)
-    for style, counts in heights.items():
+    """Draw a bar between each two edges. `bins` and `series` have a number for each record."""
+    axes, middles, width = chart.axes, (edges[:-1] + edges[1:]) / 2, 0.86 * (edges[1] - edges[0])
+    bins, base = np.minimum(bins, len(middles) - 1).astype(np.int64), np.zeros(len(middles))
+    for style, (name, members) in layers.items():
+        counts = np.bincount(bins[np.isin(series, members)], minlength=len(middles))
+        at = np.flatnonzero(counts)
+        for bar, patch in zip(at, axes.bar(middles[at], counts[at], width, base[at]), strict=True):
+            chart.style(patch, style, f"{name}: {counts[bar]:,}, {when(bar)}")
         base += counts
-        for bar in np.flatnonzero(counts).tolist():
-            y, height = _HEIGHT * (1 - base[bar] / top), _HEIGHT * counts[bar] / top
-            tip = f"{layers[style][0]}: {counts[bar]:,}, {when(bar)}"
-            chart.boxes.append(Box((bar + 0.07) * width, y, 0.86 * width, height, style, tip))
-    violations = np.bincount(bins[series == VIOLATIONS])
-    for bar in np.flatnonzero(violations).tolist():
-        tip = f"real violations: {violations[bar]:,}, {when(bar)}"
-        chart.crosses.append(((bar + 0.5) * width, 5, tip))
+    top = 1.12 * max(1, base.max())
+    for bar, count in zip(*np.unique(bins[series == VIOLATIONS], return_counts=True), strict=True):
+        chart.cross(middles[bar], 0.96 * top, f"real violations: {count:,}, {when(bar)}")
+    axes.set(xlim=(edges[0], edges[-1]), ylim=(0, top))
+    axes.locator_params("y", integer=True, nbins=5)
+    axes.grid(axis="y")
     return chart
 
 
-def _clock(seconds: float, form: str) -> str:
-    return datetime.fromtimestamp(seconds, UTC).strftime(form)
+def _clock(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S")
