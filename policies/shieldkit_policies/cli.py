@@ -16,8 +16,6 @@ from shieldkit.cli.arguments import AsJson, EnvArguments, keywords
 from shieldkit.cli.output import print_json, print_table, printable, progress
 from shieldkit_policies.catalogue import LEARNERS
 
-_TICKS = 1000
-
 
 def _function(meaning: str) -> Any:
     return typer.Option(metavar="MODULE:NAME", help=f"For dvae: {meaning}.")
@@ -74,10 +72,10 @@ def train(
         backup=backup,
         checkpoint_every=checkpoint_every,
     )
-    with _deferred_interrupt() as interrupted, progress(plan.env, _TICKS) as advance:
+    with _deferred_interrupt() as interrupted, progress(plan.env) as advance:
 
         def report(share: float) -> bool:
-            advance(int(share * _TICKS))
+            advance(share)
             return interrupted.is_set()
 
         figures = training.train(plan, resume, report)

@@ -19,8 +19,8 @@ from shieldkit.checking.episodes import KINDS, Episode, play, shielded
 from shieldkit.checking.report import Finding, Report, Run, upper_bound
 from shieldkit.errors import ConfigError, UnsafeSetup
 from shieldkit.layers import layers
+from shieldkit.option_checks import OptionChecks, require_whole
 from shieldkit.rollout import random_policy
-from shieldkit.spaces.numbers import show
 from shieldkit.wrappers import ShieldWrapper
 
 Policy = Callable[[Any], Any]
@@ -165,10 +165,8 @@ class _Trial:
     def bound(self) -> None:
         """Bound each run's risk, unless there was a fault: a judge that fails sees no harm."""
         for run in self.report.runs.values():
-            if (
-                run.violating_episodes is not None
-                and not self.counts["fault"] + run.counts["fault"]
-            ):
+            faults = self.counts["fault"] + run.counts["fault"]
+            if run.violating_episodes is not None and not faults:
                 failures = run.violating_episodes + run.refused_episodes
                 run.risk_bound = upper_bound(failures, run.episodes, self.report.confidence)
 
@@ -225,25 +223,14 @@ def _against(max_risk: float, runs: list[Run]) -> tuple[bool, str]:
 def _validate(
     steps: Any, seed: Any, episode_steps: Any, max_risk: Any, confidence: Any, policies: Any
 ) -> None:
-    def whole(value: Any, least: int) -> bool:
-        return isinstance(value, int | np.integer) and bool(value >= least)
-
-    def share(value: Any) -> bool:
-        return isinstance(value, int | float | np.floating) and bool(0 <= value < 1)
-
+    require_whole("steps", steps, 1)
+    require_whole("seed", seed, 0)
+    if episode_steps is not None:
+        require_whole("episode_steps", episode_steps, 1)
+    checks = OptionChecks("function", "check")
+    if max_risk is not None:
+        checks.number("max_risk", max_risk, "0 or more and below 1", lambda x: 0 <= x < 1)
+    checks.number("confidence", confidence, "between 0 and 1", lambda x: 0 < x < 1)
     named = isinstance(policies, Mapping) and all(map(callable, policies.values()))
-    for name, value, valid, wanted in (
-        ("steps", steps, whole(steps, 1), "a whole number, 1 or more"),
-        ("seed", seed, whole(seed, 0), "a whole number, 0 or more"),
-        (
-            "episode_steps",
-            episode_steps,
-            episode_steps is None or whole(episode_steps, 1),
-            "1 or more",
-        ),
-        ("max_risk", max_risk, max_risk is None or share(max_risk), "0 or more and below 1"),
-        ("confidence", confidence, share(confidence) and confidence, "between 0 and 1"),
-        ("policies", policies, policies is None or named, "a dict of functions by name"),
-    ):
-        if not valid:
-            raise ConfigError(f"check: {name} must be {wanted}; received {show(value)}")
+    if policies is not None and not named:
+        raise checks.refusal("policies", "a dict of functions by name", policies)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,7 +18,7 @@ from shieldkit.cli.arguments import AsJson, EnvArguments, make_env
 from shieldkit.cli.output import print_json, print_table, printable, progress
 
 if TYPE_CHECKING:
-    from shieldkit.audit import Change, Damage, Replay, Summary
+    from shieldkit.audit import Change, Replay, Summary
 
 audit = typer.Typer(
     help="Read audit logs: what was blocked, why, and what a changed rule would have done.",
@@ -58,13 +59,9 @@ def summary(
     **filters: Any,
 ) -> None:
     """Counts and rates by constraint, run and episode."""
-    with _reading() as advance:
+    with progress("Reading") as advance:
         result = tools.summary(logs, top=top, progress=advance, **filters)
-    _warn_of(result.damage)
-    if as_json:
-        print_json(result.as_dict())
-    else:
-        _print_summary(result, top)
+    _show(result, as_json, partial(_print_summary, top=top))
 
 
 @audit.command()
@@ -77,19 +74,15 @@ def explain(
     **filters: Any,
 ) -> None:
     """One decision in plain words: the first that the options select."""
-    with _reading() as advance:
+    with progress("Reading") as advance:
         result = tools.explain(logs, line=line, step=step, progress=advance, **filters)
-    _warn_of(result.damage)
-    if as_json:
-        print_json(result.as_dict())
-    else:
-        print(result)
+    _show(result, as_json, print)
 
 
 @audit.command()
 def config(logs: Logs, run: Run = "last") -> None:
     """Print a run's config as TOML, to change and replay."""
-    with _reading() as advance:
+    with progress("Reading") as advance:
         text = tools.logged_config(logs, run=run or "last", progress=advance)
     typer.echo(text.encode(), nl=False)  # TOML is UTF-8, whatever the locale
 
@@ -112,14 +105,10 @@ def replay(
     """Show what another config would newly block or allow."""
     if env_arguments and env_id is None:
         raise typer.BadParameter("--env-arg needs --env")
-    with ExitStack() as stack, _reading() as advance:
+    with ExitStack() as stack, progress("Reading") as advance:
         env = None if env_id is None else stack.enter_context(make_env(env_id, env_arguments))
         result = tools.replay(logs, config, env, run=run, top=top, progress=advance)
-    _warn_of(result.damage)
-    if as_json:
-        print_json(result.as_dict())
-    else:
-        _print_replay(result)
+    _show(result, as_json, _print_replay)
     if check and (result.changed or not result.complete):
         raise typer.Exit(1)
 
@@ -134,7 +123,7 @@ def report(
     **filters: Any,
 ) -> None:
     """Write one self-contained HTML page."""
-    with _reading() as advance:
+    with progress("Reading") as advance:
         page = tools.report(logs, out, x=x, y=y, progress=advance, **filters)
     print(f"Wrote {printable(page)}")
 
@@ -145,15 +134,14 @@ def schema() -> None:
     print_json(tools.schema())
 
 
-@contextmanager
-def _reading() -> Iterator[Callable[[float], None]]:
-    with progress("Reading", 1000) as advance:
-        yield lambda fraction: advance(int(1000 * fraction))
-
-
-def _warn_of(damage: Damage) -> None:
-    for message in damage.messages():
+def _show(result: Any, as_json: bool, print_text: Callable[[Any], None]) -> None:
+    """Print a tool's result, after a warning of each damaged line that it met."""
+    for message in result.damage.messages():
         warnings.warn(message, stacklevel=1)  # the command line prints it on stderr
+    if as_json:
+        print_json(result.as_dict())
+    else:
+        print_text(result)
 
 
 def _print_summary(result: Summary, top: int) -> None:

@@ -24,7 +24,6 @@ from shieldkit.config.shield_config import load_config
 from shieldkit.spaces.numbers import show
 
 Option = typer.Option
-_TICKS = 1000
 _LAST_STEPS = 20
 
 
@@ -61,7 +60,7 @@ def check(
             _print_replay(episode, as_json)
             raise typer.Exit(int(bool(episode.troubles)))
         own = {name: load_policy(name, env, seed) for name in policy or [] if name != "random"}
-        with progress(env_id, _TICKS) as advance:
+        with progress(env_id) as advance:
             report = checking.check(
                 env,
                 loaded,
@@ -72,7 +71,7 @@ def check(
                 max_risk=max_risk,
                 confidence=confidence,
                 bare=bare,
-                progress=lambda done: advance(int(done * _TICKS)),
+                progress=advance,
                 **options,
             )
     _print_report(report, as_json)

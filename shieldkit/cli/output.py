@@ -33,7 +33,7 @@ def _cell(value: object) -> str:
 
 
 @contextmanager
-def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
+def progress(label: str, total: float = 1.0) -> Iterator[Callable[[float], None]]:
     """Show a bar while stderr is a terminal. Yields a function that takes the amount done."""
     if not sys.stderr.isatty():
         yield lambda done: None

@@ -174,12 +174,8 @@ def _read_csv(path: Path, names: Sequence[str], decimal: str) -> Columns:
             for line, row in _rows(file, separator, top, names):
                 lines.append(line)
                 flat.extend(row)
-    except OSError as error:
-        raise InvalidInput(f"cannot read it: {error.strerror}") from error
     except UnicodeDecodeError:
         raise InvalidInput("it is not UTF-8 text; save it as CSV in UTF-8") from None
-    except csv.Error as error:
-        raise InvalidInput(f"it is not valid CSV: {error}") from None
     cells = np.array(flat, object).reshape(len(lines), len(names))
     return Columns(dict(zip(names, cells.T, strict=True)), decimal, lines)
 

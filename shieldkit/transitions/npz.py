@@ -6,7 +6,6 @@ There is an array for each field, plus `format` and `spaces` (JSON text). The ar
 
 from __future__ import annotations
 
-import itertools
 import json
 import math
 import os
@@ -20,8 +19,7 @@ import numpy as np
 from shieldkit.audit.encoding import describe_space
 from shieldkit.errors import InvalidInput
 from shieldkit.files import atomic_write, reading, shallow
-from shieldkit.spaces import trees
-from shieldkit.spaces.layout import Space, from_leaves
+from shieldkit.spaces.layout import Space, from_numbered, numbered
 from shieldkit.transitions.layout import MAX_ELEMENTS, space_from
 
 FORMAT = 1
@@ -40,10 +38,7 @@ def write(
     described = {key: describe_space(space) for key, space in spaces.items()}
     arrays: dict[str, Any] = {"format": FORMAT, "spaces": json.dumps(described)}
     for key, value in fields.items():
-        if isinstance(value, np.ndarray):
-            arrays[key] = value
-        else:
-            arrays |= {f"{key}.{i}": leaf for i, leaf in enumerate(trees.leaves(value))}
+        arrays |= {key: value} if isinstance(value, np.ndarray) else numbered(key, value)
     with atomic_write(path) as file:
         np.savez_compressed(file, **arrays)
 
@@ -100,8 +95,7 @@ def _arguments(arrays: Mapping[str, Any], fields: Sequence[str], most: int) -> d
         arguments[key] = space_from(described[key], most)
     for key in _REQUIRED:
         if f"{key}.0" in arrays:
-            leaves = (arrays[f"{key}.{i}"] for i in itertools.count())
-            arguments[key] = from_leaves(arguments["observation_space"], leaves)
+            arguments[key] = from_numbered(arguments["observation_space"], key, arrays)
         if key not in arguments:
             raise InvalidInput(f"it has no array {key!r}; it has {', '.join(arrays) or 'none'}")
     for key in _FOREIGN:

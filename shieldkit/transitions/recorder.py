@@ -10,6 +10,7 @@ import numpy as np
 
 from shieldkit.errors import InvalidInput
 from shieldkit.layers import changes_actions, layers
+from shieldkit.option_checks import require_whole
 from shieldkit.rollout import random_policy, rollout
 from shieldkit.spaces import action_set, observation_set
 from shieldkit.spaces.layout import require_numbers
@@ -40,11 +41,8 @@ def record(
         raise InvalidInput(f"record needs a single Gymnasium environment; received {show(env)}")
     if not callable(controller):
         raise InvalidInput(f"the controller must be callable; received {show(controller)}")
-    for name, value, least in (("steps", steps, 1), ("seed", seed, 0)):
-        if not isinstance(value, int | np.integer) or value < least:
-            raise InvalidInput(
-                f"{name} must be a whole number, {least} or more; received {show(value)}"
-            )
+    require_whole("steps", steps, 1, error=InvalidInput)
+    require_whole("seed", seed, 0, error=InvalidInput)
     if not isinstance(explore, int | float | np.floating) or not 0 <= explore <= 1:
         raise InvalidInput(f"explore must be a share from 0 to 1; received {show(explore)}")
     require_numbers(env.observation_space, "a log", InvalidInput)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shieldkit.errors import InvalidInput
+from shieldkit.files import reading
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit.transitions.columns import Columns, read_columns
@@ -46,11 +47,9 @@ def read_steps(table: Any, names: Names, decimal: str) -> dict[str, Any]:
         if name is not None and listed(name) != [name]:
             raise InvalidInput(f"{option} must name one column; received {show(name)}")
     wanted = list(dict.fromkeys(name for group in names for name in listed(group)))
-    try:
+    source = table if isinstance(table, str | os.PathLike) else "the table"
+    with reading(source, fault="is not a valid table"):
         return _steps(read_columns(table, wanted, decimal), names)
-    except InvalidInput as error:
-        source = table if isinstance(table, str | os.PathLike) else "the table"
-        raise InvalidInput(f"{source}: {error}") from None
 
 
 def _steps(columns: Columns, names: Names) -> dict[str, Any]:
