@@ -71,6 +71,8 @@ def test_the_charts_hold_the_true_counts(log, page):
     for name, total in {"edge": len(cells), "real violations": falls}.items():
         assert sum(n for tip, n in shown.counts("time") if tip == name) == 2 * total > 0
     assert str(cells.count(36)) in shown.texts["worst"]
+    # A colour of an element's own would override the legend's, and the dark scheme's.
+    assert not [a for _, a in shown.tags if "#" in a.get("style", "")]
 
 
 def test_the_worst_events_lead_with_faults_and_then_costs(log, page):

@@ -111,8 +111,10 @@ class Chart:
         file = io.StringIO()
         self._figure.savefig(file, format="svg", bbox_inches="tight", pad_inches=0.04)
         svg = "<svg" + file.getvalue().partition("<svg")[2]
-        # These two have no place within a page, and the ids would repeat from chart to chart.
+        # These two belong to a file of its own, and have no place within a page.
         svg = re.sub(r"<(metadata|style)\b.*?</\1>", "", svg, flags=re.DOTALL)
+        # Colours go from within tags, so that the style sheet gives them, in light or dark.
+        svg = re.sub(r"\b(fill|stroke): #\w+;?(?=[^<>]*>)", "", svg)
         svg = re.sub(r'<g id="([\w.]+)">', lambda group: self._groups.get(group[1], "<g>"), svg)
         return Markup(" ".join(svg.split()))
 
