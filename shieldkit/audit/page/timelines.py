@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from datetime import UTC, datetime
 
@@ -82,12 +83,12 @@ def _stacked(
     bins, base = np.minimum(bins, len(middles) - 1).astype(np.int64), np.zeros(len(middles))
     for style, (name, members) in layers.items():
         counts = np.bincount(bins[np.isin(series, members)], minlength=len(middles))
-        at = np.flatnonzero(counts)
+        at = np.flatnonzero(counts).tolist()
         for bar, patch in zip(at, axes.bar(middles[at], counts[at], width, base[at]), strict=True):
             chart.style(patch, style, f"{name}: {counts[bar]:,}, {when(bar)}")
         base += counts
     top = 1.12 * max(1, base.max())
-    for bar, count in zip(*np.unique(bins[series == VIOLATIONS], return_counts=True), strict=True):
+    for bar, count in Counter(bins[series == VIOLATIONS].tolist()).items():
         chart.cross(middles[bar], 0.96 * top, f"real violations: {count:,}, {when(bar)}")
     axes.set(xlim=(edges[0], edges[-1]), ylim=(0, top))
     axes.locator_params("y", integer=True, nbins=5)
