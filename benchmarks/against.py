@@ -1,9 +1,9 @@
 """Time the cells of docs/performance.md in turns with an earlier commit, and list the slower.
 
-    .venv/bin/python -m benchmarks.against e35b51d
+    .venv/bin/python -m benchmarks.against e35b51d [WORD ...]
 
-Each tree runs its own benchmarks in CPU time, and a figure is its best over the rounds. It counts
-as slower if it is by more than 20% and by more than 15 µs.
+Each tree runs its own benchmarks in CPU time. They take turns cell by cell, and a figure is its
+best over the rounds. It counts as slower if it is by more than 20% and by more than 15 µs.
 """
 
 import argparse
@@ -14,63 +14,79 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.matrix.page import TYPICAL
-
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
 SHARE, MICROSECONDS = 0.2, 15
 
 
-def figures(tree, filters):
-    """Yield the figures that the page shows, each under its case, interface, size and kind."""
+def time_cells(rounds, words):
+    """In one tree, print the figures of the page's next cell whenever a line is read."""
+    from benchmarks.matrix import cases, measuring, page
+
+    sizes, both = ("small", "usual", "10x"), [False, True]
+    with tempfile.TemporaryDirectory() as folder:
+        for case in (c for c in cases.CASES if not words or any(w in c.name for w in words)):
+            jobs = [(["filter"], ["usual"], both), (["filter"], ["10x"], [False])]
+            jobs += [(["filter_batch"], sizes[1:], [False])]
+            if typical := case.name in page.TYPICAL:
+                every = [*measuring.INTERFACES, measuring.CLI]
+                jobs = [(every, sizes, [False]), (every, ["usual"], [True])]
+            for interfaces, chosen, audits in jobs:
+                given = interfaces, chosen, audits * rounds, Path(folder), 0.005, 0
+                for cell in measuring.cells(case, *given):
+                    single = cell["interface"] == "filter"
+                    usual = cell["size"] == "usual" and not cell["audit"]
+                    shown = {
+                        "median": usual if single else not typical,
+                        "mean": single or typical,
+                        "p99": usual and (single or typical),
+                    }
+                    place = f"{case.name}, {cell['interface']}, {cell['size']}, "
+                    place += "logged " * cell["audit"]
+                    figures = {k: cell.get(f"{k}_us") for k, on_page in shown.items() if on_page}
+                    print(json.dumps({place + k: v for k, v in figures.items() if v}), flush=True)
+                    input()
+
+
+def worker(tree):
     folders = (tree / folder for folder in ("", "plugins", "adapters", "policies"))
-    command = "-m", "benchmarks.matrix", "--only", "cells", "--cpu-time", "--json", *filters
-    run = subprocess.run(
-        [sys.executable, *command],
-        cwd=tree,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))},
-        capture_output=True,
-        check=False,
+    settings = {"PYTHONPATH": os.pathsep.join(map(str, folders)), "BENCHMARK_CLOCK": "cpu"}
+    return subprocess.Popen(
+        [sys.executable, "-P", Path(__file__).resolve(), "--worker", *sys.argv[1:]],
+        env=os.environ | settings | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
     )
-    if run.returncode:
-        raise SystemExit(run.stderr.decode()[-2000:])
-    for cell in json.loads(run.stdout)["cells"]:
-        typical, interface, size = cell["case"] in TYPICAL, cell["interface"], cell["size"]
-        usual = size == "usual" and not cell["audit"]
-        shown = {
-            "median_us": usual
-            if interface == "filter"
-            else interface == "filter_batch" and size != "small" and not cell["audit"],
-            "mean_us": (size == "usual" or not cell["audit"])
-            and (typical or (interface == "filter" and size != "small")),
-            "p99_us": usual and (typical or interface == "filter"),
-        }
-        for kind in (kind for kind, on_page in shown.items() if on_page and kind in cell):
-            logged = "logged " * cell["audit"]
-            yield (cell["case"], interface, size, logged + kind.removesuffix("_us")), cell[kind]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
-    parser.add_argument("--rounds", type=int, default=3)
-    given, filters = parser.parse_known_args()  # the rest are the filters of benchmarks.matrix
-    jobs = (
-        [filters] if filters else [["--interface", "filter", "filter_batch"], ["--case", *TYPICAL]]
-    )
+    parser.add_argument("words", nargs="*", help="only the cases whose name holds one of these")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.worker:
+        return time_cells(given.rounds, given.words)
+    before, now = {}, {}
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output(["git", "archive", given.commit], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        best = {Path(folder): {}, ROOT: {}}
-        for job in jobs * given.rounds:
-            for tree, times in best.items():
-                for key, time in figures(tree, job):
-                    times[key] = min(time, times.get(key, time))
-    before, now = best.values()
-    shared = sorted(before.keys() & now.keys())
+        turns = [(worker(Path(folder)), before), (worker(ROOT), now)]
+        lines = [process.stdout.readline() for process, _ in turns]
+        while all(lines):
+            for at, (process, best) in enumerate(turns):
+                for key, time in json.loads(lines[at]).items():
+                    best[key] = min(time, best.get(key, time))
+                print(file=process.stdin, flush=True)
+                lines[at] = process.stdout.readline()
+        if any(lines) or any(process.wait() for process, _ in turns):
+            raise SystemExit("the two trees did not run the same cells to the end")
+    shared = [key for key in now if key in before]
     slower = [k for k in shared if now[k] > before[k] + max(SHARE * before[k], MICROSECONDS)]
     for key in slower:
-        print(f"{', '.join(key)}: {before[key]:,.1f} -> {now[key]:,.1f} µs")
-    print(f"{len(slower)} of {len(shared)} figures are slower than at {given.commit}")
+        print(f"{key}: {before[key]:,.1f} -> {now[key]:,.1f} µs")
+    return print(f"{len(slower)} of {len(shared)} figures are slower than at {given.commit}")
 
 
 if __name__ == "__main__":

@@ -72,7 +72,13 @@ def _bind(component: Component | str, kind: type[Component], context: Context) -
 
 
 def _brought_projector(constraints: Sequence[Constraint]) -> Projector | None:
-    brought = {c.name: p for c in constraints if (p := c.projector()) is not None}
+    brought = {}
+    for constraint in constraints:
+        try:
+            if (projector := constraint.projector()) is not None:
+                brought[constraint.name] = projector
+        except Exception as error:
+            raise blame(f"constraint {constraint.name!r}", error)  # noqa: B904
     if len({type(projector) for projector in brought.values()}) > 1:
         raise ConfigError(
             f"constraints {list(brought)} bring different projectors; choose one with projector="

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from shieldkit.lent_state import loan_to, noted
 from shieldkit.spaces import Actions, Observations, tensors, trees
 from shieldkit.spaces.numbers import returned_numbers, stacked
 from shieldkit.spaces.trees import Array
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     import gymnasium as gym
 
     from shieldkit.correction.projector import Projector
-
-_UNSET: Any = object()
 
 
 @dataclass(frozen=True)
@@ -75,26 +74,6 @@ class Outcome:
         self.reports.append((range(len(self.done))[row], str(message), bool(covered)))
 
 
-@dataclass(slots=True)
-class Call:
-    """The state that a shield lends to a constraint while it calls it."""
-
-    owner: Constraint
-    initial: Array | None
-    state: Any
-
-    def serves(self, constraint: Constraint) -> bool:
-        """Return whether this is the owner, or one held by it whose initial state it passes on."""
-        if constraint is self.owner:
-            return True
-        initial: Any = constraint.initial_state()
-        return initial is not None and np.array_equal(initial, np.asarray(self.initial), True)
-
-
-#: The call that is running in this thread, if its constraint has state.
-CALL: ContextVar[Call | None] = ContextVar("shieldkit_call", default=None)
-
-
 class Constraint(ABC):
     """Knows one thing about danger. A `name` and `cost` make a whole constraint.
 
@@ -125,30 +104,32 @@ class Constraint(ABC):
     looks_ahead: bool = False
     on_device: bool = False
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if isinstance(method := vars(cls).get("initial_state"), FunctionType):
+            cls.initial_state = noted(method)  # type: ignore[method-assign, assignment]
+
     @property
     def state(self) -> Array:
         """While the shield calls a method, a copy of the state that `initial_state` began.
 
         `state[i]` belongs to row i of the arguments. For a single row, it has one row.
         """
-        call = CALL.get()
-        if call is not None and call.serves(self):
-            state: Array = call.state
-        elif (state := vars(self).get("state", _UNSET)) is _UNSET:
+        if (loan := loan_to(self)) is None and "state" not in vars(self):
             raise AttributeError(
                 f"{type(self).__name__} has no state here. A shield lends it only during its own "
                 "calls, to a constraint with an `initial_state`; one that holds another must pass "
                 "on its `initial_state`, `commit` and `observe`"
             )
+        state: Array = vars(self)["state"] if loan is None else loan.state
         return state
 
     @state.setter
     def state(self, state: Any) -> None:
-        call = CALL.get()
-        if call is not None and call.serves(self):
-            call.state = state
-        else:
+        if (loan := loan_to(self)) is None:
             vars(self)["state"] = state
+        else:
+            loan.state = state
 
     @abstractmethod
     def cost(self, observations: Any, actions: Array) -> ArrayLike:
@@ -219,20 +200,16 @@ class RowConstraint(Constraint):
         """Return a cost or a vector of costs. The action is safe if all of them are `<= 0`."""
 
     def cost(self, observations: Any, actions: Array) -> Array:
-        rows = trees.rows(observations), trees.rows(actions)
-        if self.initial_state() is None:
-            results = map(self.row_cost, *rows)
-        else:
-            results = map(self._in_state, self.state[:, None], *rows)
-        # The method may fill the same array again, so anything but a float is copied at once.
-        return stacked([cost if type(cost) is float else self._row(cost) for cost in results])
-
-    def _in_state(self, state: Array, observation: Any, action: Any) -> Any:
-        with_state = CALL.set(Call(self, np.asarray(self.initial_state()), state))
-        try:
-            return self.row_cost(observation, action)
-        finally:
-            CALL.reset(with_state)
+        states, costs = None if self.initial_state() is None else self.state, []
+        for row, pair in enumerate(zip(trees.rows(observations), trees.rows(actions), strict=True)):
+            if states is not None:
+                self.state = states[row : row + 1]
+            cost = self.row_cost(*pair)
+            # The method may fill the same array again, so anything but a float is copied at once.
+            costs.append(cost if type(cost) is float else self._row(cost))
+        if states is not None:
+            self.state = states
+        return stacked(costs)
 
     def _row(self, costs: Any) -> Array:
         label = f"constraint {self.name!r}"

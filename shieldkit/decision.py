@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shieldkit.errors import ShieldError
-from shieldkit.spaces import trees
+from shieldkit.spaces import tensors, trees
 from shieldkit.spaces.trees import Array
 
 
@@ -25,6 +25,7 @@ class Status(IntEnum):
 
 
 _STATUSES = tuple(Status)
+_REFUSED = int(Status.REFUSED)  # NumPy is slow to convert an enum's member
 
 
 class Reason(NamedTuple):
@@ -92,7 +93,7 @@ class Decision:
         )
 
 
-_TABLES = ("costs", "scores", "multipliers")
+_ARRAYS = ("action", "status", "proposal", "costs", "scores", "multipliers", "would_execute")
 
 
 @dataclass(eq=False)
@@ -123,15 +124,17 @@ class Decisions:
         self._unverified = False  # whether any row fell back or was refused
         self._errors: dict[int, ShieldError] = {}
         self._unjudged: dict[int, dict[str, float]] = {}  # the costs of such rows
-        # Words cost time, so these two give them for a row and its costs only when it is read.
-        self._none_found: Callable[[int, Mapping[str, float]], ShieldError]
-        self._details: Callable[[int, Mapping[str, float]], dict[str, str]]
+        self._unpickled: list[Decision] = []
+        # Words cost time, so a row's are only found when it is read, from its inputs and costs.
+        self._cases: Callable[[Array], list[Any]]
+        self._none_found: Callable[[Any, Mapping[str, float]], ShieldError]
+        self._explain: Callable[[Any, Mapping[str, float]], dict[str, str]]
 
     def __len__(self) -> int:
         return len(self.status)
 
     def __iter__(self) -> Iterator[Decision]:
-        return iter(self._rows(np.arange(len(self))))
+        return iter(self._rows(np.arange(len(self))) if len(self) else ())
 
     def __getitem__(self, index: int) -> Decision:
         return self._rows(np.array([range(len(self))[index]]))[0]
@@ -143,37 +146,39 @@ class Decisions:
 
     def move(self, device: Any) -> None:
         """Put the arrays on a torch device, or into NumPy for None."""
-        for name in ("action", "status", "proposal", "would_execute", *_TABLES):
+        for name in _ARRAYS:
             setattr(self, name, trees.moved(getattr(self, name), device))
 
-    def _rows(self, index: Array) -> list[Decision]:
+    def _rows(self, index: Array, cases: list[Any] | None = None) -> list[Decision]:
         """Return some rows one by one, converting each array only once."""
+        if self._unpickled:
+            return [self._unpickled[row] for row in index.tolist()]
 
         def column(array: Array) -> Array:
-            taken: Array = trees.moved(trees.take(array, index), None)
+            taken: Array = tensors.moved(trees.take(array, index), None)
             return taken
 
-        arrays = self.action, self.status, self.proposal
-        actions, statuses, proposals = (trees.rows(column(array)) for array in arrays)
+        actions, statuses = trees.rows(column(self.action)), column(self.status).tolist()
         shadowed = None if self.would_execute is None else trees.rows(column(self.would_execute))
-        costs, scores, multipliers = (
+        costs, scores, multipliers = [
             [(name, trees.plain_rows(column(array))) for name, array in table.items()]
             for table in (self.costs, self.scores, self.multipliers)
-        )
+        ]
+        cases = cases or self._cases(index)
         decisions = []
-        for at, row in enumerate(index.tolist()):
+        for at, (row, case) in enumerate(zip(index.tolist(), cases, strict=True)):
             status = _STATUSES[statuses[at]]
             cost = self._unjudged[row] if row in self._unjudged else {n: c[at] for n, c in costs}
-            decision = Decision(actions[at], status, proposals[at], cost)
+            decision = Decision(actions[at], status, case.proposal, cost)
             if shadowed is not None:
                 decision.would_execute = None if status is Status.REFUSED else shadowed[at]
             if status:
-                decision._details = partial(self._details, row, cost)
+                decision._details = partial(self._explain, case, cost)
                 if status is Status.CORRECTED:
                     decision.scores = {name: listed[at] for name, listed in scores}
                     decision.multipliers = {name: listed[at] for name, listed in multipliers}
                 else:
-                    decision.error = self._errors.get(row) or self._none_found(row, cost)
+                    decision.error = self._errors.get(row) or self._none_found(case, cost)
                     if status is Status.REFUSED and shadowed is None:
                         decision.action = None
             decisions.append(decision)
@@ -182,7 +187,7 @@ class Decisions:
     # The kernel fills a batch in through the methods below.
 
     def _refused(self) -> Array:
-        rows: Array = (self.status == Status.REFUSED.value).nonzero()[0]
+        rows: Array = (self.status == _REFUSED).nonzero()[0]
         return rows
 
     def _refuse(self, row: int, error: ShieldError, costs: dict[str, float] | None = None) -> None:
@@ -193,25 +198,17 @@ class Decisions:
             for name in self.costs.keys() | costs.keys():
                 self.costs.setdefault(name, np.zeros(len(self)))[row] = costs.get(name, 0.0)
 
-    def _merge(self, rows: Array | None, part: Decisions) -> None:
-        """Write the decisions of some rows, or of all, into these."""
-        if rows is None:
-            self.action, self.status, self._errors = part.action, part.status, part._errors
-            self.costs, self.scores, self.multipliers = part.costs, part.scores, part.multipliers
-            return
-        self.action[rows], self.status[rows] = part.action, part.status
-        self._errors.update((rows.item(at), error) for at, error in part._errors.items())
-        for table in _TABLES:
+    def _set(self, rows: Array, action: Array, status: Array, **tables: dict[str, Array]) -> None:
+        """Write what was decided for some rows."""
+        self.action[rows], self.status[rows] = action, status
+        for table, columns in tables.items():
             whole = getattr(self, table)
-            for name, some in getattr(part, table).items():
+            for name, some in columns.items():
                 whole[name] = _with_rows(whole.get(name), rows, some, len(self))
 
     def __getstate__(self) -> dict[str, Any]:
-        rows = dict(enumerate(self))
-        details = {row: decision.details for row, decision in rows.items() if decision.status}
-        errors = {row: decision.error for row, decision in rows.items() if decision.error}
-        stored = partial(_stored, details)
-        return self.__dict__ | {"_errors": errors, "_details": stored, "_none_found": None}
+        unworded = dict.fromkeys(("_cases", "_none_found", "_explain"))
+        return self.__dict__ | unworded | {"_unpickled": list(self)}
 
 
 def _with_rows(whole: Array | None, rows: Array, some: Array, size: int) -> Array:
@@ -224,7 +221,3 @@ def _with_rows(whole: Array | None, rows: Array, some: Array, size: int) -> Arra
         whole, some = (np.pad(a, ((0, 0), (0, width - a.shape[1]))) for a in (whole, some))
     whole[rows] = some
     return whole
-
-
-def _stored(details: dict[int, dict[str, str]], row: int, costs: Any) -> dict[str, str]:
-    return details[row]

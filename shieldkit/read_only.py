@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 # A config names a component after building it, and the shield owns `state`.
 _CHANGEABLE = ("name", "state")
+_OUR_MODULES = ("shieldkit.", "shieldkit_plugins.")
 
 
 class ReadOnly:
@@ -18,7 +21,7 @@ class ReadOnly:
     """
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not name.startswith("_") and name not in _CHANGEABLE:
+        if not name.startswith("_") and name not in _CHANGEABLE and _is_setting(type(self), name):
             if name in vars(self):
                 raise AttributeError(
                     f"{type(self).__name__}.{name} is read-only; build a new one with the value "
@@ -26,6 +29,13 @@ class ReadOnly:
                 )
             value = _frozen(value)
         super().__setattr__(name, value)
+
+
+@cache
+def _is_setting(kind: type, name: str) -> bool:
+    """A user's subclass may change its own attributes, but not the options of the built-in."""
+    built_in = next(base for base in kind.__mro__ if base.__module__.startswith(_OUR_MODULES))
+    return built_in is kind or name in inspect.signature(built_in).parameters
 
 
 def _frozen(value: Any) -> Any:

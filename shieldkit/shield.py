@@ -261,7 +261,7 @@ class Shield(CloudPickled):
 
         After `filter(row=...)` for several environments, `row` says whose outcome this is.
         """
-        self._gate.observe(row, next_observation, reward, done)
+        self._gate.observe(None if row is None else _row(row), next_observation, reward, done)
 
     def reset(self, rows: ArrayLike | None = None, *, seed: int | None = None) -> None:
         """Begin new episodes: in all environments, or those given by index or by a bool mask.
@@ -288,6 +288,7 @@ class Shield(CloudPickled):
         fields = fields if error is None else {**fields, "error": str(error)}
         gate = self._gate
         with gate.lock:
+            gate.standing.grow(_row(row) + 1)
             gate.stats.violations += 1
             if gate.log is not None:
                 gate.write(gate.log.event, "violation", row, fields)

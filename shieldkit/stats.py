@@ -86,7 +86,7 @@ class Stats:
                 if not cost <= 0.0:
                     tally[name] = tally.get(name, 0) + 1
             return
-        for status, count in enumerate(np.bincount(decided.status).tolist()):
+        for status, count in enumerate(np.bincount(decided.status.astype(np.intp)).tolist()):
             self._counts[status] += count
         for name, costs in decided.costs.items():
             if rejected := len(costs) - int(np.count_nonzero(costs <= 0.0)):

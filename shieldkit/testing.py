@@ -26,6 +26,7 @@ from shieldkit.kernel.blueprint import BoundConstraint
 from shieldkit.kernel.forms import Form
 from shieldkit.kernel.inputs import Batch
 from shieldkit.layers import single_spaces
+from shieldkit.lent_state import first_state
 from shieldkit.shield import Shield
 from shieldkit.spaces import BoxActions, DiscreteActions, trees
 from shieldkit.spaces.differences import differentiate
@@ -73,7 +74,7 @@ def check_constraint(
             _drive_state(sample)
         # The plain form, so that no table or compiled loop hides what the constraint itself does.
         form, actions, rows = (
-            Form(bound.source, batch.spaces, bound.initial),
+            Form(bound.source, batch.spaces, first_state(bound.source)[1]),
             sample.actions,
             sample.rows,
         )

@@ -16,7 +16,6 @@ from shieldkit.config.options import validate
 from shieldkit.errors import suggest
 
 _KINDS = ("learned_linear", "dvae")
-_TICKS = 1000
 
 
 def _fit_learned_linear(
@@ -34,10 +33,8 @@ def _fit_dvae(log: Transitions, given: dict[str, Any], seed: int, device: str) -
     from shieldkit_plugins.models.dvae.settings import DVAESettings
 
     settings = validate(DVAESettings, given, Path.cwd(), "--set: ").model_dump()
-    with progress("fitting", _TICKS) as advance:
-        return DVAE.fit(
-            log, seed, device, progress=lambda share: advance(int(share * _TICKS)), **settings
-        )
+    with progress("fitting") as advance:
+        return DVAE.fit(log, seed, device, progress=advance, **settings)
 
 
 def _columns(meaning: str, metavar: str = "COLUMN") -> Any:

@@ -64,12 +64,12 @@ class Corrector:
                 name: returned_numbers(tensors.moved(values, None), (size,), self._label)
                 for name, values in (multipliers or {}).items()
             }
-            usable = np.ones(size, bool)
+            usable: Any = True
             if found is not None:
-                usable &= np.asarray(tensors.moved(found, None), bool).reshape(size)
+                usable = np.asarray(tensors.moved(found, None), bool).reshape(size)
             if not trees.is_finite(offered):
-                usable &= np.isfinite(offered).reshape(size, -1).all(axis=1)
-            if np.count_nonzero(usable) == size:
+                usable = usable & np.isfinite(offered).reshape(size, -1).all(axis=1)
+            if usable is True or np.count_nonzero(usable) == size:
                 return None, space.parse(offered, size, "its actions"), prices
             kept = usable.nonzero()[0]
             return (

@@ -46,8 +46,8 @@ class Fallback:
             if isinstance(declared, str):
                 chosen = least_unsafe(blueprint, self._corrector, batch)
                 return self._space.settle(chosen, None)[0]
-            answers = map(declared, trees.rows(batch.observed(None)))
-            return np.array([self._space.members(action, None, what) for action in answers])
+            rows = trees.rows(batch.observed(None))
+            return np.array([self._space.members(declared(row), None, what) for row in rows])
         except InvalidInput as error:
             raise blame("the fallback", ComponentError(str(error))) from None
         except ShieldError:

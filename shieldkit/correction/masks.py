@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from typing import Any, cast
 
 import numpy as np
@@ -61,10 +63,8 @@ def safe_indices(blueprint: Blueprint, case: Case, hinted: bool) -> Sequence[int
 
 def all_hold(costs: Iterable[Array], shape: tuple[int, ...]) -> Array:
     """Return where every cost is `<= 0`, so that NaN is unsafe."""
-    safe = np.ones(shape, bool)
-    for cost in costs:
-        safe &= cost <= 0.0
-    return safe
+    verdicts = [cost <= 0.0 for cost in costs]
+    return reduce(operator.and_, verdicts) if verdicts else np.ones(shape, bool)
 
 
 def _of_case(
@@ -91,10 +91,7 @@ def _of_batch(
         costs = (c.form.worst_all(part, np.arange(len(part))) for c in blueprint.constraints)
         safe[slice(None) if index is None else index] = all_hold(costs, (len(part), space.count))
 
-    errors |= faults.rows_not_numbers(batch) | errors
-    if len(errors) < len(batch):
-        usable = np.delete(np.arange(len(batch)), list(errors)) if errors else None
-        errors |= failing_rows(attempt, usable, len(batch))
+    errors |= failing_rows(attempt, None, len(batch), faults.rows_not_numbers(batch) | errors)
     if errors:
         safe[list(errors)] = False
     return safe if batch.mask is None else safe & space.joint(batch.mask, np.logical_and)

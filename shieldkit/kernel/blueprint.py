@@ -10,13 +10,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
 from gymnasium.spaces import Discrete
 
 from shieldkit.constraint import Constraint, Context, RowConstraint, is_linear, offered
 from shieldkit.errors import ComponentError, ConfigError
 from shieldkit.kernel.forms import Form, RowForm, TableForm
 from shieldkit.kernel.inputs import Batch, Case
+from shieldkit.lent_state import first_state
 from shieldkit.spaces import BoxActions, DiscreteActions
 from shieldkit.spaces.trees import Array
 
@@ -84,8 +84,8 @@ class Blueprint:
 
 def read_constraint(constraint: Constraint, spaces: Context) -> BoundConstraint:
     """Read a constraint's documented members, after its own `bind`. Nothing else reads them."""
-    initial = _initial_state(constraint)
-    form = _form(constraint, spaces, initial)
+    initial, held = _initial_state(constraint)
+    form = _form(constraint, spaces, initial is not None, held)
     tabled = isinstance(form, TableForm)
     return BoundConstraint(
         constraint.name,
@@ -105,7 +105,7 @@ def read_constraint(constraint: Constraint, spaces: Context) -> BoundConstraint:
     )
 
 
-def _form(constraint: Constraint, spaces: Context, initial: Array | None) -> Form:
+def _form(constraint: Constraint, spaces: Context, stateful: bool, held: tuple[Any, ...]) -> Form:
     observations, actions = spaces.observations.space, spaces.actions
     if is_linear(constraint):
         if not isinstance(actions, BoxActions):
@@ -115,10 +115,10 @@ def _form(constraint: Constraint, spaces: Context, initial: Array | None) -> For
             )
         from shieldkit.kernel.halfspaces import HalfspaceForm  # loads numba
 
-        return HalfspaceForm(constraint, spaces, initial)
+        return HalfspaceForm(constraint, spaces, held)
     if (
         constraint.static
-        and initial is None
+        and not stateful
         and isinstance(observations, Discrete)
         and isinstance(actions, DiscreteActions)
         and int(observations.n) * actions.count <= MAX_TABLE_ENTRIES
@@ -127,23 +127,24 @@ def _form(constraint: Constraint, spaces: Context, initial: Array | None) -> For
         with suppress(ComponentError):
             return TableForm(constraint, spaces)
     by_row = getattr(constraint.cost, "__func__", None) is RowConstraint.cost
-    return (RowForm if by_row else Form)(constraint, spaces, initial)
+    return (RowForm if by_row else Form)(constraint, spaces, held)
 
 
-def _initial_state(constraint: Constraint) -> Array | None:
+def _initial_state(constraint: Constraint) -> tuple[Array | None, tuple[Any, ...]]:
+    """As `first_state`. Raise if the state could never advance, as the rule would never bind."""
     label = f"constraint {constraint.name!r}"
-    if offered(constraint, "commit") and not offered(constraint, "initial_state"):
-        raise ConfigError(
-            f"{label} has `commit` but no `initial_state`, so it would never be called; return "
-            "the state from `initial_state`, and read it as `self.state`"
-        )
     try:
-        given = constraint.initial_state()
-        initial = None if given is None else np.array(given, np.float64)
+        initial, held = first_state(constraint)
     except Exception as error:
-        raise ConfigError(
-            f"{label}: initial_state must give an array of numbers: {error}"
-        ) from error
-    if initial is not None and getattr(type(constraint), "state", None) is not Constraint.state:
-        raise ConfigError(f"{label} gives its class a `state`, which hides the shield's; remove it")
-    return initial
+        raise ConfigError(f"{label}: initial_state must give numbers: {error}") from error
+    if offered(constraint, "commit") and not offered(constraint, "initial_state"):
+        raise ConfigError(f"{label} has `commit` but no `initial_state`, so it is never called")
+    if initial is not None:
+        if type(constraint).state is not Constraint.state:
+            raise ConfigError(f"{label} gives its class a `state`, which hides the shield's")
+        for method in ("commit", "observe"):
+            if not offered(constraint, method) and any(offered(one, method) for one in held):
+                raise ConfigError(f"{label} must pass on `{method}` to the constraint it holds")
+        if not (offered(constraint, "commit") or offered(constraint, "observe")):
+            raise ConfigError(f"{label} has an `initial_state`, but no `commit` to advance it")
+    return initial, held

@@ -9,6 +9,7 @@ import numpy as np
 from shieldkit.spaces.trees import Array
 
 _WORD = 2**64 - 1
+_FEW = 12  # draws, which Python's integers give sooner than NumPy's
 
 
 def _scramble(origin: Any, count: Any) -> Any:
@@ -84,6 +85,8 @@ class Clock:
         return draw
 
     def draws(self, rows: Array) -> Array:
+        if len(rows) <= _FEW:
+            return np.array([self.draw(row) for row in rows.tolist()])
         self.drawn = True
         words = _scramble(self._origins.take(rows), self.ticks.take(rows))
         draws: Array = (words >> 11).view(np.int64) * 2.0**-53

@@ -2,12 +2,13 @@
 
 `decide_one` and `decide_batch` take the same steps: verify the proposal, ask for a replacement,
 verify that, and give what is still refused to the fallback. A refusal is returned, not raised.
+`doubts` are the rows in which nothing may be verified.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +16,9 @@ from shieldkit.decision import Decision, Decisions, Status
 from shieldkit.errors import ShieldError
 from shieldkit.kernel import faults
 from shieldkit.kernel.blueprint import Blueprint
-from shieldkit.kernel.explanations import explain, explain_row
+from shieldkit.kernel.explanations import explain
 from shieldkit.kernel.inputs import Batch, Case, Index
-from shieldkit.kernel.isolation import failing_rows
+from shieldkit.kernel.isolation import Failures, failing_rows
 from shieldkit.kernel.verify import verify
 from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
@@ -25,11 +26,8 @@ from shieldkit.spaces.trees import Array
 # An enum's members are slow to look up.
 _PASSED, _CORRECTED, _FALLBACK, _REFUSED = Status
 
-#: The rows, by position, in which nothing may be verified, and why.
-Doubts = Mapping[int, ShieldError]
 
-
-def decide_one(blueprint: Blueprint, case: Case, doubts: Doubts) -> Decision:
+def decide_one(blueprint: Blueprint, case: Case, doubts: Failures) -> Decision:
     costs: dict[str, float] = {}
     try:
         if (error := doubts[0] if doubts else faults.not_a_number(case)) is None:
@@ -80,43 +78,54 @@ def _fall_back_one(
     return decision
 
 
-def decide_batch(blueprint: Blueprint, batch: Batch, doubts: Doubts) -> Decisions:
-    size, space = len(batch), blueprint.spaces.actions
-    actions = np.zeros((size, *space.shape), space.dtype)
-    decisions = Decisions(actions, np.full(size, int(_REFUSED), np.int8), batch.proposal)
-    decisions._none_found = partial(faults.none_found_in, blueprint, batch)
-    decisions._details = partial(explain_row, blueprint, batch)
-    errors = faults.rows_not_numbers(batch) | dict(doubts)
-    if len(errors) < size:
-        usable = np.delete(np.arange(size), list(errors)) if errors else None
-        errors |= failing_rows(partial(_attempt, blueprint, batch, decisions), usable, size)
+def decide_batch(blueprint: Blueprint, batch: Batch, doubts: Failures) -> Decisions:
+    parts: list[tuple[Any, Decisions]] = []
+
+    def attempt(rows: Index) -> None:
+        parts.append((rows, _verify_and_correct(blueprint, batch.part(rows))))
+
+    errors = failing_rows(attempt, None, batch.size, faults.rows_not_numbers(batch) | doubts)
+    decisions = parts[0][1] if len(parts) == 1 and not errors else _joined(batch, parts)
+    decisions._cases, decisions._explain = batch.cases, partial(explain, blueprint)
+    decisions._none_found = partial(faults.none_found, blueprint)
     for row, error in errors.items():
         decisions._refuse(row, error, faults.costs_of(blueprint, error))
 
     refused = decisions._refused()
     decisions._unverified = len(refused) > 0
     if blueprint.fallback is not None and len(refused):
-        attempt = partial(_fall_back, blueprint, batch, decisions)
-        for row, second in failing_rows(attempt, refused, size).items():
+        fall_back = partial(_fall_back, blueprint, batch, decisions)
+        for row, second in failing_rows(fall_back, refused, batch.size).items():
             decisions._refuse(row, faults.fallback_failed(decisions[row].error, second))
     return decisions
 
 
-def _attempt(blueprint: Blueprint, whole: Batch, decisions: Decisions, index: Index) -> None:
-    """Judge some rows' proposals, and correct the blocked ones. Raise if they cannot be judged."""
-    batch = whole.part(index)
+def _joined(batch: Batch, parts: list[tuple[Array, Decisions]]) -> Decisions:
+    """Return the decisions of a batch that was decided in parts. Any other row is refused."""
+    space = batch.spaces.actions
+    actions = np.zeros((batch.size, *space.shape), space.dtype)
+    joined = Decisions(actions, np.full(batch.size, _REFUSED, np.int8), batch.proposal)
+    for rows, part in parts:
+        tables = {"costs": part.costs, "scores": part.scores, "multipliers": part.multipliers}
+        joined._set(rows, part.action, part.status, **tables)
+        joined._errors.update((rows.item(at), error) for at, error in part._errors.items())
+    return joined
+
+
+def _verify_and_correct(blueprint: Blueprint, batch: Batch) -> Decisions:
+    """Judge the proposals, and correct the blocked ones. Raise if they cannot be judged."""
     actions, costs, status = verify(blueprint, batch, None, batch.proposal, _PASSED)
-    part = Decisions(actions, status, batch.proposal, costs)
-    if len(blocked := status.nonzero()[0]):
+    decisions = Decisions(actions, status, batch.proposal, costs)
+    if len(blocked := status.nonzero()[0]):  # `PASSED` is zero
         actions[blocked] = 0
         if (unknown := trees.nan_rows(costs)) is not None:
             rows, blocked = unknown.nonzero()[0], blocked[~unknown[blocked]]
             for row, case in zip(rows.tolist(), batch.cases(rows), strict=True):
-                part._refuse(row, faults.nan_cost(case, trees.figures(costs, row)))
-        attempt = partial(_correct, blueprint, batch, part)
-        for row, error in failing_rows(attempt, blocked, len(batch)).items():
-            part._refuse(row, error)
-    decisions._merge(index, part)
+                decisions._refuse(row, faults.nan_cost(case, trees.figures(costs, row)))
+        attempt = partial(_correct, blueprint, batch, decisions)
+        for row, error in failing_rows(attempt, blocked, batch.size).items():
+            decisions._refuse(row, error)
+    return decisions
 
 
 def _correct(blueprint: Blueprint, batch: Batch, decisions: Decisions, blocked: Array) -> None:
@@ -131,7 +140,7 @@ def _correct(blueprint: Blueprint, batch: Batch, decisions: Decisions, blocked: 
             rows, actions, costs, status, multipliers = trees.take(found, kept)
         if len(rows):
             scores = blueprint.corrector.scores(batch, rows, actions, costs)
-            decisions._merge(rows, Decisions(actions, status, actions, {}, scores, multipliers))
+            decisions._set(rows, actions, status, scores=scores, multipliers=multipliers)
 
 
 def _fall_back(blueprint: Blueprint, batch: Batch, decisions: Decisions, rows: Array) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from shieldkit.errors import ShieldError
 from shieldkit.kernel.blueprint import Blueprint, BoundConstraint
-from shieldkit.kernel.inputs import Batch, Case
+from shieldkit.kernel.inputs import Case
 from shieldkit.spaces import DiscreteActions, trees
 
 
@@ -27,12 +27,6 @@ def explain(blueprint: Blueprint, case: Case, costs: Mapping[str, float]) -> dic
             if text:
                 details[constraint.name] = text
     return details
-
-
-def explain_row(
-    blueprint: Blueprint, batch: Batch, position: int, costs: Mapping[str, float]
-) -> dict[str, str]:
-    return explain(blueprint, batch.case(position), costs)
 
 
 def _ask(constraint: BoundConstraint, case: Case, action: Any) -> str | None:

@@ -71,10 +71,6 @@ def none_found(blueprint: Blueprint, case: Case, costs: Costs) -> NoSafeAction:
     )
 
 
-def none_found_in(blueprint: Blueprint, batch: Batch, row: int, costs: Costs) -> NoSafeAction:
-    return none_found(blueprint, batch.case(row), costs)
-
-
 def rejected_offer(blueprint: Blueprint, case: Case, offered: Any, costs: Costs) -> NoSafeAction:
     return NoSafeAction(
         f"no safe action: for {_place(case)}, projector {blueprint.corrector.name!r} offered "

@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from shieldkit.constraint import CALL, Call, Constraint, Context, RowConstraint
+from shieldkit.constraint import Constraint, Context, RowConstraint
 from shieldkit.errors import blame
 from shieldkit.kernel.inputs import Batch, Case, Index
+from shieldkit.lent_state import LOAN, Loan
 from shieldkit.spaces import DiscreteActions, tensors, trees
 from shieldkit.spaces.numbers import returned_numbers, stacked, worst_of
 from shieldkit.spaces.trees import Array
@@ -28,17 +29,17 @@ _FEW_ACTIONS = 16
 class Form:
     """A batched function, `cost`. The other forms are faster cases of it."""
 
-    def __init__(self, constraint: Constraint, spaces: Context, initial: Array | None) -> None:
+    def __init__(self, constraint: Constraint, spaces: Context, held: tuple[Any, ...] = ()) -> None:
         self.name = constraint.name
         self.label = f"constraint {self.name!r}"
         self.on_device = constraint.on_device
         self._constraint = constraint
-        self._initial = initial
+        self._borrowers = constraint, *held
         self._observations, self._actions = spaces.observations, spaces.actions
 
     def call(self, state: Array | None, method: Callable[..., T], *arguments: Any) -> T:
         """Run code of the constraint's, which sees a copy of `state`. Pass it copies only."""
-        token = state is not None and CALL.set(Call(self._constraint, self._initial, state.copy()))
+        token = state is not None and LOAN.set(Loan(self._borrowers, state.copy()))
         try:
             if tensors.is_autocasting():  # a cost is judged at full precision
                 return tensors.without_autocast(method, *arguments)
@@ -47,7 +48,7 @@ class Form:
             raise blame(self.label, error)  # noqa: B904 (`blame` sets the cause)
         finally:
             if token:
-                CALL.reset(token)
+                LOAN.reset(token)
 
     def costs(self, batch: Batch, index: Index, actions: Array) -> Array:
         """Return all the costs, [B] or [B, k], of one action for each of the rows `index`."""
@@ -117,12 +118,12 @@ class TableForm(Form):
     _actions: DiscreteActions
 
     def __init__(self, constraint: Constraint, spaces: Context) -> None:
-        super().__init__(constraint, spaces, None)
+        super().__init__(constraint, spaces)
         space: Any = spaces.observations.space
         self._first, self._low = int(space.start), self._actions.low.item(0)
         index = np.arange(space.n)
         every = Batch(spaces, index + self._first, index)
-        self._table = Form(constraint, spaces, None).worst_all(every, index)
+        self._table = Form(constraint, spaces).worst_all(every, index)
         self._rows: dict[int, list[float]] = {}  # those met singly, which are quicker as lists
 
     def worst(self, batch: Batch, index: Index, actions: Array) -> Array:

@@ -58,6 +58,8 @@ class Gate:
             width = standing.locate(inputs)
             doubts = standing.doubts_about(inputs.row) if standing.doubts else _NOTHING
             states = _NOTHING
+            # This repeats only if some row's state cannot follow its action. That row is then in
+            # doubt, and the call is decided again, so it falls back or is refused.
             while True:
                 decided = decide(blueprint, inputs, doubts)
                 if blueprint.shadow:
@@ -74,7 +76,7 @@ class Gate:
                 states, failures = self.monitors.after_commit(inputs, decided.action)
                 if failures.keys() <= doubts.keys():
                     break
-                doubts = failures | doubts  # a row whose state cannot follow is decided again
+                doubts = failures | doubts
 
             # The commit. The log comes first, so that an action that it lacks is not released.
             try:
@@ -199,8 +201,9 @@ class Gate:
 def _rows_with_status(
     inputs: Case | Batch, decided: Any, least: Status
 ) -> list[tuple[Case, Decision]]:
-    """Return the rows whose status is `least` or worse."""
+    """Return the rows whose status is `least` or worse, in the order of `Status`."""
     if isinstance(inputs, Case):
         return [(inputs, decided)] if decided.status >= least else []
     index = (decided.status >= int(least)).nonzero()[0]
-    return list(zip(inputs.cases(index), decided._rows(index), strict=True)) if len(index) else []
+    cases = inputs.cases(index) if len(index) else []
+    return list(zip(cases, decided._rows(index, cases), strict=True)) if cases else []

@@ -13,7 +13,7 @@ from shieldkit.errors import ComponentError
 from shieldkit.kernel.forms import Form
 from shieldkit.kernel.inputs import Batch, Case, Index
 from shieldkit.spaces import BoxActions, trees
-from shieldkit.spaces.numbers import show
+from shieldkit.spaces.numbers import has_masked, show
 from shieldkit.spaces.trees import Array
 
 #: G [B or 1, m, n] and h [B or 1, m], where 1 stands for all rows.
@@ -94,6 +94,8 @@ class HalfspaceForm(Form):
             raise ComponentError(
                 f"{self.label} returned {show(result)}; expected a pair (G, h)"
             ) from None
+        if has_masked(given) or has_masked(limits):
+            raise ComponentError(f"{self.label} returned masked values, where numbers are needed")
         # These are copies, since the constraint may fill the same buffers again.
         normals = np.array(trees.moved(given, None), np.float64, order="C", ndmin=3)
         offsets = np.array(trees.moved(limits, None), np.float64, order="C", ndmin=2)

@@ -133,24 +133,21 @@ class Batch(Inputs):
                 part.proposal = part.proposal.astype(actions.dtype)
         return part
 
-    def case(self, position: int) -> Case:
-        return self.cases(np.array([position]))[0]
-
     def cases(self, index: Array) -> list[Case]:
         """Return some rows one by one, in NumPy."""
         if self.holds_nan:
-            return [self.part(alone).case(0) for alone in index[:, None]]
+            return [self.part(alone).cases(np.zeros(1, int))[0] for alone in index[:, None]]
         observations = trees.moved(trees.take(self.observation, index), None)
-        columns = observations, self.proposal[index], self.row[index]
+        columns = observations, self.proposal.take(index, axis=0), self.row.take(index)
         cases = [Case(self.spaces, *row) for row in zip(*map(trees.rows, columns), strict=True)]
         given = self._given()
         for position, case in zip(index.tolist(), cases, strict=True):
             case.clock = self.clock
             if self.states:
                 case.states = {name: state[position, None] for name, state in self.states.items()}
-            for name, pair in self.halfspaces.items():
-                normals, offsets = (part[position % len(part), None] for part in pair)
-                case.halfspaces[name] = normals, offsets
+            for name, (normals, offsets) in self.halfspaces.items():  # either may have just one row
+                g, h = position % len(normals), position % len(offsets)
+                case.halfspaces[name] = normals[g : g + 1], offsets[h : h + 1]
             for name, value in given:
                 setattr(case, name, value[position])
         return cases

@@ -9,16 +9,15 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from shieldkit.constraint import Outcome
-from shieldkit.errors import ComponentError, ShieldError, WrongModel
+from shieldkit.errors import ComponentError, WrongModel
 from shieldkit.kernel.blueprint import Blueprint, BoundConstraint
 from shieldkit.kernel.inputs import Batch, Case, Index
-from shieldkit.kernel.isolation import failing_rows
+from shieldkit.kernel.isolation import Failures, failing_rows
 from shieldkit.spaces import trees
 from shieldkit.spaces.numbers import has_masked, show
 from shieldkit.spaces.trees import Array
 
 States = dict[str, Array]
-Failures = dict[int, ShieldError]
 
 _REMEMBERED = 2**16  # harmless outcomes
 
@@ -84,7 +83,8 @@ class Monitors:
             after = observations.lift(after)
             action, reward, done = np.array([action]), np.array([reward]), np.array([done])
         if self._remembers:
-            fields = batch.observed(None), action, after, reward, done
+            known = np.where(np.isnan(reward), None, reward)  # NaN would never equal itself
+            fields = batch.observed(None), action, after, known, done
             keys = list(zip(*[field.tolist() for field in fields], strict=True))
             news = np.array([at for at, key in enumerate(keys) if key not in self.harmless], int)
 
@@ -106,8 +106,7 @@ class Monitors:
             if self._remembers and not (heard or changed) and len(self.harmless) < _REMEMBERED:
                 self.harmless.update(keys[at] for at in positions)
 
-        failures = failing_rows(attempt, news, len(done)) if news is None or len(news) else {}
-        return states, failures, reports
+        return states, failing_rows(attempt, news, len(done)), reports
 
 
 def _follow(
@@ -134,6 +133,8 @@ def _follow(
             return False
         if np.asarray(state).dtype.kind not in "fiub" or has_masked(state):
             raise TypeError(f"its state must be numbers, and not {show(state)}")
+        if len(before) > 1 and np.shape(state) != before.shape:
+            raise ValueError(f"its state must have shape {before.shape}, not {np.shape(state)}")
         if name not in states:
             states[name] = batch.states[name].copy()
         states[name][... if index is None else index] = state

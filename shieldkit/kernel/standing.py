@@ -92,6 +92,12 @@ class Standing:
                     f"environments {list(awaited)} await an outcome; pick one with row="
                 )
             (row,) = awaited
+        elif None in awaited:  # the rows of a batch may hear of their outcomes one by one
+            batch, actions, live = awaited.pop(None)
+            live = np.arange(batch.size) if live is None else live
+            cases = batch.as_batch().cases(live)
+            for case, action in zip(cases, trees.rows(actions[live]), strict=True):
+                awaited[case.row] = case, action, None
         if row not in awaited:
             return None, None
         inputs, action, live = awaited[row]

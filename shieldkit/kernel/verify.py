@@ -42,6 +42,6 @@ def verify(
     if single:
         return action, costs, claim if safe else _REFUSED
     status = np.empty(len(action), np.int8)
-    status.fill(_REFUSED)
-    status[safe] = claim
+    status.fill(int(_REFUSED))
+    status[safe] = int(claim)
     return action, costs, status

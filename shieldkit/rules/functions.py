@@ -49,7 +49,7 @@ class _Rule(ReadOnly, Constraint):
             return [self._safe] * trees.size(observations)
         if self.batched:
             return np.asarray(tensors.moved(self._safe(observations), None))
-        return list(map(self._safe, trees.rows(observations)))
+        return [self._safe(observation) for observation in trees.rows(observations)]
 
     def _checked(self, result: Any, size: int | None = None) -> Array:
         """Return one row's result as [1, k], or that of a batch of this size as [B, k]."""
@@ -158,9 +158,9 @@ class Equality(_Bounded):
         if self.batched:
             actions = tensors.moved(actions, trees.device_of(observations))
             return self._checked(self.function(observations, actions), len(actions))
-        results = map(self.function, trees.rows(observations), trees.rows(actions))
+        rows = zip(trees.rows(observations), trees.rows(actions), strict=True)
         # The function may fill the same array again, so each result is copied at once.
-        return self._bounds.evened([self._checked(result)[0].copy() for result in results])
+        return self._bounds.evened([self._checked(self.function(*row))[0].copy() for row in rows])
 
     def _gaps_and_rounding(self, observations: Any, actions: Array) -> tuple[Array, Array]:
         """Return the values less their target, and how far a few roundings could move them."""

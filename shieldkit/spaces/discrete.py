@@ -152,7 +152,7 @@ class DiscreteActions(Actions):
         """Return an environment's mask as per-axis bools, from any form that samplers read."""
         lead = () if size is None else (size,)
         what = "the environment's action mask"
-        if isinstance(mask, tuple | list) and size is None and all(np.ndim(m) for m in mask):
+        if isinstance(mask, tuple | list) and size is None and mask and all(map(np.ndim, mask)):
             mask = np.concatenate([numbers(axis, None, what).ravel() for axis in mask])
         array = numbers(mask, None, what)
         if self._binary and array.shape == (*lead, *self.shape) and array.dtype.kind in "iu":

@@ -17,7 +17,7 @@ import numpy as np
 from gymnasium import spaces
 
 from shieldkit.errors import ConfigError, ShieldError
-from shieldkit.spaces import tensors, trees
+from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
 
 Space = spaces.Space[Any]
@@ -147,10 +147,10 @@ class Layout:
         return found
 
     def flatten(self, batch: Any, size: int | None = None) -> Array:
-        """Return new rows for a validated batch. Tensors stay tensors.
+        """Return new rows for a validated batch.
 
-        With `size`, the batch may be anything, such as the result of a user's function. The rows
-        are then in NumPy, and `ValueError` is raised unless it is `size` values of the space.
+        With `size`, the batch may be anything, such as the result of a user's function. Then
+        `ValueError` is raised unless it is `size` values of the space.
         """
         vectors = self.flat and type(batch) is np.ndarray and batch.dtype.kind == "f"
         if vectors and (size is None or batch.shape == (size, self.size)):
@@ -158,18 +158,15 @@ class Layout:
             return copy
         blocks = []
         for (path, leaf), part in zip(self.leaves.items(), self.split(batch), strict=True):
-            block = tensors.as_array(part) if size is None else np.asarray(part)
+            block = np.asarray(part)
             shape = (size, *(leaf.shape or ()))
             if size is not None and (block.shape != shape or block.dtype.kind not in "fiub"):
                 raise ValueError(f"expected numbers of shape {shape}")
             if choices := self._choices.get(path):
-                every = tensors.beside(np.arange(choices.start, choices.stop), block)
-                block = block[:, None] == every
+                block = block[:, None] == np.arange(choices.start, choices.stop)
             width = self.columns[path].stop - self.columns[path].start
-            blocks.append(tensors.cast(block.reshape(len(block), width), np.float64))
-        xp = tensors.namespace(blocks[0])
-        rows: Array = blocks[0] if len(blocks) == 1 else xp.concat(blocks, axis=1)
-        return np.ascontiguousarray(rows) if xp is np else rows
+            blocks.append(block.reshape(len(block), width))
+        return np.ascontiguousarray(np.concatenate(blocks, axis=1, dtype=np.float64))
 
     def unflatten(self, rows: Array) -> Any:
         """Return the nearest batch to NumPy rows, in new arrays of float64 and int64."""

@@ -31,6 +31,8 @@ def show(value: Any) -> str:
 def numbers(value: Any, shape: tuple[int, ...] | None, what: str) -> Array:
     """Return `value` as a new C-ordered NumPy array of numbers, with `shape` if that is given."""
     try:
+        if has_masked(value):  # what a masked array hides is unknown
+            value = value.astype(np.float64).filled(np.nan)
         array: Array = np.asarray(
             value if type(value) is ndarray else tensors.moved(value, None)
         ).copy()
@@ -45,7 +47,7 @@ def numbers(value: Any, shape: tuple[int, ...] | None, what: str) -> Array:
 
 def has_masked(value: Any) -> bool:
     """Return whether a masked array hides elements, which `np.asarray` would silently uncover."""
-    return type(value) is not ndarray and bool(np.ma.is_masked(value))
+    return isinstance(value, np.ma.MaskedArray) and bool(np.ma.is_masked(value))
 
 
 def returned_numbers(result: Any, lead: tuple[int, ...], label: str, columns: bool = True) -> Array:

@@ -140,6 +140,8 @@ class _Nested(Observations):
 
     def many_in_place(self, values: Any, size: int) -> Any:
         self._check(values)
+        if not self.parts:
+            raise InvalidInput(f"{self.what} has no parts, so it cannot form a batch")
         return self._join([p.many_in_place(values[key], size) for key, p in self.parts.items()])
 
     def lift(self, value: Any) -> Any:

@@ -21,7 +21,7 @@ import numpy as np
 from shieldkit.errors import ConfigError, UnsafeSetup, suggest
 from shieldkit.layers import bare, layers, single_spaces, stacks, worker_call, wrapped_by
 from shieldkit.spaces import trees
-from shieldkit.wrappers.step_watch import StepWatch, refusal, same, snapshot
+from shieldkit.wrappers.step_watch import TRUSTED, StepWatch, refusal, same, snapshot
 from shieldkit.wrappers.views import as_vector
 
 _ACTION_TRANSLATORS = gym.ActionWrapper, gym.vector.VectorActionWrapper
@@ -92,6 +92,11 @@ class Beneath:
                 self._untried.append(layer)
             if StepWatch.is_needed(layer.instance):
                 self.watches.append(StepWatch(layer.instance))
+        for layer in chain(*map(_above_any_shield, found)):  # an inner shield watches the rest
+            module = getattr(layer.kind, "step", gym.Env.step).__module__
+            unseen = layer.instance is None and not module.startswith(("gymnasium.", *TRUSTED))
+            if unseen and not layer.is_named(allowed):
+                raise refusal(layer.kind, "has a `step` that cannot be watched in a worker")
 
     def finish_trials(self) -> None:
         """After a reset, try the translators that could not work before one."""
@@ -166,8 +171,12 @@ def _unclipped(
     return spaces[0]
 
 
+def _above_any_shield(stack: list[_Layer]) -> list[_Layer]:
+    return list(takewhile(lambda layer: not layer.is_a("Shielded"), stack))
+
+
 def _translates_for_shield(stack: list[_Layer]) -> bool:
-    above = list(takewhile(lambda layer: not layer.is_a("Shielded"), stack))
+    above = _above_any_shield(stack)
     return len(above) < len(stack) and any(issubclass(a.kind, _ACTION_TRANSLATORS) for a in above)
 
 

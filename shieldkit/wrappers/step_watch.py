@@ -16,7 +16,7 @@ from shieldkit.layers import wrapped_by
 from shieldkit.spaces import tensors, trees
 
 #: Modules whose `step` methods only check, count, or call a translating function.
-_TRUSTED = (
+TRUSTED = (
     "gymnasium.core",
     "gymnasium.vector.vector_env",
     "gymnasium.wrappers.common",
@@ -79,7 +79,7 @@ class StepWatch:
     @staticmethod
     def is_needed(layer: Any) -> bool:
         methods = (getattr(layer, name) for name in step_methods(layer))
-        trusted = all(str(method.__module__).startswith(_TRUSTED) for method in methods)
+        trusted = all(str(method.__module__).startswith(TRUSTED) for method in methods)
         return not trusted or _hides_bounds(layer)
 
     def _keeps(self, name: str, translators: tuple[type, ...]) -> bool:

@@ -1,11 +1,9 @@
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, iterate
 
 import shieldkit as sk
-from shieldkit.spaces import trees
 from shieldkit.spaces.layout import Layout, from_numbered, numbered
 
 # The keys are not sorted, so only the space's own order gives Gymnasium's answer.
@@ -32,8 +30,6 @@ def test_one_hot_rows_and_their_bounds_are_gymnasiums(space):
     flat = spaces.flatten_space(space)
     np.testing.assert_array_equal(layout.bounds, [flat.low, flat.high])
     np.testing.assert_equal(layout.unflatten(rows), batch)
-    on_device = layout.flatten(trees.map_leaves(torch.as_tensor, batch))
-    assert torch.equal(on_device, torch.from_numpy(rows))
 
 
 def test_each_leaf_has_a_path_and_columns_whatever_the_order_of_a_values_keys():

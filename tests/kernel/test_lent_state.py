@@ -115,8 +115,9 @@ def test_a_holder_may_give_each_held_constraint_a_part_of_its_state():
     ("members", "message"),
     [
         ({"initial_state": None}, "has `commit` but no `initial_state`"),
+        ({"commit": None}, "no `commit` to advance it"),
         ({"state": 3}, "hides the shield's"),
-        ({"initial_state": lambda self: "full"}, "must give an array of numbers"),
+        ({"initial_state": lambda self: "full"}, "must give numbers"),
     ],
 )
 def test_state_that_could_never_advance_is_refused_when_the_shield_is_built(members, message):
@@ -176,3 +177,44 @@ def test_a_call_waits_for_the_one_that_is_being_decided():
     shield, rivals = shield_of(Slow(), actions=4), []
     with ThreadPoolExecutor(1) as pool:
         assert shield.filter(0, 2).action + rivals[0].result().action == 3
+
+
+def test_a_held_constraint_does_not_take_a_state_that_only_looks_like_its_own():
+    class Counting(Holder):
+        def initial_state(self):
+            return 3
+
+        def commit(self, observations, actions):
+            return self.state + 1
+
+    with pytest.raises(sk.ComponentError, match="must pass on its `initial_state`"):
+        shield_of(Counting(Budget())).filter(0, 1)
+
+
+def test_a_holder_must_pass_on_the_commit_of_the_state_that_it_passes_on():
+    members = {name: vars(Holder)[name] for name in ("name", "__init__", "initial_state", "cost")}
+    with pytest.raises(sk.ConfigError, match="must pass on `commit`"):
+        shield_of(type("Partial", (sk.Constraint,), members)(Budget()))
+
+
+def test_one_rows_state_is_not_given_to_all_rows():
+    def commit(self, observations, actions):
+        return self.state[0] - actions[0]
+
+    with pytest.raises(sk.ComponentError, match=r"must have shape \(2,\), not \(\)"):
+        shield_of(type("ForOneRow", (Budget,), {"commit": commit})()).filter_batch([0, 0], [0, 1])
+
+
+def test_a_subclass_of_a_built_in_may_change_its_own_attributes_only():
+    class Counted(ActionRate):
+        calls = 0
+
+        def halfspaces(self, observations):
+            self.calls += 1
+            return super().halfspaces(observations)
+
+    box = spaces.Box(-1, 1, (1,))
+    shield = sk.Shield(box, box, [Counted(0.25, 0)])
+    assert [shield.filter([0], [1]).action.item() for _ in range(2)] == [0.25, 0.5]
+    with pytest.raises(AttributeError, match="read-only"):
+        shield.constraints[0].max_change = 1

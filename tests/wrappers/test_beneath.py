@@ -249,7 +249,7 @@ def test_harmless_wrappers_in_workers_are_allowed():
     def make():
         return Records(HARMLESS["rescale"](wrappers.FlattenObservation(gym.make("Pendulum-v1"))))
 
-    with closing(sk.wrap(vector_of("async", make), [])) as env:
+    with closing(sk.wrap(vector_of("async", make), [], allow_wrappers=["Records"])) as env:
         env.reset(seed=0)
         assert env.step([[9.0], [0.5]])[4]["shield"]["action"].tolist() == [[1.0], [0.5]]
 

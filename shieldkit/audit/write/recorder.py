@@ -39,6 +39,7 @@ class Recorder:
         self.every_step = audit.every_step
         self._details = audit.details
         self._clock = clock
+        self._refusals: dict[int, tuple[int, int]] = {}  # by row, a tick and how many it had
         self._shadow = blueprint.shadow
         self._observations = ObservationWriter(blueprint.spaces.observations.space, audit)
         header = describe_shield(blueprint, clock.seed, env, metadata)
@@ -55,6 +56,9 @@ class Recorder:
         self._run.write(self._decision(case, decision, time) for case, decision in rows)
         for case, decision in rows:
             if decision.action is None:  # the clock will not count it
+                tick = self._clock.tick[case.row]
+                at, count = self._refusals.get(case.row, (tick, 0))
+                self._refusals[case.row] = tick, 1 + (count if at == tick else 0)
                 offsets[case.row] = offsets.get(case.row, 0) + 1
 
     def outcomes(self, rows: Any, followed: tuple[Any, ...], reports: list[Report]) -> None:
@@ -83,6 +87,8 @@ class Recorder:
     def reset(self, rows: Array, seeded: bool) -> None:
         """Note that these environments' episodes end. Call it before the clock is reset."""
         self._run.reset(rows, seeded)
+        for row in rows.tolist() if self._refusals else ():
+            self._refusals.pop(row, None)
 
     def close(self) -> None:
         self._run.close()
@@ -133,7 +139,9 @@ class Recorder:
         run = self._run
         run.logged.add(row)
         episode, step = self._clock.position(row)
-        place = {"env": row, "episode": episode, "step": step - 1, "decision": run.count(row) - 1}
+        at, refusals = self._refusals.get(row, (0, 0))
+        number = run.count(row) - 1 - (refusals if at == self._clock.tick[row] else 0)
+        place = {"env": row, "episode": episode, "step": step - 1, "decision": number}
         record = run.record(name, place)
         record.update((key, value) for key, value in fields.items() if key not in record)
         for key in record.keys() & {"observation", "next_observation"}:
