@@ -201,10 +201,11 @@ class RowConstraint(Constraint):
 
     def cost(self, observations: Any, actions: Array) -> Array:
         states, costs = None if self.initial_state() is None else self.state, []
-        for row, pair in enumerate(zip(trees.rows(observations), trees.rows(actions), strict=True)):
+        row_cost = self.row_cost
+        for observation, action in zip(trees.rows(observations), trees.rows(actions), strict=True):
             if states is not None:
-                self.state = states[row : row + 1]
-            cost = self.row_cost(*pair)
+                self.state = states[len(costs), None]
+            cost = row_cost(observation, action)
             # The method may fill the same array again, so anything but a float is copied at once.
             costs.append(cost if type(cost) is float else self._row(cost))
         if states is not None:

@@ -86,8 +86,9 @@ class Stats:
                 if not cost <= 0.0:
                     tally[name] = tally.get(name, 0) + 1
             return
-        for status, count in enumerate(np.bincount(decided.status.astype(np.intp)).tolist()):
-            self._counts[status] += count
+        statuses = decided.status.tobytes()  # int8, and quicker to count so
+        for status in range(len(self._counts)):
+            self._counts[status] += statuses.count(status)
         for name, costs in decided.costs.items():
             if rejected := len(costs) - int(np.count_nonzero(costs <= 0.0)):
                 tally[name] = tally.get(name, 0) + rejected

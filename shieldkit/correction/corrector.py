@@ -19,6 +19,8 @@ from shieldkit.spaces.trees import Array
 
 # A projector may list every action for every row; this bounds what one call must hold.
 _LISTED_AT_ONCE = 2**22
+# Up to this many rows, looking tables up row by row costs less than NumPy's fixed overhead.
+_FEW = 6
 
 
 class Corrector:
@@ -29,6 +31,9 @@ class Corrector:
         self.scorers = tuple(scorers)
         self.name = projector.name
         self.ranks = bool(scorers)
+        self._quick_singly = (
+            not scorers and type(projector).project_one is not Projector.project_one
+        )
         self._label = f"projector {self.name!r}"
 
     def offer_one(self, blueprint: Blueprint, case: Case) -> tuple[Any, dict[str, Any] | None]:
@@ -46,6 +51,15 @@ class Corrector:
         self, blueprint: Blueprint, batch: Batch, index: Array
     ) -> Iterator[tuple[Array, Array, dict[str, Array]]]:
         space, stride = blueprint.spaces.actions, len(batch)
+        if (
+            len(index) <= _FEW
+            and self._quick_singly
+            and all(c.tabled for c in blueprint.constraints)
+        ):
+            offers = [self.offer_one(blueprint, case) for case in batch.cases(index)]
+            if all(action is not None and prices is None for action, prices in offers):
+                yield index, np.array([action for action, _ in offers], space.dtype), {}
+                return
         if isinstance(space, DiscreteActions) and space.count <= MAX_JOINT_ACTIONS:
             stride = _LISTED_AT_ONCE // space.count
         for start in range(0, len(index), stride):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from gymnasium.spaces import Discrete
@@ -34,6 +34,7 @@ class BoundConstraint:
     source: Constraint
     #: The one definition. Nothing else can verify an action.
     form: Form
+    tabled: bool
     # The monitor, which follows an episode.
     initial: Array | None
     commit: Method
@@ -48,7 +49,7 @@ class BoundConstraint:
     # What it can tell.
     explain: Method
     #: A table's explanations cannot change, so they are kept here by observation and action.
-    explained: dict[tuple[int, int], str | None] | None
+    explained: dict[tuple[int, int], str | None] = field(default_factory=dict)
 
 
 class Corrector(Protocol):
@@ -91,6 +92,7 @@ def read_constraint(constraint: Constraint, spaces: Context) -> BoundConstraint:
         constraint.name,
         constraint,
         form,
+        tabled,
         initial,
         commit=None if initial is None else offered(constraint, "commit"),
         observe=offered(constraint, "observe"),
@@ -101,7 +103,6 @@ def read_constraint(constraint: Constraint, spaces: Context) -> BoundConstraint:
         linearize=offered(constraint, "linearize", describing="cost"),
         safe_action=offered(constraint, "safe_action"),
         explain=offered(constraint, "explain"),
-        explained={} if tabled else None,
     )
 
 

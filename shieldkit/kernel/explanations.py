@@ -17,13 +17,13 @@ def explain(blueprint: Blueprint, case: Case, costs: Mapping[str, float]) -> dic
     for constraint in blueprint.constraints:
         if (constraint.explain or constraint.linear) and costs.get(constraint.name, 0.0) > 0:
             action = space.argument_one(space.settle_one(case.proposal, None)[0])
-            if (known := constraint.explained) is None:
+            if not constraint.tabled:
                 text = _ask(constraint, case, action)
             else:
                 assert isinstance(space, DiscreteActions)
-                if (key := (case.observation, space.index_one(action))) not in known:
-                    known[key] = _ask(constraint, case, action)
-                text = known[key]
+                if (key := (case.observation, space.index_one(action))) not in constraint.explained:
+                    constraint.explained[key] = _ask(constraint, case, action)
+                text = constraint.explained[key]
             if text:
                 details[constraint.name] = text
     return details
