@@ -200,8 +200,8 @@ class RowConstraint(Constraint):
         """Return a cost or a vector of costs. The action is safe if all of them are `<= 0`."""
 
     def cost(self, observations: Any, actions: Array) -> Array:
-        states, costs = None if self.initial_state() is None else self.state, []
-        row_cost = self.row_cost
+        states: Any = None if self.initial_state() is None else self.state
+        row_cost, costs = self.row_cost, list[Any]()
         for observation, action in zip(trees.rows(observations), trees.rows(actions), strict=True):
             if states is not None:
                 self.state = states[len(costs), None]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -31,7 +30,6 @@ class ReadOnly:
         super().__setattr__(name, value)
 
 
-@cache
 def _is_setting(kind: type, name: str) -> bool:
     """A user's subclass may change its own attributes, but not the options of the built-in."""
     built_in = next(base for base in kind.__mro__ if base.__module__.startswith(_OUR_MODULES))

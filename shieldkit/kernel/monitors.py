@@ -83,7 +83,7 @@ class Monitors:
             after = observations.lift(after)
             action, reward, done = np.array([action]), np.array([reward]), np.array([done])
         if self._remembers:
-            known = np.where(np.isnan(reward), None, reward)  # NaN would never equal itself
+            known: Any = np.where(np.isnan(reward), None, reward)  # NaN would never equal itself
             fields = batch.observed(None), action, after, known, done
             keys = list(zip(*[field.tolist() for field in fields], strict=True))
             news = np.array([at for at, key in enumerate(keys) if key not in self.harmless], int)
