@@ -28,7 +28,7 @@ class Context:
 
     Attributes:
         observations: The observation space's validator; `.space` is the Gymnasium space.
-        actions: A `DiscreteActions` or a `BoxActions`; `.space` is the Gymnasium space.
+        actions: A `DiscreteActions`, `BoxActions` or `MixedActions`; `.space` is the space.
         constraints: All the shield's constraints. Constraints see them before they are bound,
             projectors and scorers after.
         env: The environment or vector environment, if the shield was given one.
@@ -78,7 +78,8 @@ class Constraint(ABC):
     """Knows one thing about danger. A `name` and `cost` make a whole constraint.
 
     Every other method is optional. Arguments are private copies, and actions always lie inside the
-    action space, as int64 or float64. A single `Discrete` value is a Python int.
+    action space, as int64 or float64. A single `Discrete` value is a Python int. A batch of `Dict`
+    or `Tuple` actions is a dict or tuple of batches.
 
     Only `cost` can verify an action. `cost_all`, `linearize` and `safe_action` are hints, which
     guide the search for a replacement. A subclass that overrides `cost` inherits neither of the
@@ -95,6 +96,8 @@ class Constraint(ABC):
         on_device: True if `cost`, `cost_all`, `linearize`, `halfspaces` and `safe_action` take
             torch tensors when the shield is given tensors. Otherwise they get NumPy arrays, at one
             transfer a batch. `state` is always in NumPy.
+        flat_actions: True if it would rather have a `Dict`, `Tuple` or integer `Box` action as one
+            vector of float64, part after part. `trees.flat_rows` reads a batch in either form.
     """
 
     name: str
@@ -103,6 +106,7 @@ class Constraint(ABC):
     learns: bool = True
     looks_ahead: bool = False
     on_device: bool = False
+    flat_actions: bool = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -229,7 +233,7 @@ class LinearConstraint(Constraint):
 
     def cost(self, observations: Any, actions: Array) -> Array:
         normals, offsets = self.halfspaces(observations)
-        flat = actions.reshape(len(actions), -1).astype(np.float64, copy=False)
+        flat = trees.flat_rows(actions).astype(np.float64, copy=False)
         with np.errstate(all="ignore"):
             costs: Array = np.einsum("...mn,...n->...m", np.asarray(normals), flat) - offsets
         return costs

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shieldkit.errors import ShieldError
-from shieldkit.spaces import tensors, trees
+from shieldkit.spaces import Actions, trees
 from shieldkit.spaces.trees import Array
 
 
@@ -125,6 +125,7 @@ class Decisions:
         self._errors: dict[int, ShieldError] = {}
         self._unjudged: dict[int, dict[str, float]] = {}  # the costs of such rows
         self._unpickled: list[Decision] = []
+        self._value_one: Callable[[Any], Any] | None = None  # set once mixed actions are unpacked
         # Words cost time, so a row's are only found when it is read, from its inputs and costs.
         self._cases: Callable[[Array], list[Any]]
         self._none_found: Callable[[Any, Mapping[str, float]], ShieldError]
@@ -155,7 +156,7 @@ class Decisions:
             return [self._unpickled[row] for row in index.tolist()]
 
         def column(array: Array) -> Array:
-            taken: Array = tensors.moved(trees.take(array, index), None)
+            taken: Array = trees.moved(trees.take(array, index), None)
             return taken
 
         actions, statuses = trees.rows(column(self.action)), column(self.status).tolist()
@@ -170,6 +171,8 @@ class Decisions:
             status = _STATUSES[statuses[at]]
             cost = self._unjudged[row] if row in self._unjudged else {n: c[at] for n, c in costs}
             decision = Decision(actions[at], status, case.proposal, cost)
+            if self._value_one is not None:
+                decision.proposal = self._value_one(case.proposal)
             if shadowed is not None:
                 decision.would_execute = None if status is Status.REFUSED else shadowed[at]
             if status:
@@ -207,7 +210,7 @@ class Decisions:
                 whole[name] = _with_rows(whole.get(name), rows, some, len(self))
 
     def __getstate__(self) -> dict[str, Any]:
-        unworded = dict.fromkeys(("_cases", "_none_found", "_explain"))
+        unworded = dict.fromkeys(("_cases", "_none_found", "_explain", "_value_one"))
         return self.__dict__ | unworded | {"_unpickled": list(self)}
 
 
@@ -221,3 +224,13 @@ def _with_rows(whole: Array | None, rows: Array, some: Array, size: int) -> Arra
         whole, some = (np.pad(a, ((0, 0), (0, width - a.shape[1]))) for a in (whole, some))
     whole[rows] = some
     return whole
+
+
+def unpack(decided: Decision | Decisions, space: Actions) -> None:
+    """Put a decision's mixed actions, which the kernel holds flat, into the space's own form."""
+    value: Callable[[Any], Any] = space.value_one
+    if isinstance(decided, Decisions):
+        decided._value_one, value = value, space.value
+    decided.action, decided.proposal = value(decided.action), value(decided.proposal)
+    if decided.would_execute is not None:
+        decided.would_execute = value(decided.would_execute)

@@ -15,7 +15,7 @@ from shieldkit.constraint import Constraint, Context
 from shieldkit.correction.corrector import Corrector
 from shieldkit.correction.masks import safe_mask
 from shieldkit.correction.projector import Projector, RiskScorer
-from shieldkit.decision import Decision, Decisions
+from shieldkit.decision import Decision, Decisions, unpack
 from shieldkit.errors import ConfigError, InvalidInput, ShieldError
 from shieldkit.guard import Guard
 from shieldkit.kernel.gate import Gate
@@ -39,7 +39,8 @@ class Shield(CloudPickled):
 
     Args:
         observation_space: Any Gymnasium space; for a vector environment, the single space.
-        action_space: `Discrete`, `MultiDiscrete`, `MultiBinary`, or a `Box` of floats.
+        action_space: `Discrete`, `MultiDiscrete`, `MultiBinary`, `Box`, or a `Dict` or `Tuple` of
+            these.
         constraints: Every released action satisfies all of them, unless it is the fallback.
         projector: Picks the replacement. The default follows the action space, unless a
             constraint brings its own.
@@ -156,6 +157,8 @@ class Shield(CloudPickled):
                 wrong, or the log cannot be written.
         """
         actions = self.actions
+        if mixed := actions.mixed:
+            action = actions.flatten(action, None, "the action")
         case = Case(
             self._spaces,
             self.observations.one(observation),
@@ -173,13 +176,15 @@ class Shield(CloudPickled):
             case.draw = float(draw)
         if row is not None:
             case.row = _row(row)
-        decision: Decision = self._gate.release(case, commit)
+        decision: Decision = (
+            self._release(case, commit) if mixed else self._gate.release(case, commit)
+        )
         return decision
 
     def filter_batch(
         self,
         observations: Any,
-        actions: ArrayLike,
+        actions: Any,
         *,
         values: ArrayLike | None = None,
         metric: ArrayLike | None = None,
@@ -192,14 +197,11 @@ class Shield(CloudPickled):
         Row i is environment i, unless `rows` numbers them otherwise. Given torch tensors, it
         returns tensors on their device.
         """
-        try:
-            size = len(actions)  # type: ignore[arg-type]
-        except TypeError:
-            raise InvalidInput(f"the actions must be a batch; received {show(actions)}") from None
         space = self.actions
+        size = space.batch_size(actions)
         seen = self.observations.many_in_place(observations, size)
         batch = Batch(
-            self._spaces, seen, space.parse(actions, size, "the actions"), _rows(rows, size)
+            self._spaces, seen, space.flatten(actions, size, "the actions"), _rows(rows, size)
         )
         if values is not None:
             batch.values = space.parse_values(values, size)
@@ -207,7 +209,7 @@ class Shield(CloudPickled):
             batch.metric = space.parse_metric(metric, size)
         if mask is not None:
             batch.mask = space.parse_mask(mask, size)
-        decisions: Decisions = self._gate.release(batch, commit)
+        decisions: Decisions = (self._release if space.mixed else self._gate.release)(batch, commit)
         if (device := trees.device_of(observations) or trees.device_of(actions)) is not None:
             decisions.move(device)
         return decisions
@@ -298,6 +300,17 @@ class Shield(CloudPickled):
     def close(self) -> None:
         """Close the log. In shadow mode, raise if a write to it has failed."""
         self._gate.close()
+
+    def _release(self, inputs: Case | Batch, commit: bool) -> Any:
+        """As `Gate.release`, with the actions in the space's own form, those of a refusal too."""
+        try:
+            decided = self._gate.release(inputs, commit)
+        except ShieldError as error:
+            if error.decision is not None:
+                unpack(error.decision, self.actions)
+            raise
+        unpack(decided, self.actions)
+        return decided
 
     def __enter__(self) -> Self:
         return self

@@ -105,10 +105,10 @@ class Corrector:
             return {name: risk.item() for name, risk in risks.items()}
         scores = {}
         for scorer in self.scorers:
-            label, dtype = f"scorer {scorer.name!r}", inputs.spaces.actions.argument_dtype
+            label, space = f"scorer {scorer.name!r}", inputs.spaces.actions
             try:
                 risk = scorer.score(
-                    inputs.observed(index), actions.astype(dtype), trees.copy(costs)
+                    inputs.observed(index), space.argument(actions), trees.copy(costs)
                 )
                 risk = returned_numbers(tensors.moved(risk, None), (len(actions),), label, False)
                 if np.isnan(risk).any():

@@ -44,7 +44,7 @@ def linearize(
         )
 
     def checked(observations: Any) -> Linearization:
-        given = tensors.moved(actions.copy(), trees.device_of(observations))
+        given = trees.moved(form.argument(actions), trees.device_of(observations))
         costs, gradients, equality = Linearization(
             *trees.moved(tuple(hint(observations, given)), None)
         )
@@ -64,7 +64,12 @@ def safe_action(constraint: BoundConstraint, batch: Batch, index: Array) -> Arra
     def checked(observations: Any) -> Array | None:
         if (actions := hint(observations)) is None:
             return None
-        return batch.spaces.actions.parse(actions, len(index), "its safe action")
+        space, what = batch.spaces.actions, "its safe action"
+        if space.mixed and type(actions) is list:  # one action for each row
+            return space.parse(
+                [space.flatten(one, None, what) for one in actions], len(index), what
+            )
+        return space.flatten(actions, len(index), what)
 
     return _ask(constraint, batch, index, checked)
 

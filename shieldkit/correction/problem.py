@@ -205,7 +205,8 @@ class SingleProblem:
 
     @property
     def proposal(self) -> Any:
-        return self._case.spaces.actions.argument_one(self._case.proposal)
+        space, proposal = self._case.spaces.actions, self._case.proposal
+        return proposal.copy() if space.mixed else space.argument_one(proposal)
 
     @property
     def draw(self) -> float:

@@ -16,7 +16,7 @@ def explain(blueprint: Blueprint, case: Case, costs: Mapping[str, float]) -> dic
     details, space = {}, blueprint.spaces.actions
     for constraint in blueprint.constraints:
         if (constraint.explain or constraint.linear) and costs.get(constraint.name, 0.0) > 0:
-            action = space.argument_one(space.settle_one(case.proposal, None)[0])
+            action = space.settle_one(case.proposal, None)[0]
             if not constraint.tabled:
                 text = _ask(constraint, case, action)
             else:
@@ -34,7 +34,8 @@ def _ask(constraint: BoundConstraint, case: Case, action: Any) -> str | None:
     try:
         if constraint.explain is None:
             return form.explain(case, action)
-        text = form.call(state, constraint.explain, trees.copy(case.observation), action)
+        given = trees.copy(case.observation), form.argument_one(action)
+        text = form.call(state, constraint.explain, *given)
     except ShieldError as error:
         return f"no explanation: {error}"
     return None if text is None else str(text)

@@ -30,7 +30,7 @@ def not_a_number(case: Case) -> NotANumber | None:
         return NotANumber(f"NaN in the observation: {show(case.observation)}")
     if not trees.is_finite(case.proposal):
         what = "NaN" if trees.has_nan(case.proposal) else "an infinite value"
-        return NotANumber(f"{what} in the proposal: {show(case.proposal)}")
+        return NotANumber(f"{what} in the proposal: {_shown(case, case.proposal)}")
     if case.values is not None and trees.has_nan(case.values):
         return NotANumber(f"NaN in values: {show(case.values)}")
     if case.metric is not None and not trees.is_finite(case.metric):
@@ -74,7 +74,7 @@ def none_found(blueprint: Blueprint, case: Case, costs: Costs) -> NoSafeAction:
 def rejected_offer(blueprint: Blueprint, case: Case, offered: Any, costs: Costs) -> NoSafeAction:
     return NoSafeAction(
         f"no safe action: for {_place(case)}, projector {blueprint.corrector.name!r} offered "
-        f"{show(offered)}, which {_rejecting(costs)} rejects"
+        f"{_shown(case, offered)}, which {_rejecting(costs)} rejects"
     )
 
 
@@ -90,4 +90,8 @@ def _rejecting(costs: Costs) -> str:
 
 
 def _place(case: Case) -> str:
-    return f"the proposal {show(case.proposal)} at observation {show(case.observation)}"
+    return f"the proposal {_shown(case, case.proposal)} at observation {show(case.observation)}"
+
+
+def _shown(case: Case, action: Any) -> str:
+    return show(case.spaces.actions.value_one(action))

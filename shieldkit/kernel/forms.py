@@ -36,6 +36,10 @@ class Form:
         self._constraint = constraint
         self._borrowers = constraint, *held
         self._observations, self._actions = spaces.observations, spaces.actions
+        flat = spaces.actions.mixed and constraint.flat_actions
+        #: These copy a batch of actions, and one action, into the form that the constraint takes.
+        self.argument: Callable[[Any], Any] = np.array if flat else spaces.actions.argument
+        self.argument_one: Callable[[Any], Any] = np.array if flat else spaces.actions.argument_one
 
     def call(self, state: Array | None, method: Callable[..., T], *arguments: Any) -> T:
         """Run code of the constraint's, which sees a copy of `state`. Pass it copies only."""
@@ -58,9 +62,9 @@ class Form:
             alike = first.shape[1:] == second.shape[1:]
             return np.concatenate([first, second]) if alike else stacked([*first, *second])
         observations = batch.observed(index, self.on_device)
-        actions = actions.astype(self._actions.argument_dtype)
+        actions = self.argument(actions)
         if self.on_device:
-            actions = tensors.moved(actions, trees.device_of(observations))
+            actions = trees.moved(actions, trees.device_of(observations))
         return self.call(batch.state(self.name, index), self._checked_costs, observations, actions)
 
     def worst(self, batch: Batch, index: Index, actions: Array) -> Array:
@@ -69,6 +73,7 @@ class Form:
     def worst_one(self, case: Case, action: Any) -> float:
         observations = self._observations.lift(trees.copy(case.observation))
         actions = np.array([action], self._actions.argument_dtype)
+        actions = self.argument(actions) if self._actions.mixed else actions
         costs = self.call(case.states.get(self.name), self._checked_costs, observations, actions)
         return float(costs.item() if costs.size == 1 else costs.max(initial=-math.inf))
 
@@ -88,7 +93,7 @@ class Form:
         return None
 
     def _checked_costs(self, observations: Any, actions: Array) -> Array:
-        lead = (len(actions),)
+        lead = (trees.size(actions),)
         costs = returned_numbers(self._constraint.cost(observations, actions), lead, self.label)
         return costs if type(costs) is np.ndarray else tensors.moved(costs, None)
 
@@ -99,7 +104,7 @@ class RowForm(Form):
     _constraint: RowConstraint
 
     def worst_one(self, case: Case, action: Any) -> float:
-        arguments = trees.copy(case.observation), self._actions.argument_one(action)
+        arguments = trees.copy(case.observation), self.argument_one(action)
         cost = self.call(case.states.get(self.name), self._constraint.row_cost, *arguments)
         if type(cost) is float:
             return cost

@@ -66,7 +66,7 @@ class Monitors:
             if not trees.is_finite(executed):  # only in shadow mode
                 raise ComponentError("state cannot follow an executed action that is not finite")
             for constraint, commit in self.committers:
-                given = part.observed(None), executed.astype(self._spaces.actions.argument_dtype)
+                given = part.observed(None), constraint.form.argument(executed)
                 _follow(constraint, batch, index, states, commit, given)
 
         return states, failing_rows(attempt, None, len(actions))
@@ -98,6 +98,7 @@ class Monitors:
                 did, reached, paid, ended = trees.pick((action, after, reward, done), index)
                 if index is not None:  # integers that were held as floats beside NaN
                     reached = observations.many(reached, len(index))
+                did = constraint.form.argument(did) if self._spaces.actions.mixed else did
                 given = Outcome(batch.part(index).observed(None), did, reached, paid, ended)
                 changed |= _follow(constraint, batch, index, states, observe, (given,))
                 for at, message, covered in given.reports:

@@ -42,13 +42,13 @@ class _Rule(ReadOnly, Constraint):
         self.static = check.flag("static", static)
         self._safe = safe
 
-    def safe_action(self, observations: Any) -> ArrayLike | None:
+    def safe_action(self, observations: Any) -> Any:
         if self._safe is None:
             return None
         if not callable(self._safe):
             return [self._safe] * trees.size(observations)
         if self.batched:
-            return np.asarray(tensors.moved(self._safe(observations), None))
+            return trees.moved(self._safe(observations), None)
         return [self._safe(observation) for observation in trees.rows(observations)]
 
     def _checked(self, result: Any, size: int | None = None) -> Array:
@@ -92,7 +92,7 @@ class Allow(_YesOrNo, RowConstraint):
 
 class BatchedAllow(_YesOrNo):
     def cost(self, observations: Any, actions: Array) -> Array:
-        return self._costs(self._checked(self.function(observations, actions), len(actions)))
+        return self._costs(self._checked(self.function(observations, actions), trees.size(actions)))
 
 
 class _Bounded(_Rule):
@@ -119,13 +119,14 @@ class Limit(_Bounded, RowConstraint):
 
 class BatchedLimit(_Bounded):
     def cost(self, observations: Any, actions: Array) -> Array:
-        values = self._checked(self.function(observations, actions), len(actions))
+        values = self._checked(self.function(observations, actions), trees.size(actions))
         return self._bounds.excess(values)
 
 
 class Equality(_Bounded):
     """A limit with `equals`. Its default tolerance needs values at nearby actions too."""
 
+    flat_actions = True
     _box: BoxActions | None = None
 
     def bind(self, context: Context) -> Self:
@@ -134,7 +135,7 @@ class Equality(_Bounded):
         return bound
 
     def cost(self, observations: Any, actions: Array) -> Array:
-        actions, tolerance = tensors.moved(actions, None), self._bounds.tolerance
+        actions, tolerance = self._flat(actions), self._bounds.tolerance
         if tolerance is None:
             gaps, tolerance = self._gaps_and_rounding(observations, actions)
         else:
@@ -151,13 +152,20 @@ class Equality(_Bounded):
             # |gap| has a kink where it matters most, so give its two smooth sides instead.
             return gaps if tolerance is None else np.hstack([gaps - tolerance, -gaps - tolerance])
 
-        costs, gradients = differentiate(smooth_costs, tensors.moved(actions, None), self._box)
+        costs, gradients = differentiate(smooth_costs, self._flat(actions), self._box)
         return Linearization(costs, gradients, tolerance is None)
 
+    def _flat(self, actions: Any) -> Array:
+        moved: Array = trees.moved(actions, None)
+        return trees.flat_rows(moved) if self._box is not None and self._box.mixed else moved
+
     def _values(self, observations: Any, actions: Array) -> Array:
+        size = len(actions)
+        if self._box is not None and self._box.mixed:
+            actions = self._box.argument(actions)
         if self.batched:
-            actions = tensors.moved(actions, trees.device_of(observations))
-            return self._checked(self.function(observations, actions), len(actions))
+            actions = trees.moved(actions, trees.device_of(observations))
+            return self._checked(self.function(observations, actions), size)
         rows = zip(trees.rows(observations), trees.rows(actions), strict=True)
         # The function may fill the same array again, so each result is copied at once.
         return self._bounds.evened([self._checked(self.function(*row))[0].copy() for row in rows])
@@ -182,7 +190,7 @@ class Equality(_Bounded):
             # Rounding the action moves a value by about epsilon * |slope| * |action|.
             sizes = np.maximum(np.abs(actions.reshape(len(actions), -1)), box.unit)
             reach = np.abs(target) + np.einsum("bkn,bn->bk", slopes, sizes)
-            rounding = max(2 * float(np.finfo(box.dtype).eps), 1e-13) * reach
+            rounding = max(2 * float(np.finfo(box.precision).eps), 1e-13) * reach
         return gaps, np.zeros(1) if all(whole) else rounding  # integers are never rounded
 
 

@@ -5,16 +5,17 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from shieldkit.errors import ConfigError
 from shieldkit.spaces.actions import Actions
 from shieldkit.spaces.box import BoxActions
 from shieldkit.spaces.discrete import DiscreteActions, IntegerActions
+from shieldkit.spaces.mixed import MixedActions
 from shieldkit.spaces.observations import Observations, observation_set
 
 __all__ = [
     "Actions",
     "BoxActions",
     "DiscreteActions",
+    "MixedActions",
     "Observations",
     "action_set",
     "observation_set",
@@ -29,7 +30,4 @@ def action_set(space: spaces.Space[Any]) -> Actions:
         return DiscreteActions(space)
     if isinstance(space, spaces.Box) and space.dtype in (np.float32, np.float64):
         return BoxActions(space)
-    raise ConfigError(
-        "the action space must be Discrete, MultiDiscrete, MultiBinary, or a Box of float32 or "
-        f"float64; received {space}"
-    )
+    return MixedActions(space)  # raises for a space that no shield takes

@@ -32,6 +32,8 @@ class BoxActions(Actions):
         self.size = self.low.size
         #: A typical magnitude for each element, which sets step sizes and tolerances.
         self.unit: Array = np.minimum(1.0, np.maximum(np.abs(self.low), np.abs(self.high)))
+        #: The coarsest floating-point type in which an element is executed.
+        self.precision = self.dtype
         # Bounds that the dtype can hold, so that a cast of a clipped action never overflows.
         largest = float(np.finfo(self.dtype).max)
         self._floor = np.maximum(self.low, -largest).reshape(self.shape)

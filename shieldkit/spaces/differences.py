@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shieldkit.spaces import BoxActions
+from shieldkit.spaces import BoxActions, MixedActions
 from shieldkit.spaces.trees import Array
 
 #: `function(rows, points) -> [N, k]`, where `points[i]` lies near the action of row `rows[i]`.
@@ -38,11 +38,14 @@ def _probe(
 ) -> tuple[Array, Array, Array]:
     """In one call, get the values [B, k], and those [B, 2, n, k] after moves [B, 2, n, 1].
 
-    Each element is moved down and up by `step` times its size.
+    Each element is moved down and up by `step` times its size; a whole number by one, and a switch
+    not at all.
     """
     size, n = len(actions), box.size
     flat = actions.reshape(size, n).astype(np.float64)
     reach = step * np.maximum(np.abs(flat), box.unit)
+    if isinstance(box, MixedActions):
+        reach = np.where(box.whole, ~box.switches, reach)
     ends = np.stack([np.maximum(flat - reach, box.low), np.minimum(flat + reach, box.high)], axis=1)
     points = np.repeat(flat[:, None], 2 * n + 1, axis=1)
     points[:, np.arange(2 * n), np.arange(2 * n) % n] = ends.reshape(size, 2 * n)

@@ -20,12 +20,24 @@ def show(value: Any) -> str:
         return str(value)
     if isinstance(value, FunctionType | type):
         return f"the {'class' if isinstance(value, type) else 'function'} {value.__name__}"
+    if type(value) in (dict, tuple) and len(value) <= 8 and _holds_arrays(value):
+        if type(value) is tuple:
+            return f"({', '.join(map(show, value))}{',' * (len(value) == 1)})"
+        return "{" + ", ".join(f"{key!r}: {show(part)}" for key, part in value.items()) + "}"
     value = tensors.moved(value, None)
     if isinstance(value, ndarray) and value.size > 8:
         return f"an array of {value.dtype} with shape {value.shape}"
     if type(value) is ndarray and value.ndim == 1 and value.size <= 6 and value.dtype.kind == "f":
         return str(value.tolist())  # as below, but a batch may log thousands of these
     return reprlib.repr(value.tolist() if isinstance(value, ndarray | np.generic) else value)
+
+
+def _holds_arrays(value: Any, depth: int = 4) -> bool:
+    """Return whether a value is dicts and tuples of numbers, a few levels deep at most."""
+    if type(value) in (dict, tuple):
+        parts = value.values() if type(value) is dict else value
+        return depth > 0 and all(_holds_arrays(part, depth - 1) for part in parts)
+    return isinstance(value, ndarray | np.generic | int | float)
 
 
 def numbers(value: Any, shape: tuple[int, ...] | None, what: str) -> Array:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from copy import deepcopy
-from math import isfinite, isnan
+from math import isfinite, isnan, prod
 from typing import Any
 
 import numpy as np
@@ -134,6 +134,13 @@ def plain_rows(batch: Any) -> list[Any]:
 def size(batch: Any) -> int:
     """Return the number of rows."""
     return len(batch if type(batch) is ndarray else leaves(batch)[0])
+
+
+def flat_rows(batch: Any) -> Array:
+    """Return a NumPy batch of numbers as rows [B, n], leaf after leaf. It may share memory."""
+    if type(batch) is ndarray:
+        return batch.reshape(len(batch), prod(batch.shape[1:]))
+    return np.concatenate([flat_rows(leaf) for leaf in leaves(batch)], axis=1)
 
 
 def has_nan(value: Any) -> bool:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from shieldkit import ConfigError, Context, LinearConstraint
 from shieldkit.option_checks import OptionChecks
 from shieldkit.read_only import ReadOnly
-from shieldkit.spaces import BoxActions
+from shieldkit.spaces import BoxActions, trees
 from shieldkit.spaces.trees import Array
 
 
@@ -25,6 +25,7 @@ class ActionRate(LinearConstraint, ReadOnly):
         name: The constraint's name in decisions and logs.
     """
 
+    flat_actions = True
     _limits: Array
     _both_limits: Array  # upward, then downward
     _start: Array
@@ -64,10 +65,10 @@ class ActionRate(LinearConstraint, ReadOnly):
         return self._normals, offsets
 
     def commit(self, observations: Any, actions: Array) -> Array:
-        return actions.reshape(len(actions), -1)
+        return trees.flat_rows(actions)
 
     def explain(self, observation: Any, action: Any) -> str:
-        changes = np.abs(action.ravel() - self.state[0])
+        changes = np.abs(np.hstack([*map(np.ravel, trees.leaves(action))]) - self.state[0])
         worst = int((changes - self._limits).argmax())
         return f"element {worst} would change by {changes[worst]:g}, past {self._limits[worst]:g}"
 

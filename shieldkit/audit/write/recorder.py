@@ -100,6 +100,9 @@ class Recorder:
         run.logged.add(row)
         episode, step = clock.position(row)
         observation, proposed, executed = case.observation, decision.proposal, decision.action
+        space = case.spaces.actions
+        if space.mixed:
+            proposed, executed = space.value_one(proposed), space.value_one(executed)
         record = {
             "event": "intervention" if status else "step",
             "time": time,
@@ -126,7 +129,7 @@ class Recorder:
         if decision.error is not None:
             record["error"] = str(decision.error)
         if self._shadow:
-            record["would_execute"] = decision.would_execute
+            record["would_execute"] = space.value_one(decision.would_execute)
         if case.values is not None:
             record["values"] = case.values
         if case.metric is not None:
