@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import gymnasium as gym
 
     from shieldkit.correction.projector import Projector
+    from shieldkit.graphs import Graph
 
 
 @dataclass(frozen=True)
@@ -81,13 +82,15 @@ class Constraint(ABC):
     action space, as int64 or float64. A single `Discrete` value is a Python int. A batch of `Dict`
     or `Tuple` actions is a dict or tuple of batches.
 
-    Only `cost` can verify an action. `cost_all`, `linearize` and `safe_action` are hints, which
-    guide the search for a replacement. A subclass that overrides `cost` inherits neither of the
-    first two.
+    Only `cost` can verify an action. `cost_all`, `linearize`, `graph` and `safe_action` are hints,
+    which guide the search for a replacement. A subclass that overrides `cost` inherits none of the
+    first three.
 
     Attributes:
         name: Identifies the constraint in decisions and logs. Unique within a shield.
         static: Promises that the cost depends on its arguments alone, so it may be precomputed.
+        graph_defines: True if what `graph` returns as the shield is built is the definition, in
+            place of `cost`. If that is None, `cost` is the definition as usual.
         graded: False if the cost only tells safe from unsafe, with no margin and no slope.
         learns: False promises that `observe` only checks: an outcome that it has let pass, with no
             report and no state, it always would. On `Discrete` spaces that one is not sent again.
@@ -102,6 +105,7 @@ class Constraint(ABC):
 
     name: str
     static: bool = False
+    graph_defines: bool = False
     graded: bool = True
     learns: bool = True
     looks_ahead: bool = False
@@ -146,6 +150,21 @@ class Constraint(ABC):
     def linearize(self, observations: Any, actions: Array) -> Linearization:
         """Return costs and gradients at `Box` actions. The default is finite differences."""
         raise NotImplementedError
+
+    def graph(self) -> Graph | None:
+        """Return the costs as a `shieldkit.graphs.Graph`, or None if there is none just now.
+
+        It is asked at each correction, so keep the object. It gives solvers exact gradients.
+        """
+        return None
+
+    def extra(self) -> ArrayLike:
+        """Return what else the graph reads, as [B, e] or [e]. The default is the state."""
+        return self.state
+
+    def retrace(self) -> None:
+        """Hear that the graph has disagreed with `cost`. Offer a new one from now on, or None."""
+        return
 
     def safe_action(self, observations: Any) -> ArrayLike | None:
         """Return actions [B, ...] believed safe, to search toward. They are verified too."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from gymnasium.spaces import Discrete
 
@@ -19,6 +19,9 @@ from shieldkit.kernel.inputs import Batch, Case
 from shieldkit.lent_state import first_state
 from shieldkit.spaces import BoxActions, DiscreteActions
 from shieldkit.spaces.trees import Array
+
+if TYPE_CHECKING:
+    from shieldkit.kernel.graphs import GraphInputs
 
 #: The most (observation, action) pairs for which a static constraint is precomputed.
 MAX_TABLE_ENTRIES = 2**18
@@ -46,6 +49,10 @@ class BoundConstraint:
     cost_all: Method
     linearize: Method
     safe_action: Method
+    #: `graph` is None too where the graph is the form. `graph_inputs` is None if there is no graph.
+    graph: Method
+    graph_inputs: GraphInputs | None
+    retrace: Method
     # What it can tell.
     explain: Method
     #: A table's explanations cannot change, so they are kept here by observation and action.
@@ -88,6 +95,13 @@ def read_constraint(constraint: Constraint, spaces: Context) -> BoundConstraint:
     initial, held = _initial_state(constraint)
     form = _form(constraint, spaces, initial is not None, held)
     tabled = isinstance(form, TableForm)
+    graph, graph_inputs = None, getattr(form, "inputs", None)
+    if graph_inputs is None and not isinstance(spaces.actions, DiscreteActions):
+        graph = offered(constraint, "graph", describing="cost")
+        if graph is not None and form.call(None, graph) is not None:
+            from shieldkit.kernel.graphs import GraphInputs  # loads CasADi and numba
+
+            graph_inputs = GraphInputs(form, constraint, spaces)
     return BoundConstraint(
         constraint.name,
         constraint,
@@ -102,6 +116,9 @@ def read_constraint(constraint: Constraint, spaces: Context) -> BoundConstraint:
         cost_all=None if tabled else offered(constraint, "cost_all", describing="cost"),
         linearize=offered(constraint, "linearize", describing="cost"),
         safe_action=offered(constraint, "safe_action"),
+        graph=graph if graph_inputs else None,
+        graph_inputs=graph_inputs,
+        retrace=offered(constraint, "retrace"),
         explain=offered(constraint, "explain"),
     )
 
@@ -127,6 +144,11 @@ def _form(constraint: Constraint, spaces: Context, stateful: bool, held: tuple[A
         # It may fail only on observations that never occur. If one does, that step will say so.
         with suppress(ComponentError):
             return TableForm(constraint, spaces)
+    graph = offered(constraint, "graph", describing="cost") if constraint.graph_defines else None
+    if graph is not None and (found := Form(constraint, spaces).call(None, graph)) is not None:
+        from shieldkit.kernel.graphs import GraphForm  # loads CasADi and numba
+
+        return GraphForm(constraint, spaces, held, found)
     by_row = getattr(constraint.cost, "__func__", None) is RowConstraint.cost
     return (RowForm if by_row else Form)(constraint, spaces, held)
 

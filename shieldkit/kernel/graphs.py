@@ -1,0 +1,89 @@
+"""A constraint's graph: what it reads, and the form in which it is the definition."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from shieldkit.constraint import Constraint, Context, offered
+from shieldkit.errors import ComponentError, ConfigError
+from shieldkit.graphs import Graph
+from shieldkit.graphs.tape import NO_EXTRA
+from shieldkit.kernel.forms import Form
+from shieldkit.kernel.inputs import Batch, Case, Index
+from shieldkit.spaces.layout import Layout
+from shieldkit.spaces.numbers import show
+from shieldkit.spaces.trees import Array
+
+
+class GraphInputs:
+    """Flattens the inputs of decisions for one constraint's graph."""
+
+    def __init__(self, form: Form, constraint: Constraint, spaces: Context) -> None:
+        self._form, self._extra = form, offered(constraint, "extra")
+        self._layout = Layout(spaces.observations.space, form.label)
+        self._lift = spaces.observations.lift
+        self._sizes = self._layout.size, Layout(spaces.actions.space, form.label).size
+
+    def checked(self, graph: Any) -> Graph:
+        if not isinstance(graph, Graph) or graph.sizes[::2] != self._sizes:
+            raise ComponentError(
+                f"{self._form.label} offered {show(getattr(graph, 'sizes', graph))}; expected a "
+                f"Graph of {self._sizes[0]} observed numbers and {self._sizes[1]} of the action"
+            )
+        return graph
+
+    def observation(self, case: Case) -> Array:
+        if self._layout.flat:
+            return np.ascontiguousarray(case.observation, np.float64)
+        row: Array = self._layout.flatten(self._lift(case.observation))[0]
+        return row
+
+    def observations(self, batch: Batch, index: Index) -> Array:
+        return self._layout.flatten(batch.observed(index))
+
+    def extras(self, state: Array | None, graph: Graph) -> Array:
+        """Return [B or 1, e], given the constraint's state in those rows."""
+        if not graph.sizes[1]:
+            return NO_EXTRA
+        extras = state if self._extra is None else self._form.call(state, self._asked)
+        rows = 1 if state is None else len(state)
+        if (
+            extras is None
+            or len(extras) not in (1, rows)
+            or (extras.size != len(extras) * graph.sizes[1])
+        ):
+            raise ComponentError(
+                f"{self._form.label} has a graph that reads {graph.sizes[1]} extra numbers for "
+                f"each row, but `extra` gave {show(extras)}"
+            )
+        return extras.reshape(len(extras), graph.sizes[1])
+
+    def _asked(self) -> Array:
+        assert self._extra is not None
+        return np.array(self._extra(), np.float64, order="C", ndmin=2)
+
+
+class GraphForm(Form):
+    """A graph, run by the compiled machine. The constraint's `cost` is never called."""
+
+    def __init__(
+        self, constraint: Constraint, spaces: Context, held: tuple[Any, ...], graph: Any
+    ) -> None:
+        super().__init__(constraint, spaces, held)
+        self.inputs = GraphInputs(self, constraint, spaces)
+        self.graph = self.inputs.checked(graph)
+        if self.graph.equality:
+            raise ConfigError(f"{self.label}: a graph with `equality` can only be a hint")
+        self._tape = self.graph.tape
+
+    def costs(self, batch: Batch, index: Index, actions: Array) -> Array:
+        extras = self.inputs.extras(batch.state(self.name, index), self.graph)
+        flat = np.ascontiguousarray(actions, np.float64).reshape(len(actions), self.graph.sizes[2])
+        return self._tape(self.inputs.observations(batch, index), extras, flat)
+
+    def worst_one(self, case: Case, action: Any) -> float:
+        extra = self.inputs.extras(case.states.get(self.name), self.graph)[0]
+        flat = np.ascontiguousarray(action, np.float64).ravel()
+        return self._tape.largest(self.inputs.observation(case), extra, flat)

@@ -1,0 +1,89 @@
+import pickle
+
+import casadi as ca
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+
+import shieldkit as sk
+from shieldkit.graphs import Graph, exact, is_nan, link, symbols, where
+from shieldkit.graphs.tape import NO_EXTRA
+
+
+def graph_of(costs, sizes=(1, 0, 2), valid=lambda *_: 1.0):
+    with exact():
+        inputs = symbols(*sizes)
+        return Graph(inputs, costs(*inputs), valid(*inputs))
+
+
+def rows(*values):
+    return np.array([values], float)
+
+
+def test_no_nan_is_hidden_even_after_pickling():
+    graph = graph_of(lambda o, _, a: [0 * o, o - o, ca.fmax(o, -1), ca.fmin(-1, o), a[0]])
+    for each in (graph, pickle.loads(pickle.dumps(graph))):
+        costs = each.costs(rows(np.nan), NO_EXTRA, rows(3, 4))
+        np.testing.assert_array_equal(costs, [[np.nan] * 4 + [3]])
+    compared = graph_of(lambda o, _, a: [o > 5], valid=lambda o, *_: ca.logic_not(is_nan(o)))
+    costs = compared.costs(np.array([[np.nan], [1], [6]]), NO_EXTRA, rows(0, 0))
+    np.testing.assert_array_equal(costs, [[np.nan], [0], [1]])
+
+
+def test_linked_graphs_give_costs_and_then_gradients():
+    first = graph_of(lambda o, e, a: [e * a[0] * a[1], o], (1, 1, 2))
+    second = graph_of(lambda o, e, a: [a[1] * e[1] + e[0]], (1, 2, 2))
+    outputs = link([first, second], slopes=True)(rows(7), rows(2, 3, 4), rows(5, 6))
+    assert outputs.tolist() == [[60, 7, 27, 12, 10, 0, 0, 0, 4]]
+    with pytest.raises(ValueError, match="sizes"):
+        first.costs(rows(7, 7), rows(2), rows(5, 6))
+
+
+def test_steps_are_not_linear_and_kinks_are_split():
+    graph = graph_of(
+        lambda o, _, a: [
+            ca.sin(o) * a[0] - a[1] / o,
+            ca.floor(a[0]),
+            a[0] * a[1],
+            where(o > 0, 2 * ca.fabs(a[0] - o) - 1, -1),
+            1 - ca.fmin(a[0], a[1]),
+        ]
+    )
+    assert graph.linear.tolist() == [True, False, False, False, False]
+    assert graph.with_fixed([True, False]).linear.tolist() == [True, True, True, True, False]
+    smooth, origins = graph.smooth
+    assert origins.tolist() == [0, 1, 2, 3, 3, 4, 4]
+    assert smooth.linear.tolist() == [True, False, False, True, True, True, True]
+    generator = np.random.default_rng(0)
+    observations, actions = generator.normal(size=(50, 1)), generator.normal(size=(50, 2))
+    pieces = smooth.costs(observations, NO_EXTRA, actions)
+    worst = np.stack([pieces[:, origins == row].max(axis=1) for row in range(5)], axis=1)
+    np.testing.assert_allclose(worst, graph.costs(observations, NO_EXTRA, actions))
+    normals, offsets = smooth.halfspaces(observations, NO_EXTRA)
+    linear = np.einsum("bkn,bn->bk", normals, actions) - offsets
+    np.testing.assert_allclose(linear[:, smooth.linear], pieces[:, smooth.linear])
+
+
+class Budget(sk.Constraint):
+    """The actions so far may add up to the observation. Only its graph says so."""
+
+    name, graph_defines = "budget", True
+
+    def cost(self, observations, actions):
+        raise AssertionError("the graph is the definition")
+
+    def graph(self):
+        return graph_of(lambda o, spent, a: spent + a - o, (1, 1, 1))
+
+    def initial_state(self):
+        return 0.0
+
+    def commit(self, observations, actions):
+        return self.state + actions
+
+
+def test_a_graph_can_be_the_definition():
+    shield = sk.Shield(Box(0, 9, (1,)), Discrete(4), [Budget()])
+    assert [shield.filter([4.0], 3).action for _ in range(3)] == [3, 1, 0]
+    shield.reset()
+    assert shield.filter_batch([[2.0], [3.0]], [3, 3]).action.tolist() == [2, 3]
