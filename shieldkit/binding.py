@@ -32,7 +32,7 @@ def bind_components(
     fallback: Any,
     shadow: bool,
 ) -> Blueprint:
-    spaces = Context(context.observations, context.actions)  # the environment is not kept
+    spaces = replace(context, constraints=(), env=None)  # the environment is not kept
     bound = tuple(_bind(c, Constraint, context) for c in context.constraints)  # type: ignore[type-abstract]
     _require_distinct("constraint", [spaces.actions.limit, *(c.name for c in bound)])
     constraints = tuple(read_constraint(constraint, spaces) for constraint in bound)

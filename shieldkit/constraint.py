@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from shieldkit.lent_state import loan_to, noted
 from shieldkit.spaces import Actions, Observations, tensors, trees
+from shieldkit.spaces.names import Names
 from shieldkit.spaces.numbers import returned_numbers, stacked
 from shieldkit.spaces.trees import Array
 
@@ -33,12 +34,18 @@ class Context:
         constraints: All the shield's constraints. Constraints see them before they are bound,
             projectors and scorers after.
         env: The environment or vector environment, if the shield was given one.
+        names: The names and units, the parameters, `step_seconds` and `initial`.
     """
 
     observations: Observations
     actions: Actions
     constraints: tuple[Constraint, ...] = ()
     env: gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any] | None = None
+    names: Names = field(default=None, kw_only=True)  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.names is None:
+            object.__setattr__(self, "names", Names(self.observations.space, self.actions.space))
 
 
 class Linearization(NamedTuple):

@@ -23,6 +23,7 @@ from shieldkit.kernel.inputs import Batch, Case
 from shieldkit.layers import single_spaces
 from shieldkit.pickling import CloudPickled
 from shieldkit.spaces import DiscreteActions, action_set, observation_set, tensors, trees
+from shieldkit.spaces.names import Names
 from shieldkit.spaces.numbers import numbers, outside, show
 from shieldkit.spaces.trees import Array
 from shieldkit.stats import Stats
@@ -52,6 +53,11 @@ class Shield(CloudPickled):
         seed: Seeds the draw among equally good replacements.
         env: The environment, for components that read from it. The shield does not keep it.
         metadata: Anything to note in the log's start record.
+        observation_names, action_names: A name for each element, with any unit: `"power [kW]"`.
+            `Dict` keys are names already. Rules, errors and the audit tools use them.
+        parameters: Numbers that rules refer to by name, as in `{"cap": 80}`.
+        step_seconds: How long a step lasts, so that a rule's window may be a duration.
+        initial: The action before an episode's first: by name, as in `{"power": 30}`, or whole.
     """
 
     def __init__(
@@ -68,14 +74,20 @@ class Shield(CloudPickled):
         seed: int = 0,
         env: Any = None,
         metadata: Mapping[str, Any] | None = None,
+        observation_names: Any = None,
+        action_names: Any = None,
+        parameters: Mapping[str, Any] | None = None,
+        step_seconds: float | None = None,
+        initial: Any = None,
     ) -> None:
         if not isinstance(shadow, bool | np.bool_):
             raise ConfigError(f"shadow must be True or False; received {show(shadow)}")
         self.observation_space = observation_space
         self.action_space = action_space
-        context = Context(
-            observation_set(observation_space), action_set(action_space), _listed(constraints), env
-        )
+        sides = observation_set(observation_space), action_set(action_space)
+        said = observation_names, action_names, parameters, step_seconds, initial
+        self.names = Names(observation_space, action_space, *said)
+        context = Context(*sides, _listed(constraints), env, names=self.names)
         self.observations, self.actions = context.observations, context.actions
         seed = _seed(seed, ConfigError)
         blueprint = bind_components(context, projector, _listed(scorers), fallback, bool(shadow))

@@ -21,6 +21,7 @@ from shieldkit.config.imports import import_object
 from shieldkit.config.options import Config, Function, import_option, keys_of, options_of, validate
 from shieldkit.errors import ConfigError, suggest
 from shieldkit.files import MAX_DEPTH, TOO_DEEP, read_text, reading, shallow
+from shieldkit.spaces import names
 from shieldkit.spaces.numbers import show
 
 FORMAT = 1
@@ -67,6 +68,12 @@ class _File(Config):
     violation: Function | None = None
     env_mask: bool = True
     allow_wrappers: list[str] = Field(default_factory=list)
+    # `Names` checks these, since most of that takes the spaces.
+    observation_names: Any = None
+    action_names: Any = None
+    parameters: Any = None
+    step_seconds: Any = None
+    initial: Any = None
 
 
 @dataclass(frozen=True)
@@ -135,6 +142,7 @@ class ShieldConfig:
             "audit": self.audit,
             "shadow": file.shadow,
             "seed": file.seed,
+            **{key: getattr(file, key) for key in names.OPTIONS},
             **overrides,
             "metadata": source | dict(overrides.get("metadata") or {}),
         }

@@ -27,7 +27,7 @@ def not_a_number(case: Case) -> NotANumber | None:
     if type(case.observation) is type(case.proposal) is int and case.values is None:
         return None
     if trees.has_nan(case.observation):
-        return NotANumber(f"NaN in the observation: {show(case.observation)}")
+        return NotANumber(f"NaN in the observation: {_observed(case)}")
     if not trees.is_finite(case.proposal):
         what = "NaN" if trees.has_nan(case.proposal) else "an infinite value"
         return NotANumber(f"{what} in the proposal: {_shown(case, case.proposal)}")
@@ -90,8 +90,12 @@ def _rejecting(costs: Costs) -> str:
 
 
 def _place(case: Case) -> str:
-    return f"the proposal {_shown(case, case.proposal)} at observation {show(case.observation)}"
+    return f"the proposal {_shown(case, case.proposal)} at observation {_observed(case)}"
 
 
 def _shown(case: Case, action: Any) -> str:
-    return show(case.spaces.actions.value_one(action))
+    return case.spaces.names.acted(case.spaces.actions.value_one(action))
+
+
+def _observed(case: Case) -> str:
+    return case.spaces.names.observed(case.observation)

@@ -51,6 +51,8 @@ def describe_shield(blueprint: Blueprint, seed: int, env: Any, metadata: Any) ->
         "versions": _versions(),
         "metadata": metadata or {},
     }
+    if names := blueprint.spaces.names.as_dict():
+        header["names"] = names
     described: Record = plain(header)
     return described
 
