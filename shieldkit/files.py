@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import stat
+import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -65,18 +69,74 @@ def shallow(parsed: Any) -> Any:
 
 @contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Yield a binary file that takes the place of `path` only if the block completes."""
+    """Yield a binary file that takes the place and mode of `path` only if the block completes."""
     target = Path(path).expanduser().resolve()
     scratch = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
+        folders = [*make_folders(target.parent), target.parent]
         try:
-            with scratch.open("xb") as file:
+            like = target.stat() if target.is_file() else None
+            with os.fdopen(create_like(scratch, like), "wb") as file:
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                sync(file.fileno())
             scratch.replace(target)
         finally:
             scratch.unlink(missing_ok=True)
+        for folder in folders:
+            sync_folder(folder)
     except OSError as error:
         raise ShieldError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def create_like(path: Path, like: os.stat_result | None) -> int:
+    """Create a file with another's mode and, where allowed, its owners. Return its descriptor."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+    if like is None or os.name != "posix":
+        return os.open(path, flags, 0o666)
+    mode = stat.S_IMODE(like.st_mode) & 0o777
+    descriptor = os.open(path, flags, mode & 0o700)  # private until it has the right group
+    with suppress(OSError):
+        os.fchown(descriptor, like.st_uid, -1)
+    try:
+        if os.fstat(descriptor).st_gid != like.st_gid:
+            os.fchown(descriptor, -1, like.st_gid)
+    except OSError:
+        mode &= ~0o070 | mode << 3  # another group gets no more than everyone did
+    with suppress(OSError):  # some file systems have no modes
+        os.fchmod(descriptor, mode)
+    return descriptor
+
+
+def make_folders(folder: Path) -> list[Path]:
+    """Make a folder and any that it needs. Return the folders that gained an entry."""
+    missing = list(takewhile(lambda each: not each.exists(), [folder, *folder.parents]))
+    folder.mkdir(parents=True, exist_ok=True)
+    return [each.parent for each in missing]
+
+
+def sync(descriptor: int) -> None:
+    """Wait until what was written would outlive a power cut, where the file system can say."""
+    if sys.platform == "darwin":  # whose fsync leaves the data in the drive's cache
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+
+
+def sync_folder(folder: Path) -> None:
+    """A new or renamed file outlives a power cut only if its folder's entry for it does."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except (PermissionError, FileNotFoundError):  # on Windows, or if it is unreadable or gone
+        return
+    try:
+        sync(descriptor)
+    finally:
+        os.close(descriptor)

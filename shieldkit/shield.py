@@ -115,6 +115,11 @@ class Shield(CloudPickled):
         return self._gate.stats
 
     @property
+    def audit_head(self) -> str | None:
+        """The last logged record's run, number and hash, to keep elsewhere for `audit.verify`."""
+        return None if self._gate.log is None else self._gate.log.head
+
+    @property
     def shadow(self) -> bool:
         return self._gate.blueprint.shadow
 

@@ -14,7 +14,7 @@ from shieldkit.decision import Status
 
 Record = dict[str, Any]
 
-FORMAT = 1
+FORMAT = 2
 #: The log's word for each `Status`, by its value.
 STATUSES = tuple(status.name.lower() for status in Status)
 

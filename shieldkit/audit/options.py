@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from shieldkit.errors import ConfigError, suggest
@@ -27,6 +27,8 @@ class Audit:
         max_elements: The size above which an array is large.
         details: Ask the constraints that can to say in words why they blocked a proposal. That
             takes as long as their `explain` does.
+        key_file, key_env: The file, or the environment variable, that holds a key to sign each
+            record with. The key itself is never given, so that no copy of the options holds it.
     """
 
     to: Any
@@ -36,6 +38,8 @@ class Audit:
     large: Large = "pack"
     max_elements: int = 1024
     details: bool = True
+    key_file: str | os.PathLike[str] | None = field(default=None, repr=False)
+    key_env: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("every_step", "fsync", "details"):

@@ -13,12 +13,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shieldkit import audit as tools
+from shieldkit.audit.chain import HEAD
 from shieldkit.audit.read.phrases import brief, moment, percent, place
 from shieldkit.cli.arguments import AsJson, EnvArguments, make_env
 from shieldkit.cli.output import print_json, print_table, printable, progress
+from shieldkit.errors import InvalidInput
+from shieldkit.files import atomic_write, read_text, reading
 
 if TYPE_CHECKING:
-    from shieldkit.audit import Change, Replay, Summary
+    from shieldkit.audit import Change, Replay, Summary, Verification
 
 audit = typer.Typer(
     help="Read audit logs: what was blocked, why, and what a changed rule would have done.",
@@ -28,6 +31,7 @@ audit = typer.Typer(
 Logs = Annotated[list[Path], typer.Argument(metavar="LOG...", help="Files, folders or .gz files.")]
 Run = Annotated[str | None, typer.Option(help="Only this run: the start of its id, or 'last'.")]
 Top = Annotated[int, typer.Option(min=0, help="How many rows to list in each long table.")]
+_MAX_HEADS = 2**26  # bytes
 _FILTERS = {
     "constraint": Annotated[str | None, typer.Option(help="Only what this constraint blocked.")],
     "status": Annotated[str | None, typer.Option(help="Only corrected, fallback or refused.")],
@@ -98,7 +102,8 @@ def replay(
     run: Run = None,
     top: Top = 10,
     check: Annotated[
-        bool, typer.Option("--check", help="Exit with 1 on any change, or an incomplete replay.")
+        bool,
+        typer.Option("--check", help="Exit with 1 on any change, or an incomplete or broken log."),
     ] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -129,6 +134,47 @@ def report(
 
 
 @audit.command()
+def verify(
+    logs: Logs,
+    key_file: Annotated[Path | None, typer.Option(help="The file with the signing key.")] = None,
+    key_env: Annotated[str | None, typer.Option(help="The variable with the signing key.")] = None,
+    expect: Annotated[
+        list[str] | None, typer.Option(help="A head that the log must hold, or a file of them.")
+    ] = None,
+    save_heads: Annotated[
+        Path | None, typer.Option(help="Write each run's head here, unless the log is broken.")
+    ] = None,
+    is_partial: Annotated[
+        bool, typer.Option("--partial", help="The oldest files were put away on purpose.")
+    ] = False,
+    run: Run = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check for tampering. Exits with 0 if intact, 1 if broken, 2 if unfinished or unchained."""
+    heads = [head for given in expect or () for head in _heads(given)]
+    if save_heads is not None and save_heads.is_file() and save_heads.stat().st_size:
+        _heads(str(save_heads))  # so that a slip cannot replace a log or a key
+    with progress("Reading") as advance:
+        result = tools.verify(
+            logs,
+            key_file=key_file,
+            key_env=key_env,
+            expect=heads,
+            partial=is_partial,
+            run=run,
+            progress=advance,
+        )
+    if save_heads is not None and result.status != "broken":
+        with atomic_write(save_heads) as file:
+            file.write("".join(f"{head}\n" for head in result.heads).encode())
+    if as_json:
+        print_json(result.as_dict())
+    else:
+        _print_verification(result)
+    raise typer.Exit(result.exit_code)
+
+
+@audit.command()
 def schema() -> None:
     """Print the JSON Schema of a log's lines."""
     print_json(tools.schema())
@@ -142,6 +188,30 @@ def _show(result: Any, as_json: bool, print_text: Callable[[Any], None]) -> None
         print_json(result.as_dict())
     else:
         print_text(result)
+
+
+def _heads(given: str) -> list[str]:
+    """Return the heads in a file, or the one that is given."""
+    if given.count(":") == 2 and not Path(given).exists():
+        return [given]
+    with reading(given):
+        lines = read_text(given, _MAX_HEADS).split()
+        if not lines or not all(map(HEAD.fullmatch, lines)):  # not shown, as it may be a key
+            raise InvalidInput("it is not a list of heads, as --save-heads writes them")
+    return lines
+
+
+def _print_verification(result: Verification) -> None:
+    records = sum(run["records"] for run in result.runs)
+    print(f"{result.status.capitalize()}: {records:,} records in {len(result.runs):,} run(s).")
+    for found in result.breaks:
+        print(printable(found))
+    if more := result.break_count - len(result.breaks):
+        print(f"and {more:,} more breaks")
+    if going := [run for run in result.runs if not run["finished"]]:
+        rows = [{"unfinished run": run["run"], "records": run["records"]} for run in going]
+        _print_rows(rows[:10])
+    _print_notes(result.notes)
 
 
 def _print_summary(result: Summary, top: int) -> None:

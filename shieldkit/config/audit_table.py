@@ -20,6 +20,8 @@ class AuditConfig(Config):
     large: Large = Audit.large
     max_elements: int = Field(Audit.max_elements, ge=1)
     details: bool = Audit.details
+    key_file: ConfigPath | None = None
+    key_env: str | None = None
 
     def build(self) -> Audit:
         options = self.model_dump(exclude={"path", "max_bytes"})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
@@ -13,6 +13,9 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    Secret,
+    SecretBytes,
+    SecretStr,
     ValidationError,
     ValidationInfo,
     create_model,
@@ -93,6 +96,20 @@ def _parameters(build: Callable[..., Any]) -> dict[str, Any]:
 def keys_of(model: type[BaseModel]) -> dict[str, Any]:
     """Return a model's fields by the keys that a config writes."""
     return {field.alias or name: field for name, field in model.model_fields.items()}
+
+
+def secrets_in(value: Any) -> Iterator[str]:
+    """Yield the texts that validated options hold as pydantic's secrets, for a log to leave out."""
+    if isinstance(value, Secret | SecretStr | SecretBytes):
+        secret = value.get_secret_value()
+        yield (
+            secret.decode(errors="replace") if isinstance(secret, bytes) else str(secret)
+        ).strip()
+    elif isinstance(value, BaseModel | Mapping):
+        yield from secrets_in(list(dict(value).values()))
+    elif isinstance(value, list | tuple | set):
+        for item in value:
+            yield from secrets_in(item)
 
 
 def validate(model: type[Model], data: Mapping[str, Any], folder: Path, where: str = "") -> Model:

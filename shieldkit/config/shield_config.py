@@ -14,11 +14,20 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, StrictBool, ValidationInfo
 
+from shieldkit.audit.redaction import redacted
 from shieldkit.config import registry
 from shieldkit.config.audit_table import AuditConfig
 from shieldkit.config.hookspecs import Factory
 from shieldkit.config.imports import import_object
-from shieldkit.config.options import Config, Function, import_option, keys_of, options_of, validate
+from shieldkit.config.options import (
+    Config,
+    Function,
+    import_option,
+    keys_of,
+    options_of,
+    secrets_in,
+    validate,
+)
 from shieldkit.errors import ConfigError, suggest
 from shieldkit.files import MAX_DEPTH, TOO_DEEP, read_text, reading, shallow
 from shieldkit.spaces import names
@@ -118,6 +127,7 @@ class ShieldConfig:
         file = self._file = validate(_File, data, self._folder, self._where)
         self.audit = None if file.audit is None else file.audit.build()
         extra = tuple(plugins)
+        self._secrets: set[str] = set()
         self._constraints = [
             self._choose("constraint", table, f"constraint {number}", extra)
             for number, table in enumerate(file.constraints, 1)
@@ -133,7 +143,8 @@ class ShieldConfig:
     def options(self, env: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
         """Return `Shield`'s keyword arguments for this environment. `overrides` win."""
         file = self._file
-        source = {"config_file": None if self.path is None else str(self.path), "config": self.data}
+        tables = redacted(self.data, self._secrets)
+        source = {"config_file": None if self.path is None else str(self.path), "config": tables}
         return {
             "constraints": [choice.build(env) for choice in self._constraints],
             "projector": self._projector and self._projector.build(env),
@@ -179,6 +190,7 @@ class ShieldConfig:
         if name is not None and "name" in keys_of(model):
             options["name"] = name
         valid = validate(model, options, self._folder, where)
+        self._secrets.update(secrets_in(valid))
         keywords = copy.deepcopy(options) if factory.config is None else dict(valid)
         return _Choice(where, factory, keywords, name and name.strip())
 

@@ -1,3 +1,4 @@
+import errno
 import gc
 import multiprocessing
 import os
@@ -14,7 +15,7 @@ import pytest
 
 import shieldkit as sk
 from shieldkit import audit
-from shieldkit.audit.write import shared_file
+from shieldkit.audit.write import shared_file, syncing
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 resource = pytest.importorskip("resource")
@@ -52,14 +53,16 @@ def test_every_executed_intervention_outlives_fifty_kills(log, shield_for):
             executed[life] += size
 
     shield_for(log).filter_batch([0], [0])  # so that no child has anything to import
-    for life in range(50):
-        child = in_child(act, life)
-        while not executed[life] and child.is_alive():
+    for pair in range(0, 50, 2):  # two at a time, so that one's line can run on from a torn one
+        children = {life: in_child(act, life) for life in (pair, pair + 1)}
+        while any(not executed[life] and child.is_alive() for life, child in children.items()):
             time.sleep(0.001)
-        time.sleep(moments.uniform(0, 0.008))
-        os.kill(child.pid, signal.SIGKILL)
-        child.join()
-        assert child.exitcode == -signal.SIGKILL
+        for child in moments.sample(list(children.values()), 2):
+            time.sleep(moments.uniform(0, 0.004))
+            os.kill(child.pid, signal.SIGKILL)
+        for child in children.values():
+            child.join()
+            assert child.exitcode == -signal.SIGKILL
 
     expected = {life * 10**7 + at for life in range(50) for at in range(executed[life])}
     assert min(executed) > 0
@@ -67,6 +70,9 @@ def test_every_executed_intervention_outlives_fifty_kills(log, shield_for):
     result = audit.summary(log)
     assert result.damage.count <= 50
     assert not result.exact
+    verified = audit.verify(log)
+    assert (verified.status, verified.breaks) == ("unfinished", [])
+    assert sum(not run["finished"] for run in verified.runs) >= 50
 
 
 def test_a_torn_last_line_is_ended_and_kept(log, shield_for):
@@ -86,7 +92,7 @@ def test_a_line_torn_by_another_process_swallows_no_record(log, shield_for, size
     with log.open("ab") as other:
         other.write(b'{"event":"interven')
     shield.filter_batch(range(size), [1] * size)
-    assert sorted(blocked(log)) == list(range(size))
+    assert blocked(log) == list(range(size))
     assert audit.summary(log).damage.count == 1
 
 
@@ -113,6 +119,7 @@ def test_forked_writers_share_a_file(log, shield_for, records, max_bytes):
     assert sorted(run["decisions"] for run in result.by_run) == [630, 630, 630, 631]
     assert (result.damage.count, result.exact) == (0, True)
     assert (len(result.files) > 10) == bool(max_bytes)
+    assert audit.verify(log)
 
 
 def test_each_rotated_file_reads_alone(log, shield_for, records, tmp_path):
@@ -128,7 +135,7 @@ def test_each_rotated_file_reads_alone(log, shield_for, records, tmp_path):
     assert audit.summary(log).decisions == 60
     for file in files:
         assert records(file)[0]["event"] == "start"
-        assert file.stat().st_size < 3500
+        assert file.stat().st_size < 3600
     alone = audit.summary(files[1])
     assert alone.decisions == 2 * alone.interventions - 1 > 0  # its first and last are blocks
 
@@ -139,23 +146,78 @@ def test_rotation_never_takes_the_name_of_a_compressed_file(log, shield_for):
     assert log.with_name("audit.part-000008.jsonl").exists()
 
 
-def test_a_log_that_is_moved_away_is_begun_again(log, shield_for, records, monkeypatch):
-    monkeypatch.setattr(shared_file, "_LOOK_EVERY", -1.0)
-    shield = shield_for(log)
-    shield.filter(1, 1)
-    moved = log.rename(log.with_name("moved.jsonl"))
-    shield.filter(2, 1)
-    assert (blocked(moved), blocked(log)) == ([1], [2])
-    assert records(log)[0]["decisions"] == [1]
+@pytest.fixture
+def synced(log, monkeypatch):
+    """What each `os.fsync` was for: "folder", or the observations that the log then held."""
+    calls = []
+
+    def fsync(descriptor):
+        if os.path.samestat(os.fstat(descriptor), log.parent.stat()):
+            calls.append("folder")
+        elif log.exists() and os.path.samestat(os.fstat(descriptor), log.stat()):
+            calls.append(blocked(log))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    return calls
 
 
-@pytest.mark.parametrize("fsync", [False, True])
-def test_fsync_comes_after_the_write_and_before_the_release(log, shield_for, monkeypatch, fsync):
-    shield = shield_for(sk.Audit(log, fsync=fsync))
-    synced = []
-    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(blocked(log)))
+def test_fsync_comes_after_the_write_and_before_the_release(log, shield_for, synced):
+    shield = shield_for(sk.Audit(log, fsync=True))
     shield.filter(5, 1)
-    assert synced == [[5]] * fsync
+    assert synced == [[], "folder", [5]]
+
+
+@pytest.mark.parametrize("forked", [False, True])
+def test_by_default_the_background_syncs_an_idle_log_and_its_folder(
+    log, shield_for, synced, forked
+):
+    def wait():
+        shield.filter(5, 1)
+        deadline = time.monotonic() + 30
+        while not ([5] in synced and "folder" in synced):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    shield = shield_for(log)
+    assert succeeded(in_child(wait)) if forked else wait() is None
+    shield.filter(6, 1)
+    shield.close()
+    assert [5, 6] in synced
+
+
+def test_a_sync_that_fails_in_the_background_stops_the_next_release(log, shield_for, monkeypatch):
+    def fail(descriptor):
+        if os.path.samestat(os.fstat(descriptor), log.stat()):
+            raise OSError(errno.EIO, "Input/output error")
+
+    with shield_for(log) as shield:
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", fail)
+            with pytest.raises(sk.AuditError, match="Input/output"):  # noqa: PT012
+                for _ in range(2):
+                    shield.filter(0, 1)
+                    syncing.sync_all()
+        shield.filter(1, 1)
+    assert audit.verify(log)
+
+
+@pytest.mark.parametrize("arrived", [0, 1, 3])
+def test_an_interrupted_write_does_not_break_the_chain(log, shield_for, monkeypatch, arrived):
+    real = shared_file.AppendedFile.write
+
+    def interrupted(file, lines):
+        real(file, b"".join(lines.splitlines(keepends=True)[:arrived]))
+        raise KeyboardInterrupt
+
+    with shield_for(log) as shield:
+        with monkeypatch.context() as patch:
+            patch.setattr(shared_file.AppendedFile, "write", interrupted)
+            for _ in range(3):
+                with pytest.raises(KeyboardInterrupt):
+                    shield.filter_batch([1, 2, 3], [1, 1, 1])
+        shield.filter(4, 1)
+    assert audit.verify(log, expect=shield.audit_head)
+    assert blocked(log) == [*[1, 2, 3][:arrived], 4]
 
 
 def test_a_disk_that_fills_stops_the_step_until_there_is_room(log):
@@ -177,6 +239,7 @@ def test_a_disk_that_fills_stops_the_step_until_there_is_room(log):
     assert succeeded(in_child(drive))
     result = audit.summary(log)
     assert (result.decisions, result.interventions, result.damage.count) == (1, 1, 1)
+    assert (audit.verify(log).breaks, audit.verify(log).torn) == ([], 1)
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's always full device")
@@ -230,3 +293,4 @@ def test_a_closed_shield_can_go_on(log, shield_for, records):
         shield.close()
     assert [r["decisions"] for r in records(log, "end")] == [[1], [2]]
     assert audit.summary(log).decisions == 2
+    assert audit.verify(log)

@@ -114,8 +114,8 @@ def test_progress_rises_to_one(log, lines):
 def test_what_is_not_a_log_gets_a_message(log, lines, tmp_path):
     with pytest.raises(sk.AuditError, match="does not exist"):
         audit.summary(tmp_path / "nowhere" / "other.jsonl")
-    log.write_bytes(b"".join(lines).replace(b'"format":1', b'"format":2'))
-    with pytest.raises(sk.AuditError, match="line 1: audit format 2 is unknown"):
+    log.write_bytes(b"".join(lines).replace(b'"format":2', b'"format":3'))
+    with pytest.raises(sk.AuditError, match="line 1: audit format 3 is unknown"):
         audit.summary(log)
     log.write_text(b"".join(lines).decode(), encoding="utf-16")
     with pytest.raises(sk.AuditError, match="UTF-8"):

@@ -29,7 +29,7 @@ def test_an_intervention_is_one_line_with_what_happened(log, records):
         env.step(3)
         executed = env.step(1)[-1]["shield"]["action"]
         start, blocked = records(log)  # written already, with no flush and no close
-    assert (start["event"], start["format"], start["seed"]) == ("start", 1, 7)
+    assert (start["event"], start["format"], start["seed"]) == ("start", 2, 7)
     assert (start["env_id"], start["grid"]) == ("CliffWalking-v1", [4, 12])
     expected = {"event": "intervention", "env": 0, "episode": 0, "step": 1, "decision": 1}
     expected |= {"observation": 36, "proposed": 1, "executed": executed, "status": "corrected"}
@@ -54,7 +54,7 @@ def test_a_batch_is_logged_as_its_rows_would_be(tmp_path, records, shadow):
         for row, action in enumerate([1, 0, 1, 1] * (name == "single")):
             observation = {"at": at[row], "more": (more[0][row], more[1][row])}
             shield.filter(observation, action, row=row, **{k: v[row] for k, v in inputs.items()})
-        blank = {"time": 0, "run": 0, "draw": 0}
+        blank = {"time": 0, "run": 0, "hash": 0, "draw": 0}
         logged.append([record | blank for record in records(tmp_path / name)[1:]])
     assert logged[0] == logged[1]
     assert [r["status"] for r in logged[0]] == ["corrected", "passed", "fallback", "corrected"]

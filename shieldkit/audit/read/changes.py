@@ -46,6 +46,7 @@ class Replay:
         violations: The real violations in the log.
         violations_blocked: Those at whose step the config would have executed something else.
         complete: Whether every decision of every run was logged, read and decided again.
+        chain: The `status` of a `Verification` without a key. A broken log is not complete.
         changes: The first few changes of each kind.
         notes: What limits these figures, in words.
     """
@@ -61,6 +62,7 @@ class Replay:
     violations: int = 0
     violations_blocked: int = 0
     complete: bool = True
+    chain: str = "unchained"
     changes: list[Change] = field(default_factory=list)
     damage: Damage = field(default_factory=Damage)
     notes: list[str] = field(default_factory=list)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import codecs
 import gzip
 import zlib
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from importlib.resources import files
 from operator import itemgetter
@@ -14,8 +15,13 @@ from typing import Any
 
 import orjson
 
+from shieldkit.audit.chain import Head, Key
 from shieldkit.audit.encoding import FORMAT, STATUSES, Record, stamp
+from shieldkit.audit.read.breaks import Place
+from shieldkit.audit.read.chains import Chains
 from shieldkit.audit.read.sources import Source, log_files
+from shieldkit.audit.read.torn import salvaged
+from shieldkit.audit.read.verification import Verification
 from shieldkit.audit.rotation import gaps
 from shieldkit.errors import AuditError, InvalidInput, suggest
 from shieldkit.files import MAX_DEPTH, shallow
@@ -69,8 +75,11 @@ class Log:
         files: The files, in the order that they are read.
         starts: The start record of each run met so far.
         damage: The lines passed over so far.
+        verification: What the hash chains show, once all the records have been read.
         file, line: Where the latest record is.
     """
+
+    verification: Verification
 
     def __init__(
         self, source: Source, run: str | None = None, progress: Progress | None = None
@@ -79,6 +88,7 @@ class Log:
         self.starts: dict[str, Record] = {}
         self.damage = Damage()
         self.file, self.line = self.files[0], 0
+        self._order = 0  # that of `file` among the files
         self._begun: dict[tuple[str, str], Path] = {}  # the file of each start record
         self._progress = None
         self._run = None if run is None else self._named_run(run)
@@ -86,44 +96,48 @@ class Log:
 
     def __iter__(self) -> Iterator[Record]:
         self.starts, self.damage, self._begun = {}, Damage(), {}
-        for missing in gaps(self.files):
-            self.pass_over("this rotated file is missing, so counts are off", (str(missing), 1))
         found, only = False, self._run
-        for lines in self._blocks():
-            for line in lines:
-                self.line += 1
-                try:
-                    record = orjson.loads(line)
-                    if len(line) - len(line.translate(None, b"[{")) > MAX_DEPTH:
-                        shallow(record)  # a line with fewer brackets needs no such walk
-                    event = record["event"]
-                    if type(record["run"]) is not str or type(time := record["time"]) is not str:
+        chains = Chains(self._place)
+        for line, record in self._parsed(chains):
+            try:
+                if len(line) - len(line.translate(None, b"[{")) > MAX_DEPTH:
+                    shallow(record)  # a line with fewer brackets needs no such walk
+                event = record["event"]
+                if type(record["run"]) is not str or type(time := record["time"]) is not str:
+                    raise TypeError
+                if time[26:] != "+00:00":  # a logger's processor or an export changed it
+                    record["time"] = stamp(time)
+                if event == "intervention" or event == "step":
+                    env, episode, step, decision, reasons, _, _, _ = _DECISION(record)
+                    if (
+                        type(env + episode + step + decision) is not int
+                        or _EVENTS[record["status"]] != event
+                    ):
                         raise TypeError
-                    if time[26:] != "+00:00":  # a logger's processor or an export changed it
-                        record["time"] = stamp(time)
-                    if event == "intervention" or event == "step":
-                        env, episode, step, decision, reasons, _, _, _ = _DECISION(record)
-                        if (
-                            type(env + episode + step + decision) is not int
-                            or _EVENTS[record["status"]] != event
-                        ):
+                    for reason in reasons:
+                        if type(reason["constraint"]) is not str:
                             raise TypeError
-                        for reason in reasons:
-                            if type(reason["constraint"]) is not str:
-                                raise TypeError
-                            float(reason["cost"])
-                    else:
-                        self._check(event, record)
-                except (KeyError, TypeError, ValueError, OverflowError) as error:
-                    if line.strip():
-                        self.pass_over(_problem(error))
-                    continue
-                found = True
-                if only is None or record["run"] == only:
-                    yield record
+                        float(reason["cost"])
+                else:
+                    self._check(event, record)
+            except (KeyError, TypeError, ValueError, OverflowError) as error:
+                self.pass_over(_problem(error))
+                continue
+            found = True
+            if only is None or record["run"] == only:
+                yield record
         if not found:
-            first = "".join(f" ({message})" for message in self.damage.messages()[:1])
-            raise AuditError(f"{self} holds no audit records, which are UTF-8 JSON Lines{first}")
+            raise self._no_records()
+        self.verification = Verification.of(chains, only, False, False)
+
+    def verified(self, key: Key | None, heads: Iterable[Head], partial: bool) -> Verification:
+        """Read the log for its chains alone."""
+        heads = list(heads)
+        chains = Chains(self._place, key, heads, partial)
+        deque(self._parsed(chains), 0)
+        if not (chains.runs or chains.unchained or chains.torn or heads):
+            raise self._no_records()
+        return Verification.of(chains, self._run, key is not None, partial)
 
     def pass_over(self, problem: str, where: tuple[str, int] | None = None) -> None:
         """Count a line as damaged: the latest, unless a file and a line are given."""
@@ -140,12 +154,42 @@ class Log:
         others = len(self.files) - 1
         return f"{self.files[-1]}" + (f" (and {others} more)" if others else "")
 
+    def _parsed(self, chains: Chains) -> Iterator[tuple[bytes, Any]]:
+        """Yield each line of JSON and its value, but no repeat. The chains see every line."""
+        for missing in gaps(self.files):
+            self.pass_over("this rotated file is missing, so counts are off", (str(missing), 1))
+            chains.add_missing_file(str(missing))
+        add = chains.add
+        for lines in self._blocks(lambda: chains.add_unreadable(b"?")):
+            for line in lines:
+                self.line += 1
+                try:
+                    record = orjson.loads(line)
+                except orjson.JSONDecodeError:
+                    if line.strip():
+                        self.pass_over("not a whole JSON record")
+                        for piece, record in salvaged(line):
+                            if record is None:
+                                chains.add_unreadable(piece)
+                            elif add(piece, record):
+                                yield piece, record
+                    continue
+                if add(line, record):
+                    yield line, record
+
+    def _place(self) -> Place:
+        return Place(self._order, str(self.file), self.line)
+
+    def _no_records(self) -> AuditError:
+        first = "".join(f" ({message})" for message in self.damage.messages()[:1])
+        return AuditError(f"{self} holds no audit records, which are UTF-8 JSON Lines{first}")
+
     def _check(self, event: str, record: Record) -> None:
         """Raise if a record other than a decision is unusable. Unknown events are let through."""
-        if event == "start" and record["format"] != FORMAT:
+        if event == "start" and record["format"] not in range(1, FORMAT + 1):
             raise AuditError(
                 f"{self.file} line {self.line}: audit format {show(record['format'])} is unknown; "
-                f"this shieldkit reads {FORMAT}, so upgrade it"
+                f"this shieldkit reads up to {FORMAT}, so upgrade it"
             )
         if not all(isinstance(record[key], kind) for key, kind in _FIELDS.get(event, {}).items()):
             raise TypeError
@@ -159,7 +203,7 @@ class Log:
                 self.starts.setdefault(record["run"], record)
 
     def _require_new(self, start: Record) -> None:
-        key = start["run"], start["time"]
+        key = start["run"], f"{start['time']} {start.get('seq')}"
         if key in self._begun:
             raise AuditError(
                 f"{self.file} line {self.line}: run {start['run']} would be counted twice, since "
@@ -186,11 +230,11 @@ class Log:
             raise AuditError(f"{len(matches)} runs in {self} begin with {name!r}; {hint}")
         return matches[0]
 
-    def _blocks(self) -> Iterator[list[bytes]]:
+    def _blocks(self, unreadable: Callable[[], None] = lambda: None) -> Iterator[list[bytes]]:
         """Yield each file's lines, a block at a time."""
         total, done = max(1, sum(path.stat().st_size for path in self.files)), 0
-        for file in self.files:
-            self.file, self.line = file, 0
+        for order, file in enumerate(self.files):
+            self._order, self.file, self.line = order, file, 0
             try:
                 with file.open("rb") as raw:
                     stream = gzip.GzipFile(fileobj=raw) if file.suffix == ".gz" else raw
@@ -202,6 +246,7 @@ class Log:
             except (EOFError, zlib.error, gzip.BadGzipFile) as error:
                 self.line += 1
                 self.pass_over(f"the rest of the gzip file is unreadable: {error}")
+                unreadable()
             except OSError as error:
                 raise AuditError(f"cannot read {file}: {error.strerror or error}") from error
 
@@ -232,8 +277,6 @@ def schema() -> dict[str, Any]:
 
 
 def _problem(error: Exception) -> str:
-    if isinstance(error, orjson.JSONDecodeError):
-        return "not a whole JSON record"
     if isinstance(error, InvalidInput):
         return str(error)
     return "not an audit record: a key is missing or has the wrong type"

@@ -255,6 +255,8 @@ class _Replayer:
         result.allowed_by = dict(self._comparison.allowed_by.most_common())
         result.skipped, result.damage = dict(self._skipped), self._log.damage
         result.complete = not (partial or result.skipped or result.damage.count or self._guessed)
+        result.chain = self._log.verification.status
+        result.complete &= result.chain != "broken"
         strayed = self._comparison.strayed
         notes = {
             "The log holds interventions only, so it cannot show what would be newly blocked. "
@@ -266,7 +268,8 @@ class _Replayer:
             "given each next observation of the episode, with a reward of NaN.": self._guessed,
             f"The log was written in {', '.join(sorted(others))}.": others and self._env_id,
         }
-        result.notes = [note for note, applies in notes.items() if applies]
+        result.notes = self._log.verification.warnings()
+        result.notes += [note for note, applies in notes.items() if applies]
         result.notes += [f"{n:,} step(s) were skipped: {why}." for why, n in result.skipped.items()]
         if result.allowed_if_unchanged:
             result.notes.append(

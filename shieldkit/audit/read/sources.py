@@ -7,15 +7,15 @@ import os
 import re
 import zlib
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import filterfalse, groupby
 from pathlib import Path
 
-from shieldkit.audit.rotation import lineage, rotated_from
+from shieldkit.audit.rotation import is_counter, lineage, live_name, rotated_from
 from shieldkit.errors import AuditError
 
 Source = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_SUFFIXES = (".jsonl", ".jsonl.gz", ".ndjson", ".ndjson.gz")
+_SUFFIXES = (".jsonl", ".ndjson")
 _HEAD = 2**18  # bytes
 _TIME = re.compile(rb'"time": ?"([^"]+)"')
 
@@ -30,7 +30,8 @@ def log_files(source: Source) -> list[Path]:
     found: dict[Path, Path] = {}
     for path in named(source):
         if path.is_dir():
-            listed = [p for p in path.rglob("*") if p.name.endswith(_SUFFIXES) and p.is_file()]
+            every = path.rglob("*")
+            listed = [p for p in every if live_name(p).endswith(_SUFFIXES) and p.is_file()]
             problem = "holds no .jsonl or .jsonl.gz file"
         else:
             live = path.resolve() if path.is_symlink() else path
@@ -39,7 +40,7 @@ def log_files(source: Source) -> list[Path]:
             problem = "does not exist"
         if not listed:
             raise AuditError(f"the audit log {path} {problem}")
-        for file in listed:
+        for file in filterfalse(is_counter, listed):
             found.setdefault(file.resolve(), file)
     if not found:
         raise AuditError("give at least one audit log")
@@ -48,8 +49,13 @@ def log_files(source: Source) -> list[Path]:
     kept.sort(key=lambda real: (lineage(real), real.suffix != ".gz"))
     families = [list(family) for _, family in groupby(kept, lambda real: lineage(real)[0])]
     # A run goes on in a new file when its log is moved, and names need not sort as times do.
-    families.sort(key=lambda family: _TIME.findall(_head(family[0]))[:1])
+    families.sort(key=_first_time)
     return [found[real] for family in families for real in family]
+
+
+def _first_time(family: list[Path]) -> list[bytes]:
+    """Return the earliest time in files of one lineage, of which some may be empty."""
+    return next(filter(None, (_TIME.findall(_head(path))[:1] for path in family)), [])
 
 
 def _is_second_copy(path: Path, found: dict[Path, Path]) -> bool:

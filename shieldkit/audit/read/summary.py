@@ -33,6 +33,7 @@ class Summary:
         violations_passed: Those of them whose proposal every constraint had allowed.
         shadow_runs: How many runs were in shadow mode, where an intervention changes nothing.
         first, last: The times of the earliest and the latest record that was counted.
+        chain: The `status` of a `Verification` without a key, such as `"broken"`.
         notes: What limits these figures, in words.
     """
 
@@ -53,6 +54,7 @@ class Summary:
     last: str | None
     files: list[str]
     damage: Damage
+    chain: str
     notes: list[str]
 
     def as_dict(self) -> dict[str, Any]:
@@ -141,6 +143,8 @@ class Tally:
             track.end = decision + 1
         if event == "intervention":
             track.blocked = decision
+            if decision < track.begin:  # its files are out of order
+                track.begin = decision
         if self._filters_place_or_time and not self._selection.covers(record):
             return False
         time = record["time"]
@@ -203,9 +207,9 @@ class Tally:
             last=self._last or None,
             files=[str(file) for file in log.files],
             damage=log.damage,
-            notes=_notes(
-                len(open_runs), without_start, decisions is None, shadow, len(self._by_run)
-            ),
+            chain=log.verification.status,
+            notes=log.verification.warnings()
+            + _notes(len(open_runs), without_start, decisions is None, shadow, len(self._by_run)),
         )
 
     def _track(self, run: str, env: int) -> _Track:

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from shieldkit.audit.encoding import Record, describe_space, plain
+from shieldkit.audit.redaction import redacted
 from shieldkit.constraint import Constraint
 from shieldkit.correction.corrector import Corrector
 from shieldkit.correction.fallback import Fallback
@@ -31,7 +32,7 @@ def describe_shield(blueprint: Blueprint, seed: int, env: Any, metadata: Any) ->
             "class": type(bound.source).__name__,
             "stateful": bound.initial is not None,
             "observes": bound.observe is not None,
-            "settings": _settings(bound.source),
+            "settings": redacted(_settings(bound.source)),
         }
         for bound in blueprint.constraints
     ]
@@ -49,7 +50,7 @@ def describe_shield(blueprint: Blueprint, seed: int, env: Any, metadata: Any) ->
         "action_space": describe_space(blueprint.spaces.actions.space),
         "grid": _grid(env, blueprint.spaces.observations.space),
         "versions": _versions(),
-        "metadata": metadata or {},
+        "metadata": redacted(plain(metadata or {})),
     }
     if names := blueprint.spaces.names.as_dict():
         header["names"] = names

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from shieldkit.audit.chain import KEYS, read_key
 from shieldkit.audit.encoding import STATUSES, Record
 from shieldkit.audit.observations import ObservationWriter
 from shieldkit.audit.options import Audit
@@ -43,8 +44,15 @@ class Recorder:
         self._shadow = blueprint.shadow
         self._observations = ObservationWriter(blueprint.spaces.observations.space, audit)
         header = describe_shield(blueprint, clock.seed, env, metadata)
-        self._run = Run(open_sink(audit), clock, {"every_step": audit.every_step} | header, [])
+        header = {"every_step": audit.every_step} | header
+        key = read_key(audit.key_file, audit.key_env)
+        self._run = Run(open_sink(audit), clock, header, key, [])
         weakref.finalize(self, self._run.abandon)
+
+    @property
+    def head(self) -> str | None:
+        head = self._run.head
+        return None if head is None else str(head)
 
     def start(self) -> None:
         self._run.write([])
@@ -146,7 +154,8 @@ class Recorder:
         number = run.count(row) - 1 - (refusals if at == self._clock.tick[row] else 0)
         place = {"env": row, "episode": episode, "step": step - 1, "decision": number}
         record = run.record(name, place)
-        record.update((key, value) for key, value in fields.items() if key not in record)
+        for key, value in fields.items():
+            record.setdefault(f"given_{key}" if key in KEYS else key, value)
         for key in record.keys() & {"observation", "next_observation"}:
             record[key] = self._observations.shrunk(record[key])
         return record

@@ -3,34 +3,38 @@
 from __future__ import annotations
 
 import os
+import threading
 import uuid
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
-from itertools import chain
 from time import time_ns
 from typing import Any
 
+from shieldkit.audit.chain import Head, Key
 from shieldkit.audit.encoding import FORMAT, Record
+from shieldkit.audit.write.sealing import Chain
 from shieldkit.audit.write.sinks import FileSink, Sink
 from shieldkit.errors import AuditError
 from shieldkit.kernel.clock import Clock
 from shieldkit.spaces.trees import Array
 
 _RUNS: weakref.WeakSet[Run] = weakref.WeakSet()
+# How often one write follows its file to a new one before it gives up.
+_MOST_MOVES = 100
 
 
 def now() -> str:
     """Return the time as the log has it: always with its fraction, as pandas wants one format."""
-    digits = str(time_ns()).zfill(10)
-    return f"{_second(digits[:-9])}.{digits[-9:-3]}+00:00"
+    second, microsecond = divmod(time_ns() // 1000, 1_000_000)
+    return _pattern(second) % microsecond
 
 
 @lru_cache(1)
-def _second(digits: str) -> str:
-    return f"{datetime.fromtimestamp(int(digits), UTC):%Y-%m-%dT%H:%M:%S}"
+def _pattern(second: int) -> str:
+    return f"{datetime.fromtimestamp(second, UTC):%Y-%m-%dT%H:%M:%S}.%06d+00:00"
 
 
 class Run:
@@ -43,25 +47,43 @@ class Run:
         logged: The environments whose current episode has a record.
     """
 
+    _ready: bool  # whether records can go straight out
     _ended_at: list[int] | None  # the counts in the latest end record
 
-    def __init__(self, sink: Sink, clock: Clock, header: Record, ticks: list[int]) -> None:
+    def __init__(
+        self, sink: Sink, clock: Clock, header: Record, key: Key | None, ticks: list[int]
+    ) -> None:
         self._sink = sink
         self._clock = clock
         self._header = header
+        self._key = key
         self._begin(ticks)
         _RUNS.add(self)
 
+    @property
+    def head(self) -> Head | None:
+        """The last record that is known to be in the log."""
+        with self._lock:
+            hashes = self._chain.hashes
+            seq = self._chain.next - len(hashes)
+            return Head(self.id, seq, hashes[0].decode()) if hashes[0] else None
+
     def write(self, records: Iterable[Record]) -> None:
-        try:
-            if self._sink.prepare():
-                self._introduced = False
-            if self._introduced and not self._queued:
-                self._sink.write(records)
-            else:
+        # The gate's lock does not cover the end record that is written at exit.
+        with self._lock:
+            try:
+                if self._ready:
+                    self._ready = False
+                    if not (records := self._sink.write(records, self._chain)):
+                        self._ready = True
+                        return
+                    self._introduced = False
                 self._deliver(records)
-        except Exception as error:
-            raise self._failure(error) from error
+            except BaseException as error:
+                self._ready = self._introduced = False
+                if isinstance(error, Exception):
+                    raise self._failure(error) from error
+                raise
 
     def reset(self, rows: Array, seeded: bool) -> None:
         """Note that episodes are about to end. Their records go out with the next write."""
@@ -72,6 +94,7 @@ class Run:
                     self.logged.remove(row)
                     place = {"env": row, "episode": episode, "steps": steps}
                     self._queued.append(self.record("episode", place, decision=self.count(row)))
+                    self._ready = False
         if seeded:  # the ticks are about to start over
             self.offsets.update({row: self.count(row) for row in rows.tolist()})
 
@@ -90,6 +113,8 @@ class Run:
                 self._ended_at = ending[0]["decisions"]
         finally:
             try:
+                if isinstance(self._sink, FileSink):
+                    self._ready = self._introduced = False
                 self._sink.close()
             except OSError as error:
                 raise self._failure(error) from error
@@ -97,32 +122,74 @@ class Run:
     def abandon(self) -> None:
         """As `close`, for a shield that is collected or left at exit, where nobody can be told."""
         sink = self._sink
-        # This may interrupt any code at all, so it takes no lock: neither a logger's nor a file's.
-        if isinstance(sink, FileSink):
-            with suppress(OSError):
-                if (ending := self._ending()) and (sink.file.is_open or sink.file.path.is_file()):
-                    if not sink.file.is_open:
-                        sink.file.open()
-                    self._deliver(ending)
-                sink.close()
+        # This may interrupt any code at all, so it stays away from a logger and its locks.
+        if isinstance(sink, FileSink) and self._lock.acquire(timeout=1):
+            try:
+                with suppress(AuditError, OSError):
+                    if sink.file.is_open or sink.file.path.is_file():
+                        self.close()
+            finally:
+                self._lock.release()
 
     def _begin(self, ticks: list[int]) -> None:
         self.id = uuid.uuid4().hex[:12]
         self.offsets = {row: -count for row, count in enumerate(ticks) if count}
         self.logged: set[int] = set()
+        self._lock = threading.RLock()
+        self._chain = Chain(self._key)
         self._queued: list[Record] = []
-        self._started = self._introduced = False
+        self._started = False
+        self._introduced = False  # whether the open file has this run's start record
+        self._ready = False
+        self._admitted: bytes | None = None  # the hash of the latest start record with `failed`
         self._ended_at = None
 
     def _deliver(self, records: Iterable[Record]) -> None:
-        first = []
-        if not self._introduced:
-            continued = {"decisions": self._counts()} if self._started else {}
-            fields = {"format": FORMAT, "process": os.getpid(), **continued, **self._header}
-            first = [self.record("start", fields)]
-        self._sink.write(chain(first, self._queued, records))
-        self._started = self._introduced = True
+        """Write records after those that are owed, in as many files as it takes."""
+        chain, queued = self._chain, self._queued
+        owed = [*queued, *records]
         self._queued = []
+        try:
+            for _ in range(_MOST_MOVES):
+                if len(chain.hashes) > 1:
+                    self._introduced = self._admit_failure()
+                    continue
+                if not self._introduced:
+                    owed.insert(0, self._start(self._sink.open()))
+                again = self._sink.write(owed, chain) if owed else ()
+                self._introduced = self._ready = not again
+                if not again:
+                    self._started = True
+                    return
+                owed = [record for record in again if record["event"] != "start"]
+            raise OSError(f"it was moved {_MOST_MOVES} times during one write")
+        except BaseException:
+            self._queued = queued  # a reader takes no harm from an episode that ends twice
+            raise
+
+    def _admit_failure(self) -> bool:
+        """Write a start record that lists the records in doubt. Return whether it arrived.
+
+        It goes alone and is sealed once, so that the list does not grow while the disk stays full.
+        """
+        chain, sink = self._chain, self._sink
+        sink.open()
+        if self._admitted != chain.hashes[-1]:
+            sink.hold(self._start(None) | {"failed": True}, chain)
+            self._admitted = chain.hashes[-1]
+        if arrived := sink.send_held():
+            chain.confirm()
+        return arrived
+
+    def _start(self, last: Head | None) -> Record:
+        fields: Record = {"format": FORMAT, "process": os.getpid()}
+        if self._started:
+            fields["decisions"] = self._counts()
+        if self._chain.next:
+            fields["previous"] = [digest.decode() for digest in self._chain.hashes]
+        if last is not None and last.run != self.id:
+            fields["follows"] = str(last)
+        return self.record("start", fields | self._header)
 
     def _counts(self) -> list[int]:
         return [self.count(row) for row in range(self._clock.size)]
@@ -139,12 +206,13 @@ class Run:
 
     def _forked(self) -> None:
         # The inherited file shares its position with the parent's, so the child opens its own.
-        with suppress(OSError):
-            self._sink.close()
+        if isinstance(self._sink, FileSink):
+            with suppress(OSError):
+                self._sink.file.close(sync=False)
         self._begin(self._clock.ticks.tolist())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Run, (self._sink, self._clock, self._header, self._clock.ticks.tolist())
+        return Run, (self._sink, self._clock, self._header, self._key, self._clock.ticks.tolist())
 
 
 def _after_fork() -> None:

@@ -4,33 +4,43 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Iterator
-from operator import methodcaller
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
 import orjson
 import structlog
 
+from shieldkit.audit.chain import Head
 from shieldkit.audit.encoding import Record, plain
 from shieldkit.audit.options import Audit
-from shieldkit.audit.write.shared_file import AppendedFile
+from shieldkit.audit.rotation import PartNumbers
+from shieldkit.audit.write.handlers import handle
+from shieldkit.audit.write.sealing import Chain
+from shieldkit.audit.write.shared_file import AppendedFile, Written
 from shieldkit.errors import AuditError, ConfigError
 from shieldkit.spaces.numbers import show
 
-_LINE = orjson.OPT_APPEND_NEWLINE
-_listed = methodcaller("tolist")
 _FILE_LOGGERS = (structlog.PrintLogger, structlog.WriteLogger, structlog.BytesLogger)
+_DROPPED = "one of its processors dropped the record"
+_YES = Written.YES
 
 
 class Sink(Protocol):
     """Where records go."""
 
-    def prepare(self) -> bool:
-        """Get ready to write. Return True if that opened a file, which needs a start record."""
+    def open(self) -> Head | None:
+        """Get ready for a start record. Return the last record that is there, if that is known."""
 
-    def write(self, records: Iterable[Record]) -> None:
-        """Deliver the records, or raise."""
+    def write(self, records: Iterable[Record], chain: Chain) -> Sequence[Record]:
+        """Seal and deliver records, or raise. Return those to give again after a start record."""
+
+    def hold(self, record: Record, chain: Chain) -> None:
+        """Seal a record, and keep it for `send_held`."""
+
+    def send_held(self) -> bool:
+        """Deliver the held record, the same each time, or raise. Return whether it arrived."""
 
     def close(self) -> None: ...
 
@@ -43,11 +53,14 @@ def open_sink(audit: Audit) -> Sink:
             raise ConfigError(f"audit: cannot append to {path.name}; log plain, compress later")
         if audit.max_bytes and os.name != "posix":
             raise ConfigError("audit: max_bytes needs Linux or macOS, where open files can move")
-        return FileSink(AppendedFile(path, audit.fsync, audit.max_bytes))
+        parts = PartNumbers()
+        if audit.max_bytes:
+            parts.find_last(path.resolve())
+        return FileSink(AppendedFile(path, audit.fsync, audit.max_bytes, parts))
     if isinstance(to, logging.Logger | logging.LoggerAdapter):
-        return LoggerSink(structlog.wrap_logger(to, [_as_text], _Unfiltered, dict).bind())
-    if callable(getattr(to, "bind", None)) and isinstance(to.bind(), structlog.BoundLoggerBase):
         return LoggerSink(to)
+    if callable(getattr(to, "bind", None)) and isinstance(to.bind(), structlog.BoundLoggerBase):
+        return StructlogSink(to)
     raise ConfigError(
         f"audit must be a path, a logging or structlog logger, or an sk.Audit; received {show(to)}"
     )
@@ -58,48 +71,103 @@ class FileSink:
 
     def __init__(self, file: AppendedFile) -> None:
         self.file = file
+        self._held = bytearray()
 
-    def prepare(self) -> bool:
-        return self.file.prepare()
+    def open(self) -> Head | None:
+        if not self.file.is_open:
+            self.file.open()
+        with suppress(ValueError, TypeError, KeyError):  # it is torn, long, or not a record
+            last = orjson.loads(self.file.last_line())
+            return Head.parse("{run}:{seq}:{hash}".format_map(last))
+        return None
 
-    def write(self, records: Iterable[Record]) -> None:
-        lines = bytearray()  # orjson's results have spare room, so a list of them takes far more
-        for record in records:
-            lines += _line(record)
-        self.file.write(lines)
+    def write(self, records: Iterable[Record], chain: Chain) -> Sequence[Record]:
+        lines = chain.lines(records)
+        written = self.file.write(lines)
+        if written is _YES:
+            chain.confirm()
+            return ()
+        if written is Written.NO:
+            chain.withdraw()
+        again = list(map(orjson.loads, lines.splitlines()))
+        for record in again:
+            del record["hash"]
+            record.pop("signature", None)
+            if written is Written.PERHAPS:
+                record.setdefault("repeats", record["seq"])
+        return again
+
+    def hold(self, record: Record, chain: Chain) -> None:
+        self._held = chain.lines([record])
+
+    def send_held(self) -> bool:
+        return self.file.write(self._held) is _YES
 
     def close(self) -> None:
         self.file.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FileSink, (self.file,)
 
     def __str__(self) -> str:
         return str(self.file.path)
 
 
 class LoggerSink:
-    """Sends each record through the user's processors and handlers, as a warning.
+    """Sends each record's line to a standard logger's handlers, as a warning.
 
     The logger's level is passed over, and a record that would still reach nobody is an error.
     """
 
     def __init__(self, logger: Any) -> None:
         self._logger = logger
+        self._held: Any = None
 
-    def prepare(self) -> bool:
-        return False
+    def open(self) -> Head | None:
+        return None
 
-    def write(self, records: Iterable[Record]) -> None:
-        logger = _Unfiltered.like(self._logger)  # each time: the host may configure structlog later
-        for line in list(map(_line, records)):
-            logger.record(orjson.loads(line))  # plain values, which any renderer can take
+    def write(self, records: Iterable[Record], chain: Chain) -> Sequence[Record]:
+        for record in list(records):
+            self.hold(record, chain)
+            self.send_held()
+            chain.confirm()
+        return ()
+
+    def hold(self, record: Record, chain: Chain) -> None:
+        self._held = chain.lines([record])[:-1].decode()
+
+    def send_held(self) -> bool:
+        handle(self._logger, self._held)
+        return True
 
     def close(self) -> None:
         """The logger is the user's to close."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Unfiltered.like(self._logger).reopening() or (LoggerSink, (self._logger,))
+        return type(self), (self._logger,)
 
     def __str__(self) -> str:
         return "its logger"
+
+
+class StructlogSink(LoggerSink):
+    """Sends each record through the user's processors, and seals it just before the renderer.
+
+    So the chain covers what they add, and survives what they redact.
+    """
+
+    def hold(self, record: Record, chain: Chain) -> None:
+        logger = _Unfiltered.like(self._logger)  # each time: the host may configure structlog later
+        renderer, enriched = logger.up_to_renderer(plain(record))
+        self._held = renderer, chain.values(enriched, record["event"] == "start")
+
+    def send_held(self) -> bool:
+        renderer, record = self._held
+        renderer.render(dict(record))
+        return True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Unfiltered.like(self._logger).reopening() or super().__reduce__()
 
 
 class _Unfiltered(structlog.BoundLoggerBase):
@@ -124,59 +192,34 @@ class _Unfiltered(structlog.BoundLoggerBase):
                 return _reopened, (type(self._logger), path, self._processors, context)
         return None
 
-    def record(self, record: Record) -> None:
+    def up_to_renderer(self, record: Record) -> tuple[_Unfiltered, Record]:
+        """Apply the context and the processors that give dicts. Return the rest, and the record."""
+        processors = list(self._processors)
+        record = {**structlog.get_context(self), **record}
+        while len(processors) > 1:
+            try:
+                result = processors[0](self._logger, "warning", dict(record))
+            except structlog.DropEvent:
+                raise AuditError(_DROPPED) from None
+            if not isinstance(result, dict):
+                break
+            record, processors = result, processors[1:]
+        return _Unfiltered(self._logger, processors, {}), record
+
+    def render(self, record: Record) -> None:
         try:
             arguments, keywords = self._process_event("warning", None, record)
         except structlog.DropEvent:
             if any(isinstance(p, structlog.testing.LogCapture) for p in self._processors):
                 return  # it keeps the record, and drops it only to end the chain
-            raise AuditError("one of its processors dropped the record") from None
+            raise AuditError(_DROPPED) from None
         if isinstance(self._logger, logging.Logger | logging.LoggerAdapter):
-            _handle(self._logger, *arguments, **keywords)
+            handle(self._logger, *arguments, **keywords)
         else:
             self._logger.warning(*arguments, **keywords)
 
 
-def _handle(logger: Any, msg: Any, *args: Any, **keywords: Any) -> None:
-    """As `logger.warning`, whatever the logger's level."""
-    while isinstance(logger, logging.LoggerAdapter):
-        msg, processed = logger.process(msg, keywords)
-        logger, keywords = logger.logger, dict(processed)
-    if logger.disabled:
-        raise AuditError(f"{logger.name!r} is disabled; see disable_existing_loggers in logging")
-    handlers: list[Any] = list(_handlers(logger)) or [logging.lastResort]
-    if not any(
-        h and h.level <= logging.WARNING and not isinstance(h, logging.NullHandler)
-        for h in handlers
-    ):
-        raise AuditError(f"no handler of {logger.name!r} takes warnings; add one that does")
-    extra = keywords.get("extra")
-    logger.handle(
-        logger.makeRecord(logger.name, logging.WARNING, __file__, 0, msg, args, None, extra=extra)
-    )
-
-
-def _handlers(logger: logging.Logger) -> Iterator[logging.Handler]:
-    yield from logger.handlers
-    if logger.propagate and logger.parent is not None:
-        yield from _handlers(logger.parent)
-
-
-def _reopened(kind: Any, path: Path, processors: Any, context: Any) -> LoggerSink:
+def _reopened(kind: Any, path: Path, processors: Any, context: Any) -> StructlogSink:
     """Open files do not pickle, so a copy opens its own."""
     file = path.open("ab") if kind is structlog.BytesLogger else path.open("a", encoding="utf-8")
-    return LoggerSink(_Unfiltered(kind(file), processors, context))
-
-
-def _line(record: Record) -> bytes:
-    try:
-        line = orjson.dumps(record, _listed, _LINE)
-        if line.find(b"null") < 0:  # which is what orjson makes of NaN and infinity
-            return line
-    except TypeError:
-        pass
-    return orjson.dumps(plain(record), None, _LINE)
-
-
-def _as_text(logger: Any, method: str, record: Any) -> str:
-    return orjson.dumps(record).decode()
+    return StructlogSink(_Unfiltered(kind(file), processors, context))
