@@ -31,6 +31,7 @@ from shieldkit.errors import (
 from shieldkit.guard import Guard
 from shieldkit.lazy import lazy_names
 from shieldkit.rules.functions import allow, limit
+from shieldkit.rules.words.rule import rule
 from shieldkit.shield import Shield
 from shieldkit.stats import Stats
 from shieldkit.wrappers import ShieldWrapper, Step, VectorShieldWrapper, wrap
@@ -102,6 +103,7 @@ __all__ = [
     "limit",
     "load_config",
     "record",
+    "rule",
     "wrap",
 ]
 

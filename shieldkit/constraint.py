@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
@@ -216,6 +216,21 @@ class Constraint(ABC):
         mode the actions may be unsafe, or outside the bounds.
         """
         return None
+
+    def commit_graph(self) -> Graph | None:
+        """With `graph_defines`, return the next state as a graph of the same inputs, or None.
+
+        It then stands in for `commit`, as `graph` does for `cost`.
+        """
+        return None
+
+    def window_sums(self) -> Mapping[int, int]:
+        """Ask the shield to keep sums over many steps, which would be slow to copy as state.
+
+        For each `place: length`, every commit is followed by setting `state[place + 1]` to the sum
+        of the episode's last `length` values of `state[place]`.
+        """
+        return {}
 
     def observe(self, outcome: Outcome) -> ArrayLike | None:
         """Learn what followed. Return the new state [B, ...], or None, as `commit` does."""

@@ -273,6 +273,7 @@ def _drive_state(sample: _Sample) -> None:
         for error in failures.values():
             raise error
         if states:
+            sample.shield._gate.standing.slide(batch.row[rows], states)
             batch.states[name][rows] = states[name]
     if np.array_equal(initial, batch.states[name], equal_nan=True):
         raise CheckFailed(

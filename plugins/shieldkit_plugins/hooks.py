@@ -22,6 +22,7 @@ def shieldkit_constraints() -> list[sk.Factory]:
     return [
         _spelt("allow", "Allow"),
         _spelt("limit", "Limit"),
+        sk.Factory("rule", "shieldkit:rule"),
         _spelt("manhattan_hazard", "ManhattanHazard"),
         _spelt("halfspaces", "Halfspaces"),
         _plain("action_rate", "ActionRate"),

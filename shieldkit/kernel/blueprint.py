@@ -57,6 +57,8 @@ class BoundConstraint:
     explain: Method
     #: A table's explanations cannot change, so they are kept here by observation and action.
     explained: dict[tuple[int, int], str | None] = field(default_factory=dict)
+    #: The monitor's `window_sums`.
+    windows: Mapping[int, int] = field(default_factory=dict)
 
 
 class Corrector(Protocol):
@@ -120,6 +122,7 @@ def read_constraint(constraint: Constraint, spaces: Context) -> BoundConstraint:
         graph_inputs=graph_inputs,
         retrace=offered(constraint, "retrace"),
         explain=offered(constraint, "explain"),
+        windows={k: n for one in (*held, constraint) for k, n in one.window_sums().items()},
     )
 
 

@@ -23,11 +23,14 @@ from shieldkit.spaces.trees import Array
 T = TypeVar("T")
 
 # Up to this many actions, asking a row function about each in turn beats building a batch.
-_FEW_ACTIONS = 16
+FEW_ACTIONS = 16
 
 
 class Form:
     """A batched function, `cost`. The other forms are faster cases of it."""
+
+    #: Whether it has `state_after(inputs, actions)`, which then stands in for `commit`.
+    follows = False
 
     def __init__(self, constraint: Constraint, spaces: Context, held: tuple[Any, ...] = ()) -> None:
         self.name = constraint.name
@@ -112,7 +115,7 @@ class RowForm(Form):
 
     def worst_each(self, case: Case) -> list[float]:
         assert isinstance(self._actions, DiscreteActions)
-        if self._actions.count > _FEW_ACTIONS:
+        if self._actions.count > FEW_ACTIONS:
             return super().worst_each(case)
         return [self.worst_one(case, action) for action in self._actions.listed]
 

@@ -87,6 +87,7 @@ class Gate:
                 self.stats.add(decided)
                 standing.advance(inputs, decided.action, width)
                 if states or doubts:
+                    standing.slide(inputs.row, states)
                     standing.update(inputs.row, states, doubts)
             except BaseException as error:
                 self._doubt_if_interrupted(inputs, error)

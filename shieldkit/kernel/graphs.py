@@ -10,8 +10,9 @@ from shieldkit.constraint import Constraint, Context, offered
 from shieldkit.errors import ComponentError, ConfigError
 from shieldkit.graphs import Graph
 from shieldkit.graphs.tape import NO_EXTRA
-from shieldkit.kernel.forms import Form
+from shieldkit.kernel.forms import FEW_ACTIONS, Form
 from shieldkit.kernel.inputs import Batch, Case, Index
+from shieldkit.spaces import DiscreteActions
 from shieldkit.spaces.layout import Layout
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
@@ -23,7 +24,6 @@ class GraphInputs:
     def __init__(self, form: Form, constraint: Constraint, spaces: Context) -> None:
         self._form, self._extra = form, offered(constraint, "extra")
         self._layout = Layout(spaces.observations.space, form.label)
-        self._lift = spaces.observations.lift
         self._sizes = self._layout.size, Layout(spaces.actions.space, form.label).size
 
     def checked(self, graph: Any) -> Graph:
@@ -35,9 +35,8 @@ class GraphInputs:
         return graph
 
     def observation(self, case: Case) -> Array:
-        if self._layout.flat:
-            return np.ascontiguousarray(case.observation, np.float64)
-        row: Array = self._layout.flatten(self._lift(case.observation))[0]
+        if (row := case.flat_observation) is None:
+            row = case.flat_observation = self._layout.flatten_one(case.observation)
         return row
 
     def observations(self, batch: Batch, index: Index) -> Array:
@@ -58,7 +57,7 @@ class GraphInputs:
                 f"{self._form.label} has a graph that reads {graph.sizes[1]} extra numbers for "
                 f"each row, but `extra` gave {show(extras)}"
             )
-        return extras.reshape(len(extras), graph.sizes[1])
+        return extras if extras.ndim == 2 else extras.reshape(len(extras), graph.sizes[1])
 
     def _asked(self) -> Array:
         assert self._extra is not None
@@ -77,13 +76,37 @@ class GraphForm(Form):
         if self.graph.equality:
             raise ConfigError(f"{self.label}: a graph with `equality` can only be a hint")
         self._tape = self.graph.tape
+        following = offered(constraint, "commit_graph", describing="commit")
+        if following is not None and (found := self.call(None, following)) is not None:
+            self._following, self.follows = self.inputs.checked(found).tape, True
+        actions = spaces.actions
+        self._listed = None
+        if isinstance(actions, DiscreteActions) and actions.count <= FEW_ACTIONS:
+            self._listed = list(actions.every.reshape(actions.count, -1).astype(np.float64))
 
     def costs(self, batch: Batch, index: Index, actions: Array) -> Array:
+        return self._tape(*self._rows(batch, index, actions))
+
+    def _rows(self, batch: Batch, index: Index, actions: Array) -> tuple[Array, Array, Array]:
         extras = self.inputs.extras(batch.state(self.name, index), self.graph)
         flat = np.ascontiguousarray(actions, np.float64).reshape(len(actions), self.graph.sizes[2])
-        return self._tape(self.inputs.observations(batch, index), extras, flat)
+        return self.inputs.observations(batch, index), extras, flat
 
     def worst_one(self, case: Case, action: Any) -> float:
         extra = self.inputs.extras(case.states.get(self.name), self.graph)[0]
         flat = np.ascontiguousarray(action, np.float64).ravel()
         return self._tape.largest(self.inputs.observation(case), extra, flat)
+
+    def worst_each(self, case: Case) -> list[float]:
+        if self._listed is None:
+            return super().worst_each(case)
+        extra = self.inputs.extras(case.states.get(self.name), self.graph)[0]
+        observation, largest = self.inputs.observation(case), self._tape.largest
+        return [largest(observation, extra, action) for action in self._listed]
+
+    def state_after(self, inputs: Case | Batch, actions: Any) -> Array:
+        if isinstance(inputs, Batch):
+            return self._following(*self._rows(inputs, None, actions))
+        extras = self.inputs.extras(inputs.states[self.name], self.graph)
+        flat = np.ascontiguousarray(actions, np.float64).reshape(1, -1)
+        return self._following(self.inputs.observation(inputs)[None], extras, flat)

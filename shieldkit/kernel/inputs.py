@@ -53,6 +53,8 @@ class Case(Inputs):
     """The inputs of one decision, with no batch axis to pay for."""
 
     size = 1
+    #: The observation as a vector, once a graph has needed it.
+    flat_observation: Array | None = None
 
     def as_batch(self) -> Batch:
         observations = self.spaces.observations.lift(self.observation)

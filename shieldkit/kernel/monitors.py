@@ -48,6 +48,7 @@ class Monitors:
 
     def __init__(self, blueprint: Blueprint) -> None:
         self.committers = [(c, c.commit) for c in blueprint.constraints if c.commit]
+        self._graphs: list[Any] = [c.form for c, _ in self.committers if c.form.follows]
         self.observers = [(c, c.observe) for c in blueprint.constraints if c.observe]
         self.harmless: set[tuple[Any, ...]] = set()
         self._spaces = spaces = blueprint.spaces
@@ -57,8 +58,13 @@ class Monitors:
 
     def after_commit(self, inputs: Case | Batch, action: Any) -> tuple[States, Failures]:
         """Return the states once this action is executed, and by position the rows that failed."""
-        batch = inputs.as_batch()
         states: States = {}
+        # A graph fails on no row, so there is none to isolate. Its `commit` is for other cases.
+        if len(self._graphs) == len(self.committers) and trees.is_finite(action):
+            for form in self._graphs:
+                states[form.name] = form.state_after(inputs, action)
+            return states, {}
+        batch = inputs.as_batch()
         actions = np.array([action]) if type(inputs) is Case else action
 
         def attempt(index: Index) -> None:

@@ -36,6 +36,12 @@ class Standing:
         self._observed = any(constraint.observe for constraint in blueprint.constraints)
         self._initial = {c.name: c.initial for c in blueprint.constraints if c.initial is not None}
         self._states = {name: initial[None].copy() for name, initial in self._initial.items()}
+        self._windows = {}
+        for c in blueprint.constraints:
+            if c.windows:
+                from shieldkit.kernel.windows import Windows  # loads numba
+
+                self._windows[c.name] = Windows(c.windows, c.initial, c.form.label)
 
     def locate(self, inputs: Case | Batch) -> int | None:
         """Give the inputs their rows, states and clock. Return their size, if rows are unnamed."""
@@ -50,16 +56,24 @@ class Standing:
             self.grow(1 + (inputs.row if type(inputs) is Case else int(inputs.row.max(initial=0))))
         inputs.clock = self.clock
         if self._states:
-            index = [inputs.row] if type(inputs) is Case else inputs.row
-            inputs.states = {
-                name: every.take(index, axis=0) for name, every in self._states.items()
-            }
+            row, states = inputs.row, {}
+            for name, every in self._states.items():
+                states[name] = (
+                    every[row : row + 1].copy() if type(row) is int else every.take(row, 0)
+                )
+            inputs.states = states
         return width
 
     def doubts_about(self, rows: int | Array) -> dict[int, ShieldError]:
         """Return the doubts about these environments, by their position."""
         listed = enumerate(np.ravel(rows).tolist())
         return {at: self.doubts[row] for at, row in listed if row in self.doubts}
+
+    def slide(self, rows: int | Array, states: dict[str, Array]) -> None:
+        """Move these environments' windows on by a step, which completes the committed states."""
+        for name, windows in self._windows.items():
+            if name in states:
+                windows.slide(rows, states[name])
 
     def update(
         self, rows: int | Array, states: dict[str, Array], doubts: Mapping[int, ShieldError]
@@ -111,6 +125,8 @@ class Standing:
         """Begin new episodes in these environments, or in all of them."""
         for name, initial in self._initial.items():
             self._states[name][slice(None) if rows is None else rows] = initial
+        for windows in self._windows.values():
+            windows.reset(rows)
         self.clock.reset(rows, seed)
         if rows is None:
             self.doubts, self.awaited, self.width = {}, {}, None
@@ -131,6 +147,8 @@ class Standing:
             if spare := len(self.clock.ticks) - len(states):
                 fresh = np.repeat(self._initial[name][None], spare, axis=0)
                 self._states[name] = np.concatenate([states, fresh])
+        for windows in self._windows.values():
+            windows.grow(len(self.clock.ticks))
 
     def _admit(self, width: int) -> None:
         """Raise if row i of a call of this size could not be environment i."""

@@ -130,7 +130,7 @@ def figure(value: Any, unit: str = "", digits: int = 6) -> str:
 
 def describe(labels: Iterable[Label], value: Any, unnamed: Callable[[Any], str] = show) -> str:
     """Return a value by name, as in `(soc=91 %, load=40 kW)`. It may be a logged one."""
-    said = []
+    said: list[str] = []
     for name, unit, place in labels:
         if len(said) == _MOST_DESCRIBED:
             said.append("...")

@@ -168,6 +168,13 @@ class Layout:
             blocks.append(block.reshape(len(block), width))
         return np.ascontiguousarray(np.concatenate(blocks, axis=1, dtype=np.float64))
 
+    def flatten_one(self, value: Any) -> Array:
+        """Return the row of one validated value, which has no one-hot leaf. It may share memory."""
+        if () in self.leaves:
+            return np.ascontiguousarray(value, np.float64).ravel()
+        row: Array = np.concatenate(self.split(value), axis=None, dtype=np.float64)
+        return row
+
     def unflatten(self, rows: Array) -> Any:
         """Return the nearest batch to NumPy rows, in new arrays of float64 and int64."""
         if self.flat:

@@ -59,11 +59,15 @@ def describe_shield(blueprint: Blueprint, seed: int, env: Any, metadata: Any) ->
 
 
 def _settings(constraint: Constraint) -> dict[str, Any]:
-    """Return the public attributes that are a few numbers. Text might be anything, so it is not."""
+    """Return the public attributes that are a few numbers.
+
+    Text might be anything, so only that which the class lists in `logged_text` is among them.
+    """
+    texts = getattr(constraint, "logged_text", ())
     return {
         key: value
         for key, value in vars(constraint).items()
-        if not key.startswith("_") and _is_few_numbers(value)
+        if not key.startswith("_") and (_is_few_numbers(value) or (key in texts and value))
     }
 
 
