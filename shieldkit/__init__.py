@@ -33,6 +33,7 @@ from shieldkit.lazy import lazy_names
 from shieldkit.rules.functions import allow, limit
 from shieldkit.rules.words.rule import rule
 from shieldkit.shield import Shield
+from shieldkit.softness import soft
 from shieldkit.stats import Stats
 from shieldkit.wrappers import ShieldWrapper, Step, VectorShieldWrapper, wrap
 
@@ -104,6 +105,7 @@ __all__ = [
     "load_config",
     "record",
     "rule",
+    "soft",
     "wrap",
 ]
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import compress
 from typing import Any, TypeVar
 
 from shieldkit.config import registry
@@ -12,8 +14,10 @@ from shieldkit.constraint import Constraint, Context
 from shieldkit.correction.corrector import Corrector
 from shieldkit.correction.fallback import Fallback
 from shieldkit.correction.projector import Projector, RiskScorer
+from shieldkit.correction.ranks.relaxer import Relaxer
 from shieldkit.errors import ConfigError, ShieldError, blame
 from shieldkit.kernel.blueprint import Blueprint, read_constraint
+from shieldkit.softness import Soft, unmarked
 from shieldkit.spaces.numbers import show
 
 Component = TypeVar("Component", Constraint, Projector, RiskScorer)
@@ -33,10 +37,12 @@ def bind_components(
     shadow: bool,
 ) -> Blueprint:
     spaces = replace(context, constraints=(), env=None)  # the environment is not kept
+    marked = [isinstance(constraint, Soft) for constraint in context.constraints]
+    context = _with_constraints(context, tuple(map(unmarked, context.constraints)), marked)
     bound = tuple(_bind(c, Constraint, context) for c in context.constraints)  # type: ignore[type-abstract]
     _require_distinct("constraint", [spaces.actions.limit, *(c.name for c in bound)])
-    constraints = tuple(read_constraint(constraint, spaces) for constraint in bound)
-    context = replace(context, constraints=bound)
+    constraints = tuple(map(read_constraint, bound, [spaces] * len(bound), marked))
+    context = _with_constraints(context, bound, marked)
     if projector is None:
         projector = _brought_projector(bound) or spaces.actions.default_projector
     corrector = Corrector(
@@ -44,8 +50,20 @@ def bind_components(
         [_bind(scorer, RiskScorer, context) for scorer in scorers],  # type: ignore[type-abstract]
     )
     _require_distinct("scorer", [scorer.name for scorer in corrector.scorers])
-    declared = None if fallback is None else Fallback(fallback, spaces.actions, corrector)
-    return Blueprint(spaces, constraints, corrector, declared, shadow)
+    name, default = spaces.actions.default_projector, None
+    if not (isinstance(projector, str) and projector == name):
+        default = partial(_bind, name, Projector, replace(context, env=None))
+    relaxer = Relaxer(spaces.actions, constraints, corrector, default)
+    declared = None if fallback is None else Fallback(fallback, spaces.actions, relaxer)
+    if context.soft or isinstance(fallback, str):
+        relaxer.prepare(constraints)
+    hard = tuple(constraint for constraint in constraints if not constraint.soft)
+    return Blueprint(spaces, constraints, corrector, declared, shadow, relaxer, hard, context.soft)
+
+
+def _with_constraints(context: Context, constraints: tuple[Any, ...], soft: list[bool]) -> Context:
+    names = frozenset(getattr(c, "name", "") for c in compress(constraints, soft))
+    return replace(context, constraints=constraints, soft=names)
 
 
 def _bind(component: Component | str, kind: type[Component], context: Context) -> Component:

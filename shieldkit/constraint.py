@@ -35,6 +35,7 @@ class Context:
             projectors and scorers after.
         env: The environment or vector environment, if the shield was given one.
         names: The names and units, the parameters, `step_seconds` and `initial`.
+        soft: The names of the constraints that may give way. A plan must obey only the others.
     """
 
     observations: Observations
@@ -42,6 +43,7 @@ class Context:
     constraints: tuple[Constraint, ...] = ()
     env: gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any] | None = None
     names: Names = field(default=None, kw_only=True)  # type: ignore[assignment]
+    soft: frozenset[str] = field(default=frozenset(), kw_only=True)
 
     def __post_init__(self) -> None:
         if self.names is None:
@@ -176,6 +178,10 @@ class Constraint(ABC):
     def safe_action(self, observations: Any) -> ArrayLike | None:
         """Return actions [B, ...] believed safe, to search toward. They are verified too."""
         return None
+
+    def lasting_cost(self, observations: Any, actions: Array) -> ArrayLike:
+        """Return costs that tell apart actions with the same violation, where none can be safe."""
+        raise NotImplementedError
 
     def explain(self, observation: Any, action: Any) -> str | None:
         """Say in words why this action is rejected. Called only when someone asks."""

@@ -22,6 +22,7 @@ class Status(IntEnum):
     CORRECTED = 1  #: a verified action replaced it
     FALLBACK = 2  #: nothing was verified, and the declared fallback replaced it
     REFUSED = 3  #: nothing was verified, and the shield raised
+    RELAXED = 4  #: not every constraint could hold; the hard ones do, and soft ones gave way
 
 
 _STATUSES = tuple(Status)
@@ -51,7 +52,8 @@ class Decision:
 
     would_execute: Any = None
     error: ShieldError | None = None
-    _unverified = False
+    _unverified = _unchanged = False
+    _broken: dict[str, float] | Callable[[], dict[str, float]] | None = None
     _details: dict[str, str] | Callable[[], dict[str, str]] | None = None
 
     def __init__(self, action: Any, status: Status, proposal: Any, costs: dict[str, float]) -> None:
@@ -83,8 +85,24 @@ class Decision:
             self._details = self._details()
         return self._details or {}
 
+    @property
+    def broken(self) -> dict[str, float]:
+        """The violation of each constraint that a `RELAXED` or `FALLBACK` action breaks.
+
+        That is the sum of its positive costs, 1 for a yes/no rule, or NaN if it cannot tell. For a
+        fallback the constraints are asked when this is first read, as with `details`.
+        """
+        if callable(self._broken):
+            self._broken = self._broken()
+        return self._broken or {}
+
+    @property
+    def replaced(self) -> bool:
+        """Whether the proposal was turned down. A `RELAXED` one stands if nothing is better."""
+        return bool(self.status) and not self._unchanged
+
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_details": self.details}
+        return self.__dict__ | {"_details": self.details, "_broken": self.broken}
 
     def __repr__(self) -> str:
         return (
@@ -124,6 +142,9 @@ class Decisions:
         self._unverified = False  # whether any row fell back or was refused
         self._errors: dict[int, ShieldError] = {}
         self._unjudged: dict[int, dict[str, float]] = {}  # the costs of such rows
+        self._broken: dict[str, Array] = {}  # by soft constraint, in the relaxed rows
+        self._unchanged: list[int] = []  # the relaxed rows whose proposal stands
+        self._fallbacks: Any = None  # the actions, and what finds the violations of one
         self._unpickled: list[Decision] = []
         self._value_one: Callable[[Any], Any] | None = None  # set once mixed actions are unpacked
         # Words cost time, so a row's are only found when it is read, from its inputs and costs.
@@ -144,6 +165,18 @@ class Decisions:
     def reasons(self) -> list[tuple[Reason, ...]]:
         """Each row's reasons."""
         return [decision.reasons for decision in self]
+
+    @property
+    def broken(self) -> list[dict[str, float]]:
+        """The constraints that each row's action breaks, with their violations."""
+        return [decision.broken for decision in self]
+
+    @property
+    def replaced(self) -> Array:
+        """Which proposals were turned down, as bools [B]."""
+        replaced: Array = self.status != 0
+        replaced[self._unchanged] = False
+        return replaced
 
     def move(self, device: Any) -> None:
         """Put the arrays on a torch device, or into NumPy for None."""
@@ -166,7 +199,7 @@ class Decisions:
             for table in (self.costs, self.scores, self.multipliers)
         ]
         cases = cases or self._cases(index)
-        decisions = []
+        decisions, unchanged = [], set(self._unchanged)
         for at, (row, case) in enumerate(zip(index.tolist(), cases, strict=True)):
             status = _STATUSES[statuses[at]]
             cost = self._unjudged[row] if row in self._unjudged else {n: c[at] for n, c in costs}
@@ -180,8 +213,16 @@ class Decisions:
                 if status is Status.CORRECTED:
                     decision.scores = {name: listed[at] for name, listed in scores}
                     decision.multipliers = {name: listed[at] for name, listed in multipliers}
+                elif status is Status.RELAXED:
+                    decision.scores = {name: listed[at] for name, listed in scores}
+                    amounts = {name: each.item(row) for name, each in self._broken.items()}
+                    decision._broken = {n: amounts[n] for n in cost if amounts.get(n)}
+                    decision._unchanged = row in unchanged
                 else:
                     decision.error = self._errors.get(row) or self._none_found(case, cost)
+                    if status is Status.FALLBACK:
+                        chosen, judge = self._fallbacks
+                        decision._broken = partial(judge, case, trees.row(chosen, row))
                     if status is Status.REFUSED and shadowed is None:
                         decision.action = None
             decisions.append(decision)
@@ -196,6 +237,8 @@ class Decisions:
     def _refuse(self, row: int, error: ShieldError, costs: dict[str, float] | None = None) -> None:
         """Take back whatever a row was given. `costs` are those of a row that was not judged."""
         self.action[row], self.status[row], self._errors[row] = 0, Status.REFUSED, error
+        if self._unchanged:
+            self._unchanged = [other for other in self._unchanged if other != row]
         if costs is not None:
             self._unjudged[row] = costs
             for name in self.costs.keys() | costs.keys():
@@ -210,7 +253,7 @@ class Decisions:
                 whole[name] = _with_rows(whole.get(name), rows, some, len(self))
 
     def __getstate__(self) -> dict[str, Any]:
-        unworded = dict.fromkeys(("_cases", "_none_found", "_explain", "_value_one"))
+        unworded = dict.fromkeys(("_cases", "_none_found", "_explain", "_value_one", "_fallbacks"))
         return self.__dict__ | unworded | {"_unpickled": list(self)}
 
 

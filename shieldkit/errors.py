@@ -39,6 +39,11 @@ class ShieldError(_PlainText):
     decision: Decision | Decisions | None = None
     component = ""
 
+    @property
+    def brief(self) -> str:
+        """The message, without any part that would take time to find."""
+        return str(self)
+
     def reworded(self, message: str) -> Self:
         """Return a new error of the same kind, cause and component."""
         error = type(self)(message)
@@ -47,7 +52,40 @@ class ShieldError(_PlainText):
 
 
 class NoSafeAction(ShieldError):
-    """No action was found that satisfies every constraint."""
+    """No action was found that satisfies every hard constraint."""
+
+    _conflict: tuple[str, ...] | Callable[[], tuple[str, ...]] = ()
+    _conflict_is_worded = False
+
+    @property
+    def conflict(self) -> tuple[str, ...]:
+        """The fewest constraints that leave no action, by name; none if a projector is at fault.
+
+        They are sought when this or the message is first read, so that a fallback stays quick.
+        """
+        if callable(self._conflict):
+            self._conflict = self._conflict()
+        return self._conflict
+
+    @property
+    def brief(self) -> str:
+        return super().__str__()
+
+    def reworded(self, message: str) -> Self:
+        error = super().reworded(message)
+        error._conflict, error._conflict_is_worded = self.conflict, True
+        return error
+
+    def __str__(self) -> str:
+        if self._conflict_is_worded or not self.conflict:
+            return self.brief
+        *others, last = [printable(repr(name)) for name in self.conflict]
+        if not others:
+            return f"{self.brief}. {last} alone allows nothing here"
+        return f"{self.brief}. The smallest set that conflicts is {', '.join(others)} and {last}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, vars(self) | {"_conflict": self.conflict}
 
 
 class NotANumber(ShieldError):

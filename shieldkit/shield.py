@@ -42,7 +42,8 @@ class Shield(CloudPickled):
         observation_space: Any Gymnasium space; for a vector environment, the single space.
         action_space: `Discrete`, `MultiDiscrete`, `MultiBinary`, `Box`, or a `Dict` or `Tuple` of
             these.
-        constraints: Every released action satisfies all of them, unless it is the fallback.
+        constraints: Every released action satisfies all of them, unless it is the fallback. Those
+            in `sk.soft` give way where they must.
         projector: Picks the replacement. The default follows the action space, unless a
             constraint brings its own.
         scorers: Rank the safe replacements.
@@ -127,6 +128,11 @@ class Shield(CloudPickled):
     def constraints(self) -> tuple[Constraint, ...]:
         """The constraints as bound to this shield."""
         return tuple(constraint.source for constraint in self._gate.blueprint.constraints)
+
+    @property
+    def soft(self) -> frozenset[str]:
+        """The names of the constraints that may give way."""
+        return self._gate.blueprint.soft
 
     @property
     def projector(self) -> Projector:
@@ -239,7 +245,7 @@ class Shield(CloudPickled):
         rows: ArrayLike | None = None,
         batched: bool | None = None,
     ) -> Array:
-        """Return which discrete actions are safe, for one observation or for a batch.
+        """Return which discrete actions the hard constraints allow, for one row or a batch.
 
         Index i on an axis is that axis's action `start + i`. `MultiDiscrete` gives a joint mask of
         shape `nvec`, and `MultiBinary(n)` one of n axes of 2. `mask` is the environment's own.

@@ -9,7 +9,7 @@ from shieldkit import Status
 
 
 class Tally(dict[str, int]):
-    """`decisions`, `interventions` and `fallbacks`; and `violations`, if a function judges them."""
+    """`decisions`, `interventions` and `fallbacks`; and `relaxed` and `violations` where known."""
 
     def add(self, reports: Sequence[Mapping[str, Any]]) -> int:
         """Count these reports, and return how many of them are interventions."""
@@ -19,6 +19,8 @@ class Tally(dict[str, int]):
             "interventions": len(statuses) - statuses.count(Status.PASSED),
             "fallbacks": statuses.count(Status.FALLBACK),
         }
+        if any("replaced" in report for report in reports):  # only soft constraints add that key
+            found["relaxed"] = statuses.count(Status.RELAXED)
         if judged := [report["violation"] for report in reports if "violation" in report]:
             found["violations"] = sum(judged)
         for name, count in found.items():

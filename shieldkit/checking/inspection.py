@@ -31,9 +31,14 @@ def declared(shield: Shield) -> Iterator[Finding]:
 
 
 def caveats(shield: Shield) -> Iterator[str]:
-    """Yield the note on ordinary rules beside a constraint that looks ahead, if there are any."""
+    """Yield the notes on soft constraints that gave way, and on rules beside a look-ahead."""
     ahead = [constraint.name for constraint in shield.constraints if constraint.looks_ahead]
-    others = [constraint.name for constraint in shield.constraints if not constraint.looks_ahead]
+    others = [c.name for c in shield.constraints if not (c.looks_ahead or c.name in shield.soft)]
+    if relaxed := shield.stats.by_status[Status.RELAXED]:
+        yield (
+            f"soft constraints gave way in {relaxed:,} of {shield.stats.decisions:,} decisions, "
+            "where they could not hold beside the others"
+        )
     if ahead and others:
         yield (
             f"{ahead[0]!r} counts on later actions that {', '.join(map(repr, others))} may block, "
@@ -45,16 +50,18 @@ def observed(shield: Shield) -> Iterator[Finding]:
     """Yield the constraints that the shield's counts show to be idle, or impossible to meet."""
     stats = shield.stats
     verified = stats.by_status[Status.PASSED] + stats.by_status[Status.CORRECTED]
+    relaxed = stats.by_status[Status.RELAXED]
     for constraint in shield.constraints:
         name, total = constraint.name, stats.decisions
         # An equality rejects nearly every proposal too, but it is met by their replacements.
-        if not verified and stats.by_constraint[name] == total:
+        met = verified if name in shield.soft else verified + relaxed
+        if not met and stats.by_constraint[name] == total:
             yield Finding(
                 "blocks_everything",
                 f"constraint {name!r} rejected all {total:,} proposals, and no action was found in "
                 "their place; a rule returns True to allow, and a cost <= 0 is safe",
             )
-        elif verified and not stats.by_constraint[name]:
+        elif verified + relaxed and not stats.by_constraint[name]:
             yield Finding(
                 "never_fires",
                 f"constraint {name!r} rejected none of {total:,} proposals: it is wrong, is not "

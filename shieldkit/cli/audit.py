@@ -34,7 +34,9 @@ Top = Annotated[int, typer.Option(min=0, help="How many rows to list in each lon
 _MAX_HEADS = 2**26  # bytes
 _FILTERS = {
     "constraint": Annotated[str | None, typer.Option(help="Only what this constraint blocked.")],
-    "status": Annotated[str | None, typer.Option(help="Only corrected, fallback or refused.")],
+    "status": Annotated[
+        str | None, typer.Option(help="Only corrected, relaxed, fallback or refused.")
+    ],
     "env": Annotated[int | None, typer.Option(min=0, help="Only the environment of this number.")],
     "episode": Annotated[int | None, typer.Option(min=0, help="Only the episodes of this number.")],
     "run": Run,
@@ -221,7 +223,7 @@ def _print_summary(result: Summary, top: int) -> None:
         ["interventions", result.interventions, percent(result.rate)],
     ]
     for status, count in result.by_status.items():
-        if status != "passed":
+        if status != "passed" and (count or status != "relaxed"):
             rate = count / decisions if count is not None and decisions else None
             rows.append([f"  {status}", count, percent(rate)])
     if result.violations:
@@ -233,6 +235,7 @@ def _print_summary(result: Summary, top: int) -> None:
         print(printable(f"From {moment(result.first)} to {moment(result.last)}"), end="\n\n")
     print_table(rows)
     _print_rows([{"constraint": name, **row} for name, row in result.by_constraint.items()])
+    _print_rows([{"broken": name, **row} for name, row in result.broken.items()])
     for table in (result.by_run, result.by_env):
         if len(table) > 1:
             worst = sorted(table, key=lambda row: (-row["violations"], -row["interventions"]))

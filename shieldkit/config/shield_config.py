@@ -30,6 +30,7 @@ from shieldkit.config.options import (
 )
 from shieldkit.errors import ConfigError, suggest
 from shieldkit.files import MAX_DEPTH, TOO_DEEP, read_text, reading, shallow
+from shieldkit.softness import soft
 from shieldkit.spaces import names
 from shieldkit.spaces.numbers import show
 
@@ -93,6 +94,7 @@ class _Choice:
     factory: Factory
     options: dict[str, Any]
     name: str | None
+    soft: bool = False
 
     def build(self, env: Any) -> Any:
         try:
@@ -101,7 +103,7 @@ class _Choice:
             raise type(error)(f"{self.where}{error}") from error.__cause__
         if self.name is not None:
             component.name = self.name
-        return component
+        return soft(component) if self.soft else component
 
 
 class ShieldConfig:
@@ -169,6 +171,9 @@ class ShieldConfig:
         where = f"{self._where}{label}: "
         options = dict(table)
         chosen, name = options.pop("type", None), options.pop("name", None)
+        marked = options.pop("soft", False) if kind == "constraint" else False
+        if not isinstance(marked, bool):
+            raise ConfigError(f"{where}soft must be true or false; received {show(marked)}")
         if not isinstance(chosen, str):
             near = [key for key in options if suggest(key, ["type"]).startswith("did")]
             hint = f"is {near[0]!r} a misspelling?" if near else "`shieldkit plugins` lists them"
@@ -192,7 +197,7 @@ class ShieldConfig:
         valid = validate(model, options, self._folder, where)
         self._secrets.update(secrets_in(valid))
         keywords = copy.deepcopy(options) if factory.config is None else dict(valid)
-        return _Choice(where, factory, keywords, name and name.strip())
+        return _Choice(where, factory, keywords, name and name.strip(), marked)
 
     def _imported(self, reference: str, options: dict[str, Any], renamed: bool) -> Factory:
         """Return a factory for a class, a function that makes a component, or a ready one."""

@@ -18,7 +18,7 @@ from shieldkit.spaces.numbers import returned_numbers
 from shieldkit.spaces.trees import Array
 
 # A projector may list every action for every row; this bounds what one call must hold.
-_LISTED_AT_ONCE = 2**22
+LISTED_AT_ONCE = 2**22
 # Up to this many rows, looking tables up row by row costs less than NumPy's fixed overhead.
 _FEW = 6
 
@@ -61,7 +61,7 @@ class Corrector:
                 yield index, np.array([action for action, _ in offers], space.dtype), {}
                 return
         if isinstance(space, DiscreteActions) and space.count <= MAX_JOINT_ACTIONS:
-            stride = _LISTED_AT_ONCE // space.count
+            stride = LISTED_AT_ONCE // space.count
         for start in range(0, len(index), stride):
             rows = index[start : start + stride]
             found, actions, multipliers = self.project(Problem(blueprint, batch, rows))

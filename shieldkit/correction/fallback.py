@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shieldkit.correction.corrector import Corrector
-from shieldkit.correction.least_unsafe import least_unsafe
+from shieldkit.correction.ranks.relaxer import Relaxer
 from shieldkit.errors import ComponentError, ConfigError, InvalidInput, ShieldError, blame, suggest
 from shieldkit.kernel.blueprint import Blueprint
 from shieldkit.kernel.inputs import Batch
@@ -20,7 +19,7 @@ LEAST_UNSAFE = "least_unsafe"
 class Fallback:
     """The declared fallback: an action, a function of the observation, or `"least_unsafe"`."""
 
-    def __init__(self, declared: Any, space: Actions, corrector: Corrector) -> None:
+    def __init__(self, declared: Any, space: Actions, relaxer: Relaxer) -> None:
         if isinstance(declared, str):
             if declared != LEAST_UNSAFE:
                 raise ConfigError(
@@ -35,7 +34,7 @@ class Fallback:
                 raise ConfigError(str(error)) from None
         self.declared = declared
         self._space = space
-        self._corrector = corrector
+        self._relaxer = relaxer
 
     def __call__(self, blueprint: Blueprint, batch: Batch) -> Array:
         """Return a finite action inside the space for each row, or raise a `ShieldError`."""
@@ -44,7 +43,7 @@ class Fallback:
             return declared[None].repeat(len(batch), axis=0)
         try:
             if isinstance(declared, str):
-                chosen = least_unsafe(blueprint, self._corrector, batch)
+                chosen = self._relaxer.least_unsafe(blueprint, batch)
                 return self._space.settle(chosen, None)[0]
             rows = trees.rows(batch.observed(None))
             return np.array([self._space.members(declared(row), None, what) for row in rows])

@@ -38,6 +38,8 @@ def linearize(
     """Return costs and gradients at float64 actions: its own, or by finite differences."""
     form = constraint.form
     box = cast(BoxActions, batch.spaces.actions)
+    if (stand_in := getattr(form, "linearized", None)) is not None:
+        return cast(Linearization, stand_in(batch, index, actions))
     if (hint := constraint.linearize) is None:
         return Linearization(
             *differentiate(lambda rows, near: form.costs(batch, index[rows], near), actions, box)

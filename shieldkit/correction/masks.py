@@ -24,7 +24,7 @@ _FEW = 32
 
 
 def safe_mask(gate: Gate, inputs: Case | Batch) -> Array:
-    """Return bools [count] or [B, count], from the constraints' definitions and never a hint.
+    """Return bools [count] or [B, count], from the hard constraints' definitions and never a hint.
 
     A row in which nothing can be verified raises, or else allows nothing.
     """
@@ -43,12 +43,15 @@ def safe_mask(gate: Gate, inputs: Case | Batch) -> Array:
 
 
 def safe_indices(blueprint: Blueprint, case: Case, hinted: bool) -> Sequence[int]:
-    """Return the indices of the actions that the environment and every constraint allow."""
+    """Return the indices of the actions that the environment and every constraint allow.
+
+    With `hinted` it answers a projector. Otherwise it gives a mask, which soft constraints leave.
+    """
     space: Any = blueprint.spaces.actions
     indices: Sequence[int] = range(space.count)
     if case.mask is not None:
         indices = np.flatnonzero(space.joint(case.mask[None], np.logical_and)).tolist()
-    for constraint in blueprint.constraints:
+    for constraint in blueprint.constraints if hinted else blueprint.hard:
         if hinted and constraint.cost_all is not None:
             costs = hints.all_costs(constraint, case.as_batch(), np.zeros(1, int))[0].tolist()
         else:
@@ -88,7 +91,7 @@ def _of_batch(
 
     def attempt(index: Index) -> None:
         part = batch.part(index)
-        costs = (c.form.worst_all(part, np.arange(len(part))) for c in blueprint.constraints)
+        costs = (c.form.worst_all(part, np.arange(len(part))) for c in blueprint.hard)
         safe[slice(None) if index is None else index] = all_hold(costs, (len(part), space.count))
 
     errors |= failing_rows(attempt, None, len(batch), faults.rows_not_numbers(batch) | errors)

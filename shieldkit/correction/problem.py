@@ -22,12 +22,9 @@ from shieldkit.spaces.trees import Array
 class Problem:
     """The blocked rows of a batch, B of them. Everything is in NumPy.
 
-    Attributes:
-        slack: How far each row's costs may exceed zero, [B]. It is None unless the `least_unsafe`
-            fallback is asking, and every cost given here already has it subtracted.
+    Where constraints give way, it is already loosened: what it calls safe is good enough.
     """
 
-    slack: Array | None = None
     _metric: Array | None = None  # for every row, in place of the caller's
 
     def __init__(self, blueprint: Blueprint, batch: Batch, index: Array) -> None:
@@ -74,7 +71,7 @@ class Problem:
     def take(self, index: Array) -> Problem:
         """Return the problem of the rows with these indices, which may repeat."""
         taken = Problem(self._blueprint, self._batch, self._index[index])
-        taken.slack, taken._metric = None if self.slack is None else self.slack[index], self._metric
+        taken._metric = self._metric
         return taken
 
     def with_metric(self, metric: Array) -> Problem:
@@ -88,8 +85,6 @@ class Problem:
         space = self._blueprint.spaces.actions
         actions = space.parse(actions, len(self), "the action")
         _, costs, _ = verify(self._blueprint, self._batch, self._index, actions, Status.CORRECTED)
-        if self.slack is not None:
-            costs |= {name: costs[name] - self.slack for name in costs.keys() - {space.limit}}
         return costs
 
     def is_safe(self, actions: Array) -> Array:
@@ -139,7 +134,6 @@ class Problem:
             if constraint.linear:
                 form: Any = constraint.form
                 normals, offsets = form.halfspaces(self._batch, self._index)
-                offsets = offsets if self.slack is None else offsets + self.slack[:, None]
                 pairs[constraint.name] = _private(normals), _private(offsets)
         return pairs
 
@@ -151,15 +145,9 @@ class Problem:
         linearized = {}
         for constraint in self._blueprint.constraints:
             if constraint.graded and not constraint.linear:
-                costs, gradients, equality = hints.linearize(
+                linearized[constraint.name] = hints.linearize(
                     constraint, self._batch, self._index, actions
                 )
-                if self.slack is not None:
-                    if equality:
-                        costs, equality = np.hstack([costs, -costs]), False
-                        gradients = np.hstack([gradients, -gradients])
-                    costs = costs - self.slack[:, None]
-                linearized[constraint.name] = Linearization(costs, gradients, equality)
         return linearized
 
     def safe_actions(self) -> list[Array]:

@@ -62,7 +62,8 @@ class RiskScorer(ABC):
     def score(self, observations: Any, actions: Array, costs: Mapping[str, Array]) -> ArrayLike:
         """Return a risk for each row, [B]; lower is better.
 
-        `costs` holds each constraint's worst cost for these actions, [B], all `<= 0`.
+        `costs` holds each constraint's worst cost for these actions, [B]. All are `<= 0`, but
+        for soft constraints that gave way.
         """
 
     def bind(self, context: Context) -> RiskScorer:

@@ -55,6 +55,9 @@ class BoundConstraint:
     retrace: Method
     # What it can tell.
     explain: Method
+    #: Whether it may give way, and the hint that breaks ties where it does.
+    soft: bool = False
+    lasting_cost: Method = None
     #: A table's explanations cannot change, so they are kept here by observation and action.
     explained: dict[tuple[int, int], str | None] = field(default_factory=dict)
     #: The monitor's `window_sums`.
@@ -81,6 +84,21 @@ class Corrector(Protocol):
         """Return each scorer's risk for verified actions."""
 
 
+class Relaxer(Protocol):
+    """Offers actions that break soft constraints as little as can be. It is not trusted either."""
+
+    def offer_one(self, blueprint: Blueprint, case: Case, costs: Mapping[str, float]) -> Any:
+        """Return an action, or None, for a proposal with these costs."""
+
+    def offer(
+        self, blueprint: Blueprint, batch: Batch, index: Array
+    ) -> Iterable[tuple[Array, Array]]:
+        """Yield some of the rows `index`, with a finite action for each."""
+
+    def conflict(self, blueprint: Blueprint, case: Case) -> tuple[str, ...]:
+        """Return the names of the fewest hard constraints that leave no action."""
+
+
 @dataclass(frozen=True)
 class Blueprint:
     """`fallback(blueprint, batch)` returns an action in the space for each row, or raises."""
@@ -90,9 +108,13 @@ class Blueprint:
     corrector: Corrector
     fallback: Callable[[Blueprint, Batch], Array] | None
     shadow: bool
+    relaxer: Relaxer
+    #: The constraints that are not soft, and the names of those that are.
+    hard: tuple[BoundConstraint, ...]
+    soft: frozenset[str]
 
 
-def read_constraint(constraint: Constraint, spaces: Context) -> BoundConstraint:
+def read_constraint(constraint: Constraint, spaces: Context, soft: bool = False) -> BoundConstraint:
     """Read a constraint's documented members, after its own `bind`. Nothing else reads them."""
     initial, held = _initial_state(constraint)
     form = _form(constraint, spaces, initial is not None, held)
@@ -123,6 +145,8 @@ def read_constraint(constraint: Constraint, spaces: Context) -> BoundConstraint:
         retrace=offered(constraint, "retrace"),
         explain=offered(constraint, "explain"),
         windows={k: n for one in (*held, constraint) for k, n in one.window_sums().items()},
+        soft=soft,
+        lasting_cost=offered(constraint, "lasting_cost", describing="cost"),
     )
 
 

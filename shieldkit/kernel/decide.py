@@ -1,7 +1,8 @@
 """From inputs to decisions. Every row starts as refused, and nothing here changes any state.
 
 `decide_one` and `decide_batch` take the same steps: verify the proposal, ask for a replacement,
-verify that, and give what is still refused to the fallback. A refusal is returned, not raised.
+verify that, ask for one that lets soft constraints give way, verify that, and give what is still
+refused to the fallback. A refusal is returned, not raised.
 `doubts` are the rows in which nothing may be verified.
 """
 
@@ -14,7 +15,7 @@ import numpy as np
 
 from shieldkit.decision import Decision, Decisions, Status
 from shieldkit.errors import ShieldError
-from shieldkit.kernel import faults
+from shieldkit.kernel import faults, violations
 from shieldkit.kernel.blueprint import Blueprint
 from shieldkit.kernel.explanations import explain
 from shieldkit.kernel.inputs import Batch, Case, Index
@@ -24,7 +25,7 @@ from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
 
 # An enum's members are slow to look up.
-_PASSED, _CORRECTED, _FALLBACK, _REFUSED = Status
+_PASSED, _CORRECTED, _FALLBACK, _REFUSED, _RELAXED = Status
 
 
 def decide_one(blueprint: Blueprint, case: Case, doubts: Failures) -> Decision:
@@ -51,12 +52,23 @@ def _correct_one(blueprint: Blueprint, case: Case, costs: dict[str, float]) -> D
         if cost != cost:
             raise faults.nan_cost(case, costs)
     offered, multipliers = blueprint.corrector.offer_one(blueprint, case)
+    status = _REFUSED
+    if offered is not None:
+        action, verified, status = verify(blueprint, case, None, offered, _CORRECTED)
+    if status is _REFUSED and blueprint.soft:
+        offered, multipliers = blueprint.relaxer.offer_one(blueprint, case, costs), None
+        if offered is not None:
+            action, verified, status = verify(blueprint, case, None, offered, _RELAXED)
     if offered is None:
         raise faults.none_found(blueprint, case, costs)
-    action, verified, status = verify(blueprint, case, None, offered, _CORRECTED)
     if status is _REFUSED:
         raise faults.rejected_offer(blueprint, case, offered, verified)
     decision = Decision(action, status, case.proposal, costs)
+    if status is _RELAXED:
+        decision._broken = violations.of_case(blueprint, case, action, verified)
+        decision._unchanged = _unchanged(
+            blueprint, np.array([action]), np.array([case.proposal])
+        ).item()
     if multipliers:
         decision.multipliers = multipliers
     if blueprint.corrector.ranks:
@@ -73,6 +85,8 @@ def _fall_back_one(
         try:
             decision.action = trees.row(blueprint.fallback(blueprint, case.as_batch()), 0)
             decision.status = _FALLBACK
+            chosen = trees.copy(decision.action)
+            decision._broken = partial(violations.of_case, blueprint, case, chosen)
         except ShieldError as second:
             decision.error = faults.fallback_failed(error, second)
     return decision
@@ -97,6 +111,7 @@ def decide_batch(blueprint: Blueprint, batch: Batch, doubts: Failures) -> Decisi
         fall_back = partial(_fall_back, blueprint, batch, decisions)
         for row, second in failing_rows(fall_back, refused, batch.size).items():
             decisions._refuse(row, faults.fallback_failed(decisions[row].error, second))
+        decisions._fallbacks = decisions.action.copy(), partial(violations.of_case, blueprint)
     return decisions
 
 
@@ -107,7 +122,8 @@ def _joined(batch: Batch, parts: list[tuple[Array, Decisions]]) -> Decisions:
     joined = Decisions(actions, np.full(batch.size, _REFUSED, np.int8), batch.proposal)
     for rows, part in parts:
         tables = {"costs": part.costs, "scores": part.scores, "multipliers": part.multipliers}
-        joined._set(rows, part.action, part.status, **tables)
+        joined._set(rows, part.action, part.status, _broken=part._broken, **tables)
+        joined._unchanged += rows[part._unchanged].tolist()
         joined._errors.update((rows.item(at), error) for at, error in part._errors.items())
     return joined
 
@@ -130,17 +146,47 @@ def _verify_and_correct(blueprint: Blueprint, batch: Batch) -> Decisions:
 
 def _correct(blueprint: Blueprint, batch: Batch, decisions: Decisions, blocked: Array) -> None:
     for rows, offered, multipliers in blueprint.corrector.offer(blueprint, batch, blocked):
-        actions, costs, status = verify(blueprint, batch, rows, offered, _CORRECTED)
-        if len(rejected := (status == int(_REFUSED)).nonzero()[0]):
-            for at, case in zip(rejected.tolist(), batch.cases(rows[rejected]), strict=True):
-                offer = trees.row(offered, at), trees.figures(costs, at)
-                decisions._refuse(rows.item(at), faults.rejected_offer(blueprint, case, *offer))
-            kept = np.delete(np.arange(len(rows)), rejected)
-            found = rows, actions, costs, status, multipliers
-            rows, actions, costs, status, multipliers = trees.take(found, kept)
-        if len(rows):
-            scores = blueprint.corrector.scores(batch, rows, actions, costs)
-            decisions._set(rows, actions, status, scores=scores, multipliers=multipliers)
+        _accept(blueprint, batch, decisions, rows, offered, multipliers, _CORRECTED)
+    if blueprint.soft and len(rest := blocked[decisions.status[blocked] == int(_REFUSED)]):
+        for row in decisions._errors.keys() & rest.tolist():
+            del decisions._errors[row]
+        for rows, offered in blueprint.relaxer.offer(blueprint, batch, rest):
+            _accept(blueprint, batch, decisions, rows, offered, {}, _RELAXED)
+
+
+def _accept(
+    blueprint: Blueprint,
+    batch: Batch,
+    decisions: Decisions,
+    rows: Array,
+    offered: Array,
+    multipliers: dict[str, Array],
+    claim: Status,
+) -> None:
+    """Verify the offers for some rows, and write down those that stand."""
+    actions, costs, status = verify(blueprint, batch, rows, offered, claim)
+    if len(rejected := (status == int(_REFUSED)).nonzero()[0]):
+        for at, case in zip(rejected.tolist(), batch.cases(rows[rejected]), strict=True):
+            offer = trees.row(offered, at), trees.figures(costs, at)
+            decisions._refuse(rows.item(at), faults.rejected_offer(blueprint, case, *offer))
+        kept = np.delete(np.arange(len(rows)), rejected)
+        found = rows, actions, costs, status, multipliers
+        rows, actions, costs, status, multipliers = trees.take(found, kept)
+    if len(rows):
+        tables = {"scores": blueprint.corrector.scores(batch, rows, actions, costs)}
+        if claim is _RELAXED:
+            tables["_broken"] = violations.of_rows(blueprint, batch, rows, actions, costs)
+            decisions._unchanged += rows[
+                _unchanged(blueprint, actions, batch.proposal[rows])
+            ].tolist()
+        decisions._set(rows, actions, status, multipliers=multipliers, **tables)
+
+
+def _unchanged(blueprint: Blueprint, actions: Array, proposals: Array) -> Array:
+    """Return which actions are their proposals, but for the cast."""
+    cast, excess = blueprint.spaces.actions.settle(proposals, None)
+    same: Array = (actions == cast).reshape(len(actions), -1).all(axis=1)
+    return same if excess is None else same & (excess <= 0.0)
 
 
 def _fall_back(blueprint: Blueprint, batch: Batch, decisions: Decisions, rows: Array) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -65,10 +66,12 @@ def nan_cost(case: Case, costs: Costs) -> NotANumber:
 
 
 def none_found(blueprint: Blueprint, case: Case, costs: Costs) -> NoSafeAction:
-    return NoSafeAction(
+    error = NoSafeAction(
         f"no safe action: {_rejecting(costs)} blocked {_place(case)}, and projector "
         f"{blueprint.corrector.name!r} found no other{'' if blueprint.fallback else _REMEDY}"
     )
+    error._conflict = partial(blueprint.relaxer.conflict, blueprint, case)
+    return error
 
 
 def rejected_offer(blueprint: Blueprint, case: Case, offered: Any, costs: Costs) -> NoSafeAction:

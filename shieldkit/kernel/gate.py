@@ -20,7 +20,7 @@ from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
 from shieldkit.stats import Stats
 
-_PASSED, _CORRECTED, _FALLBACK, _REFUSED = Status
+_PASSED, _CORRECTED, _REFUSED = Status.PASSED, Status.CORRECTED, Status.REFUSED
 _NOTHING: dict[Any, Any] = {}
 _INTERRUPTED = "the last call was interrupted, so the state may not match the plant; call reset()"
 
@@ -204,9 +204,11 @@ class Gate:
 def _rows_with_status(
     inputs: Case | Batch, decided: Any, least: Status
 ) -> list[tuple[Case, Decision]]:
-    """Return the rows whose status is `least` or worse, in the order of `Status`."""
+    """Return all rows for `PASSED`, the interventions for `CORRECTED`, or those `REFUSED`."""
+    status = decided.status
+    chosen = status == int(least) if least is _REFUSED else status >= int(least)
     if isinstance(inputs, Case):
-        return [(inputs, decided)] if decided.status >= least else []
-    index = (decided.status >= int(least)).nonzero()[0]
+        return [(inputs, decided)] if chosen else []
+    index = chosen.nonzero()[0]
     cases = inputs.cases(index) if len(index) else []
     return list(zip(cases, decided._rows(index, cases), strict=True)) if cases else []

@@ -11,7 +11,7 @@ from shieldkit.kernel.blueprint import Blueprint
 from shieldkit.kernel.inputs import Case, Index
 from shieldkit.spaces import trees
 
-_REFUSED = Status.REFUSED
+_CORRECTED, _REFUSED, _RELAXED = Status.CORRECTED, Status.REFUSED, Status.RELAXED
 
 
 def verify(
@@ -20,7 +20,8 @@ def verify(
     """Judge a `Case`'s finite action, or one for each row `index` of a `Batch`, as executed.
 
     That is after the cast to the space's dtype and bounds. Safe means that `cost <= 0` is true, so
-    NaN is unsafe.
+    NaN is unsafe. Only the claim `RELAXED` lets a soft constraint's cost be above zero, and it
+    becomes `CORRECTED` where none is.
 
     Returns:
         The cast action; its worst costs by name; and `claim` where all of them are safe, or else
@@ -39,9 +40,16 @@ def verify(
         cost = form.worst_one(inputs, action) if single else form.worst(inputs, index, action)
         costs[constraint.name] = cost
         safe &= cost <= 0.0
+    relaxed: Any = claim is _RELAXED
+    if relaxed:
+        claim = _CORRECTED
+        for name, cost in costs.items():
+            relaxed &= cost == cost if name in blueprint.soft else cost <= 0.0
     if single:
-        return action, costs, claim if safe else _REFUSED
+        return action, costs, claim if safe else _RELAXED if relaxed else _REFUSED
     status = np.empty(len(action), np.int8)
     status.fill(int(_REFUSED))
+    if relaxed is not False:
+        status[relaxed] = int(_RELAXED)
     status[safe] = int(claim)
     return action, costs, status

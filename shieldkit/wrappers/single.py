@@ -34,6 +34,7 @@ class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         self.decision: Decision | None = None
         self.violation_error: ComponentError | None = None
         self._penalty, self._violation = self.penalty, recipe.violation
+        self._soft = bool(self.shield.soft)
         self._harmless = self.shield.harmless_outcomes
         self._mask: Any = None
         self._mask_in_observation = self._masked and in_observation(env.observation_space)
@@ -80,6 +81,8 @@ class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
             if self._nested:
                 executed = self._executed_beneath(executed, info)
             report = {"status": decision.status, "action": executed}
+            if self._soft:
+                report["replaced"] = decision.replaced
             if self._violation is not None:
                 step = Step(
                     before, executed, observation, float(reward), terminated, truncated, info
@@ -94,7 +97,7 @@ class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
             if decision is not None or not isinstance(error, CLEAN_REFUSALS):
                 self._observation = None  # the shield's state may be ahead of the environment
             raise
-        if self._penalty and decision.status:
+        if self._penalty and decision.replaced:
             reward = float(reward) - self._penalty
         return observation, reward, terminated, truncated, {**info, "shield": report}
 

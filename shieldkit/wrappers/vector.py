@@ -129,6 +129,11 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
                 executed[row] = self._executed_beneath(executed[row], step_info(infos, row))
 
         report = {"status": status, "action": executed}
+        if self.shield.soft:
+            assert self.decisions is not None
+            turned_down = judged.copy()
+            turned_down[judged] = tensors.moved(self.decisions.replaced, None)
+            report["replaced"] = tensors.moved(turned_down, self._device)
         restarted = done if same_step else idle
         if self._recipe.violation is not None or self._observes:
             after, unseen = trees.moved(self._observation, None), np.zeros(len(done), bool)
@@ -149,7 +154,9 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
         if np.count_nonzero(restarted):
             self.shield.reset(restarted)
         if self.penalty:
-            replaced = tensors.moved(status != 0, tensors.device_of(rewards))
+            replaced = tensors.moved(
+                report.get("replaced", status != 0), tensors.device_of(rewards)
+            )
             lowered = rewards - self.penalty
             rewards = tensors.namespace(rewards).where(replaced, lowered, rewards)
         return observations, rewards, terminated, truncated, self._reported(infos, report, judged)
@@ -165,8 +172,9 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
             {**info, "shield": {"status": _STATUSES[status], "action": action}} if live else info
             for info, live, status, action in zip(*columns, strict=True)
         ]
-        for row in np.flatnonzero(judged).tolist() if "violation" in report else ():
-            listed[row]["shield"]["violation"] = report["violation"].item(row)
+        for key in report.keys() - {"status", "action"}:
+            for row in np.flatnonzero(judged).tolist():
+                listed[row]["shield"][key] = report[key].item(row)
         return listed
 
     def discard_next(self, rows: ArrayLike) -> None:

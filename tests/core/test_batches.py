@@ -61,16 +61,16 @@ def test_rows_fall_back_as_they_do_alone(world, fallback, size, shadow, tmp_path
     assert logged[0] == logged[1]
 
 
-def test_least_unsafe_finds_the_middle_of_each_rows_gap():
+def test_least_unsafe_moves_each_row_only_as_far_as_its_gap():
     rules, options, observations, proposals = boxed(50, np.random.default_rng(1))
     decisions = shield_of(*rules, **options, fallback="least_unsafe").filter_batch(
         observations, proposals
     )
     crossed = observations[:, 0] < observations[:, 1]
     assert ((decisions.status == sk.Status.FALLBACK) == crossed).all()
-    np.testing.assert_allclose(
-        decisions.action[crossed, 0], observations[crossed].mean(axis=1), atol=1e-8
-    )
+    # Within the gap, the two costs add up to the same.
+    nearest = np.clip(proposals[crossed, 0], *observations[crossed].T)
+    np.testing.assert_allclose(decisions.action[crossed, 0], nearest, atol=1e-8)
 
 
 def test_values_and_their_ties_rank_alike_singly_and_in_a_batch():

@@ -184,11 +184,12 @@ def test_a_fallback_function_is_checked_too(decide, fallback):
 
 
 @either_way
-def test_least_unsafe_takes_the_smallest_worst_cost(decide):
+def test_least_unsafe_gives_way_by_rank(decide):
     first = sk.limit(lambda obs, action: [1, 3, NAN, 9][action], at_most=0, name="first")
     second = sk.limit(lambda obs, action: [5, 4, 1, 1][action], at_most=0, name="second")
     decision = decide(shield_of(first, second, actions=4, fallback="least_unsafe"), 0, 3)
-    assert (decision.action, decision.status) == (1, sk.Status.FALLBACK)
+    assert (decision.action, decision.status) == (0, sk.Status.FALLBACK)
+    assert decision.broken == {"first": 1, "second": 5}
     with pytest.raises(sk.NotANumber, match="no cost is a number"):
         decide(shield_of(nan_cost, fallback="least_unsafe"), 0, 0)
 

@@ -50,7 +50,6 @@ class Hostile(sk.Projector, sk.RiskScorer):
     def project(self, problem):
         shape = problem.proposals.shape[1:]
         if self.moves[0] == "tamper":
-            problem.slack = np.full(len(problem), np.inf)
             problem.observations[...] = problem.proposals[...] = 0
             if shape:
                 for _, offsets in problem.halfspaces().values():

@@ -122,7 +122,7 @@ def test_stats_count_by_status_and_by_constraint():
     shield = shield_of(forbid(1), stuck, fallback=0)
     shield.filter(0, 0)
     shield.filter_batch([0, 4, 4], [1, 1, 0])
-    assert list(shield.stats.by_status.values()) == [1, 1, 2, 0]
+    assert list(shield.stats.by_status.values()) == [1, 1, 2, 0, 0]
     assert shield.stats.by_constraint == {"forbid": 2, "stuck": 2}
     assert shield.stats.intervention_rate == 0.75
 

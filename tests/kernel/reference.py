@@ -1,13 +1,13 @@
 """The shield as the manual describes it, in plain Python: one row at a time, and no shortcuts.
 
-A rule has `initial`, `cost`, `believed` (what its hint says), `commit` and `observe`. Each takes
-the state as an argument and may raise `Broken`. A fault is the name of an error's class.
+A rule has `soft`, `initial`, `cost`, `believed` (what its hint says), `commit` and `observe`. Each
+takes the state as an argument and may raise `Broken`. A fault is the name of an error's class.
 """
 
 from collections import Counter, defaultdict
 from math import isfinite, isnan
 
-PASSED, CORRECTED, FALLBACK, REFUSED = range(4)
+PASSED, CORRECTED, FALLBACK, REFUSED, RELAXED = range(5)
 
 
 class Broken(Exception):
@@ -34,6 +34,28 @@ class Reference:
     def safe(self, *arguments):
         return all(cost <= 0 for cost in self.costs(*arguments))
 
+    def allows(self, row, observation, action, mask):
+        """A mask asks only the hard rules."""
+        pairs = zip(self.rules, self.states[row], strict=True)
+        costs = [rule.cost(observation, action, state) for rule, state in pairs if not rule.soft]
+        return (mask is None or mask[action]) and all(cost <= 0 for cost in costs)
+
+    def violations(self, row, observation, action, mask):
+        """Return those of the soft rules in their order, or None if a hard rule says no."""
+        outside, *costs = self.costs(row, observation, action, mask)
+        pairs = list(zip(self.rules, costs, strict=True))
+        if outside or any(isnan(cost) or (cost > 0 and not rule.soft) for rule, cost in pairs):
+            return None
+        return [max(cost, 0) for rule, cost in pairs if rule.soft]
+
+    def give_way(self, row, observation, proposal, rank, mask):
+        each = {a: self.violations(row, observation, a, mask) for a in self.actions}
+        if not (least := min(filter(None, each.values()), default=None)):
+            return "NoSafeAction"
+        best = [action for action in self.actions if each[action] == least]
+        action = proposal if proposal in best else max(best, key=rank)
+        return RELAXED if any(least) else CORRECTED, action
+
     def judge(self, row, observation, proposal, rank, mask):
         """Return a verified status and action, or a fault."""
         if row in self.doubts:
@@ -48,6 +70,8 @@ class Reference:
             offers = [a for a in self.actions if self.safe(row, observation, a, mask, "believed")]
             if offers and self.safe(row, observation, best := max(offers, key=rank), mask):
                 return CORRECTED, best
+            if any(rule.soft for rule in self.rules):
+                return self.give_way(row, observation, proposal, rank, mask)
         except Broken:
             return "ComponentError"
         return "NoSafeAction"
@@ -86,7 +110,7 @@ class Reference:
     def mask(self, row, observation, mask):
         fault = self.doubts.get(row) or ("NotANumber" if isnan(observation) else None)
         try:
-            return [not fault and self.safe(row, observation, a, mask) for a in self.actions]
+            return [not fault and self.allows(row, observation, a, mask) for a in self.actions]
         except Broken:
             fault = "ComponentError"
             return [False] * len(self.actions)

@@ -4,6 +4,7 @@ import json
 import logging
 from dataclasses import dataclass
 from math import isfinite
+from traceback import walk_stack
 
 import gymnasium as gym
 import numpy as np
@@ -23,7 +24,9 @@ class Trap:
 
     def __call__(self, point):
         if point == self.point:
-            self.point, self.sprung = None, point
+            # The log asks the constraints what a fallback breaks, and which of them conflict.
+            logging = any(frame.f_code.co_name == "_log" for frame, _ in walk_stack(None))
+            self.point, self.sprung = None, "log" if logging else point
             raise KeyboardInterrupt
 
 
@@ -34,6 +37,7 @@ class Ceiling:
     ceilings: list
     lying: bool
     trap: Trap
+    soft: bool = False
     initial = None
 
     def ceiling(self, observation):
@@ -61,6 +65,7 @@ class Tank:
 
     blind: int
     trap: Trap
+    soft: bool = False
     initial = 4.0
 
     def cost(self, observation, action, state):

@@ -60,25 +60,30 @@ class Compared(RuleBasedStateMachine):
         fallback=st.sampled_from([None, "fixed", "function"]),
         shadow=st.sampled_from([False, False, True]),
         every_step=st.booleans(),
+        soft=st.sampled_from([(False, False)] * 2 + [(True, False), (False, True), (True, True)]),
     )
-    def build(self, ceilings, form, lying, style, blind, fallback, shadow, every_step):
+    def build(self, ceilings, form, lying, style, blind, fallback, shadow, every_step, soft):
         self.box, self.trap = form == "linear", scripted.Trap()
         if self.box:  # a NaN limit is the solver's business
             ceilings = [3 if ceiling != ceiling else ceiling for ceiling in ceilings]
         lying = lying and form not in ("table", "linear")
 
         def rules(trap):
-            return scripted.Ceiling(ceilings, lying, trap), scripted.Tank(blind, trap)
+            return (
+                scripted.Ceiling(ceilings, lying, trap, soft[0]),
+                scripted.Tank(blind, trap, soft[1]),
+            )
 
         options = fallback and 1, shadow, every_step
         self.reference = Reference(rules(scripted.Trap()), range(ACTIONS), *options)
         self.disk, logger = scripted.Disk(self.trap), logging.Logger("audit")
         logger.addHandler(self.disk)
         ceiling, tank = rules(self.trap)
+        both = scripted.ceiling_as(form, ceiling), scripted.tank_as(style, tank, self.box)
         one = self.spelt(1)
         self.attach(
             gym.spaces.Box(0, ACTIONS - 1, (1,)) if self.box else gym.spaces.Discrete(ACTIONS),
-            [scripted.ceiling_as(form, ceiling), scripted.tank_as(style, tank, self.box)],
+            [sk.soft(each) if marked else each for each, marked in zip(both, soft, strict=True)],
             scorers=[scripted.PrefersLarge(self.trap)],
             fallback={"fixed": one, "function": lambda observation: one}.get(fallback),
             shadow=shadow,

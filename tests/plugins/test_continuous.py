@@ -221,8 +221,8 @@ def test_a_flat_cost_is_searched_too():
 
 def test_least_unsafe_on_a_box():
     shield = shield_of(Halfspaces([[1, 0], [-1, 0]], [-0.2, -0.4]), fallback="least_unsafe")
-    assert both_ways(shield, [1.0, 0.5]) == pytest.approx([0.1, 0.5], abs=1e-6)
-    assert both_ways(shield, [np.nan, 0.5]) == pytest.approx([0.1, 0], abs=1e-6)
+    assert both_ways(shield, [1.0, 0.5]) == pytest.approx([0.4, 0.5], abs=1e-6)
+    assert both_ways(shield, [np.nan, 0.5]) == pytest.approx([0, 0], abs=1e-6)
 
 
 @each_dtype

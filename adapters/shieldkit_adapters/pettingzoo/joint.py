@@ -20,6 +20,8 @@ from shieldkit_adapters.pettingzoo.agents import ByAgent, Parallel, Results
 from shieldkit_adapters.pettingzoo.joint_actions import JointActions
 from shieldkit_adapters.pettingzoo.wrapper import ParallelShield, naming, reported
 
+_VERIFIED_REPLACEMENTS = sk.Status.CORRECTED, sk.Status.RELAXED
+
 
 class JointShield(ParallelShield):
     """Shields the joint action, in which `action[i]` belongs to `possible_agents[i]`.
@@ -70,13 +72,17 @@ class JointShield(ParallelShield):
         decision = self.decision
         assert decision is not None
         executed, replaced = joint.split(decision.action), set(proposals)
-        if decision.status == sk.Status.CORRECTED:
+        if decision.status in _VERIFIED_REPLACEMENTS:
             chosen = decision.would_execute if self.shield.shadow else decision.action
             replaced = joint.differing(decision.proposal, chosen)
         reports = {}
         for agent in proposals:
-            status = decision.status if agent in replaced else sk.Status.PASSED
+            # A broken soft constraint is the whole team's, whoever's action was changed.
+            told = agent in replaced or decision.status == sk.Status.RELAXED
+            status = decision.status if told else sk.Status.PASSED
             reports[agent] = {**report, "status": status, "action": executed[agent]}
+            if "replaced" in report:
+                reports[agent]["replaced"] = decision.replaced and agent in replaced
         return reported(self._team.results, reports, self._wrapper.penalty)
 
     def action_masks(self) -> ByAgent:
@@ -141,7 +147,7 @@ class _Team(gym.Env[Any, Any]):
         trial = self._trial(proposal)
         if trial is not None and (absent := self._absent_moved(trial)):
             real = self._trial(self.actions.joined(self._live(trial.action)))
-            if real is None or real.status:
+            if real is None or real.replaced:
                 raise _counting_on(absent)
             self._harmless = trial.action
 
@@ -155,7 +161,8 @@ class _Team(gym.Env[Any, Any]):
     def _absent_moved(self, decision: sk.Decision | None) -> set[Any]:
         """Return the absent agents whose entries a correction has changed."""
         assert decision is not None
-        if self._all_live() or decision.status != sk.Status.CORRECTED or self.wrapper.shield.shadow:
+        corrected = decision.status in _VERIFIED_REPLACEMENTS
+        if self._all_live() or not corrected or self.wrapper.shield.shadow:
             return set()
         real = self.actions.joined(self._live(decision.action))
         return self.actions.differing(decision.action, real)

@@ -57,6 +57,6 @@ def reported(results: Results, reports: ByAgent, penalty: float) -> Results:
         if "shield" in info and info["shield"]["status"]:  # an inner shield has the last word
             report = {**report, "action": info["shield"]["action"]}
         infos[agent] = {**info, "shield": report}
-        if penalty and report["status"]:
+        if penalty and report.get("replaced", report["status"]):
             rewards[agent] = rewards.get(agent, 0.0) - penalty
     return observations, rewards, terminated, truncated, infos

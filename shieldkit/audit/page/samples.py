@@ -12,7 +12,7 @@ from typing import Any
 
 import orjson
 
-from shieldkit.audit.encoding import STATUSES, Record
+from shieldkit.audit.encoding import Record
 from shieldkit.audit.page.positions import Plane, plane_for
 from shieldkit.audit.read.log import Log
 from shieldkit.audit.read.phrases import verdict
@@ -25,7 +25,7 @@ NO_REASON = "(no constraint)"
 _SAMPLED_NUMBERS = 200_000
 _MOST_SAMPLED = 20_000
 _MOST_PAIRS = 100_000
-_SEVERITY = {status: rank for rank, status in enumerate(STATUSES)}
+_SEVERITY = {"passed": 0, "corrected": 1, "relaxed": 2, "fallback": 3, "refused": 4}
 
 
 @dataclass
@@ -99,7 +99,7 @@ class Samples:
             self._pair(record["proposed"], released)
 
     def worst(self) -> list[Event]:
-        """Return refusals, then fallbacks, then corrections, each by their highest cost."""
+        """Return refusals, fallbacks, relaxed steps and corrections, each by their highest cost."""
         keys = sorted(self._worst, key=lambda key: (key[0], self._worst[key].times), reverse=True)
         return [self._worst[key] for key in keys]
 

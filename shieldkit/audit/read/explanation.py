@@ -20,12 +20,14 @@ _AFTERMATH = ("violation", "model_error")
 _LIVE = {
     "passed": "Every constraint allowed it, so it was executed.",
     "corrected": "The shield blocked it, and executed {action} instead.",
+    "relaxed": "Not every constraint could hold. The hard ones did, and {action} was executed.",
     "fallback": "No action was verified as safe, so the shield executed the fallback, {action}.",
     "refused": "No action was verified as safe, so the shield raised and nothing was executed.",
 }
 _SHADOW = {
     "passed": "Every constraint allowed it.",
     "corrected": "A live shield would have blocked it, and executed {action} instead.",
+    "relaxed": "Not every constraint could hold. A live shield would have executed {action}.",
     "fallback": "A live shield would have verified no action, and executed the fallback, {action}.",
     "refused": "A live shield would have verified no action, and raised.",
 }
@@ -150,6 +152,13 @@ def _decision(record: Record, constraints: dict[str, str]) -> Iterator[str]:
     yield (_SHADOW if shadow else _LIVE)[record["status"]].format(action=brief(verdict(record)))
     if shadow:
         yield "The shield was in shadow mode, so the proposal was executed."
+    for name, amount in mapping(record.get("broken")).items():
+        known = isinstance(amount, int | float)
+        yield (
+            f"That action breaks {name} by {brief(amount)}."
+            if known
+            else (f"Whether that action breaks {name} is not known.")
+        )
     if "error" in record:
         yield f"The cause: {record['error']}"
     blocking = {reason["constraint"]: reason["cost"] for reason in record["reasons"]}

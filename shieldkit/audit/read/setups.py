@@ -45,6 +45,10 @@ def described(start: Record) -> dict[str, str]:
     constraints, tables = start["config"]["constraints"], _tables(_config(start))
     if len(tables) != len(constraints):
         tables = [{"type": c.get("class"), **mapping(c.get("settings"))} for c in constraints]
+        tables = [
+            t | {"soft": True} if c.get("soft") else t
+            for t, c in zip(tables, constraints, strict=True)
+        ]
     texts = {}
     for constraint, table in zip(constraints, tables, strict=True):
         options = [f"{k} = {_exact(v)}" for k, v in table.items() if k not in ("type", "name")]

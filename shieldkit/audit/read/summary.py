@@ -27,6 +27,8 @@ class Summary:
         exact: False if a run has not ended, so that it may have had more passes than are counted.
         by_status: The number of decisions with each status.
         by_constraint: For each, its `interventions`, `rate`, `worst_cost` and `model_errors`.
+        broken: For each constraint that a relaxed action or a fallback broke: on how many `steps`,
+            and its `worst` and `total` violation.
         by_env, by_run, by_episode: Rows of `decisions`, `interventions`, `rate` and `violations`.
             `by_episode` has those with the most violations, and then the most interventions.
         violations: Steps that the `violation` function flagged.
@@ -43,6 +45,7 @@ class Summary:
     exact: bool
     by_status: dict[str, int | None]
     by_constraint: dict[str, dict[str, Any]]
+    broken: dict[str, dict[str, Any]]
     by_env: list[dict[str, Any]]
     by_run: list[dict[str, Any]]
     by_episode: list[dict[str, Any]]
@@ -102,7 +105,9 @@ class Tally:
 
     def __init__(self, log: Log, selection: Selection, top: int | None) -> None:
         if selection.status == "passed":
-            raise InvalidInput("status selects interventions: corrected, fallback or refused")
+            raise InvalidInput(
+                "status selects interventions: corrected, relaxed, fallback or refused"
+            )
         if top is not None and top < 0:
             raise InvalidInput(f"top must be 0 or more; received {top}")
         self._log = log
@@ -119,6 +124,7 @@ class Tally:
         self._by_run: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._statuses = dict.fromkeys(STATUSES[1:], 0)
         self._constraints: dict[str, list[Any]] = {}  # interventions, worst cost
+        self._broken: dict[str, dict[str, Any]] = {}
         self._model_errors: Counter[str] = Counter()
         self._violations_passed = 0
         self._episodes: list[tuple[Any, ...]] = []  # a heap of the worst
@@ -159,6 +165,8 @@ class Tally:
                 return False
             track.interventions += 1
             self._statuses[record["status"]] += 1
+            if "broken" in record:
+                self._add_broken(record["broken"])
             for reason in record["reasons"]:
                 try:
                     counts = self._constraints[reason["constraint"]]
@@ -197,6 +205,7 @@ class Tally:
             exact=not open_runs,
             by_status={"passed": passed, **self._statuses},
             by_constraint=self._by_constraint(decisions),
+            broken=self._broken,
             by_env=[{"env": env, **_row(self._by_env[env])} for env in sorted(self._by_env)],
             by_run=[{"run": run, **_row(counts)} for run, counts in self._by_run.items()],
             by_episode=[entry[-1] for entry in sorted(self._episodes, reverse=True)],
@@ -211,6 +220,14 @@ class Tally:
             notes=log.verification.warnings()
             + _notes(len(open_runs), without_start, decisions is None, shadow, len(self._by_run)),
         )
+
+    def _add_broken(self, broken: Any) -> None:
+        for name, amount in broken.items() if isinstance(broken, dict) else ():
+            if isinstance(amount, int | float) or amount == "inf":  # NaN says that nobody knows
+                row = self._broken.setdefault(name, {"steps": 0, "worst": 0.0, "total": 0.0})
+                row["steps"] += 1
+                row["worst"] = max(row["worst"], float(amount))
+                row["total"] += float(amount)
 
     def _track(self, run: str, env: int) -> _Track:
         tracks = self._runs.setdefault(run, {})

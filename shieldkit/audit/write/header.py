@@ -33,6 +33,7 @@ def describe_shield(blueprint: Blueprint, seed: int, env: Any, metadata: Any) ->
             "stateful": bound.initial is not None,
             "observes": bound.observe is not None,
             "settings": redacted(_settings(bound.source)),
+            **({"soft": True} if bound.soft else {}),
         }
         for bound in blueprint.constraints
     ]

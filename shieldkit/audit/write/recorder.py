@@ -16,13 +16,15 @@ from shieldkit.audit.options import Audit
 from shieldkit.audit.write.header import describe_shield
 from shieldkit.audit.write.run import Run, now
 from shieldkit.audit.write.sinks import open_sink
-from shieldkit.decision import Decision
+from shieldkit.decision import Decision, Status
 from shieldkit.kernel.blueprint import Blueprint
 from shieldkit.kernel.clock import Clock
 from shieldkit.kernel.inputs import Case
 from shieldkit.kernel.monitors import Report
 from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
+
+_FALLBACK = Status.FALLBACK
 
 
 class Recorder:
@@ -135,7 +137,10 @@ class Recorder:
         if type(observation) is not int:
             self._observations.enter(record)
         if decision.error is not None:
-            record["error"] = str(decision.error)
+            # Naming a conflict takes a search, which a fallback must not wait for.
+            record["error"] = decision.error.brief if status is _FALLBACK else str(decision.error)
+        if status > 1 and (broken := decision.broken):
+            record["broken"] = broken
         if self._shadow:
             record["would_execute"] = space.value_one(decision.would_execute)
         if case.values is not None:

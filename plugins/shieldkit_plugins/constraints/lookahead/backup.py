@@ -99,6 +99,20 @@ class BackupRollout(Predictive):
         states = self._model.layout.flatten(observations, trees.size(observations))
         return self._rollouts.actions(states)
 
+    def lasting_cost(self, observations: Any, actions: Array) -> Array:
+        """Return the harm along the whole rollout, which is less the sooner the backup ends it.
+
+        The worst moment alone cannot say that, since an action may come too late to change it.
+        """
+        model = self._model
+        with np.errstate(all="ignore"):
+            states = model.advance(model.layout.flatten(observations, len(actions)), actions.copy())
+            harm: Array = np.fmax(model.costs(states), 0.0).sum(axis=1)
+            for _ in range(self.horizon - 1):
+                states = self._rollouts.follow(states, 1)[0]
+                harm += np.fmax(model.costs(states), 0.0).sum(axis=1)
+        return harm
+
     def explain(self, observation: Any, action: Any) -> str | None:
         start, actions = self._lifted(observation), np.array([action])
         if self._dynamics.untried(actions)[0]:
