@@ -52,7 +52,7 @@ def bind_components(
     _require_distinct("scorer", [scorer.name for scorer in corrector.scorers])
     name, default = spaces.actions.default_projector, None
     if not (isinstance(projector, str) and projector == name):
-        default = partial(_bind, name, Projector, replace(context, env=None))
+        default = partial(_bind, name, Projector, replace(context, env=None))  # type: ignore[type-abstract]
     relaxer = Relaxer(spaces.actions, constraints, corrector, default)
     declared = None if fallback is None else Fallback(fallback, spaces.actions, relaxer)
     if context.soft or isinstance(fallback, str):

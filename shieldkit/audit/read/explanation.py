@@ -153,10 +153,10 @@ def _decision(record: Record, constraints: dict[str, str]) -> Iterator[str]:
     if shadow:
         yield "The shield was in shadow mode, so the proposal was executed."
     for name, amount in mapping(record.get("broken")).items():
-        known = isinstance(amount, int | float)
+        told = str(amount) != "nan"
         yield (
             f"That action breaks {name} by {brief(amount)}."
-            if known
+            if told
             else (f"Whether that action breaks {name} is not known.")
         )
     if "error" in record:

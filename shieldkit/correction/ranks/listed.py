@@ -47,7 +47,7 @@ def best_listed(
     for name, tie_break in ranking.tie_breaks.items():
         best = (best & ~broken[name]) | _least(tie_break, batch, best & broken[name])
 
-    found, chosen = best.any(axis=1), space.index(batch.proposal).astype(np.int64)
+    found, chosen = np.asarray(best.any(axis=1)), space.index(batch.proposal).astype(np.int64)
     actions = batch.proposal.astype(space.dtype)
     if not len(rest := np.flatnonzero(found & ~best[rows, chosen])):
         return actions, found

@@ -50,9 +50,9 @@ def step(
             epsilon = np.where(box.single, np.finfo(np.float32).eps, epsilon) * ~box.whole
         bounds = np.maximum(points - moves, box.low), np.minimum(points + moves, box.high)
         rows = stacked([G for G, _ in pairs]), stacked([h for _, h in pairs]), levels
+        low, high, starts = map(np.ascontiguousarray, (*bounds, points))
         goals, _, outcomes = simplex.least_violations(
-            *map(np.ascontiguousarray, (*rows, np.full(len(levels), -1), *bounds, points)),
-            len(points),
+            *rows, np.full(len(levels), -1), low, high, starts, len(points)
         )
         now, then = ((normals @ at[..., None])[..., 0] - offsets for at in (points, goals))
         gains = (np.maximum(now, 0.0) - np.maximum(then, 0.0)).sum(axis=1)
