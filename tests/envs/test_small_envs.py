@@ -10,7 +10,9 @@ from shieldkit.envs.text_maps import read_map
 LEGEND = {".": "floor", "#": "wall"}
 
 
-@pytest.mark.parametrize("env_id", ["shieldkit/Ball-v0", "shieldkit/PointMass-v0"])
+@pytest.mark.parametrize(
+    "env_id", ["shieldkit/Ball-v0", "shieldkit/Battery-v0", "shieldkit/PointMass-v0"]
+)
 def test_check_env(env_id):
     check_env(gym.make(env_id).unwrapped, skip_render_check=True)
 
