@@ -17,7 +17,16 @@ import time
 from pathlib import Path
 
 #: The scripts that hold the jobs with a target.
-SCRIPTS = ("discrete", "reachability", "continuous", "audit", "sb3_overhead", "dqn", "warehouse")
+SCRIPTS = (
+    "discrete",
+    "reachability",
+    "continuous",
+    "audit",
+    "sb3_overhead",
+    "dqn",
+    "warehouse",
+    "battery",
+)
 
 
 def arguments():

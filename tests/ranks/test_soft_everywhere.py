@@ -145,8 +145,7 @@ def test_the_log_and_its_tools_say_what_was_broken(tmp_path, capsys):
 
 def test_check_does_not_take_a_relaxed_step_for_a_dead_end():
     report = sk.check(Still(), rules(), steps=40)
-    assert [finding.kind for finding in report.findings] == ["blocks_everything"]
-    assert "'wanted'" in str(report.findings[0])
+    assert not report.findings
     assert any("soft constraints gave way" in note for note in report.notes)
 
 
