@@ -51,7 +51,7 @@ def cartpole_return(agent, episodes=100):
 def train_cartpole(seed, steps, shielded, stop):
     env = failures = Failures(gym.make("CartPole-v1"))
     if shielded:
-        env = sk.wrap(env, [cartpole.upright(fast=True)])
+        env = sk.wrap(env, [cartpole.upright()])
     solved_at = []
 
     def evaluate(agent):

@@ -117,7 +117,7 @@ def say(label, figures, target=""):
 def main(steps, seed):
     print(machine(), f"seed {seed}")
     pole, mass = "CartPole-v1", "shieldkit/PointMass-v0"
-    fast, stop = cartpole.upright(fast=True), point_mass.can_stop()
+    fast, stop = cartpole.upright(static=True), point_mass.can_stop()
     for name, env_id, constraint, hostile, each in (
         ("CartPole", pole, fast, hostile_cartpole, 500),
         ("point mass", mass, stop, hostile_point_mass, 200),
@@ -129,9 +129,9 @@ def main(steps, seed):
     say("CartPole, sensible", figures, "corrected below 0.01")
 
     plain = cartpole.upright()
-    say("one CartPole, sensible, NumPy", single_step(pole, plain, sensible_cartpole, 1000))
-    say("one CartPole, random, NumPy", single_step(pole, plain, None, 500))
-    say("one CartPole, random, numba", single_step(pole, fast, None, 2000))
+    say("one CartPole, sensible", single_step(pole, plain, sensible_cartpole, 1000))
+    say("one CartPole, random", single_step(pole, plain, None, 500))
+    say("one CartPole, random, static", single_step(pole, fast, None, 2000))
     say("one point mass, random", single_step(mass, stop, None, 400))
     say("one point mass, ramming", single_step(mass, stop, point_mass.rammer, 200))
     say("one point mass, random, Barrier", single_step(mass, point_mass.walls(), None, 2000))

@@ -1,9 +1,6 @@
 """CartPole kept upright under a random policy, by looking ahead through a model."""
 
-import functools
-
 import gymnasium as gym
-import numba
 import numpy as np
 
 import shieldkit as sk
@@ -39,16 +36,10 @@ def calm(observations):
     return np.abs(observations) - CALM
 
 
-@functools.cache
-def compiled(function):
-    return numba.njit(function)
-
-
-def upright(fast=False):
-    """Return the constraint. With `fast`, numba compiles its rollouts, which takes seconds."""
-    model, controller = (compiled(step), compiled(backup)) if fast else (step, backup)
+def upright(static=False):
+    """Return the constraint. With `static`, the functions' graph alone judges each rollout."""
     labels = ["the cart's position", "the pole's angle"]
-    return BackupRollout(model, cost, controller, horizon=200, terminal=calm, labels=labels)
+    return BackupRollout(step, cost, backup, 200, terminal=calm, labels=labels, static=static)
 
 
 def fell(step):
@@ -56,8 +47,8 @@ def fell(step):
     return step.terminated
 
 
-def main(steps=5_000, seed=0, fast=True):
-    shielded = sk.wrap(gym.make("CartPole-v1"), [upright(fast)])
+def main(steps=5_000, seed=0):
+    shielded = sk.wrap(gym.make("CartPole-v1"), [upright()])
     falls = {}
     for name, env in {"bare": gym.make("CartPole-v1"), "shielded": shielded}.items():
         returns, falls[name] = Returns(), 0

@@ -35,6 +35,7 @@ from shieldkit.rules.words.rule import rule
 from shieldkit.shield import Shield
 from shieldkit.softness import soft
 from shieldkit.stats import Stats
+from shieldkit.tracing.reports import Compilation
 from shieldkit.wrappers import ShieldWrapper, Step, VectorShieldWrapper, wrap
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ _LAZY = {
 __all__ = [
     "Audit",
     "AuditError",
+    "Compilation",
     "ComponentError",
     "Config",
     "ConfigError",

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
     from shieldkit.correction.projector import Projector
     from shieldkit.graphs import Graph
+    from shieldkit.tracing.reports import Compilation
 
 
 @dataclass(frozen=True)
@@ -189,6 +190,10 @@ class Constraint(ABC):
 
     def findings(self) -> list[str]:
         """Return what `shieldkit check` should tell the user of this constraint, once bound."""
+        return []
+
+    def compilations(self) -> list[Compilation]:
+        """Say which of the user's functions it has compiled, and what stopped the others."""
         return []
 
     def unsafe_start(self, observation: Any) -> str | None:

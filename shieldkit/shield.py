@@ -27,6 +27,7 @@ from shieldkit.spaces.names import Names
 from shieldkit.spaces.numbers import numbers, outside, show
 from shieldkit.spaces.trees import Array
 from shieldkit.stats import Stats
+from shieldkit.tracing.reports import Compilation
 
 if TYPE_CHECKING:
     from shieldkit.config.shield_config import ShieldConfig
@@ -297,6 +298,11 @@ class Shield(CloudPickled):
             given = np.atleast_1d(numbers(rows, None, "rows"))
             rows = np.flatnonzero(given) if given.dtype == bool else _rows(given, len(given))
         self._gate.reset(rows, None if seed is None else _seed(seed, InvalidInput))
+
+    def compilations(self) -> list[Compilation]:
+        """Return which of the constraints' functions run as graphs, and what stopped the others."""
+        with self._gate.lock:
+            return [each for constraint in self.constraints for each in constraint.compilations()]
 
     def guard(self, controller: Callable[..., Any]) -> Guard:
         """Return `controller` with this shield behind it, for use with no environment."""

@@ -99,7 +99,7 @@ def check(
             return Report(confidence, findings=[Finding("setup", str(error))])
         by_counts = list(inspection.observed(shield))  # before any replay adds to the counts
         report.findings += [*trial.findings(), *inspection.declared(shield), *by_counts]
-        report.notes += inspection.caveats(shield)
+        report.notes += [*inspection.caveats(shield), *map(str, shield.compilations())]
         if trial.cut and episode_steps is None:
             report.notes.append(
                 f"{trial.cut:,} episodes were cut at {limit:,} steps, for want of a time limit; "

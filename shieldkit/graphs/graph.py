@@ -11,8 +11,9 @@ import casadi as ca
 import numpy as np
 
 from shieldkit.graphs import structure
+from shieldkit.graphs.assembler import Assembler, Registers
 from shieldkit.graphs.expressions import exact, simplified, vector, where
-from shieldkit.graphs.tape import Assembler, Registers, Tape
+from shieldkit.graphs.tape import Tape
 from shieldkit.spaces.trees import Array
 
 

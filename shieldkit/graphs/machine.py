@@ -22,25 +22,36 @@ import numpy as np
 from shieldkit.compiling import njit, subroutine
 from shieldkit.spaces.trees import Array
 
-#: CasADi's names for the operations, in the order of their numbers here. `REPEAT` is our own: it
-#: goes back to the instruction that its first number names, if its operand is not zero.
+#: CasADi's names for the operations that it has too, in the order of their numbers here.
 OPERATIONS = (
     *("ADD", "SUB", "MUL", "DIV", "NEG", "SQ", "TWICE", "INV", "ASSIGN", "IF_ELSE_ZERO"),
     *("LT", "LE", "EQ", "NE", "NOT", "AND", "OR", "FMAX", "FMIN", "FABS"),
     *("SQRT", "SIN", "COS", "TAN", "ASIN", "ACOS", "ATAN", "ATAN2", "HYPOT", "POW"),
     *("EXP", "EXPM1", "LOG", "LOG1P", "SINH", "COSH", "TANH", "ASINH", "ACOSH", "ATANH"),
-    *("FLOOR", "CEIL", "SIGN", "COPYSIGN", "FMOD", "ERF", "REPEAT"),
+    *("FLOOR", "CEIL", "SIGN", "COPYSIGN", "FMOD", "ERF"),
 )
 ADD, SUB, MUL, DIV, NEG, SQ, TWICE, INV, ASSIGN, IF_ELSE_ZERO = range(10)
 LT, LE, EQ, NE, NOT, AND, OR, FMAX, FMIN, FABS = range(10, 20)
 SQRT, SIN, COS, TAN, ASIN, ACOS, ATAN, ATAN2, HYPOT, POW = range(20, 30)
 EXP, EXPM1, LOG, LOG1P, SINH, COSH, TANH, ASINH, ACOSH, ATANH = range(30, 40)
-FLOOR, CEIL, SIGN, COPYSIGN, FMOD, ERF, REPEAT = range(40, 47)
+FLOOR, CEIL, SIGN, COPYSIGN, FMOD, ERF = range(40, 46)
+#: `SINGLE` rounds to float32. `DOT` multiplies the registers from its first operand on by those
+#: after its second, which holds how many, and adds them up. `NOTE` appends its operand to the
+#: notes. `REPEAT` goes back to the instruction that its target names, if its operand is not zero.
+SINGLE, DOT, NOTE, REPEAT = range(46, 50)
+
+
+@njit(fastmath={"reassoc"}, cache=False, _nrt=False)
+def _dot(registers: Array, first: Any, second: Any, count: Any) -> float:
+    total = 0.0
+    for i in range(count):
+        total += registers[first + i] * registers[second + i]
+    return total
 
 
 @subroutine
-def execute(code: Array, registers: Array) -> None:
-    """Run the instructions on inputs that are in their registers already."""
+def _run(code: Array, registers: Array, notes: Array, noted: Any) -> Any:
+    """Return the count of notes, which goes on from `noted`."""
     # Unsigned positions spare the test for a negative index.
     one, two, three, four = np.uint64(1), np.uint64(2), np.uint64(3), np.uint64(4)
     at, end = one, one + four * np.uint64(code[0])
@@ -140,11 +151,44 @@ def execute(code: Array, registers: Array) -> None:
             z = np.fmod(x, y)
         elif operation == ERF:
             z = math.erf(x)
+        elif operation == SINGLE:
+            z = float(np.float32(x))
+        elif operation == DOT:
+            z = _dot(registers, np.uint64(code[at - two]), code[at - one] + one, np.uint64(y))
+        elif operation == NOTE:
+            if noted < len(notes):
+                notes[noted] = x
+            noted += 1
+            continue
         else:
             if x != 0.0:
                 at = one + four * np.uint64(target)
             continue
         registers[target] = z
+    return noted
+
+
+@subroutine
+def execute(code: Array, registers: Array) -> None:
+    """Run the instructions on inputs that are in their registers already."""
+    _run(code, registers, registers[:0], np.int64(0))
+
+
+@subroutine
+def _load(registers: Array, observation: Array, extra: Array, action: Array) -> None:
+    for i in range(len(observation)):
+        registers[i] = observation[i]
+    for i in range(len(extra)):
+        registers[len(observation) + i] = extra[i]
+    for i in range(len(action)):
+        registers[len(observation) + len(extra) + i] = action[i]
+
+
+@subroutine
+def _store(code: Array, registers: Array, outputs: Array) -> None:
+    first = 1 + 4 * np.int64(code[0])
+    for i in range(len(code) - first):
+        outputs[i] = registers[code[first + i]]
 
 
 @subroutine
@@ -152,16 +196,9 @@ def evaluate(
     code: Array, registers: Array, observation: Array, extra: Array, action: Array, outputs: Array
 ) -> None:
     """Run a graph's tape on three flat inputs, and fill the start of `outputs`."""
-    for i in range(len(observation)):
-        registers[i] = observation[i]
-    for i in range(len(extra)):
-        registers[len(observation) + i] = extra[i]
-    for i in range(len(action)):
-        registers[len(observation) + len(extra) + i] = action[i]
+    _load(registers, observation, extra, action)
     execute(code, registers)
-    first = 1 + 4 * np.int64(code[0])
-    for i in range(len(code) - first):
-        outputs[i] = registers[code[first + i]]
+    _store(code, registers, outputs)
 
 
 def _read(rank: int) -> Any:
@@ -172,15 +209,25 @@ _TAPE = numba.uint32[::1], numba.float64[::1]
 
 
 # Fixed signatures compile on import, and so never in a decision.
-@njit([(*_TAPE, _read(2), _read(2), _read(2), numba.float64[:, ::1])], _nrt=False)
+@njit([(*_TAPE, *[_read(2)] * 3, numba.float64[:, ::1], numba.float64[::1])], _nrt=False)
 def evaluate_rows(
-    code: Array, registers: Array, observations: Array, extras: Array, actions: Array, out: Array
-) -> None:
-    """Run a tape for each row of `out`. An input with one row stands for all."""
-    for row in range(len(out)):
+    code: Array,
+    registers: Array,
+    observations: Array,
+    extras: Array,
+    actions: Array,
+    outputs: Array,
+    notes: Array,
+) -> Any:
+    """Run a tape for each row of `outputs`. An input with one row stands for all."""
+    noted: Any = np.int64(0)  # a literal would compile `execute` a second time
+    for row in range(len(outputs)):
         observation = observations[row if len(observations) > 1 else 0]
         extra = extras[row if len(extras) > 1 else 0]
-        evaluate(code, registers, observation, extra, actions[row * (len(actions) > 1)], out[row])
+        _load(registers, observation, extra, actions[row if len(actions) > 1 else 0])
+        noted = _run(code, registers, notes, noted)
+        _store(code, registers, outputs[row])
+    return noted
 
 
 @njit([(*_TAPE, _read(1), _read(1), _read(1))], _nrt=False)
@@ -188,11 +235,7 @@ def largest_output(
     code: Array, registers: Array, observation: Array, extra: Array, action: Array
 ) -> float:
     """Run a tape once. Return its largest output, or NaN if any is NaN."""
-    at = 0
-    for part in (observation, extra, action):
-        for i in range(len(part)):
-            registers[at + i] = part[i]
-        at += len(part)
+    _load(registers, observation, extra, action)
     execute(code, registers)
     largest = -math.inf
     for i in range(1 + 4 * np.int64(code[0]), len(code)):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -54,15 +56,26 @@ class Bounds:
 
     def excess(self, values: Array) -> Array:
         """Return how far values [B, k] lie past `at_most` and past `at_least`, side by side."""
-        values = self._matched(values)
+        values = self.matched(values)
         if self._infinite:  # such a bound is off, even for an infinite value
             values = values.clip(-_LARGEST, _LARGEST)
         sides = [sign * (values - bound) for sign, bound in self._sides]
         return sides[0] if len(sides) == 1 else np.hstack(sides)
 
+    def traced_costs(self, values: Any) -> Any:
+        """Return the costs of symbols [k]. With `equals` and no tolerance, they are the gaps."""
+        if self.equals is not None:
+            gaps = self.gaps(values[None])[0]
+            return gaps if self.tolerance is None else abs(gaps) - self.tolerance
+        if self._infinite:
+            values.recorder.require((values == values).registers)
+        # Clipping, as `excess` does, would keep the other rows from being seen to be linear.
+        sides = [np.where(np.isinf(b), -sign * b, sign * (values - b)) for sign, b in self._sides]
+        return np.concatenate(sides)
+
     def gaps(self, values: Array) -> Array:
         """Return values [B, k] less `equals`."""
-        gaps: Array = self._matched(values) - self.equals
+        gaps: Array = self.matched(values) - self.equals
         return gaps
 
     def evened(self, rows: list[Array]) -> Array:
@@ -70,13 +83,13 @@ class Bounds:
         if len(widths := set(map(len, rows))) == 1:
             return np.array(rows)
         for row in rows:
-            self._matched(row[None])
+            self.matched(row[None])
         # A repeated value changes no worst cost, and an empty row is as safe as the bound itself.
         return np.array(
             [np.resize(row if len(row) else self._given[0], max(widths)) for row in rows]
         )
 
-    def _matched(self, values: Array) -> Array:
+    def matched(self, values: Array) -> Array:
         """Return values [B, k] in float64, or raise if k does not suit the bounds."""
         for bound in self._given:
             if bound.size not in (1, values.shape[1]):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from gymnasium.spaces import Discrete
 from numpy.typing import ArrayLike
 
 from shieldkit.constraint import Constraint, Context, Linearization, RowConstraint
@@ -15,10 +16,17 @@ from shieldkit.errors import ComponentError, ConfigError, require_arguments
 from shieldkit.option_checks import OptionChecks
 from shieldkit.read_only import ReadOnly
 from shieldkit.rules.bounds import Bounds
-from shieldkit.spaces import BoxActions, tensors, trees
+from shieldkit.spaces import BoxActions, DiscreteActions, tensors, trees
 from shieldkit.spaces.differences import differentiate, gentlest_slopes
 from shieldkit.spaces.numbers import has_masked, show
 from shieldkit.spaces.trees import Array
+from shieldkit.tracing.reports import Compilation
+from shieldkit.tracing.upkeep import DISCRETE, TURNED_OFF, Stop, Upkeep
+
+if TYPE_CHECKING:
+    from shieldkit.graphs import Graph
+
+_TABLED = Stop("its observations and actions are discrete, so a table serves better")
 
 RuleFunction = Callable[[Any, Any], Any]
 
@@ -101,11 +109,49 @@ class _Bounded(_Rule):
     _kinds = "fiu"
     _needs = "sk.limit needs a number or a vector of numbers; for True or False, use sk.allow"
 
-    def with_bounds(self, **given: ArrayLike | None) -> Self:
+    _traced: Upkeep[Graph] | None = None
+
+    def with_bounds(self, trace: bool, **given: ArrayLike | None) -> Self:
         self._bounds = Bounds(self.name, **given)
         for option, value in given.items():  # for the log's start record
             setattr(self, option, value)
+        self.trace = OptionChecks("rule", self.name).flag("trace", trace)
+        # The default tolerance of an equality is measured by calls, so it has no graph.
+        self._measured = given["equals"] is not None and given["tolerance"] is None
+        self.graph_defines = self.static and not self._measured
         return self
+
+    def bind(self, context: Context) -> Self:
+        bound, off = copy.copy(self), None if self.trace else TURNED_OFF
+        bound._spaces = context.observations.space, context.actions.space
+        if isinstance(context.actions, DiscreteActions):
+            tabled = isinstance(context.observations.space, Discrete)
+            off = off or (DISCRETE if not self.graph_defines else _TABLED if tabled else None)
+        bound._traced = Upkeep(["function"], bound._build_graph, off)
+        return bound
+
+    def graph(self) -> Graph | None:
+        return None if self._traced is None else self._traced.current()
+
+    def retrace(self) -> None:
+        if self._traced is not None:
+            self._traced.discard()
+
+    def compilations(self) -> list[Compilation]:
+        return [] if self._traced is None else self._traced.reports(self.name, self.graph_defines)
+
+    def _build_graph(self) -> Graph:
+        from shieldkit.tracing.tracer import trace  # loads CasADi and numba
+
+        def read(result: Any, size: int, as_array: Callable[[Any], Any]) -> Any:
+            values = as_array(result)
+            if values.dtype.kind not in self._kinds or (self.batched and len(values) != size):
+                raise ValueError(self._needs)
+            return self._bounds.matched(values.reshape(size, values.size // size))
+
+        options = {"batched": self.batched, "static": self.static}
+        traced = trace("function", self.function, self._spaces, read, **options)
+        return traced.graph("function", self._bounds.traced_costs, self._measured)
 
 
 class Limit(_Bounded, RowConstraint):
@@ -118,6 +164,8 @@ class Limit(_Bounded, RowConstraint):
 
 
 class BatchedLimit(_Bounded):
+    graph = _Bounded.graph  # a class that defines `cost` inherits no hint
+
     def cost(self, observations: Any, actions: Array) -> Array:
         values = self._checked(self.function(observations, actions), trees.size(actions))
         return self._bounds.excess(values)
@@ -127,10 +175,11 @@ class Equality(_Bounded):
     """A limit with `equals`. Its default tolerance needs values at nearby actions too."""
 
     flat_actions = True
+    graph = _Bounded.graph
     _box: BoxActions | None = None
 
     def bind(self, context: Context) -> Self:
-        bound = copy.copy(self)
+        bound = super().bind(context)
         bound._box = context.actions if isinstance(context.actions, BoxActions) else None
         return bound
 
@@ -227,13 +276,20 @@ def limit(
     batched: bool = False,
     static: bool = False,
     safe_action: Any = None,
+    trace: bool = True,
 ) -> Constraint:
     """Make a constraint that bounds `function(observation, action)`, a number or a vector.
 
     Give `at_most`, `at_least` or both, which hold with no tolerance; or give `equals`, which holds
     within `tolerance`. The default tolerance is a few roundings of the action's dtype, at the
-    function's scale. The other options are those of `allow`.
+    function's scale.
+
+    On a `Box` the function is traced into a graph, unless `trace=False`, which gives corrections
+    exact gradients. It still verifies every action, unless it is `static`: then the graph does.
+    The other options are those of `allow`.
     """
     kind = Equality if equals is not None else BatchedLimit if batched else Limit
     rule = kind(function, name, batched, static, safe_action)
-    return rule.with_bounds(at_most=at_most, at_least=at_least, equals=equals, tolerance=tolerance)
+    return rule.with_bounds(
+        trace, at_most=at_most, at_least=at_least, equals=equals, tolerance=tolerance
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numba
@@ -15,6 +16,12 @@ from shieldkit import ConfigError, Context, LinearConstraint
 from shieldkit.option_checks import OptionChecks
 from shieldkit.read_only import ReadOnly
 from shieldkit.spaces import BoxActions, Observations
+from shieldkit.spaces.layout import Layout
+from shieldkit.tracing.reports import Compilation
+from shieldkit.tracing.upkeep import TURNED_OFF, Stop, Upkeep
+
+_ONE_CALL = Stop("it is called once in a decision to verify, which only static=True can spare")
+_NOTHING = np.zeros((1, 0))
 
 
 class Halfspaces(LinearConstraint, ReadOnly):
@@ -24,6 +31,9 @@ class Halfspaces(LinearConstraint, ReadOnly):
     `fn(observations[B]) -> (G[B, m, n], h[B, m])`. A numba-compiled `fn` is compiled when the
     shield is built, for the observation space's dtype and for float64.
     A plain one gets tensors when the shield is given tensors. A row whose h is +inf is off.
+
+    `static=True` promises that `fn` depends on the observation alone. It is then traced, unless
+    `trace=False`, and its graph takes its place.
     """
 
     def __init__(
@@ -32,15 +42,20 @@ class Halfspaces(LinearConstraint, ReadOnly):
         h: ArrayLike | None = None,
         *,
         name: str = "halfspaces",
+        static: bool = False,
+        trace: bool = True,
     ) -> None:
         self.name = name
         self._function = fn if callable(fn) else None
         self._observations: Observations | None = None
+        self._traced: Upkeep[_Rows] | None = None
+        check = OptionChecks("constraint", name)
+        self.static = check.flag("static", static) or not callable(fn)
+        self.trace = check.flag("trace", trace)
         self.on_device = callable(fn) and not numba.extending.is_jitted(fn)
         if callable(fn) != (h is None):
             raise ConfigError(f"constraint {name!r} needs either a function, or both G and h")
         if not callable(fn):
-            self.static = True
             self._fixed = _fixed_rows(name, fn, h)
 
     def bind(self, context: Context) -> Halfspaces:
@@ -53,17 +68,56 @@ class Halfspaces(LinearConstraint, ReadOnly):
                     f"{box.size} elements"
                 )
         bound = object.__new__(type(self))
-        bound.__setstate__(self.__dict__ | {"_observations": context.observations})
+        state = self.__dict__ | {"_observations": context.observations}
+        if self._function is not None and isinstance(box, BoxActions):
+            off = TURNED_OFF if not self.trace else None if self.static else _ONE_CALL
+            build = partial(_Rows, self._function, context.observations, box.size)
+            state["_traced"] = traced = Upkeep(["function"], build, off)
+            state["on_device"] = self.on_device and traced.current() is None
+        bound.__setstate__(state)
         return bound
 
     def halfspaces(self, observations: Any) -> tuple[ArrayLike, ArrayLike]:
-        return self._fixed if self._function is None else self._function(observations)
+        if self._function is None:
+            return self._fixed
+        rows = self._traced and self._traced.built
+        return (rows or self._function)(observations)
+
+    def compilations(self) -> list[Compilation]:
+        return [] if self._traced is None else self._traced.reports(self.name, True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         function: Any = self._function
         if numba.extending.is_jitted(function) and self._observations is not None:
             _compile(function, self._observations)
+
+
+class _Rows:
+    """A traced function of the user's. Where its trace does not hold, h is NaN."""
+
+    def __init__(self, function: Any, observations: Observations, width: int) -> None:
+        from shieldkit.tracing.tracer import trace  # loads CasADi
+        from shieldkit.tracing.traces import tape_of
+
+        def read(result: Any, size: int, as_array: Callable[[Any], Any]) -> Any:
+            normals, offsets = map(as_array, result)
+            count = offsets.shape[-1]
+            if normals.shape[-2:] != (count, width):
+                raise ValueError(f"expected G of shape ({size}, {count}, {width})")
+            normals = np.broadcast_to(normals, (size, count, width)).reshape(size, -1)
+            parts = normals, np.broadcast_to(offsets, (size, count))
+            return np.hstack([part.astype(float) for part in parts])
+
+        spaces = [observations.space]
+        traced = trace("function", function, spaces, read, batched=True, static=True, layers=True)
+        self._layout, self._tape = Layout(observations.space), tape_of(traced, *traced.sizes)
+        self._shape = traced.count // (width + 1), width
+
+    def __call__(self, observations: Any) -> tuple[Any, Any]:
+        both = self._tape(self._layout.flatten(observations), _NOTHING, _NOTHING)
+        count, width = self._shape
+        return both[:, : count * width].reshape(len(both), count, width), both[:, count * width :]
 
 
 def _compile(function: Any, observations: Observations) -> None:

@@ -35,6 +35,7 @@ class Dynamics:
         error_tolerance: How far an observation may be from its prediction: a number, or one for
             each element.
         untried: `untried(actions)` gives bools [B], True where the model knows nothing.
+        traceable: The same function as `step`, without the checks that would stop a trace of it.
         observation_space, action_space: The spaces that the model serves, bounds aside.
     """
 
@@ -43,6 +44,7 @@ class Dynamics:
     error_margin: Callable[[Any, int, Any], ArrayLike] = _no_margin
     error_tolerance: ArrayLike | None = None
     untried: Callable[[Array], Any] = _none_untried
+    traceable: Callable[[Any, Array], Any] | None = None
     observation_space: Space[Any] | None = None
     action_space: Space[Any] | None = None
 
@@ -51,6 +53,10 @@ class Dynamics:
         check.function("step", self.step, "(observations, actions)")
         check.function("error_margin", self.error_margin, "(cost, horizon, backup)")
         check.function("untried", self.untried, "a batch of actions")
+
+    @property
+    def knows_every_action(self) -> bool:
+        return self.untried is _none_untried
 
     def __call__(self, observations: Any, actions: Array) -> Any:
         return self.step(observations, actions)

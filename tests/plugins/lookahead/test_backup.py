@@ -293,7 +293,7 @@ def test_a_terminal_set_that_the_backup_leaves_is_a_finding():
     assert "does not keep the terminal set safe" in finding
 
 
-def test_the_compiled_loop_decides_as_the_plain_one():
+def test_numba_functions_decide_as_plain_ones():
     def step(seen, actions):
         for row in range(len(seen)):
             seen[row, 1] += actions[row, 0]
@@ -309,10 +309,10 @@ def test_the_compiled_loop_decides_as_the_plain_one():
     rng = np.random.default_rng(0)
     states, actions = rng.uniform(-9, 9, (200, 2)), rng.uniform(-1, 1, (200, 1))
     thrust = spaces.Box(-1, 1, (1,), np.float32)
-    (plain,) = train(thrust, step=step, backup=backup).constraints
+    (plain,) = train(thrust, step=step, backup=backup, trace=False).constraints
     (fast,) = train(thrust, step=numba.njit(step), backup=numba.njit(backup)).constraints
     np.testing.assert_array_equal(fast.cost(states, actions), plain.cost(states, actions))
-    assert fast._rollouts._loop is not None
+    assert all(each.compiled for each in fast.compilations())
 
 
 def test_it_keeps_the_plugin_contract_and_pickles():

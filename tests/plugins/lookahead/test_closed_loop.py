@@ -45,7 +45,7 @@ def test_the_backup_returns_safely_from_all_of_cartpoles_terminal_set():
 
 
 def test_the_examples_run(capsys):
-    for failures in (cartpole.main(80, fast=False), point_mass.main(45)):
+    for failures in (cartpole.main(80), point_mass.main(45)):
         assert failures["bare"] > failures["shielded"] == 0
     assert "the limit on the pole's angle is violated in" in capsys.readouterr().out
 

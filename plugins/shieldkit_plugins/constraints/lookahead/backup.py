@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,12 +16,23 @@ from shieldkit.spaces.differences import differentiate
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.lookahead.predictive import BATCH, Predictive
-from shieldkit_plugins.constraints.lookahead.rollouts import Rollouts
+from shieldkit_plugins.constraints.lookahead.rollouts import RESIDUAL_SHARE, Rollouts
 from shieldkit_plugins.models.dynamics import UNTRIED
+
+if TYPE_CHECKING:
+    from shieldkit.graphs import Graph, Tape
+    from shieldkit_plugins.constraints.lookahead.certificates import Certificates
+    from shieldkit_plugins.constraints.lookahead.symbolic import SymbolicModel
 
 MAX_HORIZON = 100_000
 # Unstable dynamics amplify rounding along a rollout, so it gets this many more allowances.
 _AMPLIFIED = 4
+
+
+class _Compiled(NamedTuple):
+    graph: Graph
+    backup: Tape
+    certificates: Certificates | None  # None where the graph is the definition
 
 
 class BackupRollout(Predictive):
@@ -42,6 +54,9 @@ class BackupRollout(Predictive):
             as wrong: a number, or one for each element.
         rounding: The relative error of observations to allow for. The default suits their dtype.
         labels: A name for each cost, for explanations.
+        static: Promises that the functions depend on their arguments alone. Their graph is then
+            the definition, if they can be traced. Otherwise they confirm every rollout.
+        trace: False never traces them.
     """
 
     def __init__(
@@ -57,6 +72,8 @@ class BackupRollout(Predictive):
         rounding: float | None = None,
         labels: Sequence[str] | None = None,
         name: str = "backup_rollout",
+        static: bool = False,
+        trace: bool = True,
     ) -> None:
         check = OptionChecks("constraint", name)
         wanted = f"a whole number from 1 to {MAX_HORIZON:,}"
@@ -67,12 +84,20 @@ class BackupRollout(Predictive):
         )
         self._backup = check.function("backup", backup, BATCH)
         self._terminal = None if terminal is None else check.function("terminal", terminal, BATCH)
-        super().__init__(step, cost, margin, tolerance, rounding, labels, name)
+        super().__init__(step, cost, margin, tolerance, rounding, labels, name, static, trace)
 
     def cost(self, observations: Any, actions: Array) -> Array:
         """Return the highest of each cost along the rollout, and then the terminal set's."""
         states = self._model.layout.flatten(observations, len(actions))
+        if (compiled := self._compiled.current()) is not None and self.static:
+            return self._defined(compiled.graph, states, actions)
         with np.errstate(all="ignore"):
+            if compiled is not None:
+                confirmed, stale = compiled.certificates.costs(states, actions)
+                if confirmed is not None:
+                    return self._vouched(confirmed, actions)
+                if stale:
+                    self.retrace()
             bare, reserve = self._judged(states, actions)
             costs = bare + reserve
             if (tight := (costs > 0) & (bare <= 0)).any():
@@ -82,6 +107,10 @@ class BackupRollout(Predictive):
                 rows = rows[same.reshape(len(rows), -1).all(axis=1)]
                 costs[rows] = bare[rows]
         return self._vouched(costs, actions)
+
+    def graph(self) -> Graph | None:
+        compiled: _Compiled | None = self._compiled.current()
+        return compiled and compiled.graph
 
     def linearize(self, observations: Any, actions: Array) -> Linearization:
         # The reserve moves in small jumps, which would spoil the default's differences.
@@ -97,6 +126,12 @@ class BackupRollout(Predictive):
 
     def safe_action(self, observations: Any) -> Array:
         states = self._model.layout.flatten(observations, trees.size(observations))
+        if self.static and (compiled := self._compiled.built) is not None:
+            # Only the graph's backup may spend the reserve, and it may differ in the last place.
+            space, nothing = self._model.actions, np.zeros((1, 0))
+            actions: Array = compiled.backup(states, nothing, nothing).reshape(-1, *space.shape)
+            if np.isfinite(actions).all():
+                return actions.astype(space.argument_dtype)
         return self._rollouts.actions(states)
 
     def lasting_cost(self, observations: Any, actions: Array) -> Array:
@@ -162,20 +197,49 @@ class BackupRollout(Predictive):
 
     def _warm(self) -> None:
         with np.errstate(all="ignore"):
-            self._rollouts.warm(self._model.layout.flatten(self._samples(3), 3))
+            self._rollouts.follow(self._model.layout.flatten(self._samples(3), 3), 1)
         super()._warm()
 
     def _judged(self, states: Array, actions: Array) -> tuple[Array, Array]:
         """Return the costs of the rollouts, and how far below zero they are to stay."""
         peaks = self._rollouts.peaks(self._model.advance(states, actions.copy()))
-        size, width = peaks.costs.shape
-        # The allowance for rounding grows with each step ahead, so a continuous action that was
-        # verified at the very edge leaves some room to the next one.
-        rounding = (peaks.steps + _AMPLIFIED) * self._model.costs_and_rounding(peaks.states)[1]
-        reserve = rounding + self._margins(width)
+        reserve = self._reserve(peaks.steps, self._model.costs_and_rounding(peaks.states)[1])
         if self._terminal is None:
             return peaks.costs, reserve
-        return (
-            np.concatenate([peaks.costs, peaks.away[:, None]], axis=1),
-            np.concatenate([reserve, np.zeros((size, 1))], axis=1),
-        )
+        return np.concatenate([peaks.costs, peaks.away[:, None]], axis=1), reserve
+
+    def _reserve(self, steps: Array, rounding: Array) -> Array:
+        """Return how far below zero each cost is to stay, and 0 for the terminal set's."""
+        # The allowance for rounding grows with each step ahead, so a continuous action that was
+        # verified at the very edge leaves some room to the next one.
+        allowances = (steps + _AMPLIFIED) * (1 + RESIDUAL_SHARE)
+        reserve: Array = allowances * rounding + self._margins(rounding.shape[-1])
+        if self._terminal is None:
+            return reserve
+        return np.concatenate([reserve, np.zeros((*reserve.shape[:-1], 1))], axis=-1)
+
+    def _compile(self, model: SymbolicModel) -> _Compiled:
+        from shieldkit.tracing.traces import Program, tape_of
+        from shieldkit_plugins.constraints.lookahead.certificates import Certificates
+
+        certificates, write = None, partial(self._written, model)
+        if not self.static:
+            noting = tape_of(partial(write, slopes=False, noting=True), *model.sizes)
+            certificates = Certificates(self._rollouts, noting, model.width, model.weight)
+        graph = Program(write, model.sizes, model.width + (self._terminal is not None))
+        return _Compiled(graph, tape_of(lambda s, _: model.action(s), model.sizes[0]), certificates)
+
+    def _written(
+        self, model: SymbolicModel, state: Any, action: Any, slopes: bool, noting: bool = False
+    ) -> Any:
+        """Return `cost` on symbols, and its gradients; or with `noting`, a certificate's end."""
+        from shieldkit_plugins.constraints.lookahead.symbolic import roll
+
+        bare, steps, top, own, gradients = roll(model, self.horizon, state, action, slopes, noting)
+        probes, probed, rounding = model.probed(top)
+        costs = bare + self._reserve(steps, rounding)
+        if not slopes:  # as in `linearize`, a search is not told of the backup's privilege
+            costs = np.where(own & ((costs > 0) & (bare <= 0)).any(), bare, costs)
+        if noting:
+            return np.concatenate([costs, rounding, probes.ravel(), probed.ravel()])
+        return costs, gradients

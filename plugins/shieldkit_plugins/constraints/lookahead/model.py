@@ -92,14 +92,14 @@ class Model:
             array.dtype.kind not in "fiu"
             or array.shape[:1] != (size,)
             or array.ndim > 2
-            or np.ma.is_masked(result)
+            or (result is not array and np.ma.is_masked(result))
         ):
             expected = f"expected numbers of shape ({size},) or ({size}, k), where <= 0 is safe"
             raise self.bad(name, result, expected)
         if not array.size:  # there is nothing to keep clear of
             array = np.full((size, self._width), -np.inf)
         costs = array.astype(np.float64).reshape(size, -1)
-        if (unknown := np.isnan(states)).any():
+        if np.count_nonzero(unknown := np.isnan(states)):
             costs[unknown.any(axis=1)] = np.nan
         return costs
 
@@ -108,12 +108,15 @@ class Model:
 
         It is measured, so that it suits any unit of cost.
         """
-        probes = states + self._probes * np.maximum(np.abs(states), self.unit)
-        probes[0] = states
+        probes = self.probes(states)
         costs = self.costs(probes.reshape(-1, states.shape[1]))
         costs = costs.reshape(len(probes), len(states), -1)
-        moved = np.abs(costs[1:] - costs[0]).sum(axis=0)
-        return costs[0], np.where(moved < np.inf, moved, 0.0)
+        return costs[0], rounding_of(costs)
+
+    def probes(self, states: Array) -> Array:
+        """Return the states, and then copies of them with elements rounded, [P, B, n]."""
+        nudged = states + self._probes * np.maximum(np.abs(states), self.unit)
+        return np.where(self._probes != 0, nudged, states)
 
     def amplified_rounding(self, state: Array, action: Array) -> Array:
         """Return how far rounding of one state could move each element of the next, [n].
@@ -133,3 +136,9 @@ class Model:
             low, high = space.low.reshape(space.shape), space.high.reshape(space.shape)
             actions = np.minimum(np.maximum(actions, low), high).astype(space.dtype, copy=False)
         return actions.astype(space.argument_dtype, copy=False)
+
+
+def rounding_of(probed: Array) -> Array:
+    """Return how far the costs of `Model.probes`, [P, ..., k], lie from the first, in all."""
+    moved = np.abs(probed[1:] - probed[0]).sum(axis=0)
+    return np.where(moved < np.inf, moved, 0.0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from gymnasium import Space
@@ -17,9 +17,15 @@ from shieldkit.option_checks import OptionChecks
 from shieldkit.read_only import ReadOnly
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
+from shieldkit.tracing.reports import Compilation
+from shieldkit.tracing.upkeep import TURNED_OFF, Stop, Untraceable, Upkeep
 from shieldkit_plugins.constraints.lookahead.model import BadResult, Model
 from shieldkit_plugins.models.dynamics import Dynamics
 from shieldkit_plugins.models.fitting.spaces import require_fitted_spaces
+
+if TYPE_CHECKING:
+    from shieldkit.graphs import Graph
+    from shieldkit_plugins.constraints.lookahead.symbolic import SymbolicModel
 
 BATCH = "a batch of observations"
 
@@ -30,7 +36,9 @@ class Predictive(Constraint, ReadOnly):
     looks_ahead = True
     horizon = 1
     _backup: Any = None
+    _terminal: Any = None
     _model: Model
+    _compiled: Upkeep[Any]
 
     def __init__(
         self,
@@ -41,10 +49,15 @@ class Predictive(Constraint, ReadOnly):
         rounding: float | None,
         labels: Sequence[str] | None,
         name: str,
+        static: bool,
+        trace: bool,
     ) -> None:
         self.name = name
         check = OptionChecks("constraint", name)
         self._dynamics = Dynamics.of(check.function("step", step, f"{BATCH} and actions"))
+        self.static, self.trace = check.flag("static", static), check.flag("trace", trace)
+        # Which actions a fitted model knows is no part of a graph, so `cost` must add that.
+        self.graph_defines = static and self._dynamics.knows_every_action
         self._cost = check.function("cost", cost, BATCH)
         if margin is None:
             margin = self._dynamics.error_margin(cost, self.horizon, self._backup)
@@ -66,12 +79,15 @@ class Predictive(Constraint, ReadOnly):
         bound = object.__new__(type(self))
         bound.__dict__.update(self.__dict__)
         bound._fit(context)
+        bound._compiled = Upkeep([], bound._traced, TURNED_OFF)  # first, the real functions
         try:
             bound._warm()
         except BadResult as error:
             raise ConfigError(str(error)) from None
         except ComponentError:
             pass  # a made-up observation may never occur; if it does, that step will say so
+        bound._compiled = Upkeep(list(bound._functions()), bound._traced, bound._why_not())
+        bound._compiled.current()
         return bound
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -79,6 +95,13 @@ class Predictive(Constraint, ReadOnly):
         if "_model" in state:
             with suppress(ComponentError):
                 self._warm()
+
+    def retrace(self) -> None:
+        if not self.static:
+            self._compiled.discard()
+
+    def compilations(self) -> list[Compilation]:
+        return self._compiled.reports(self.name, self.static)
 
     def observe(self, outcome: Outcome) -> None:
         model, size = self._model, len(outcome.action)
@@ -125,6 +148,37 @@ class Predictive(Constraint, ReadOnly):
             wanted = f"a number, or {size} of them like an observation"
             raise OptionChecks("constraint", self.name).refusal("tolerance", wanted, self.tolerance)
 
+    def _functions(self) -> dict[str, Any]:
+        step = self._dynamics.traceable or self._dynamics.step
+        parts = {
+            "step": step,
+            "cost": self._cost,
+            "backup": self._backup,
+            "terminal": self._terminal,
+        }
+        return {part: function for part, function in parts.items() if function is not None}
+
+    def _why_not(self) -> Stop | None:
+        """Return why the functions are not to be traced, if so."""
+        actions = self._model.actions
+        if actions.mixed or actions.dtype == np.float16:
+            return Stop(f"looking ahead is not compiled for actions in {actions.space}")
+        return None if self.trace else TURNED_OFF
+
+    def _traced(self) -> Any:
+        from shieldkit_plugins.constraints.lookahead.symbolic import SymbolicModel
+
+        model = SymbolicModel(self._model, self._functions(), self.static)
+        try:
+            self._margins(model.width)
+        except BadResult as error:
+            raise Untraceable({"cost": Stop(str(error))}) from None
+        return self._compile(model)
+
+    def _compile(self, model: SymbolicModel) -> Any:
+        """Return what `_compiled` holds."""
+        raise NotImplementedError
+
     def _warm(self) -> None:
         """Call each function once, to compile it and to meet a wrong shape before any step."""
         actions = self._model.actions
@@ -147,9 +201,14 @@ class Predictive(Constraint, ReadOnly):
         batch: Any = create_empty_array(space, count)
         return concatenate(space, drawn, batch)
 
+    def _defined(self, graph: Graph, states: Array, actions: Array) -> Array:
+        flat = np.ascontiguousarray(actions, np.float64).reshape(len(states), graph.sizes[2])
+        return self._vouched(graph.costs(states, np.zeros((1, 0)), flat), actions)
+
     def _vouched(self, costs: Array, actions: Array) -> Array:
         """Return the costs, made infinite for actions that a fitted `step` knows nothing of."""
-        costs[self._dynamics.untried(actions)] = np.inf
+        if not self._dynamics.knows_every_action:
+            costs[self._dynamics.untried(actions)] = np.inf
         return costs
 
     def _lifted(self, observation: Any) -> Array:

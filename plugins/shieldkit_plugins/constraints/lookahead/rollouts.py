@@ -17,7 +17,10 @@ from shieldkit_plugins.constraints.lookahead.model import BadResult, Model
 _STRETCH_ELEMENTS = 2**14
 # Most rollouts that can end early end soon, so stretches start short and grow.
 _FIRST_STRETCH = 4
-_FIRST_COMPILED_STRETCH = 64
+
+#: A compiled rollout may differ from the real one by this share of the allowance for rounding, at
+#: each step. The allowance is larger by as much.
+RESIDUAL_SHARE = 2.0**-10
 
 
 class Peaks(NamedTuple):
@@ -49,7 +52,6 @@ class Rollouts:
         self.model, self.backup, self.terminal, self.horizon = model, backup, terminal, horizon
         self._smooth = isinstance(model.actions, BoxActions)
         self._kinds = "fiu" if self._smooth else "iub"
-        self._loop: Callable[..., bool] | None = None
 
     def peaks(self, states: Array) -> Peaks:
         """Roll out from these states, which count as the first step."""
@@ -59,7 +61,7 @@ class Rollouts:
             np.full(shape, -np.inf), np.full(len(states), -np.inf), np.ones(shape), states.copy()
         )
         left = self.horizon - 1
-        stretch = _FIRST_STRETCH if self._loop is None else _FIRST_COMPILED_STRETCH
+        stretch = _FIRST_STRETCH
         if self._smooth and self.terminal is None:
             stretch = left
         while True:
@@ -108,10 +110,9 @@ class Rollouts:
         model, start = self.model, states
         path = np.empty((count, *states.shape))
         taken = np.empty((count, len(states), *model.actions.shape), model.actions.argument_dtype)
-        if not self._followed_compiled(states, path, taken):
-            for index in range(count):
-                taken[index] = actions = self._asked(states)
-                path[index] = states = model.advance(states, actions)
+        for index in range(count):
+            taken[index] = actions = self.asked(states)
+            path[index] = states = model.advance(states, actions)
         if not self._smooth:
             flat = taken.reshape(-1, *taken.shape[2:])
             if not np.isfinite(path).all():  # where the model has diverged, any action will do
@@ -133,7 +134,7 @@ class Rollouts:
 
     def actions(self, states: Array) -> Array:
         """Return the backup's actions as they would be executed."""
-        actions = self._asked(states)
+        actions = self.asked(states)
         self._require_members(actions)
         return actions
 
@@ -145,30 +146,8 @@ class Rollouts:
             result = np.where(result, -np.inf, 1.0)
         return _across(np.maximum, self.model.columns("terminal", result, states))
 
-    def warm(self, states: Array) -> None:
-        """Check what the functions return, and compile the loop if numba has compiled them."""
-        self.follow(states, 1)
-        functions = self.model.step, self.backup
-        if self.model.layout.flat and all(hasattr(f, "py_func") for f in functions):
-            from shieldkit_plugins.constraints.lookahead.compiled import compiled_loop
-
-            self._loop = compiled_loop(*functions, self.model.actions.dtype)
-            self.follow(states, 1)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_loop": None}
-
-    def _followed_compiled(self, states: Array, path: Array, taken: Array) -> bool:
-        if self._loop is None:
-            return False
-        space = self.model.actions
-        try:
-            return self._loop(states.copy(), space.low.ravel(), space.high.ravel(), path, taken)
-        except Exception:
-            self._loop = None  # the loop in Python will say which function is to blame, if any
-            return False
-
-    def _asked(self, states: Array) -> Array:
+    def asked(self, states: Array) -> Array:
+        """As `actions`, with no check that a discrete action is in the space."""
         model = self.model
         result = model.call("backup", self.backup, states)
         actions, shape = np.asarray(result), (len(states), *model.actions.shape)

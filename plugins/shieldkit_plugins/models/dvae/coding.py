@@ -112,6 +112,10 @@ class Coding:
         if self._table is not None and actions.dtype.kind != "f":
             rows: Array = self._table[actions - self.actions.low]
             return rows
+        return self.features(actions)
+
+    def features(self, actions: Array) -> Array:
+        """As `controls`, for actions that are known to be valid."""
         features = action_features(self.actions, actions, skip=0)
         scaled: Array = (features - self.action_mean) * self.action_factor
         return scaled

@@ -142,6 +142,12 @@ class DVAE:
         """Return the next observations, in NumPy."""
         return self.coding.observations(self.predictor.step(*self.inputs(observations, actions)))
 
+    def traceable(self, observations: Any, actions: Any) -> Any:
+        """Return the next observations of a batch that is known to be valid."""
+        coding = self.coding
+        states, controls = coding.layout.flatten(observations), coding.features(actions)
+        return coding.observations(self.predictor.step(states, controls))
+
     def predict(self, observations: Any, actions: Any) -> Prediction:
         """Return all that the model expects of a batch of steps, with no history."""
         states, controls = self.inputs(observations, actions)

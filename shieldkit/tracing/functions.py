@@ -1,0 +1,356 @@
+"""NumPy's array functions on symbols. Importing this fills the tables of `arrays.py`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from shieldkit.graphs import machine
+from shieldkit.tracing.arrays import ARRANGING, COMPUTING, Traced, call, lifted
+from shieldkit.tracing.recorder import Recorder
+
+Rule = Callable[..., Any]
+
+# A fixed matrix of this many elements is taken for a layer of a network.
+_LAYER_ELEMENTS, _MOST_LAYERS = 128, 12
+
+
+def _rule(table: dict[Any, Rule], *functions: Any) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        table.update(dict.fromkeys(functions, rule))
+        return rule
+
+    return register
+
+
+def _for_each(table: dict[Any, Rule], names: str) -> Callable[[Rule], Rule]:
+    """Register `rule(function, recorder, ...)` for each of NumPy's functions of these names."""
+
+    def register(rule: Rule) -> Rule:
+        for function in (getattr(np, name) for name in names.split()):
+            table[function] = functools.partial(rule, function)
+        return rule
+
+    return register
+
+
+# Moving elements
+
+
+@_for_each(
+    ARRANGING,
+    "reshape ravel transpose swapaxes moveaxis squeeze expand_dims broadcast_to tile repeat flip "
+    "fliplr flipud roll copy atleast_1d atleast_2d diagonal split array_split hsplit vsplit delete "
+    "take_along_axis matrix_transpose",
+)
+def _moved(function: Any, r: Recorder, array: Any, *given: Any, **options: Any) -> Any:
+    array = lifted(r, array)
+    given = tuple(np.asarray(each) if isinstance(each, Traced) else each for each in given)
+    moved = function(array.registers, *given, **options)
+    return list(map(array.like, moved)) if isinstance(moved, list) else array.like(moved)
+
+
+@_for_each(ARRANGING, "concatenate stack hstack vstack dstack column_stack")
+def _joined(function: Any, r: Recorder, arrays: Any, *given: Any, **options: Any) -> Any:
+    parts, dtype = [lifted(r, array) for array in arrays], options.pop("dtype", None)
+    registers = function([part.registers for part in parts], *given, **options)
+    joined = Traced(r, registers, np.result_type(*(part.dtype for part in parts)))
+    return joined if dtype is None else joined.astype(dtype)
+
+
+@_for_each(ARRANGING, "diag triu tril")
+def _with_zeros(function: Any, r: Recorder, array: Any, k: int = 0) -> Traced:
+    array = lifted(r, array)
+    shifted = function(array.registers + 1, k)
+    return array.like(np.where(shifted, shifted - 1, r.constants(0.0)))
+
+
+@_for_each(ARRANGING, "shape ndim size")
+def _measured(function: Any, r: Recorder, array: Any, *given: Any) -> Any:
+    return function(lifted(r, array).registers, *given)
+
+
+@_rule(ARRANGING, np.array)
+def _array(r: Recorder, value: Any, dtype: Any = None, copy: Any = True, ndmin: int = 0) -> Any:
+    array = lifted(r, value)
+    array = array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
+    return array.reshape((1,) * (ndmin - array.ndim) + array.shape)
+
+
+@_rule(ARRANGING, np.asarray, np.asanyarray, np.ascontiguousarray)
+def _as_array(r: Recorder, value: Any, dtype: Any = None) -> Any:
+    return _array(r, value, dtype, copy=False)
+
+
+@_rule(ARRANGING, np.full)
+def _full(r: Recorder, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
+    value = _array(r, fill_value, dtype)
+    return value.like(np.broadcast_to(value.registers, shape).copy())
+
+
+@_rule(ARRANGING, np.empty)
+def _empty(r: Recorder, shape: Any, dtype: Any = float) -> Any:
+    return _full(r, shape, math.nan if np.dtype(dtype).kind == "f" else 0, dtype)
+
+
+@_for_each(ARRANGING, "zeros_like ones_like empty_like full_like")
+def _alike(function: Any, r: Recorder, array: Any, *given: Any, **options: Any) -> Any:
+    array = lifted(r, array)
+    options = {"shape": array.shape, "dtype": array.dtype} | options
+    if given and function is not np.full_like:
+        options["dtype"], given = given[0], ()
+    maker = getattr(np, function.__name__.removesuffix("_like"))
+    return call(r, maker, (options.pop("shape"), *given), options)
+
+
+@_rule(COMPUTING, np.append)
+def _append(r: Recorder, array: Any, values: Any, axis: int | None = None) -> Any:
+    return np.concatenate([lifted(r, array), lifted(r, values)], axis=axis)
+
+
+@_rule(COMPUTING, np.take)
+def _take(r: Recorder, array: Any, indices: Any, axis: int | None = None) -> Any:
+    array = lifted(r, array)
+    if axis is None:
+        return array.ravel()[indices]
+    return array[(*[slice(None)] * (axis % array.ndim), indices)]
+
+
+# Choosing
+
+
+@_rule(COMPUTING, np.where)
+def _where(r: Recorder, condition: Any, chosen: Any, otherwise: Any) -> Traced:
+    sides = [lifted(r, side) for side in (chosen, otherwise)]
+    weak = zip((chosen, otherwise), sides, strict=True)
+    dtype = np.result_type(*(v if type(v) in (int, float) else side.dtype for v, side in weak))
+    registers = (side.astype(dtype, copy=False).registers for side in sides)
+    return Traced(r, r.where(lifted(r, condition).registers, *registers), dtype)
+
+
+@_rule(COMPUTING, np.select)
+def _select(r: Recorder, conditions: Any, choices: Any, default: Any = 0) -> Any:
+    for condition, choice in reversed(list(zip(conditions, choices, strict=True))):
+        default = _where(r, condition, choice, default)
+    return default
+
+
+@_rule(COMPUTING, np.clip)
+def _clip(r: Recorder, array: Any, a_min: Any = None, a_max: Any = None, **named: Any) -> Any:
+    low, high = named.pop("min", a_min), named.pop("max", a_max)
+    if named:
+        raise TypeError(f"it is given {next(iter(named))}=")
+    array = lifted(r, array).copy() if low is None else call(r, np.maximum, (array, low), {})
+    return array if high is None else call(r, np.minimum, (array, high), {})
+
+
+@_rule(COMPUTING, np.nan_to_num)
+def _nan_to_num(
+    r: Recorder, array: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    x, largest = lifted(r, array), float(np.finfo(np.float64).max)
+    if x.dtype.kind != "f":
+        return x.copy()
+    ends = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    return _select(r, [x != x, x == math.inf, x == -math.inf], [nan, *ends], x)
+
+
+@_rule(COMPUTING, np.round, np.around)
+def _round(r: Recorder, array: Any, decimals: int = 0) -> Any:
+    x: Any = lifted(r, array)
+    if decimals < 0:
+        raise ValueError("its decimals are negative")
+    return np.rint(x * 10.0**decimals) / 10.0**decimals if x.dtype.kind == "f" else x.copy()
+
+
+@_rule(COMPUTING, np.interp)
+def _interp(r: Recorder, x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    x, xp, fp = (_array(r, each, float) for each in (x, xp, fp))
+    result = fp[0] if left is None else left
+    for at in range(len(xp) - 1):
+        slope = (fp[at + 1] - fp[at]) / (xp[at + 1] - xp[at])
+        result = _where(r, x >= xp[at], slope * (x - xp[at]) + fp[at], result)
+    ends = [x, fp[-1] if right is None else right, fp[-1]]
+    return _select(r, [x != x, x > xp[-1], x == xp[-1]], ends, result)
+
+
+# Reducing
+
+
+def _slices(r: Recorder, ufunc: np.ufunc, array: Any, axis: Any) -> tuple[Traced, tuple[int, ...]]:
+    """Return the array with the axes to reduce as its first, and those axes."""
+    array = lifted(r, array)
+    if ufunc in (np.logical_and, np.logical_or):
+        array = array.astype(bool)
+    elif array.dtype == bool and ufunc in (np.add, np.multiply):
+        array = array.astype(np.int64)
+    axes = tuple(range(array.ndim)) if axis is None else normalize_axis_tuple(axis, array.ndim)
+    moved = np.moveaxis(array.registers, axes, range(len(axes)))
+    count = math.prod(moved.shape[: len(axes)])
+    return array.like(moved.reshape(count, *moved.shape[len(axes) :]).copy()), axes
+
+
+@_rule(COMPUTING, "reduce")
+def _reduce(
+    r: Recorder,
+    ufunc: Any,
+    array: Any,
+    axis: Any = 0,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+) -> Any:
+    slices, axes = _slices(r, ufunc, array, axis)
+    start = [] if initial is None else [_full(r, slices.shape[1:], initial, slices.dtype)]
+    result = lifted(r, functools.reduce(ufunc, [*start, *slices]))
+    return np.expand_dims(result, axes) if keepdims else result
+
+
+@_rule(COMPUTING, "accumulate")
+def _accumulate(r: Recorder, ufunc: Any, array: Any, axis: int = 0) -> Any:
+    steps = list(itertools.accumulate(_slices(r, ufunc, array, axis)[0], ufunc))
+    return np.moveaxis(lifted(r, steps), 0, axis)
+
+
+_REDUCERS = {"sum": np.add, "prod": np.multiply, "all": np.logical_and, "any": np.logical_or}
+_REDUCERS |= {"max": np.maximum, "amax": np.maximum, "min": np.minimum, "amin": np.minimum}
+
+
+@_for_each(COMPUTING, " ".join(_REDUCERS))
+def _reduced(function: Any, r: Recorder, array: Any, axis: Any = None, **options: Any) -> Any:
+    return _reduce(r, _REDUCERS[function.__name__], array, axis, **options)
+
+
+@_for_each(COMPUTING, "cumsum cumprod")
+def _accumulated(function: Any, r: Recorder, array: Any, axis: int | None = None) -> Any:
+    array = lifted(r, array).ravel() if axis is None else array
+    return _accumulate(r, _REDUCERS[function.__name__[3:]], array, axis or 0)
+
+
+@_rule(COMPUTING, np.mean)
+def _mean(r: Recorder, array: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    total = _reduce(r, np.add, array, axis, keepdims=keepdims)
+    return total / (lifted(r, array).size // total.size)
+
+
+@_for_each(COMPUTING, "var std")
+def _spread(function: Any, r: Recorder, array: Any, axis: Any = None, **options: Any) -> Any:
+    squares = (lifted(r, array) - _mean(r, array, axis, keepdims=True)) ** 2
+    variance = _mean(r, squares, axis, **options)
+    return variance if function is np.var else np.sqrt(variance)
+
+
+@_for_each(COMPUTING, "argmax argmin")
+def _position(function: Any, r: Recorder, array: Any, axis: int | None = None) -> Any:
+    best, *others = _slices(r, np.maximum, array, axis)[0]
+    position = _full(r, best.shape, 0)
+    for at, other in enumerate(others, 1):  # the first NaN wins
+        better = ~(other <= best if function is np.argmax else other >= best) & (best == best)
+        best, position = _where(r, better, other, best), _where(r, better, at, position)
+    return position
+
+
+@_rule(COMPUTING, np.linalg.norm)
+def _norm(r: Recorder, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    x = _array(r, x, float)
+    if ord is not None and (x.ndim != 1 if axis is None else np.ndim(axis)):
+        raise ValueError("it is a matrix norm")
+    if ord in (None, 2):
+        return np.sqrt(_reduce(r, np.add, x * x, axis, keepdims=keepdims))
+    ufunc = {1: np.add, math.inf: np.maximum, -math.inf: np.minimum}[ord]
+    return _reduce(r, ufunc, abs(x), axis, keepdims=keepdims)
+
+
+# Sums of products
+
+
+class _Term:
+    """One register, for the functions that NumPy can apply to any objects that add and multiply."""
+
+    def __init__(self, recorder: Recorder, register: int) -> None:
+        self.recorder, self.register = recorder, register
+
+    def _with(self, operation: int, other: Any) -> _Term:
+        r = self.recorder
+        r.spend(1)
+        second = other.register if type(other) is _Term else r.assembler.constant(other)
+        return _Term(r, r.assembler.apply(operation, self.register, second))
+
+    def __add__(self, other: Any) -> Any:
+        return self if type(other) is int and not other else self._with(machine.ADD, other)
+
+    def __sub__(self, other: Any) -> Any:
+        return self._with(machine.SUB, other)
+
+    def __mul__(self, other: Any) -> Any:
+        return self._with(machine.MUL, other)
+
+    def conjugate(self) -> _Term:
+        return self
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+@_for_each(COMPUTING, "dot matmul vecdot inner outer tensordot einsum cross kron trace diff")
+def _bilinear(function: Any, r: Recorder, *given: Any, **options: Any) -> Traced:
+    first = int(function is np.einsum)
+    end = len(given) if first else 1 if function in (np.trace, np.diff) else 2
+    arrays = [lifted(r, each) for each in given[first:end]]
+    if np.result_type(*(array.dtype for array in arrays)) != np.float64:
+        raise TypeError("its result is not float64")
+    if function in (np.dot, np.matmul) and _is_layer(r, *arrays):
+        vector, matrix = arrays
+        results = r.layer(vector.registers.ravel().tolist(), np.array(matrix.known(), float))
+        return Traced(r, np.reshape(results, (*vector.shape[:-1], -1)))
+    terms = np.frompyfunc(functools.partial(_Term, r), 1, 1)
+    operands = [np.asarray(terms(array.registers), object) for array in arrays]
+    result = np.asarray(function(*given[:first], *operands, *given[end:], **options), object)
+    registers = [t.register if type(t) is _Term else r.assembler.constant(t) for t in result.flat]
+    return Traced(r, np.reshape(registers, result.shape))
+
+
+def _is_layer(r: Recorder, vector: Traced, matrix: Traced) -> bool:
+    return bool(
+        matrix.ndim == 2
+        and matrix.size >= _LAYER_ELEMENTS
+        and vector.shape[-1:] == (vector.size,) == matrix.shape[:1]
+        and matrix.shape[1] <= len(r.spare)
+        and len(r.layers) < _MOST_LAYERS
+        and matrix.known() is not None
+    )
+
+
+@_rule(COMPUTING, np.polyval)
+def _polyval(r: Recorder, coefficients: Any, x: Any) -> Any:
+    x = lifted(r, x)
+    return functools.reduce(lambda y, c: y * x + c, lifted(r, coefficients), np.zeros_like(x))
+
+
+@_rule(COMPUTING, np.linalg.solve)
+def _solve(r: Recorder, matrix: Any, right: Any) -> Any:
+    """Gauss-Jordan elimination, with the largest pivot chosen as the tape runs."""
+    matrix, right = _array(r, matrix, float), _array(r, right, float)
+    if right.ndim == 1:
+        return _solve(r, matrix, right[:, None])[..., 0]
+    lead, size = np.broadcast_shapes(matrix.shape[:-2], right.shape[:-2]), matrix.shape[-1]
+    sides = [np.broadcast_to(side, lead + side.shape[-2:]) for side in (matrix, right)]
+    rows = list(np.moveaxis(np.concatenate(sides, axis=-1), -2, 0))
+    for at in range(size):  # each turn drops the first column
+        for other in range(at + 1, size):
+            swap, pair = abs(rows[other][..., :1]) > abs(rows[at][..., :1]), (rows[at], rows[other])
+            rows[other], rows[at] = _where(r, swap, *pair), _where(r, swap, *pair[::-1])
+        r.require(lifted(r, abs(rows[at][..., 0]) > 0).registers)
+        pivot = rows[at][..., 1:] / rows[at][..., :1]
+        rows = [pivot if i == at else x[..., 1:] - x[..., :1] * pivot for i, x in enumerate(rows)]
+    return np.stack(rows, axis=-2)
+
+
+@_rule(COMPUTING, np.linalg.inv)
+def _inverse(r: Recorder, matrix: Any) -> Any:
+    return _solve(r, matrix, np.eye(lifted(r, matrix).shape[-1]))

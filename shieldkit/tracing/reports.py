@@ -1,0 +1,34 @@
+"""What became of each of the user's functions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """Whether one function of a constraint runs as a graph, and if not, why.
+
+    Attributes:
+        constraint: The constraint's name.
+        function: The function's part in it, such as "step".
+        compiled: Whether it has a graph.
+        defines: Whether that graph verifies actions in the function's place.
+        reason: Why it has none.
+        line: The `file:line` that stopped the trace, if one did.
+    """
+
+    constraint: str
+    function: str
+    compiled: bool
+    defines: bool = False
+    reason: str | None = None
+    line: str | None = None
+
+    def __str__(self) -> str:
+        subject = f"constraint {self.constraint!r}: its {self.function}"
+        if self.compiled:
+            return f"{subject} is compiled" + ", and the graph is the definition" * self.defines
+        return f"{subject} is not compiled: {self.reason}" + (
+            f" ({self.line})" if self.line else ""
+        )

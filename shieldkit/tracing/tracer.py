@@ -1,0 +1,184 @@
+"""Tracing a function along all its branches, and checking the trace against the function."""
+
+from __future__ import annotations
+
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Space
+
+from shieldkit.errors import ConfigError
+from shieldkit.graphs import exact
+from shieldkit.graphs.assembler import Assembler
+from shieldkit.graphs.tape import NO_EXTRA
+from shieldkit.spaces import trees
+from shieldkit.spaces.layout import Layout, from_leaves
+from shieldkit.spaces.trees import Array
+from shieldkit.tracing.arrays import Traced, holds_symbols, lifted
+from shieldkit.tracing.isolation import Isolation
+from shieldkit.tracing.recorder import Recorder, Refusal, users_line
+from shieldkit.tracing.traces import Trace, tape_of
+from shieldkit.tracing.upkeep import Stop, Untraceable
+
+#: The most paths through one function, and the most numbers in its arguments.
+MAX_PATHS = 64
+MAX_INPUTS = 4096
+
+_SAMPLES = 48
+_LAYER_UNITS = 4096
+# A trace may differ from its function by this share of a result's usual size.
+_AGREEMENT = 1e-9
+
+#: `read(result, size, as_array)` returns a function's result for `size` rows as [size, k], or
+#: raises if it is wrong. It serves for numbers and for symbols, so it converts by `as_array`.
+Reader = Callable[[Any, int, Callable[[Any], Any]], Any]
+
+
+def trace(
+    part: str,
+    function: Callable[..., Any],
+    spaces: Sequence[Space[Any]],
+    read: Reader,
+    *,
+    batched: bool,
+    static: bool,
+    layers: bool = False,
+) -> Trace:
+    """Trace a function of an observation, or of that and an action. Raise `Untraceable` if not.
+
+    The trace is checked against the function on seeded samples: against an isolated copy of it,
+    so that it is not disturbed, unless it is `static` and so keeps nothing. With `layers`, large
+    products are kept whole; such a trace has no `graph`.
+    """
+    try:
+        layouts = [Layout(space, "a trace") for space in spaces]
+    except ConfigError:
+        raise Untraceable(
+            {part: Stop("its arguments are not all numbers of a fixed shape")}
+        ) from None
+    try:
+        if sum(layout.size for layout in layouts) > MAX_INPUTS:
+            raise Refusal(f"its arguments hold more than {MAX_INPUTS:,} numbers")
+        with np.errstate(all="ignore"), warnings.catch_warnings(), exact():  # one trace at a time
+            warnings.simplefilter("ignore")
+            traced = _recorded(function, layouts, read, batched, layers)
+            _check(traced, function, layouts, read, batched, static)
+    except Refusal as refusal:
+        raise Untraceable({part: Stop(refusal.reason, refusal.line)}) from None
+    return traced
+
+
+def _recorded(
+    function: Any, layouts: list[Layout], read: Reader, batched: bool, layers: bool
+) -> Trace:
+    sizes = [layout.size for layout in layouts]
+    recorder = Recorder(assembler := Assembler(sizes[0], _LAYER_UNITS * layers, sum(sizes[1:])))
+    recorder.spare, paths = assembler.inputs[1], 0
+
+    def run() -> Array:
+        arguments = [
+            _symbols(recorder, layout, registers, batched)
+            for layout, registers in zip(layouts, assembler.inputs[::2], strict=False)
+        ]
+        try:
+            result = Isolation(recorder, symbolic=True).of(function)(*arguments)
+            rows = read(
+                result, 1, lambda v: lifted(recorder, v) if holds_symbols(v) else np.asarray(v)
+            )
+            return np.append(lifted(recorder, rows).registers, recorder.valid)
+        except Exception as error:
+            frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+            reason = f"on symbols it raised {type(error).__name__}: {error}"
+            raise Refusal(reason, users_line(frames)) from None
+        finally:
+            if recorder.refusal is not None:
+                raise recorder.refusal
+
+    def explore(forced: list[bool]) -> Array:
+        """Return the results where the first branches go as `forced` says."""
+        nonlocal paths
+        if (paths := paths + 1) > MAX_PATHS:
+            reason = f"it has more than {MAX_PATHS} paths through its branches; use np.where"
+            raise Refusal(reason, recorder.last_branch)
+        recorder.begin(forced)
+        results = run()
+        conditions, answers = list(recorder.branches), list(recorder.branches.values())
+        for at in reversed(range(len(forced), len(conditions))):
+            others = explore([*answers[:at], False])
+            if others.shape != results.shape:
+                raise Refusal("the size of its result depends on a branch", recorder.last_branch)
+            results = recorder.where(conditions[at], results, others)
+        return results
+
+    results = explore([]).tolist()
+    tape = assembler.tape(results + [each for vector, _ in recorder.layers for each in vector])
+    return Trace(tape, len(results) - 1, [matrix for _, matrix in recorder.layers])
+
+
+def _symbols(recorder: Recorder, layout: Layout, registers: list[int], batched: bool) -> Any:
+    """Return a value of the space, or a batch of one, in float64 and int64."""
+    leaves = (
+        Traced(
+            recorder,
+            np.reshape(registers[layout.columns[path]], (1,) * batched + (leaf.shape or ())),
+            np.float64 if np.dtype(leaf.dtype).kind == "f" else np.int64,
+        )
+        for path, leaf in layout.leaves.items()
+    )
+    return from_leaves(layout.space, leaves)
+
+
+def samples(layout: Layout, generator: np.random.Generator, count: int = _SAMPLES) -> Array:
+    """Return rows of a space: across its bounds, and at several scales near zero."""
+    low, high = layout.bounds
+    shape = count, layout.size
+    near = generator.normal(size=shape) * 10.0 ** generator.integers(-2, 2, (count, 1))
+    bounded = np.maximum(abs(low), abs(high)) < 1e30
+    start, width = np.where(bounded, low, 0.0), np.where(bounded, high, 0.0)
+    across = start + generator.random(shape) * (width - start)
+    inside = (low <= near) & (near <= high) & (np.arange(count) % 2 == 1)[:, None]
+    rows = np.where(bounded & ~inside, across, near).clip(low, high)
+    return np.where(layout.real, rows, np.rint(rows))
+
+
+def _check(
+    traced: Trace, function: Any, layouts: list[Layout], read: Reader, batched: bool, static: bool
+) -> None:
+    generator = np.random.default_rng(0)
+    rows = [samples(layout, generator) for layout in layouts]
+    whole = tape_of(traced.unguarded, *traced.sizes)
+    outputs = whole(rows[0], NO_EXTRA, rows[1] if rows[1:] else NO_EXTRA)
+    found, holds = outputs[:, :-1], outputs[:, -1] != 0
+    recorder = Recorder(Assembler())
+    real = function if static else Isolation(recorder, symbolic=False).of(function)
+
+    def answers(index: Array) -> Array | None:
+        arguments = [layout.unflatten(r[index]) for layout, r in zip(layouts, rows, strict=True)]
+        try:
+            result = real(*(arguments if batched else (trees.row(each, 0) for each in arguments)))
+            return np.array(read(result, len(index), np.asarray), np.float64)
+        except Exception:  # it may fail on made-up values that never occur
+            return None
+
+    every = np.flatnonzero(holds)
+    groups = [(every, together)] if batched and (together := answers(every)) is not None else []
+    groups = groups or [(i, one) for i in every[:, None] if (one := answers(i)) is not None]
+    if recorder.refusal is not None:
+        raise recorder.refusal
+    if sum(len(index) for index, _ in groups) < _SAMPLES // 8:
+        raise Refusal("it failed on nearly all the samples that its trace was to be checked on")
+    usual = np.median(np.where(np.isfinite(found), abs(found), 0.0), axis=0)
+    for index, expected in groups:
+        got = found[index]
+        if expected.shape != got.shape:
+            raise Refusal("the size of its result varies")
+        near = (abs(got - expected) <= _AGREEMENT * (usual + abs(got))) & np.isfinite(got)
+        wrong = ~(near | (got == expected) | (np.isnan(got) & np.isnan(expected)))
+        for row, column in np.argwhere(wrong)[:1].tolist():
+            raise Refusal(
+                f"its trace gave {got[row, column]:.9g} where it gave {expected[row, column]:.9g}; "
+                "it may keep state, or mix the rows of a batch"
+            )

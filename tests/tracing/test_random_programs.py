@@ -1,0 +1,101 @@
+"""Traces against NumPy, on random programs and on numbers that include NaN and infinities."""
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shieldkit.graphs.tape import NO_EXTRA
+from shieldkit.tracing import tracer
+from shieldkit.tracing.traces import tape_of
+
+SPACE = Box(-np.inf, np.inf, (3,), np.float64)
+TABLE = np.array([0.5, -2.0, np.inf])
+SPECIAL = [0.0, 1.0, -1.0, 0.5, 2.5, -3.5, 7.0, 1e-300, 1e300, np.inf, -np.inf, np.nan]
+
+# These round in only one way, so a program of them must match in every bit.
+EXACT = [
+    *("({} + {})", "({} - {})", "({} * {})", "({} / {})", "({} % {})", "({} // {})", "(-{})"),
+    *("abs({})", "({} ** 2)", "np.sqrt({})", "np.floor({})", "np.ceil({})", "np.rint({})"),
+    *("np.trunc({})", "np.sign({})", "np.fmod({}, {})", "(0 * {})", "({0} - {0})", "({0} / {0})"),
+    *("np.maximum({}, {})", "np.minimum({}, {})", "np.fmax({}, {})", "np.fmin({}, {})"),
+    *("np.clip({}, {}, {})", "np.where({} > {}, {}, {})", "np.where(~({} <= 1), {}, -1.0)"),
+    *("(1.0 * (({} < {}) | ({} == 0)))", "(1.0 * (np.isnan({}) ^ np.isfinite({})))"),
+    *("np.nan_to_num({})", "{}[::-1]", "np.roll({}, 1)", "np.cumsum({})", "np.round({}, 1)"),
+    *("({}.max() + {})", "np.full(3, {}.sum())", "({} * {}.prod())", "(a - {}.mean())"),
+    *("(x + np.argmax({}))", "(x * {}.argmin())", "np.cross({}, {})", "np.outer({}, {})[1]"),
+    *("np.array([{}[0], 1.0, {}[2]])", "TABLE[({} > 0).astype(int) - ({} < 0)]"),
+    *("np.r_[np.diff({}), 2.0]", "({} if {}[0] > 0.5 else {})", "(x + ({} > 0).any())"),
+]
+# These may round differently, so only the last step uses one.
+ROUNDED = [
+    *(f"np.{name}({{}})" for name in ["sin", "cos", "tan", "arcsin", "arccos", "arctan", "exp"]),
+    *(f"np.{name}({{}})" for name in ["expm1", "log", "log1p", "log2", "log10", "sinh", "cosh"]),
+    *(f"np.{name}({{}})" for name in ["tanh", "arcsinh", "arccosh", "arctanh", "exp2", "radians"]),
+    *("np.hypot({}, {})", "np.logaddexp({}, {})", "(abs({}) ** {})", "({} ** 3)", "{}"),
+    *("np.linalg.norm({})", "np.linalg.norm({}, 1)", "np.interp({}, [-1, 0, 2], [3, 1, 4])"),
+]
+
+
+def applied(templates, operands):
+    return st.builds(
+        lambda template, *parts: template.format(*parts),
+        st.sampled_from(templates),
+        *[operands] * 4,
+    )
+
+
+def expressions(depth):
+    leaves = st.sampled_from(["x", "a", "TABLE", "(x + 1)", "(2 * a)"])
+    return leaves if not depth else applied(EXACT, expressions(depth - 1) | leaves)
+
+
+def run_both(source, monkeypatch):
+    """Return a trace's results and NumPy's. The tracer's own check would hide a mismatch."""
+    monkeypatch.setattr(tracer, "_check", lambda *_: None)
+    function = eval(f"lambda x, a: {source}", {"np": np, "TABLE": TABLE})
+
+    def read(result, size, as_array):
+        return as_array(result).reshape(size, -1)
+
+    traced = tracer.trace("function", function, [SPACE] * 2, read, batched=False, static=False)
+    generator = np.random.default_rng(0)
+    usual = generator.normal(size=(2, 60, 3))
+    x, a = np.where(
+        generator.random(usual.shape) < 0.5, generator.choice(SPECIAL, usual.shape), usual
+    )
+    with np.errstate(all="ignore"):
+        expected = np.array([np.ravel(function(*row)) for row in zip(x, a, strict=True)])
+    graph = traced.graph("function", lambda values: values)
+    on_tape = tape_of(traced, 3, 3)(x, NO_EXTRA, a)
+    return on_tape, graph.costs(x, NO_EXTRA, a), expected
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(source=expressions(3))
+def test_exact_programs_match_in_every_bit(source):
+    with pytest.MonkeyPatch.context() as patch:
+        on_tape, in_graph, expected = run_both(source, patch)
+    np.testing.assert_array_equal(on_tape, expected)
+    np.testing.assert_array_equal(in_graph, expected)
+
+
+@settings(max_examples=80, deadline=None, derandomize=True)
+@given(source=applied(ROUNDED, expressions(1)))
+def test_other_programs_match_but_for_rounding(source):
+    with pytest.MonkeyPatch.context() as patch:
+        on_tape, in_graph, expected = run_both(source, patch)
+    np.testing.assert_allclose(on_tape, expected, rtol=1e-14, atol=1e-15)
+    np.testing.assert_array_equal(in_graph, on_tape)
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["x.astype(int) // 2", "TABLE[np.rint(x).astype(int).clip(-9, 9)[0] % 3]", "max(1.0, x[0])"],
+)
+def test_where_a_trace_cannot_follow_numpy_it_gives_nan(source, monkeypatch):
+    on_tape, _, expected = run_both(source, monkeypatch)
+    unknown = np.isnan(on_tape)
+    assert 0 < unknown.mean() < 0.7
+    np.testing.assert_array_equal(on_tape[~unknown], expected[~unknown])
