@@ -108,7 +108,8 @@ class Graph:
         """
         with exact():
             inputs, costs, valid = self.expressions()
-            rows = [] if self.equality else costs.nonzeros()
+            kinked = not (self.equality or self.linear.all()) and structure.has_kinks(self.function)
+            rows = costs.nonzeros() if kinked else []
             free = vector([inputs[2][at] for at in np.flatnonzero(~self.fixed).tolist()])
             split = [structure.pieces(ca.SX(cost), free) for cost in rows]
         if all(len(parts) == 1 for parts in split):

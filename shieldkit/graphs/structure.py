@@ -8,9 +8,10 @@ from shieldkit.spaces.trees import Array
 
 FIXED, LINEAR, CURVED = range(3)
 
-# One cost is split into at most this many pieces, and is searched this deep for kinks.
-_MOST_PIECES = 512
-_DEEPEST = 200
+# One cost is split into at most this many pieces, and a sum of several kinks into this many.
+_MOST_PIECES, _MOST_COMBINATIONS = 512, 64
+# The search for kinks goes this deep, and looks at this many terms.
+_DEEPEST, _MOST_VISITS = 100, 2000
 
 
 def degrees(costs: ca.SX, inputs: tuple[ca.SX, ...], fixed: Array) -> list[int]:
@@ -45,43 +46,57 @@ def _degree(operation: int, x: int, y: int) -> int:
     return FIXED if x == y == FIXED else CURVED
 
 
-def pieces(cost: ca.SX, action: ca.SX, sign: float = 1.0, depth: int = 0) -> list[ca.SX]:
-    """Return expressions whose largest is `sign * cost`, split at `abs`, `max` and `min`."""
-    whole = [cost if sign > 0 else -cost]
-    if depth > _DEEPEST or cost.is_leaf():
-        return whole
-    operation, x, y = cost.op(), cost.dep(0), cost.dep(cost.n_dep() - 1)
+def has_kinks(function: ca.Function) -> bool:
+    operations = map(function.instruction_id, range(function.n_instructions()))
+    return not {ca.OP_FABS, ca.OP_FMAX, ca.OP_FMIN}.isdisjoint(operations)
 
-    def split(part: ca.SX, flip: float = 1.0) -> list[ca.SX]:
-        return pieces(part, action, sign * flip, depth + 1)
 
-    def moves(part: ca.SX) -> bool:
-        return bool(ca.depends_on(part, action))
+def pieces(cost: ca.SX, action: ca.SX) -> list[ca.SX]:
+    """Return expressions whose largest is the cost, split at `abs`, `max` and `min`."""
+    return _Splitter(action).pieces(cost, 1.0, 0)
 
-    found = whole
-    if operation == ca.OP_NEG:
-        found = split(x, -1.0)
-    elif operation == ca.OP_FABS and sign > 0 and moves(x):
-        found = [x, -x]
-    elif operation == (ca.OP_FMAX if sign > 0 else ca.OP_FMIN) and moves(cost):
-        found = split(x) + split(y)
-    elif operation in (ca.OP_ADD, ca.OP_SUB):
-        # A sum is followed down one side only, or a long one would be searched without end.
-        flip = 1.0 if operation == ca.OP_ADD else -1.0
-        if not moves(y):
-            found = [piece + sign * flip * y for piece in split(x)]
-        elif not moves(x):
-            found = [sign * x + piece for piece in split(y, flip)]
-        elif x.is_op(ca.OP_IF_ELSE_ZERO) and y.is_op(ca.OP_IF_ELSE_ZERO):
-            left, right = split(x), split(y, flip)
-            if len(left) * len(right) <= _MOST_PIECES:
-                found = [one + other for one in left for other in right]
-    elif operation == ca.OP_IF_ELSE_ZERO and not moves(x):
-        found = [ca.SX.binary(operation, x, piece) for piece in split(y)]
-    elif operation in (ca.OP_MUL, ca.OP_DIV):
-        if operation == ca.OP_MUL and x.is_constant():
-            x, y = y, x
-        if y.is_constant() and y.is_regular() and (factor := float(y)):
-            parts = split(x, 1.0 if factor > 0 else -1.0)
-            found = [ca.SX.binary(operation, piece, abs(factor)) for piece in parts]
-    return found if 1 < len(found) <= _MOST_PIECES else whole
+
+class _Splitter:
+    def __init__(self, action: ca.SX) -> None:
+        self._action, self._visits = action, 0
+
+    def pieces(self, cost: ca.SX, sign: float, depth: int) -> list[ca.SX]:
+        """Return expressions whose largest is `sign * cost`."""
+        self._visits += 1
+        searched = depth < _DEEPEST and self._visits < _MOST_VISITS and not cost.is_leaf()
+        found = self._split(cost, sign, depth) if searched else []
+        return (
+            found
+            if 1 < len(found) <= _MOST_PIECES
+            else [cost if sign > 0 else ca.SX.unary(ca.OP_NEG, cost)]
+        )
+
+    def _moves(self, part: ca.SX) -> bool:
+        return bool(ca.depends_on(part, self._action))
+
+    def _split(self, cost: ca.SX, sign: float, depth: int) -> list[ca.SX]:
+        operation, x, y = cost.op(), cost.dep(0), cost.dep(cost.n_dep() - 1)
+
+        def split(part: ca.SX, flip: float = 1.0) -> list[ca.SX]:
+            return self.pieces(part, sign * flip, depth + 1)
+
+        if operation == ca.OP_NEG:
+            return split(x, -1.0)
+        if operation == ca.OP_FABS and sign > 0 and self._moves(x):
+            return [x, -x]
+        if operation == (ca.OP_FMAX if sign > 0 else ca.OP_FMIN) and self._moves(cost):
+            return split(x) + split(y)
+        if operation in (ca.OP_ADD, ca.OP_SUB):
+            left, right = split(x), split(y, 1.0 if operation == ca.OP_ADD else -1.0)
+            count = len(left) * len(right)
+            if 1 < count <= max(_MOST_COMBINATIONS, len(left), len(right)):
+                return [ca.SX.binary(ca.OP_ADD, one, other) for one in left for other in right]
+        if operation == ca.OP_IF_ELSE_ZERO and len(parts := split(y)) > 1 and not self._moves(x):
+            return [ca.SX.binary(operation, x, piece) for piece in parts]
+        if operation in (ca.OP_MUL, ca.OP_DIV):
+            if operation == ca.OP_MUL and x.is_constant():
+                x, y = y, x
+            if y.is_constant() and y.is_regular() and (factor := float(y)):
+                parts = split(x, 1.0 if factor > 0 else -1.0)
+                return [ca.SX.binary(operation, piece, abs(factor)) for piece in parts]
+        return []

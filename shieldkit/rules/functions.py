@@ -109,6 +109,7 @@ class _Bounded(_Rule):
     _kinds = "fiu"
     _needs = "sk.limit needs a number or a vector of numbers; for True or False, use sk.allow"
 
+    _spaces: tuple[Any, Any]
     _traced: Upkeep[Graph] | None = None
 
     def with_bounds(self, trace: bool, **given: ArrayLike | None) -> Self:

@@ -137,7 +137,7 @@ class Traced(NDArrayOperatorsMixin):
     def __index__(self) -> int:
         return self._needed("it uses a computed value as an index or a size").__index__()
 
-    def __hash__(self) -> int:  # type: ignore[override]
+    def __hash__(self) -> int:
         return hash(self._needed("it uses a computed value as a key").item())
 
     def __format__(self, specification: str) -> str:

@@ -65,7 +65,7 @@ def _joined(function: Any, r: Recorder, arrays: Any, *given: Any, **options: Any
 
 
 @_for_each(ARRANGING, "diag triu tril")
-def _with_zeros(function: Any, r: Recorder, array: Any, k: int = 0) -> Traced:
+def _with_zeros(function: Any, r: Recorder, array: Any, k: int = 0) -> Any:
     array = lifted(r, array)
     shifted = function(array.registers + 1, k)
     return array.like(np.where(shifted, shifted - 1, r.constants(0.0)))
@@ -214,11 +214,12 @@ def _reduce(
 
 @_rule(COMPUTING, "accumulate")
 def _accumulate(r: Recorder, ufunc: Any, array: Any, axis: int = 0) -> Any:
-    steps = list(itertools.accumulate(_slices(r, ufunc, array, axis)[0], ufunc))
-    return np.moveaxis(lifted(r, steps), 0, axis)
+    steps: Any = lifted(r, list(itertools.accumulate(_slices(r, ufunc, array, axis)[0], ufunc)))
+    return np.moveaxis(steps, 0, axis)
 
 
-_REDUCERS = {"sum": np.add, "prod": np.multiply, "all": np.logical_and, "any": np.logical_or}
+_REDUCERS: dict[str, Any] = {"sum": np.add, "prod": np.multiply}
+_REDUCERS |= {"all": np.logical_and, "any": np.logical_or}
 _REDUCERS |= {"max": np.maximum, "amax": np.maximum, "min": np.minimum, "amin": np.minimum}
 
 

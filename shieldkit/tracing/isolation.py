@@ -244,7 +244,7 @@ def _forwarded(name: str) -> Any:
         if name in ("__eq__", "__ne__", "__hash__"):
             return getattr(object, name)(self, *given)
         if name == "__bool__":
-            return type(self) is _Class or not hasattr(kind, "__len__") or len(self) > 0  # type: ignore[arg-type]
+            return type(self) is _Class or not hasattr(kind, "__len__") or len(self) > 0
         return world.recorder.refuse(f"it uses {name} of {kind.__name__}, which cannot be copied")
 
     return method

@@ -153,8 +153,7 @@ class Program(Graph):
     ) -> tuple[Registers, Registers]:
         recorder = Recorder(assembler, math.inf)
         with np.errstate(all="ignore"):
-            costs, gradients = self._write(
-                *(Traced(recorder, each) for each in inputs[::2]), slopes
-            )
+            observation, action = (Traced(recorder, each) for each in inputs[::2])
+            costs, gradients = self._write(observation, action, slopes)
         flat = lifted(recorder, gradients).registers.ravel().tolist() if slopes else []
         return lifted(recorder, costs).registers.tolist(), flat

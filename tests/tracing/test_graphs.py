@@ -64,6 +64,13 @@ def test_steps_are_not_linear_and_kinks_are_split():
     np.testing.assert_allclose(linear[:, smooth.linear], pieces[:, smooth.linear])
 
 
+def test_a_sum_of_kinks_is_split_into_every_combination():
+    diamond, _ = graph_of(lambda o, _, a: ca.fabs(a[0]) + ca.fabs(a[1]) - o).smooth
+    normals, offsets = diamond.halfspaces(rows(3), NO_EXTRA)
+    assert sorted(normals[0].tolist()) == [[-1, -1], [-1, 1], [1, -1], [1, 1]]
+    assert diamond.linear.all() and (offsets == 3).all()
+
+
 class Budget(sk.Constraint):
     """The actions so far may add up to the observation. Only its graph says so."""
 

@@ -65,7 +65,7 @@ class SymbolicModel:
     def probed(self, state: Any) -> tuple[Any, Any, Any]:
         """Return the probes of `Model.costs_and_rounding`, their costs, and that rounding."""
         probes = self.model.probes(state[None])[:, 0]
-        costs = np.stack([self.traces["cost"].unguarded(self._seen(p))[:-1] for p in probes])
+        costs: Any = np.stack([self.traces["cost"].unguarded(self._seen(p))[:-1] for p in probes])
         moved: Any = np.zeros_like(costs[0])
         for other in costs[1:]:
             reached = other.registers != costs.registers[0]  # a probe leaves most costs alone
