@@ -12,6 +12,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -47,11 +48,21 @@ def time_cells(rounds, words):
                     input()
 
 
-def worker(tree):
+@contextmanager
+def checked_out(commit):
+    """Yield a temporary folder that holds this commit's files."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        yield Path(folder)
+
+
+def worker(tree, script=__file__):
+    """Start a script with `--worker`, on that tree's packages."""
     folders = (tree / folder for folder in ("", "plugins", "adapters", "policies"))
     settings = {"PYTHONPATH": os.pathsep.join(map(str, folders)), "BENCHMARK_CLOCK": "cpu"}
     return subprocess.Popen(
-        [sys.executable, "-P", Path(__file__).resolve(), "--worker", *sys.argv[1:]],
+        [sys.executable, "-P", Path(script).resolve(), "--worker", *sys.argv[1:]],
         env=os.environ | settings | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -69,10 +80,8 @@ def main():
     if given.worker:
         return time_cells(given.rounds, given.words)
     before, now = {}, {}
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", given.commit], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        turns = [(worker(Path(folder)), before), (worker(ROOT), now)]
+    with checked_out(given.commit) as folder:
+        turns = [(worker(folder), before), (worker(ROOT), now)]
         lines = [process.stdout.readline() for process, _ in turns]
         while all(lines):
             for at, (process, best) in enumerate(turns):

@@ -21,6 +21,7 @@ SCRIPTS = (
     "discrete",
     "reachability",
     "continuous",
+    "tracing",
     "audit",
     "sb3_overhead",
     "dqn",
