@@ -2,11 +2,12 @@
 
     python benchmarks/audit.py [--records 1000000]
 
-The long log is a real one, repeated under new run ids. The one of ten times as many records comes
-through a pipe, so that it needs no disk.
+The long log is a real one, repeated under new run ids and hashes. The one that is ten times as long
+comes through a pipe, so that it needs no disk.
 """
 
 import argparse
+import hashlib
 import json
 import logging
 import subprocess
@@ -110,12 +111,16 @@ def long_log(folder, scene):
             shield.filter_batch(np.roll(observations, step, axis=0)[:100], proposals[:100])
             if step % 20 == 19:
                 shield.reset()
-    text = piece.read_bytes()
-    run = json.loads(text[: text.index(b"\n")])["run"].encode()
+    texts = [line.rpartition(b',"hash":')[0] for line in piece.read_bytes().splitlines()]
+    run = json.loads(texts[0] + b"}")["run"].encode()
 
     def write(file, count):
         for copy in range(max(1, count // 10_000)):
-            file.write(text.replace(run, b"%012d" % copy))
+            digest, lines = b"", []
+            for text in b"\n".join(texts).replace(run, b"%012d" % copy).split(b"\n"):
+                digest = hashlib.sha256(digest + text).hexdigest().encode()
+                lines.append(b'%b,"hash":"%b"}\n' % (text, digest))
+            file.write(b"".join(lines))
 
     return write
 

@@ -23,6 +23,7 @@ SCRIPTS = (
     "continuous",
     "tracing",
     "audit",
+    "audit_chain",
     "sb3_overhead",
     "dqn",
     "warehouse",

@@ -10,8 +10,8 @@ LEFT_OUT = "<left out>"
 
 _WORD_BREAK = re.compile(r"[^A-Za-z0-9]+|(?<=[a-z0-9])(?=[A-Z])")
 _SECRET_NAME = re.compile(
-    r"(^|_)(auth|authorization|bearer|cookies?|credentials?|dsn|jwt|pwd|pass|webhook)(_|$)"
-    r"|secret|passw(or)?d|passphrase|token(_|$)|connection_?string"
+    r"(^|_)(auth|authorization|bearer|cookies?|credentials?|dsn|jwt|pwd|pass|webhook(_url)?)$"
+    r"|secret|passw(or)?d|passphrase|token$|connection_?string"
     r"|(api|access|account|app|auth|client|encryption|licen[cs]e|master|private|shared|signing|ssh"
     r"|subscription)_?keys?(_|$)"
 )
@@ -38,8 +38,8 @@ def redacted(value: Any, secrets: Collection[str] = (), name: str = "") -> Any:
 
 
 def _is_secret(name: str, value: Any) -> bool:
-    # A switch, a limit or a small count is a setting, whatever it is called.
-    if value is None or isinstance(value, float) or (isinstance(value, int) and value < 1000):
+    # A switch, a limit or a small count is a setting, whatever it is called. A list goes by item.
+    if not isinstance(value, str | Mapping) and not (isinstance(value, int) and value >= 1000):
         return False
     words = _WORD_BREAK.sub("_", name).lower()
     if _SECRET_NAME.search(words):

@@ -116,6 +116,25 @@ def test_archived_parts_never_have_their_names_used_again(tmp_path, shield_for):
     assert len(result.files) > 6
 
 
+@pytest.mark.parametrize("max_bytes", [None, 2500])
+def test_a_log_that_rotates_while_it_is_verified_is_not_broken(log, shield_for, max_bytes):
+    def go_on(fraction=None):
+        for at in range(10):
+            shield.filter(at, 1)
+        if max_bytes is None:  # as logrotate does it
+            for age in range(20, 0, -1):
+                if (old := Path(f"{log}.{age}.gz")).exists():
+                    old.rename(f"{log}.{age + 1}.gz")
+            archive(log, "audit.jsonl.1")
+            shield.filter(0, 1)
+
+    with shield_for(sk.Audit(log, max_bytes=max_bytes)) as shield:
+        go_on()
+        go_on()
+        head = shield.audit_head
+        assert audit.verify(log, expect=head, progress=go_on).status == "unfinished"
+
+
 def test_no_decision_lists_the_folder(log, shield_for, monkeypatch):
     log.with_name("audit.part-010000.jsonl").touch()
     shield = shield_for(sk.Audit(log, max_bytes=1))

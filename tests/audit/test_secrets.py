@@ -32,7 +32,10 @@ def test_a_plugins_secrets_stay_out_of_the_log(log):
         "position_key": "position",
     }
     config = sk.ShieldConfig({"constraints": [table]}, plugins=[Plugin])
-    env, noted = gym.make("CliffWalking-v1"), {"dbPassword": "hunter6", "site": "north"}
+    env, noted = (
+        gym.make("CliffWalking-v1"),
+        {"dbPassword": "hunter6", "apiKeys": ["hunter7"], "site": "north"},
+    )
     sk.Shield.from_config(config, env, audit=log, metadata=noted).close()
     assert "hunter" not in log.read_text()
     assert table["api_key"] == "hunter1"
@@ -42,7 +45,15 @@ def test_a_plugins_secrets_stay_out_of_the_log(log):
 
 @pytest.mark.parametrize(
     "setting",
-    [{"key": "pos"}, {"max_tokens": 5000}, {"token": 3}, {"bypass": "on"}, {"author": "A"}],
+    [
+        {"key": "pos"},
+        {"max_tokens": 5000},
+        {"token": 3},
+        {"token_budget": 5000},
+        {"low_pass": [0.1, 0.2]},
+        {"bypass": "on"},
+        {"author": "A"},
+    ],
 )
 def test_ordinary_settings_are_kept(setting):
     assert redacted(setting) == setting

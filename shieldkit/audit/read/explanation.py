@@ -97,7 +97,7 @@ def explain(
     selection = Selection.of(filters)
     records = Log(log, selection.run, progress)
     if line is not None:
-        records.files = [_one_file(log, records)]
+        records.keep_to(_one_file(log, records))
     picky = selection.status is not None or selection.constraint is not None
     passes = line is not None or step is not None or selection.status == "passed"
     latest: dict[tuple[str, int], Explanation] = {}

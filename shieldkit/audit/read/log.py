@@ -19,7 +19,7 @@ from shieldkit.audit.chain import Head, Key
 from shieldkit.audit.encoding import FORMAT, STATUSES, Record, stamp
 from shieldkit.audit.read.breaks import Place
 from shieldkit.audit.read.chains import Chains
-from shieldkit.audit.read.sources import Source, log_files
+from shieldkit.audit.read.sources import Source, log_files, named, opened, snapshot, unpacked
 from shieldkit.audit.read.torn import salvaged
 from shieldkit.audit.read.verification import Verification
 from shieldkit.audit.rotation import gaps
@@ -84,7 +84,9 @@ class Log:
     def __init__(
         self, source: Source, run: str | None = None, progress: Progress | None = None
     ) -> None:
-        self.files = log_files(source)
+        self._source: list[Path] | None = named(source)
+        self.files = log_files(self._source)
+        self._heads: dict[Path, bytes | None] = {}
         self.starts: dict[str, Record] = {}
         self.damage = Damage()
         self.file, self.line = self.files[0], 0
@@ -139,6 +141,10 @@ class Log:
             raise self._no_records()
         return Verification.of(chains, self._run, key is not None, partial)
 
+    def keep_to(self, file: Path) -> None:
+        """Read just this file, without those that were rotated from it."""
+        self._source, self.files, self._heads = None, [file], {file: b""}
+
     def pass_over(self, problem: str, where: tuple[str, int] | None = None) -> None:
         """Count a line as damaged: the latest, unless a file and a line are given."""
         file, line = where or (str(self.file), self.line)
@@ -156,6 +162,7 @@ class Log:
 
     def _parsed(self, chains: Chains) -> Iterator[tuple[bytes, Any]]:
         """Yield each line of JSON and its value, but no repeat. The chains see every line."""
+        self._list_files()
         for missing in gaps(self.files):
             self.pass_over("this rotated file is missing, so counts are off", (str(missing), 1))
             chains.add_missing_file(str(missing))
@@ -176,6 +183,11 @@ class Log:
                     continue
                 if add(line, record):
                     yield line, record
+
+    def _list_files(self) -> None:
+        if self._source is not None:
+            self._heads = snapshot(self._source, self.files)
+            self.files = list(self._heads)
 
     def _place(self) -> Place:
         return Place(self._order, str(self.file), self.line)
@@ -212,6 +224,7 @@ class Log:
         self._begun[key] = self.file
 
     def _named_run(self, name: str) -> str:
+        self._list_files()
         began: dict[str, str] = {}
         for lines in self._blocks():
             for line in lines:
@@ -232,17 +245,19 @@ class Log:
 
     def _blocks(self, unreadable: Callable[[], None] = lambda: None) -> Iterator[list[bytes]]:
         """Yield each file's lines, a block at a time."""
-        total, done = max(1, sum(path.stat().st_size for path in self.files)), 0
-        for order, file in enumerate(self.files):
+        sizes = list(map(_size, self.files))
+        total, done = max(1, sum(sizes)), 0
+        for order, (file, head) in enumerate(self._heads.items()):
             self._order, self.file, self.line = order, file, 0
+            if head is None:
+                continue
             try:
-                with file.open("rb") as raw:
-                    stream = gzip.GzipFile(fileobj=raw) if file.suffix == ".gz" else raw
-                    for lines in self._lines(stream):
+                with opened(file, head) as raw:
+                    for lines in self._lines(unpacked(raw)):
                         yield lines
                         if self._progress is not None and raw.seekable():
                             self._progress(min(1.0, (done + raw.tell()) / total))
-                    done += file.stat().st_size
+                    done += sizes[order]
             except (EOFError, zlib.error, gzip.BadGzipFile) as error:
                 self.line += 1
                 self.pass_over(f"the rest of the gzip file is unreadable: {error}")
@@ -274,6 +289,13 @@ def schema() -> dict[str, Any]:
     """Return the JSON Schema that each line of a log satisfies."""
     loaded: dict[str, Any] = orjson.loads((files("shieldkit.audit") / "schema.json").read_bytes())
     return loaded
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:  # it has been rotated
+        return 0
 
 
 def _problem(error: Exception) -> str:

@@ -6,9 +6,11 @@ import gzip
 import os
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
 from itertools import filterfalse, groupby
 from pathlib import Path
+from typing import IO, BinaryIO
 
 from shieldkit.audit.rotation import is_counter, lineage, live_name, rotated_from
 from shieldkit.errors import AuditError
@@ -17,6 +19,7 @@ Source = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _SUFFIXES = (".jsonl", ".ndjson")
 _HEAD = 2**18  # bytes
+_MOST_TRIES = 3
 _TIME = re.compile(rb'"time": ?"([^"]+)"')
 
 
@@ -53,6 +56,41 @@ def log_files(source: Source) -> list[Path]:
     return [found[real] for family in families for real in family]
 
 
+def snapshot(source: list[Path], listed: list[Path]) -> dict[Path, bytes | None]:
+    """Return the files with their first lines, by which `opened` finds them after a rotation.
+
+    `listed` is an earlier result of `log_files`. A live file that adds nothing has None.
+    """
+    before = {path: _head(path) for path in listed if lineage(path)[0] == path}
+    heads: dict[Path, bytes | None] = {path: _head(path) for path in log_files(source)}
+    for path, head in before.items():
+        if path in heads and path.is_file() and (heads[path] != head or not head):
+            # It was empty, or was rotated just now. What it holds by now may come after a gap.
+            heads[path] = None if not head or head in heads.values() else head
+    return heads
+
+
+def opened(path: Path, head: bytes) -> BinaryIO:
+    """Open the file that begins with `head`, even if it has been rotated from `path` since."""
+    if not head:  # a pipe, or a damaged gzip file
+        return path.open("rb")
+    for _ in range(_MOST_TRIES):
+        for candidate in _candidates(path):
+            with suppress(FileNotFoundError), ExitStack() as stack:
+                file = stack.enter_context(candidate.open("rb"))
+                if _first_line(file).startswith(head):
+                    file.seek(0)
+                    stack.pop_all()
+                    return file
+    raise AuditError(f"{path} was deleted or replaced while the log was being read; try again")
+
+
+def _candidates(path: Path) -> Iterator[Path]:
+    yield path
+    live = path.resolve().with_name(live_name(path.resolve()))
+    yield from sorted(rotated_from(live), key=lambda old: -lineage(old)[1])
+
+
 def _first_time(family: list[Path]) -> list[bytes]:
     """Return the earliest time in files of one lineage, of which some may be empty."""
     return next(filter(None, (_TIME.findall(_head(path))[:1] for path in family)), [])
@@ -67,10 +105,18 @@ def _is_second_copy(path: Path, found: dict[Path, Path]) -> bool:
 
 def _head(path: Path) -> bytes:
     """Return a file's first line. A pipe is left unread, and faults are left to the reader."""
-    try:
+    with suppress(OSError):
         if path.is_file():
-            with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-                return file.readline(_HEAD)
-    except (OSError, EOFError, zlib.error):
-        pass
+            with path.open("rb") as file:
+                return _first_line(file)
     return b""
+
+
+def _first_line(file: BinaryIO) -> bytes:
+    with suppress(EOFError, zlib.error, gzip.BadGzipFile):
+        return unpacked(file).readline(_HEAD)
+    return b""
+
+
+def unpacked(file: BinaryIO) -> IO[bytes] | gzip.GzipFile:
+    return gzip.GzipFile(fileobj=file) if file.name.endswith(".gz") else file

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,14 @@ from shieldkit.audit.write.sinks import open_sink
 from shieldkit.decision import Decision, Status
 from shieldkit.kernel.blueprint import Blueprint
 from shieldkit.kernel.clock import Clock
+from shieldkit.kernel.explanations import can_explain
 from shieldkit.kernel.inputs import Case
 from shieldkit.kernel.monitors import Report
 from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
 
 _FALLBACK = Status.FALLBACK
+_NOTHING: Record = {}
 
 
 class Recorder:
@@ -40,7 +43,7 @@ class Recorder:
     ) -> None:
         audit = audit if isinstance(audit, Audit) else Audit(audit)
         self.every_step = audit.every_step
-        self._details = audit.details
+        self._details = audit.details and can_explain(blueprint)
         self._clock = clock
         self._refusals: dict[int, tuple[int, int]] = {}  # by row, a tick and how many it had
         self._shadow = blueprint.shadow
@@ -61,15 +64,18 @@ class Recorder:
 
     def decisions(self, rows: Sequence[tuple[Case, Decision]]) -> None:
         """Log, in one write, decisions that are about to be committed or were refused."""
-        time, offsets = now(), self._run.offsets
-        # Each record is encoded before the next is made, or the garbage collector would take over.
-        self._run.write(self._decision(case, decision, time) for case, decision in rows)
+        run, time = self._run, now()
+        if len(rows) == 1:
+            case, decision = rows[0]
+            run.write((self._decision(case, decision, time),))
+        else:  # each is encoded before the next is made, or the garbage collector would take over
+            run.write(map(self._decision, *zip(*rows, strict=True), repeat(time)))
         for case, decision in rows:
             if decision.action is None:  # the clock will not count it
                 tick = self._clock.tick[case.row]
                 at, count = self._refusals.get(case.row, (tick, 0))
                 self._refusals[case.row] = tick, 1 + (count if at == tick else 0)
-                offsets[case.row] = offsets.get(case.row, 0) + 1
+                run.offsets[case.row] = run.offsets.get(case.row, 0) + 1
 
     def outcomes(self, rows: Any, followed: tuple[Any, ...], reports: list[Report]) -> None:
         """Log what constraints were told, for a replay to tell them, and what they reported."""
@@ -106,13 +112,17 @@ class Recorder:
     def _decision(self, case: Case, decision: Decision, time: str) -> Record:
         """Build a decision's record. Nothing else does."""
         run, clock, row, status = self._run, self._clock, case.row, decision.status
-        costs = decision.costs
+        costs, reasons = decision.costs, []
+        for name, cost in costs.items():
+            if not cost <= 0.0:
+                reasons.append({"constraint": name, "cost": cost})
         run.logged.add(row)
         episode, step = clock.position(row)
         observation, proposed, executed = case.observation, decision.proposal, decision.action
         space = case.spaces.actions
         if space.mixed:
             proposed, executed = space.value_one(proposed), space.value_one(executed)
+        given = decision.__dict__  # asking for a table that is not there would make one
         record = {
             "event": "intervention" if status else "step",
             "time": time,
@@ -125,10 +135,10 @@ class Recorder:
             "observation": observation,
             "proposed": proposed.tolist() if type(proposed) is ndarray else proposed,
             "executed": executed.tolist() if type(executed) is ndarray else executed,
-            "reasons": [{"constraint": name, "cost": c} for name, c in costs.items() if not c <= 0],
+            "reasons": reasons,
             "costs": costs,
-            "scores": decision.scores,
-            "multipliers": decision.multipliers,
+            "scores": given.get("scores", _NOTHING),
+            "multipliers": given.get("multipliers", _NOTHING),
         }
         if case.draw is not None or clock.drawn:
             record["draw"] = clock.draw(row) if case.draw is None else case.draw

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
+from itertools import chain
 from time import time_ns
 from typing import Any
 
@@ -74,10 +75,10 @@ class Run:
             try:
                 if self._ready:
                     self._ready = False
-                    if not (records := self._sink.write(records, self._chain)):
+                    if (again := self._sink.write(records, self._chain)) is None:
                         self._ready = True
                         return
-                    self._introduced = False
+                    records, self._introduced = again, False
                 self._deliver(records)
             except BaseException as error:
                 self._ready = self._introduced = False
@@ -146,19 +147,17 @@ class Run:
 
     def _deliver(self, records: Iterable[Record]) -> None:
         """Write records after those that are owed, in as many files as it takes."""
-        chain, queued = self._chain, self._queued
-        owed = [*queued, *records]
-        self._queued = []
+        queued, self._queued = self._queued, []
+        owed: Iterable[Record] = chain(queued, records)
         try:
             for _ in range(_MOST_MOVES):
-                if len(chain.hashes) > 1:
+                if len(self._chain.hashes) > 1:
                     self._introduced = self._admit_failure()
                     continue
-                if not self._introduced:
-                    owed.insert(0, self._start(self._sink.open()))
-                again = self._sink.write(owed, chain) if owed else ()
-                self._introduced = self._ready = not again
-                if not again:
+                first = [] if self._introduced else [self._start(self._sink.open())]
+                again = self._sink.write(chain(first, owed), self._chain)
+                self._introduced = self._ready = again is None
+                if again is None:
                     self._started = True
                     return
                 owed = [record for record in again if record["event"] != "start"]
@@ -172,13 +171,13 @@ class Run:
 
         It goes alone and is sealed once, so that the list does not grow while the disk stays full.
         """
-        chain, sink = self._chain, self._sink
+        hashes, sink = self._chain.hashes, self._sink
         sink.open()
-        if self._admitted != chain.hashes[-1]:
-            sink.hold(self._start(None) | {"failed": True}, chain)
-            self._admitted = chain.hashes[-1]
+        if self._admitted != hashes[-1]:
+            sink.hold(self._start(None) | {"failed": True}, self._chain)
+            self._admitted = hashes[-1]
         if arrived := sink.send_held():
-            chain.confirm()
+            self._chain.confirm()
         return arrived
 
     def _start(self, last: Head | None) -> Record:

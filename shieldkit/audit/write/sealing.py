@@ -44,14 +44,14 @@ class Chain:
                 text = dumps(record, _listed)[:-1]
             except TypeError:
                 text = b"null"
-            if text.find(b"null") >= 0:  # which is what orjson makes of NaN and infinity
+            if text.rfind(b"null") >= 0:  # what orjson makes of NaN; `find` is slower here
                 text = dumps(plain(record))[:-1]
             before = b"" if record["event"] == "start" else hashes[-1]
             if key is not None:
                 text += b',"signature":"%b"' % key.sign(before + text)
             hashes.append(digest := hexlify(sha256(before + text).digest()))
             self.next += 1
-            lines += text + b',"hash":"' + digest + b'"}\n'
+            lines += b"".join((text, b',"hash":"', digest, b'"}\n'))
         return lines
 
     def values(self, record: Record, start: bool) -> Record:

@@ -133,7 +133,7 @@ class AppendedFile:
         # there already, it fails and moves that aside.
         while monotonic() < self._grace_ends and not os.access(self.path, os.W_OK):
             time.sleep(0.0002)
-        if self._status is not None:
+        if self._status is not None and not self.path.exists():
             with suppress(FileExistsError):
                 os.close(create_like(self.path.resolve(), self._status))
         return io.FileIO(self.path, "a+")

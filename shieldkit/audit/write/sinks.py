@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -33,8 +33,8 @@ class Sink(Protocol):
     def open(self) -> Head | None:
         """Get ready for a start record. Return the last record that is there, if that is known."""
 
-    def write(self, records: Iterable[Record], chain: Chain) -> Sequence[Record]:
-        """Seal and deliver records, or raise. Return those to give again after a start record."""
+    def write(self, records: Iterable[Record], chain: Chain) -> list[Record] | None:
+        """Seal and deliver records, or raise. If the file moved, return those to give again."""
 
     def hold(self, record: Record, chain: Chain) -> None:
         """Seal a record, and keep it for `send_held`."""
@@ -81,12 +81,12 @@ class FileSink:
             return Head.parse("{run}:{seq}:{hash}".format_map(last))
         return None
 
-    def write(self, records: Iterable[Record], chain: Chain) -> Sequence[Record]:
+    def write(self, records: Iterable[Record], chain: Chain) -> list[Record] | None:
         lines = chain.lines(records)
         written = self.file.write(lines)
         if written is _YES:
             chain.confirm()
-            return ()
+            return None
         if written is Written.NO:
             chain.withdraw()
         again = list(map(orjson.loads, lines.splitlines()))
@@ -126,12 +126,12 @@ class LoggerSink:
     def open(self) -> Head | None:
         return None
 
-    def write(self, records: Iterable[Record], chain: Chain) -> Sequence[Record]:
+    def write(self, records: Iterable[Record], chain: Chain) -> list[Record] | None:
         for record in list(records):
             self.hold(record, chain)
             self.send_held()
             chain.confirm()
-        return ()
+        return None
 
     def hold(self, record: Record, chain: Chain) -> None:
         self._held = chain.lines([record])[:-1].decode()
