@@ -10,7 +10,7 @@ from shieldkit.constraint import Linearization
 from shieldkit.kernel.blueprint import BoundConstraint
 from shieldkit.kernel.inputs import Batch
 from shieldkit.spaces import BoxActions, DiscreteActions, tensors, trees
-from shieldkit.spaces.differences import differentiate
+from shieldkit.spaces.differences import Limits, differentiate
 from shieldkit.spaces.numbers import returned_numbers, worst_of
 from shieldkit.spaces.trees import Array
 
@@ -33,7 +33,11 @@ def all_costs(constraint: BoundConstraint, batch: Batch, index: Array) -> Array:
 
 
 def linearize(
-    constraint: BoundConstraint, batch: Batch, index: Array, actions: Array
+    constraint: BoundConstraint,
+    batch: Batch,
+    index: Array,
+    actions: Array,
+    limits: Limits | None = None,
 ) -> Linearization:
     """Return costs and gradients at float64 actions: its own, or by finite differences."""
     form = constraint.form
@@ -42,7 +46,9 @@ def linearize(
         return cast(Linearization, stand_in(batch, index, actions))
     if (hint := constraint.linearize) is None:
         return Linearization(
-            *differentiate(lambda rows, near: form.costs(batch, index[rows], near), actions, box)
+            *differentiate(
+                lambda rows, near: form.costs(batch, index[rows], near), actions, box, limits
+            )
         )
 
     def checked(observations: Any) -> Linearization:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cached_property
 from typing import Any, cast
 
@@ -11,12 +11,16 @@ import numpy as np
 
 from shieldkit.constraint import Linearization
 from shieldkit.correction import hints, masks
+from shieldkit.correction.graphs import OfferedGraph, graphs_agree, offered_graphs
 from shieldkit.decision import Status
 from shieldkit.kernel.blueprint import Blueprint
 from shieldkit.kernel.inputs import Batch, Case
 from shieldkit.kernel.verify import verify
 from shieldkit.spaces import BoxActions, DiscreteActions, trees
+from shieldkit.spaces.differences import Limits
 from shieldkit.spaces.trees import Array
+
+_CORRECTED = Status.CORRECTED
 
 
 class Problem:
@@ -84,7 +88,7 @@ class Problem:
         """Return the worst costs [B] of finite actions, exactly as the shield will verify them."""
         space = self._blueprint.spaces.actions
         actions = space.parse(actions, len(self), "the action")
-        _, costs, _ = verify(self._blueprint, self._batch, self._index, actions, Status.CORRECTED)
+        _, costs, _ = verify(self._blueprint, self._batch, self._index, actions, _CORRECTED)
         return costs
 
     def is_safe(self, actions: Array) -> Array:
@@ -137,16 +141,33 @@ class Problem:
                 pairs[constraint.name] = _private(normals), _private(offsets)
         return pairs
 
-    def linearize(self, actions: Array) -> dict[str, Linearization]:
-        """Linearise each other graded constraint at `actions`, clipped to the bounds, uncast."""
+    def graphs(self) -> dict[str, OfferedGraph]:
+        """Return the graphs that constraints offer, with what each reads in these rows."""
+        return offered_graphs(self._blueprint, self._batch, self._index)
+
+    def graphs_agree(
+        self, graphs: Mapping[str, OfferedGraph], actions: Array, costs: Mapping[str, Array]
+    ) -> bool:
+        """Return whether the graphs give these `costs`. One that does not is traced again."""
+        return graphs_agree(self._blueprint, graphs, actions, costs)
+
+    def linearize(
+        self, actions: Array, but: Container[str] = (), limits: Limits | None = None
+    ) -> dict[str, Linearization]:
+        """Linearise each other graded constraint at `actions`, clipped to the bounds, uncast.
+
+        Args:
+            but: The names of constraints to leave out.
+            limits: Flat bounds [B or 1, n] within the space's, which finite differences keep to.
+        """
         box = cast(BoxActions, self._blueprint.spaces.actions)
-        actions = np.clip(actions.reshape(len(self), -1), box.low, box.high)
-        actions = actions.reshape(len(self), *box.shape)
+        actions = np.minimum(np.maximum(actions.reshape(-1, box.size), box.low), box.high)
+        actions = actions.reshape(len(self._index), *box.shape)
         linearized = {}
         for constraint in self._blueprint.constraints:
-            if constraint.graded and not constraint.linear:
+            if constraint.graded and not (constraint.linear or constraint.name in but):
                 linearized[constraint.name] = hints.linearize(
-                    constraint, self._batch, self._index, actions
+                    constraint, self._batch, self._index, actions, limits
                 )
         return linearized
 
@@ -213,6 +234,21 @@ class SingleProblem:
         return [
             (normals.copy(), offsets.copy()) for normals, offsets in self._case.halfspaces.values()
         ]
+
+    def graphs(self) -> dict[str, OfferedGraph]:
+        """As `Problem.graphs`."""
+        return offered_graphs(self._blueprint, self._case, None)
+
+    def graphs_agree(
+        self, graphs: Mapping[str, OfferedGraph], action: Array, costs: Mapping[str, float]
+    ) -> bool:
+        """As `Problem.graphs_agree`."""
+        return graphs_agree(self._blueprint, graphs, action, costs)
+
+    def costs(self, action: Any) -> dict[str, float]:
+        """Return the worst costs of a finite action, exactly as the shield will verify them."""
+        action = self._blueprint.spaces.actions.parse_one(action, "the action")
+        return verify(self._blueprint, self._case, None, action, _CORRECTED)[1]
 
 
 def _private(array: Array) -> Array:

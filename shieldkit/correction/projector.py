@@ -30,6 +30,14 @@ class Projection(NamedTuple):
     found: ArrayLike | None = None
     multipliers: Mapping[str, ArrayLike] | None = None
 
+    def only_row(self) -> tuple[Any, dict[str, Any] | None]:
+        """Return the answer for a batch of one, as `Projector.project_one` gives it."""
+        actions, found, multipliers = self
+        if found is not None and not np.asarray(found).item():
+            return None, None
+        (action,) = np.asarray(actions)
+        return action, {n: trees.figures(np.asarray(m), 0) for n, m in (multipliers or {}).items()}
+
 
 class Projector(ABC):
     """Picks the replacement for proposals that were blocked. It works in NumPy."""
@@ -42,11 +50,7 @@ class Projector(ABC):
 
     def project_one(self, problem: SingleProblem) -> tuple[Any, dict[str, Any] | None]:
         """Return one row's action, or None, and its multipliers. Override it only for speed."""
-        actions, found, multipliers = self.project(problem.batch())
-        if found is not None and not np.asarray(found).item():
-            return None, None
-        (action,) = np.asarray(actions)
-        return action, {n: trees.figures(np.asarray(m), 0) for n, m in (multipliers or {}).items()}
+        return Projection(*self.project(problem.batch())).only_row()
 
     def bind(self, context: Context) -> Projector:
         """Return the projector to use in this shield, as `Constraint.bind` does."""

@@ -34,6 +34,9 @@ class BoxActions(Actions):
         self.unit: Array = np.minimum(1.0, np.maximum(np.abs(self.low), np.abs(self.high)))
         #: The coarsest floating-point type in which an element is executed.
         self.precision = self.dtype
+        #: The same for probes, which need longer steps on a wide axis. A vast one tells nothing.
+        widest = np.maximum(np.abs(self.low), np.abs(self.high))
+        self.typical: Array = np.where(widest < 1e7, np.sqrt(widest).clip(1, 100), 1) * self.unit
         # Bounds that the dtype can hold, so that a cast of a clipped action never overflows.
         largest = float(np.finfo(self.dtype).max)
         self._floor = np.maximum(self.low, -largest).reshape(self.shape)

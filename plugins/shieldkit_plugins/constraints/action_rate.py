@@ -30,6 +30,7 @@ class ActionRate(LinearConstraint, ReadOnly):
     _both_limits: Array  # upward, then downward
     _start: Array
     _normals: Array
+    _shape: tuple[int, ...]
 
     def __init__(
         self, max_change: ArrayLike, initial: ArrayLike | None = None, *, name: str = "action_rate"
@@ -46,6 +47,7 @@ class ActionRate(LinearConstraint, ReadOnly):
         if not isinstance(box, BoxActions):
             raise ConfigError(f"constraint {self.name!r} needs Box actions, not {box.space}")
         bound = copy.copy(self)
+        bound._shape = box.shape
         bound._limits = self._per_element("max_change", self.max_change, box)
         start = np.nan if self.initial is None else self.initial  # NaN: there is no last action
         bound._start = self._per_element("initial", start, box)
@@ -63,6 +65,10 @@ class ActionRate(LinearConstraint, ReadOnly):
         np.nextafter(offsets, -np.inf, out=offsets, where=offsets - last > limits)
         offsets[np.isnan(last)] = np.inf
         return self._normals, offsets
+
+    def safe_action(self, observations: Any) -> Array:
+        """Return the last action, which other rules are also likely to allow again."""
+        return np.nan_to_num(self.state).reshape(-1, *self._shape)
 
     def commit(self, observations: Any, actions: Array) -> Array:
         return trees.flat_rows(actions)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,9 +23,10 @@ from shieldkit.read_only import ReadOnly
 from shieldkit.spaces import BoxActions
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins import qp
-from shieldkit_plugins.solvers.rows import Rows, squared_distances
-from shieldkit_plugins.solvers.search import searched
-from shieldkit_plugins.solvers.sequential import nearest_nonlinear
+from shieldkit_plugins.solvers.rows import by_name, stacked
+
+if TYPE_CHECKING:
+    from shieldkit_plugins.solvers.nearest import Nearest
 
 
 class Lagrangian(Projector, ReadOnly):
@@ -45,6 +46,7 @@ class Lagrangian(Projector, ReadOnly):
     _equal: Array
     _metric: Array
     _status: Array
+    _nearest: Nearest | None = None  # None if every constraint is linear
 
     def __init__(self, metric: ArrayLike | None = None) -> None:
         if metric is not None:
@@ -63,35 +65,39 @@ class Lagrangian(Projector, ReadOnly):
         bound._fit(box, context)
         return bound
 
-    def project(self, problem: Problem) -> Projection:
+    def project(self, problem: Problem, traced: bool = True) -> Projection:
+        """Correct a batch. Without `traced`, graphs that are only hints are left out."""
         box, size = self._box, len(problem)
         if problem.metric is None and len(self._metric):
             problem = problem.with_metric(self._metric[0])
-        rows = Rows(box, problem.halfspaces())
-        targets = problem.proposals.reshape(size, -1)
-        actions, found, flat = rows.nearest(targets, problem.metric, rounded=True)
-        multipliers = rows.by_name(flat)
-        if not self._all_linear and found.any():
-            # Where the linear constraints alone cannot be met, no search can succeed.
-            index = np.flatnonzero(found)
-            with np.errstate(all="ignore"):
-                actions[index], found[index], priced = self._refine(
-                    problem.take(index), actions[index].astype(np.float64)
-                )
-            for name, values in priced.items():
-                multipliers[name] = np.zeros((size, values.shape[1]))
-                multipliers[name][index] = values
-        return Projection(actions.reshape(size, *box.shape), found, multipliers)
+        if self._nearest is not None:
+            actions, found, multipliers = self._nearest.solve(problem, traced=traced)
+            return Projection(np.reshape(actions, (size, *box.shape)), found, multipliers)
+        linear = problem.halfspaces()
+        normals, offsets = stacked(linear.values(), box.size)
+        count, metric = offsets.shape[1], problem.metric
+        actions, flat = np.empty((size, box.size), box.dtype), np.empty((size, count + box.size))
+        status = np.empty(size, np.int8)
+        qp.project(
+            *(normals, offsets, np.zeros(count, bool), box.low, box.high),
+            np.ascontiguousarray(problem.proposals.reshape(size, -1), np.float64),
+            self._metric if metric is None else np.ascontiguousarray(metric),
+            *(actions, flat, status),
+        )
+        counts = [(name, pair[1].shape[1]) for name, pair in linear.items()]
+        multipliers = by_name(flat, counts, box.limit)
+        return Projection(actions.reshape(size, *box.shape), status == qp.SOLVED, multipliers)
 
     def project_one(self, problem: SingleProblem) -> tuple[Any, dict[str, Any] | None]:
-        if not (self._all_linear and problem.plain):
+        if not problem.plain:
             return super().project_one(problem)
+        if self._nearest is not None:
+            answer = self._nearest.solve_one(problem, self._metric if len(self._metric) else None)
+            if isinstance(answer, bool):
+                return self.project(problem.batch(), answer).only_row()
+            return answer
         box, pairs = self._box, problem.halfspaces()
-        if len(pairs) == 1:
-            normals, offsets = pairs[0]
-        else:
-            normals = np.concatenate([self._no_rows[0], *[pair[0] for pair in pairs]], axis=1)
-            offsets = np.concatenate([self._no_rows[1], *[pair[1] for pair in pairs]], axis=1)
+        normals, offsets = pairs[0] if len(pairs) == 1 else stacked(pairs, box.size)
         count = offsets.shape[1]
         if len(self._equal) != count:
             self._equal = np.zeros(count, bool)
@@ -108,16 +114,12 @@ class Lagrangian(Projector, ReadOnly):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        if "_box" in state:
-            self._warm()
+        if "_box" in state and self._nearest is None:
+            qp.warm(self._box.dtype)
 
     def _fit(self, box: BoxActions, context: Context) -> None:
         self._box = box
         self._names = [constraint.name for constraint in context.constraints]
-        self._graded = frozenset(c.name for c in context.constraints if c.graded)
-        self._all_linear = all(map(is_linear, context.constraints))
-        self._smooth = any(c.graded and not is_linear(c) for c in context.constraints)
-        self._no_rows = np.empty((1, 0, box.size)), np.empty((1, 0))
         self._equal = np.zeros(0, bool)
         self._status = np.empty(1, np.int8)  # written to, and never read
         self._metric = np.empty((0, box.size, box.size))
@@ -126,40 +128,10 @@ class Lagrangian(Projector, ReadOnly):
                 self._metric = box.parse_metric(self.metric, None)[None].copy()
             except InvalidInput as error:
                 raise ConfigError(f"projector {self.name!r}: {error}") from None
-        self._warm()
+        # Only the solver that is needed is compiled, and now, so that no decision has to wait.
+        if all(map(is_linear, context.constraints)):
+            qp.warm(box.dtype)
+        else:
+            from shieldkit_plugins.solvers.nearest import Nearest  # loads CasADi
 
-    def _warm(self) -> None:
-        """Compile now, so that no decision has to."""
-        qp.warm(self._box.dtype)
-
-    def _refine(self, problem: Problem, starts: Array) -> tuple[Array, Array, dict[str, Array]]:
-        """From the solution under the linear constraints, satisfy the others too."""
-        box = self._box
-        actions = starts
-        multipliers: dict[str, Array] = {}
-        if self._smooth:
-            actions, multipliers = nearest_nonlinear(problem, box, starts, self._graded)
-        found = problem.is_safe(actions.reshape(-1, *box.shape))
-        if len(rest := np.flatnonzero(~found)):
-            actions[rest], found[rest] = self._search(
-                problem.take(rest), actions[rest], starts[rest]
-            )
-            for values in multipliers.values():
-                values[rest] = 0  # they priced a point that was not taken
-        return actions, found, multipliers
-
-    def _search(self, problem: Problem, reached: Array, starts: Array) -> tuple[Array, Array]:
-        box = self._box
-        costs = problem.costs(reached.reshape(-1, *box.shape))
-        # Where the descent failed, it may have stopped anywhere: aim at the proposal instead.
-        solved = np.all([np.ones(len(problem)), *(costs[n] <= 0 for n in self._graded)], axis=0)
-        actions, found = searched(problem, box, np.where(solved[:, None], reached, starts))
-        if len(rows := np.flatnonzero(found & ~solved)):
-            # From a safe point, the descent may succeed where it failed from the proposal.
-            part = problem.take(rows)
-            again, _ = nearest_nonlinear(part, box, actions[rows], self._graded)
-            targets = part.proposals.reshape(again.shape).astype(np.float64)
-            new, old = (squared_distances(a, targets, part.metric) for a in (again, actions[rows]))
-            gained = (new < old) & part.is_safe(again.reshape(-1, *box.shape))
-            actions[rows[gained]] = again[gained]
-        return actions, found
+            self._nearest = Nearest(box, context.constraints)

@@ -2,129 +2,41 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import threading
 from typing import Any
 
 import numpy as np
 from numba import types
 from numpy.typing import DTypeLike, NDArray
 
-from shieldkit.compiling import entry_point, inlined, subroutine
+from shieldkit.compiling import entry_point
 from shieldkit.errors import InvalidInput
-from shieldkit_plugins.solvers.quadratic.active_set import solve_active_set
-from shieldkit_plugins.solvers.quadratic.factors import factor_metric, meet_active
+from shieldkit_plugins.solvers.compilation import compile_for
+from shieldkit_plugins.solvers.quadratic.factors import factor_metric
 from shieldkit_plugins.solvers.quadratic.machine import (
-    Pointer,
     address,
     advance,
     allocate,
     is_null,
-    largest,
     not_unrolled,
-    power_of_two,
     release,
 )
 from shieldkit_plugins.solvers.quadratic.problem import (
     BAD_CONSTRAINT,
     BAD_METRIC,
-    BAD_TARGET,
-    INFEASIBLE,
-    NOT_REPRESENTABLE,
     SOLVED,
-    STALLED,
     Problem,
-    Workspace,
     lay_out,
-    padded,
     workspace_size,
 )
-from shieldkit_plugins.solvers.quadratic.rounding import make_representable
+from shieldkit_plugins.solvers.quadratic.single import (
+    project_one,
+    take_bounds,
+    take_rows,
+    take_target,
+)
 
 Doubles = NDArray[np.float64]
-
-FLOAT32_MAX = float(np.finfo(np.float32).max)
-# Targets are brought within about 1e100, which leaves room to multiply without overflow.
-FARTHEST = 2.0**333
-# Coordinates below about 1e30 are left alone when that happens.
-FAR = 2.0**100
-
-_COMPILING = threading.Lock()
-
-
-@inlined
-def _take_rows(G: Pointer, work: Workspace, m: int, n: int) -> bool:
-    """Transpose and weigh the rows; return whether all are finite."""
-    finite, rows = True, padded(m)
-    for i in range(not_unrolled(m)):
-        length = 0.0
-        for j in range(n):
-            value = work.columns[j * rows + i] = G[i * n + j]
-            length += abs(value)
-        finite &= length < math.inf
-        work.weight[i] = 1.0 / max(length, 2.0**-1000) if length > 0.0 else 1.0
-    return finite
-
-
-@inlined
-def _take_bounds(low: Pointer, high: Pointer, work: Workspace, n: int, top: float) -> int:
-    """Copy the bounds, cut to +-`top`; return the status that they alone decide, or SOLVED."""
-    numbers = ordered = True
-    for j in range(not_unrolled(n)):
-        numbers &= not (math.isnan(low[j]) or math.isnan(high[j]))
-        work.low[j], work.high[j] = max(low[j], -top), min(high[j], top)
-        ordered &= work.low[j] <= work.high[j]
-    return BAD_CONSTRAINT if not numbers else SOLVED if ordered else INFEASIBLE
-
-
-@inlined
-def _take_target(problem: Problem, work: Workspace, target: Pointer) -> int:
-    """Copy the target and h; return the status that they alone decide, or SOLVED."""
-    n = problem.n
-    finite = numbers = possible = True
-    for j in range(not_unrolled(n)):
-        work.point[j] = target[j]
-        finite &= abs(target[j]) < math.inf
-    for i in range(problem.m):
-        level = work.limit[i] = problem.h[i]
-        work.mirror[i] = -1.0 if problem.equal[i] and level < math.inf else 1.0
-        numbers &= not math.isnan(level)
-        possible &= level > -math.inf
-    if not (finite and numbers and possible):
-        return BAD_TARGET if not finite else INFEASIBLE if numbers else BAD_CONSTRAINT
-    size = largest(target, n)
-    if size > FARTHEST:
-        shrink = FARTHEST / power_of_two(size)
-        for j in range(n):
-            size = abs(target[j])
-            work.point[j] = math.copysign(max(size * shrink, min(size, FAR)), target[j])
-    return SOLVED
-
-
-@subroutine
-def _project_one(
-    problem: Problem, work: Workspace, multipliers: Pointer, rounds: bool, single: bool
-) -> int:
-    """Turn the target in `work.point` into the action in `work.rounded`; return the status."""
-    status, count = solve_active_set(problem, work)
-    for k in range(not_unrolled(count)):
-        index, dual = work.index[k], work.dual[k]
-        signed = index < problem.m and problem.equal[index]
-        multipliers[index] = (dual if signed else max(dual, 0.0)) * work.factor[k]
-    if status != SOLVED:
-        return status
-    if not single:
-        # This removes the last few ulps of error, which a cast to float32 would hide.
-        meet_active(problem, work, count)
-    for j in range(problem.n):
-        work.rounded[j] = min(max(work.point[j], problem.low[j]), problem.high[j])
-    if rounds and not make_representable(problem, work, count, single):
-        status = NOT_REPRESENTABLE
-    for j in range(problem.n):
-        if not (abs(work.point[j]) < math.inf and abs(work.rounded[j]) < math.inf):
-            return STALLED
-    return status
 
 
 def _batch_solver(rounds: bool) -> Any:
@@ -164,8 +76,7 @@ def _batch_solver(rounds: bool) -> Any:
             raise MemoryError("no memory for the projection's workspace")
         work = lay_out(memory, m, n)
         single = rounds and actions.itemsize == 4
-        top = FLOAT32_MAX if single else 1.7976931348623157e308
-        bounds_status = _take_bounds(address(low), address(high), work, n, top)
+        bounds_status = take_bounds(address(low), address(high), work, n, single)
         rows_finite = metric_valid = True
         failures = 0
         for b in range(not_unrolled(batch)):
@@ -175,7 +86,7 @@ def _batch_solver(rounds: bool) -> Any:
                 m, n, rows, levels, address(equal), work.low, work.high, len(metric) > 0
             )
             if b < len(G):
-                rows_finite = _take_rows(rows, work, m, n)
+                rows_finite = take_rows(rows, work, m, n)
             if b < len(metric):
                 metric_valid = factor_metric(advance(address(metric), b * n * n), work.cholesky, n)
             duals = advance(address(multipliers), b * (m + n))
@@ -188,9 +99,9 @@ def _batch_solver(rounds: bool) -> Any:
             elif bounds_status != SOLVED:
                 outcome = bounds_status
             else:
-                outcome = _take_target(problem, work, advance(address(targets), b * n))
+                outcome = take_target(problem, work, advance(address(targets), b * n))
             if outcome == SOLVED:
-                outcome = _project_one(problem, work, duals, rounds, single)
+                outcome = project_one(problem, work, duals, rounds, single)
             action = advance(address(actions), b * n)
             for j in range(n):
                 action[j] = work.rounded[j] if outcome == SOLVED else math.nan
@@ -243,12 +154,7 @@ def _signature(dtype: Any) -> tuple[Any, ...]:
     )
 
 
-@functools.cache
-def _compile_all() -> None:
-    for dtype in (types.float32, types.float64):
-        project.compile(_signature(dtype))
-    # Otherwise every new mix of writable and read-only inputs would be compiled separately.
-    project.disable_compile()
+_SIGNATURES = _signature(types.float32), _signature(types.float64)
 
 
 def warm(dtype: DTypeLike) -> None:
@@ -258,5 +164,4 @@ def warm(dtype: DTypeLike) -> None:
     """
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise InvalidInput(f"the projection expects float32 or float64, received {np.dtype(dtype)}")
-    with _COMPILING:
-        _compile_all()
+    compile_for(project, _SIGNATURES, "the solver for linear constraints")

@@ -1,0 +1,167 @@
+"""The nearest safe action under any constraints: descend, check, and search if that fails."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from shieldkit import Constraint, Problem, Projection, SingleProblem
+from shieldkit.constraint import is_linear
+from shieldkit.correction.masks import all_hold
+from shieldkit.spaces import BoxActions
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.solvers.correction import Correction
+from shieldkit_plugins.solvers.descents import Descents, Programmes, Reached
+from shieldkit_plugins.solvers.rows import by_name, of_rows, stacked
+from shieldkit_plugins.solvers.search.stages import search
+from shieldkit_plugins.solvers.sequential.state import IMPOSSIBLE, NEAREST, SAFE, STUCK
+
+# Each row holds a few square matrices, and a search tries some tens of points along each axis.
+_NUMBERS_AT_ONCE = 2**23
+
+
+class Nearest:
+    """Corrects `Box` or mixed actions. Everything is compiled and linked when it is made."""
+
+    def __init__(self, box: BoxActions, constraints: Sequence[Constraint]) -> None:
+        self._box = box
+        self._descents = Descents(box)
+        nonlinear = [c for c in constraints if not is_linear(c)]
+        self._linear = [c.name for c in constraints if is_linear(c)]
+        self._smooth = frozenset(c.name for c in nonlinear if c.graded)
+        self._all_graded = len(self._smooth) == len(nonlinear)
+        self._limits = self._inward(box.low[None], box.high[None])
+        self._stride = max(1, _NUMBERS_AT_ONCE // (box.size * (20 * box.size + 70)))
+        with suppress(Exception):  # a constraint that fails here is named when it is next asked
+            graphs = [c.graph() for c in nonlinear if c.graded]
+            self._descents.linked(tuple(graph for graph in graphs if graph is not None))
+
+    def solve(
+        self,
+        problem: Problem,
+        low: Array | None = None,
+        high: Array | None = None,
+        *,
+        traced: bool = True,
+    ) -> Projection:
+        """Return flat actions [B, n] in float64, which rows have one, and the multipliers.
+
+        Args:
+            low, high: Bounds [B or 1, n] within the space's. Where they meet, nothing moves.
+            traced: False leaves out the graphs that are only hints.
+        """
+        limits = self._limits if low is None or high is None else self._inward(low, high)
+        if len(problem) > self._stride:
+            parts = np.array_split(np.arange(len(problem)), -(-len(problem) // self._stride))
+            within = [[of_rows(bound, rows) for bound in limits] for rows in parts]
+            return _joined(
+                [
+                    self.solve(problem.take(rows), *bounds, traced=traced)
+                    for rows, bounds in zip(parts, within, strict=True)
+                ]
+            )
+        with np.errstate(all="ignore"):
+            return self._solve(self._correction(problem, limits, traced))
+
+    def descend(self, problem: Problem, low: Array, high: Array) -> Reached:
+        """Run the descents alone, with no check and no search. Whole numbers are not rounded."""
+        correction = self._correction(problem, self._inward(low, high), True)
+        return correction.descend(None, correction.targets)
+
+    def solve_one(
+        self, problem: SingleProblem, metric: Array | None
+    ) -> tuple[Any, dict[str, Any] | None] | bool:
+        """Correct one row if its graphs suffice. If not, return whether they may still guide."""
+        graphs = problem.graphs()
+        if not (self._all_graded and graphs.keys() == self._smooth):
+            return True
+        box, pairs = self._box, problem.halfspaces()
+        target = problem.proposal.reshape(1, -1)
+        programmes = Programmes(target, *self._limits, stacked(pairs, box.size), metric)
+        points, status, prices, counts = self._descents.run(programmes, target, graphs)
+        if status.item() != NEAREST:
+            return True
+        action = points.reshape(box.shape)
+        for offer in graphs.values():
+            if not offer.defines:
+                costs = problem.costs(action)
+                if not problem.graphs_agree(graphs, action, costs):
+                    return False
+                if not all(cost <= 0.0 for cost in costs.values()):
+                    return False
+                break
+        if pairs:
+            counts = [*zip(self._linear, [h.size for _, h in pairs], strict=True), *counts]
+        return action, by_name(prices[0], counts, box.limit)
+
+    def _correction(
+        self, problem: Problem, limits: tuple[Array, Array], traced: bool
+    ) -> Correction:
+        correction = Correction(problem, self._box, self._descents, self._smooth, limits)
+        correction.graphs = {
+            name: offer
+            for name, offer in problem.graphs().items()
+            if name in self._smooth and (traced or offer.defines)
+        }
+        return correction
+
+    def _solve(self, correction: Correction) -> Projection:
+        graphs, box = correction.graphs, self._box
+        reached = correction.descend(None, correction.targets)
+        points, status = reached.points, reached.status
+        linear = [(name, offsets.shape[1]) for name, (_, offsets) in correction.linear.items()]
+        hints = {name: offer for name, offer in graphs.items() if not offer.defines}
+        safe = status <= SAFE
+        if hints or len(graphs) < len(self._smooth) or not self._all_graded or box.mixed:
+            if box.mixed:
+                points = box.settle(points, None)[0]
+            costs = correction.problem.costs(points.reshape(-1, *box.shape))
+            if hints:
+                correction.graphs = {n: offer for n, offer in graphs.items() if offer.defines}
+                if not correction.problem.graphs_agree(hints, points, costs):
+                    return self._solve(correction)
+                # A function that works in float32 may be a hair off its graph.
+                missed = safe & ~all_hold([costs[name] for name in hints], safe.shape)
+                if len(rows := missed.nonzero()[0]):
+                    points[rows], status[rows] = correction.descend(rows, points[rows])[:2]
+                    costs = correction.problem.costs(points.reshape(-1, *box.shape))
+                else:
+                    correction.graphs = graphs
+            safe = all_hold(costs.values(), safe.shape) & (status != IMPOSSIBLE)
+
+        if not (safe & (status == NEAREST)).all():
+            unfinished = ~(safe & (status == NEAREST)) & (status != IMPOSSIBLE)
+            if len(correction.graphs) == len(self._smooth) and correction.graphs_are_linear():
+                unfinished &= status != STUCK
+            correction.best[safe], correction.found[safe] = points[safe], True
+            if len(rows := unfinished.nonzero()[0]):
+                search(correction, rows, points[rows], status[rows], not self._all_graded)
+            # Multipliers that priced a point that was not taken say nothing.
+            reached.prices[(correction.best != points).any(axis=1)] = 0
+            points, safe = correction.best, correction.found
+        return Projection(points, safe, reached.multipliers(linear, box.limit))
+
+    def _inward(self, low: Array, high: Array) -> tuple[Array, Array]:
+        """Return bounds that the solver's dtype can hold, in the kind of array that it takes."""
+        low, high = (np.array(bound, np.float64, order="C", ndmin=2) for bound in (low, high))
+        if self._descents.dtype == np.float32:
+            with np.errstate(over="ignore"):
+                least, most = low.astype(np.float32), high.astype(np.float32)
+            least = np.where(least < low, np.nextafter(least, np.float32(np.inf)), least)
+            most = np.where(most > high, np.nextafter(most, np.float32(-np.inf)), most)
+            low, high = least.astype(np.float64), most.astype(np.float64)
+        return low, high
+
+
+def _joined(parts: list[Projection]) -> Projection:
+    """Return the answers to the parts of a batch as one. Rows of multipliers are filled with 0."""
+    actions, found, priced = zip(*parts, strict=True)
+    multipliers = {}
+    for name in priced[0]:
+        width = max(part[name].shape[1] for part in priced)
+        padded = [np.pad(part[name], [(0, 0), (0, width - part[name].shape[1])]) for part in priced]
+        multipliers[name] = np.concatenate(padded)
+    return Projection(np.concatenate(actions), np.concatenate(found), multipliers)

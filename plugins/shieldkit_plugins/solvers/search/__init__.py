@@ -1,0 +1,1 @@
+"""Searching where one descent is not enough: flat spots, yes/no rules and sets in pieces."""

@@ -1,0 +1,78 @@
+"""Finding the edge of a safe set with nothing but yes and no."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.solvers.correction import Correction
+
+#: `holds(rows, points)` says which points are on the safe side.
+Test = Callable[[Array, Array], Array]
+
+_HALVINGS = 24
+# Enough to come in from 1e30, where 24 halvings would not leave the start.
+_MOST_HALVINGS = 128
+# For a few rays a call costs more than its points do, so several halvings share one.
+_FEW_RAYS, _AT_ONCE = 8, 3
+# A probe this far along the edge and this little beyond it notices a tilt of two degrees.
+_ALONG, _BEYOND = 0.05, 0.002
+
+
+def crossing(holds: Test, rows: Array, inside: Array, outside: Array, unit: Array) -> Array:
+    """Return the last point that holds on each ray from `inside` to `outside`, [R, n]."""
+    depth = _AT_ONCE if len(rows) <= _FEW_RAYS else 1
+    shares = np.arange(2**depth + 1)[:, None] / 2**depth
+    inside, outside, live = inside.copy(), outside.copy(), np.arange(len(rows))
+    for done in range(0, _MOST_HALVINGS, depth):
+        near, far = inside[live], outside[live]
+        if done >= _HALVINGS:
+            wide = (np.abs(far - near) > 1e-6 * np.maximum(np.abs(near), unit)).any(axis=1)
+            live, near, far = live[wide], near[wide], far[wide]
+        if not len(live):
+            break
+        points = near[:, None] + shares * (far - near)[:, None]
+        verdicts = holds(rows[live].repeat(2**depth - 1), points[:, 1:-1].reshape(-1, len(unit)))
+        verdicts = verdicts.reshape(len(live), -1)
+        each, at = np.arange(len(live)), np.zeros(len(live), int)
+        for level in reversed(range(depth)):
+            at += verdicts[each, at + 2**level - 1] << level
+        inside[live], outside[live] = points[each, at], points[each, at + 1]
+    return inside
+
+
+def approach(task: Correction, rows: Array, goals: Array) -> None:
+    """Move the best actions toward the goals: whole axes where that is safe, then by bisection."""
+    n = goals.shape[1]
+    for again in range(min(n, 2)):
+        moved = np.zeros(len(rows), bool)
+        for axis in range(n if n > 1 else 0):
+            trials = task.best[rows]
+            apart = trials[:, axis] != goals[:, axis]
+            trials[:, axis] = goals[:, axis]
+            moved[apart] |= task.offer(rows[apart], trials[apart])
+        if again:
+            # With no axis moved, the second ray would be the rest of the first.
+            rows, goals = rows[moved], goals[moved]
+        task.offer(rows, crossing(task.accepts, rows, task.best[rows], goals, task.box.unit))
+
+
+def may_slide(task: Correction, rows: Array, goals: Array, first: bool) -> Array:
+    """Return in which rows sliding along the edge would lead nearer, as far as probes can tell."""
+    best, (size, n) = task.best[rows], goals.shape
+    rest = goals - best
+    length = np.linalg.norm(rest, axis=1)[:, None, None]
+    ahead = rest[:, None] / length
+    along = np.eye(n) - ahead.swapaxes(1, 2) * ahead
+    sideways = _ALONG * length * np.concatenate([along, -along], axis=1)
+    probes = np.nan_to_num((best + _BEYOND * rest)[:, None] + sideways).reshape(-1, n)
+    each = rows.repeat(2 * n)
+    gains = task.nearer(each, task.executable(each, probes), 1e-6)
+    gains[gains] = task.offer(each[gains], probes[gains])
+    slides: Array = gains.reshape(size, -1).any(axis=1)
+    if first and (task.linear or task.smooth):
+        # What the rule takes from one axis may be of use to another, if a limit ties them.
+        slides |= (goals != task.executable(rows, task.targets[rows])).sum(axis=1) > 1
+    return slides

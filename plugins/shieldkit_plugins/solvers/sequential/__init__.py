@@ -1,0 +1,1 @@
+"""Sequential quadratic programming, compiled: linearise, solve exactly, and repeat."""

@@ -1,0 +1,64 @@
+"""Planes that a descent keeps from the other side of a kink.
+
+Where a cost has a kink, as a maximum over time has, the gradient at the point sees only one side,
+and steps zigzag. Taken for curvature, the jump in the gradient would only make them tiny.
+"""
+
+from __future__ import annotations
+
+import math
+
+from shieldkit.compiling import subroutine
+from shieldkit_plugins.solvers.quadratic.machine import advance, not_unrolled
+from shieldkit_plugins.solvers.sequential.state import Descent, Progress
+from shieldkit_plugins.solvers.sequential.vectors import copy, inner, reach, subtract
+
+# A smooth cost rises above the tangent at either end of a step by about the same.
+_LOPSIDED = 3.0
+
+
+@subroutine
+def cut_kink(d: Descent, s: Progress, accepted: bool) -> bool:
+    """Keep the plane of the end of `d.step` that is left, if it crossed a kink. Say if so."""
+    n, worst, depth = d.n, -1, 0.0
+    for i in range(not_unrolled(d.k)):
+        if d.new_costs[i] > 0.0 and not d.equal[d.m + i]:
+            outside = d.new_costs[i] / reach(advance(d.new_gradients, i * n), d.scale, n)
+            if depth < outside < math.inf:
+                worst, depth = i, outside
+    if worst < 0:
+        return False
+    old, new = advance(d.gradients, worst * n), advance(d.new_gradients, worst * n)
+    rise = d.new_costs[worst] - d.costs[worst]
+    there, here = rise - inner(old, d.step, n), inner(new, d.step, n) - rise
+    subtract(new, old, d.first, n)
+    if not (
+        # A plane well above its cost at the other end comes from a concave cost, not a kink.
+        min(there, here) > -0.5 * max(there, here)
+        and (max(there, here) > _LOPSIDED * min(there, here) or s.rejections > 1)
+        and reach(d.first, d.scale, n) > 1e-3 * reach(new, d.scale, n)
+    ):
+        return False
+    slot = s.cuts % d.kept
+    for _ in range(d.kept):  # the oldest that the last step did not lean on
+        slot, s.cuts = s.cuts % d.kept, s.cuts + 1
+        if d.duals[d.m + d.k + slot] == 0.0:
+            break
+    copy(old if accepted else new, advance(d.gradients, (d.k + slot) * n), n)
+    d.owners[slot] = worst
+    if accepted:
+        d.levels[slot] = inner(old, d.point, n) - d.costs[worst]
+    else:
+        d.levels[slot] = inner(new, d.trial, n) - d.new_costs[worst]
+    return True
+
+
+@subroutine
+def pose_cuts(d: Descent, s: Progress, forgiven: float) -> None:
+    """Write the cuts' right-hand sides. None says worse of the point than its own cost does."""
+    for slot in range(not_unrolled(min(s.cuts, d.kept))):
+        normal = advance(d.gradients, (d.k + slot) * d.n)
+        level = max(d.levels[slot], inner(normal, d.point, d.n) - d.costs[int(d.owners[slot])])
+        level -= s.room * reach(normal, d.scale, d.n)
+        # A programme that must be eased may owe that to the cuts, so they go first.
+        d.offsets[d.m + d.k + slot] = math.inf if forgiven > 0.0 else level
