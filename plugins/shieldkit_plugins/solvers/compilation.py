@@ -13,7 +13,7 @@ from numba.core import event
 _COMPILING = threading.Lock()
 
 
-class _Notice(event.Listener):  # type: ignore[misc]
+class _Notice(event.Listener):
     """Writes one line to a terminal when numba starts work, which it does not on a cache hit."""
 
     def __init__(self, what: str) -> None:

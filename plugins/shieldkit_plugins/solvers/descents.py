@@ -137,12 +137,13 @@ class Descents:
         for offer in offers:
             observations = offer.observations
             extras = offer.extras if extras is NO_EXTRA else side_by_side([extras, offer.extras])
-        fixed = (
+        fixed: tuple[Any, ...] = (
             *(targets, starts, low, high, self._units),
             *(self._identity if metric is None else metric, normals, offsets),
         )
         traced = linked.tape.code, linked.tape.registers, observations, extras
         flags = metric is not None, self._single
+        run: Callable[..., int] = loop.run
         counts = list(zip(graphs, linked.counts, strict=True))
         status = np.zeros(size, np.int8)
         if linearize is not None:
@@ -160,7 +161,7 @@ class Descents:
                 equal, progress, memory = self._memory(linked.equal + kinds, m, n, size)
                 prices = np.empty((size, len(equal) - self._cuts + n))
                 rest = progress, memory, points, prices, status, *flags
-                while running := loop.run(*fixed, equal, *traced, *_joined(given, own), *rest):
+                while running := run(*fixed, equal, *traced, *_joined(given, own), *rest):
                     if running < len(live):
                         live = (status == RUNNING).nonzero()[0]
                     given = linearize(live, points[live])
@@ -174,7 +175,7 @@ class Descents:
         equal, progress, memory = kept
         points, prices = np.empty((size, n)), np.empty((size, m + len(linked.equal) + n))
         rest = progress, memory, points, prices, status, *flags
-        loop.run(*fixed, equal, *traced, *self._no_costs, *rest)
+        run(*fixed, equal, *traced, *self._no_costs, *rest)
         return Reached(points, status, linked.folded(prices, m), counts)
 
     def representable(self, points: Array) -> Array:

@@ -71,7 +71,7 @@ def may_slide(task: Correction, rows: Array, goals: Array, first: bool) -> Array
     each = rows.repeat(2 * n)
     gains = task.nearer(each, task.executable(each, probes), 1e-6)
     gains[gains] = task.offer(each[gains], probes[gains])
-    slides: Array = gains.reshape(size, -1).any(axis=1)
+    slides: Array = np.any(gains.reshape(size, -1), axis=1)
     if first and (task.linear or task.smooth):
         # What the rule takes from one axis may be of use to another, if a limit ties them.
         slides |= (goals != task.executable(rows, task.targets[rows])).sum(axis=1) > 1

@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 
 from shieldkit.compiling import subroutine
+from shieldkit_plugins.solvers.quadratic.factors import factor_metric
 from shieldkit_plugins.solvers.quadratic.machine import Pointer, advance, not_unrolled
 from shieldkit_plugins.solvers.sequential.state import PLAN, PROBE, Descent, Progress
 from shieldkit_plugins.solvers.sequential.vectors import copy, fill, inner, reach, times
@@ -20,6 +21,8 @@ from shieldkit_plugins.solvers.sequential.vectors import copy, fill, inner, reac
 _PROBE_STEP = 1e-4
 # An axis wider than this says nothing of its unit.
 _WIDEST = 1e6
+# A measured curvature may fall short of positive definite by its own error, of about these sizes.
+_NOISES = (1e-8, 1e-5, 1e-2, 0.0)
 
 
 @subroutine
@@ -32,6 +35,47 @@ def _bend(d: Descent, into: Pointer) -> None:
         if price != 0.0:
             for j in range(n):
                 into[j] += price * (d.new_gradients[i * n + j] - d.gradients[i * n + j])
+
+
+@subroutine
+def factor(d: Descent, s: Progress, lower: Pointer) -> None:
+    """Write the damped curvature's Cholesky factor. If it has none, go back to the metric."""
+    n, share = d.n, 1.0 + s.damping
+    for attempt in range(not_unrolled(4 if s.learnt else 0)):
+        for j in range(n):
+            d.curvature[j * n + j] *= share
+        s.learnt = factor_metric(d.curvature, lower, n)
+        for j in range(n):
+            d.curvature[j * n + j] /= share
+        if s.learnt:
+            return
+        share += _NOISES[attempt]
+    copy(d.metric, d.curvature, n * n)
+    s.damping = 0.0
+
+
+@subroutine
+def diagonal_square(d: Descent) -> float:
+    total = 0.0
+    for j in range(not_unrolled(d.n)):
+        total += d.curvature[j * d.n + j] * d.step[j] * d.step[j]
+    return total
+
+
+@subroutine
+def damp(d: Descent, s: Progress) -> None:
+    """Raise the damping until it would have foreseen how the costs rose along a failed step.
+
+    This is Marquardt's remedy. A shorter step would run into the next wall that the curvature has
+    not seen, and in many axes there is always another.
+    """
+    rise = times(d.metric, d.step, d.first, d.n) - times(d.curvature, d.step, d.first, d.n)
+    for i in range(not_unrolled(d.k)):
+        if d.prices[d.m + i] != 0.0:
+            foreseen = d.costs[i] + inner(advance(d.gradients, i * d.n), d.step, d.n)
+            rise += 2.0 * d.prices[d.m + i] * (d.new_costs[i] - foreseen)
+    needed = rise / diagonal_square(d)
+    s.damping = min(needed, 10.0 * s.damping + 10.0) if needed > s.damping else 2.0 * s.damping
 
 
 @subroutine

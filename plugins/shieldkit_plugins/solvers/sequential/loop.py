@@ -77,7 +77,7 @@ def _begin(d: Descent, s: Progress, target: Pointer, normals: Pointer, offsets: 
     copy(normals, d.normals, m * n)
     copy(offsets, d.offsets, m)
     exact.bring_near(target, d.target, n)
-    s.radius, s.room = math.inf, ROOM
+    s.radius = math.inf
 
 
 @subroutine
@@ -160,7 +160,7 @@ def run(
         raise MemoryError("no memory for the solver's workspace")
     work = programme.lay_out(scratch, rows, n)
     answered = running = 0
-    rounds = np.bool_(True)  # as a constant, it would compile the exact solver a second time
+    rounds = n > 0  # as a constant, it would compile the exact solver a second time
     for b in range(not_unrolled(size)):
         if address(status)[b] != RUNNING:
             continue
@@ -184,6 +184,8 @@ def run(
             target = advance(address(targets), b * n)
             _begin(d, s, target, own, _row(address(offsets), len(offsets), b, m))
             copy(advance(address(starts), b * n), d.first, n)
+            # With exact gradients, a first step may land exactly on linear costs.
+            s.room = ROOM if given else 0.0
         copy(_row(address(observations), len(observations), b, observed), machine, observed)
         copy(_row(address(extras), len(extras), b, extra), advance(machine, observed), extra)
         waiting = False

@@ -7,12 +7,13 @@ import math
 import numpy as np
 
 from shieldkit.compiling import subroutine
-from shieldkit_plugins.solvers.quadratic.factors import factor_metric, unwhiten, whiten
-from shieldkit_plugins.solvers.quadratic.machine import Pointer, advance, not_unrolled
-from shieldkit_plugins.solvers.sequential.curvature import rescale
+from shieldkit_plugins.solvers.quadratic.factors import unwhiten, whiten
+from shieldkit_plugins.solvers.quadratic.machine import EPSILON, Pointer, advance, not_unrolled
+from shieldkit_plugins.solvers.sequential.curvature import diagonal_square, factor, rescale
 from shieldkit_plugins.solvers.sequential.cuts import pose_cuts
 from shieldkit_plugins.solvers.sequential.state import (
     NEAREST,
+    ROOM,
     SAFE,
     STEP,
     TOLERANCE,
@@ -61,17 +62,13 @@ def pose(d: Descent, s: Progress, lower: Pointer) -> None:
         if equal:
             level = min(level, most)
         elif s.easing == 0:
-            level -= min(s.room * size, math.inf if cost > 0.0 or s.settling else -cost)
+            # A cost that holds may stay where it is, and one that misses by a hair moves a hair.
+            needed = 4.0 * cost + EPSILON * size if cost > 0.0 else -cost
+            level -= min(s.room * size, math.inf if s.settling else needed)
         d.offsets[d.m + i] = max(level, least)
     pose_cuts(d, s, forgiven)
 
-    damping = 1e-8
-    while s.learnt and not factor_metric(d.curvature, lower, n):
-        for j in range(n):
-            d.curvature[j * n + j] += damping * abs(d.curvature[j * n + j])
-        s.learnt, damping = damping < 1.0, 1e3 * damping
-    if not s.learnt:
-        copy(d.metric, d.curvature, n * n)
+    factor(d, s, lower)
     copy(d.point if s.settling else d.slope if s.learnt else d.target, d.first, n)
     if s.learnt and not s.settling:
         whiten(lower, d.first, n)
@@ -105,7 +102,7 @@ def _take_prices(d: Descent, s: Progress) -> bool:
         size += abs(slope) * d.scale[j] if d.step[j] != 0.0 else 0.0
     # Multipliers that mostly push against the curvature would raise it, and it them, without end.
     credible = 2.0 * math.sqrt(pulled / pushed) if pushed > 4.0 * pulled else 1.0
-    gain = times(d.curvature, d.step, d.second, n)
+    gain = times(d.curvature, d.step, d.second, n) + s.damping * diagonal_square(d)
     for i in range(k):
         price = abs(d.prices[m + i])
         d.prices[m + i] *= credible
@@ -150,12 +147,13 @@ def follow(d: Descent, s: Progress, goal: Pointer) -> int:
     if (still and s.safe) or s.close_steps > _CLOSE_STEPS + 2 * (not s.safe) or s.verdict == SAFE:
         # Short steps prove nothing if the curvature is overrated.
         if not (balanced or s.trusted or s.verdict == SAFE):
+            s.damping = 0.0
             return MEASURE
         s.settling = not s.safe
         return CONCLUDE if s.safe else GO_ON
     if still:
         s.close_steps += s.gain > 4.0 * s.noise
-        s.room *= 2.0
+        s.room = max(2.0 * s.room, ROOM)
     if s.steps - s.measured_at > 8 + n // 8 and not (s.eased or s.close_steps):
         return MEASURE
     if share < 1.0:

@@ -63,6 +63,7 @@ _NUMBERS = (
     "gain",  # the fall in the merit that it promises
     "noise",  # what rounding can do to the merit
     "room",
+    "damping",  # the share by which failed steps have raised the curvature's diagonal
 )
 #: One descent's scalars. All are zero at first.
 PROGRESS: Final = np.dtype(

@@ -10,7 +10,7 @@ import math
 
 from shieldkit.compiling import subroutine
 from shieldkit_plugins.solvers.quadratic.machine import advance, not_unrolled
-from shieldkit_plugins.solvers.sequential.curvature import learn
+from shieldkit_plugins.solvers.sequential.curvature import damp, learn
 from shieldkit_plugins.solvers.sequential.cuts import cut_kink
 from shieldkit_plugins.solvers.sequential.endings import gain_over
 from shieldkit_plugins.solvers.sequential.planning import (
@@ -19,7 +19,7 @@ from shieldkit_plugins.solvers.sequential.planning import (
     MEASURE,
     MOST_SETTLING_STEPS,
 )
-from shieldkit_plugins.solvers.sequential.state import PLAN, START, Descent, Progress
+from shieldkit_plugins.solvers.sequential.state import PLAN, ROOM, START, Descent, Progress
 from shieldkit_plugins.solvers.sequential.vectors import copy, inner, subtract, times
 
 _WILD = 100.0
@@ -88,6 +88,11 @@ def judge(d: Descent, s: Progress, usable: bool, safe: bool) -> int:
         excess = _excess_merit(d, s) if usable else math.inf
         better = excess <= 0.0
         s.rejections = 0 if better else s.rejections + 1
+        s.room = max(s.room, ROOM)
+        if better:
+            s.damping *= 0.3 if s.whole_step else 0.7
+        elif usable and s.learnt and not s.eased:
+            damp(d, s)
         cut = usable and cut_kink(d, s, better)
         if usable and not (cut or s.eased) and s.length > 1e-7:
             learn(d, s)
