@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from scipy.optimize import linprog
 
@@ -184,3 +184,30 @@ def test_mixed_actions_take_the_best_over_every_setting_of_the_switch(seed):
         action = sk.Shield(Discrete(1), space, constraints).filter(0, proposal).action
         flat = np.r_[action["gear"], action["power"]]
         assert [violation(costs, flat) for costs in ranked] == pytest.approx(least, abs=1e-6)
+
+
+def in_words(costs, name):
+    def row(g, limit):
+        return " + ".join([f"{x} * a{i}" for i, x in enumerate(g)]) + f" - {limit}"
+
+    sides = [[row(*pair) for pair in zip(G, h, strict=True)] for G, h in costs]
+    sides = [f"max({', '.join(rows)})" if len(rows) > 1 else rows[0] for rows in sides]
+    return sk.rule(" and ".join(f"{side} <= 0" for side in sides), name=name)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(st.integers(0, 2**32), st.sampled_from([np.float32, np.float64]))
+def test_rules_in_words_count_the_largest_of_their_sides_once(seed, dtype):
+    _, n, hard, soft, proposals = draw(seed)
+    ranked = [[soft[0], *apart(soft[-1])], *([each] for each in soft[1:])]
+    solution, tolerance = programmes(hard, ranked, n), 1e-3 if dtype is np.float32 else 1e-6
+    assume(solution and all(G.any() for G, _ in hard + soft))
+    rules = [in_words([each], f"h{i}") for i, each in enumerate(hard)]
+    rules += [sk.soft(in_words(costs, f"s{i}")) for i, costs in enumerate(ranked)]
+    names = [f"a{i}" for i in range(n)]
+    shield = sk.Shield(Discrete(1), Box(-BOUND, BOUND, (n,), dtype), rules, action_names=names)
+    decisions = [shield.filter(0, proposals[0]), *shield.filter_batch([0, 0], proposals[1:])]
+    for decision, proposal in zip(decisions, proposals, strict=True):
+        assert_best(decision.action, proposal, ranked, solution, tolerance)
+        told = [decision.broken.get(f"s{i}", 0) for i in range(len(ranked))]
+        assert told == pytest.approx(solution[0], abs=tolerance)
