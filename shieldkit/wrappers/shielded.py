@@ -44,6 +44,7 @@ class Shielded(CloudPickled):
         # An inner shield replaces nothing that its mask allows, if the mask is exact.
         nested, direct = any(have(env, ENFORCED)), not self._beneath.translates_for_shield
         exact = direct and self._masked and isinstance(shield.action_space, gym.spaces.Discrete)
+        exact = exact and not (nested and any(have(env, "enforced_soft")))
         if nested and not exact and not shield.shadow:
             raise _overruled("could replace an action that this one has verified")
         self._nested = nested and direct
@@ -74,6 +75,13 @@ class Shielded(CloudPickled):
         if self.shield.shadow:
             raise AttributeError("a shield in shadow mode enforces nothing")
         return self.action_masks
+
+    @property
+    def enforced_soft(self) -> frozenset[str]:
+        """The soft constraints, which replace actions that the mask allows. Absent if none do."""
+        if self.shield.shadow or not self.shield.soft:
+            raise AttributeError("the shield enforces no soft constraint")
+        return self.shield.soft
 
     def advise(self, *, values: ArrayLike | None = None, metric: ArrayLike | None = None) -> None:
         """Give the next `step` its `values` or `metric`, past outer wrappers that drop keywords."""

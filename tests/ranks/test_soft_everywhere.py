@@ -10,12 +10,15 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 from gymnasium.wrappers.vector import DictInfoToList
+from pettingzoo import ParallelEnv
 
 import shieldkit as sk
 from shieldkit import audit
 from shieldkit.cli.main import main
+from shieldkit_adapters.pettingzoo import JointShield
 from shieldkit_adapters.tally import Tally
 from shieldkit_plugins import Halfspaces
+from shieldkit_policies import SafeQLearning
 
 RELAXED = sk.Status.RELAXED
 
@@ -147,6 +150,54 @@ def test_check_does_not_take_a_relaxed_step_for_a_dead_end():
     report = sk.check(Still(), rules(), steps=40)
     assert not report.findings
     assert any("soft constraints gave way" in note for note in report.notes)
+
+
+def test_no_shield_may_count_on_the_mask_of_an_inner_one_with_soft_rules():
+    def inner(**options):
+        return sk.wrap(Still(), rules(), **options)
+
+    not_two = sk.allow(lambda obs, action: action != 2, name="not two")
+    for env in (inner(), gym.vector.SyncVectorEnv([inner])):
+        with pytest.raises(sk.UnsafeSetup, match="already has a shield"):
+            sk.wrap(env, not_two)
+    sk.wrap(inner(shadow=True), not_two)
+    sk.wrap(sk.wrap(Still(), not_two), rules())
+
+
+def test_a_team_is_told_of_a_relaxed_step_and_only_who_was_replaced_pays():
+    class Pair(ParallelEnv):
+        possible_agents = agents = ("a", "b")
+
+        def observation_space(self, agent):
+            return Still.observation_space
+
+        def action_space(self, agent):
+            return Still.action_space
+
+        def reset(self, seed=None, options=None):
+            return dict.fromkeys(self.agents, 0), {agent: {} for agent in self.agents}
+
+        def step(self, actions):
+            seen, infos = self.reset()
+            never = dict.fromkeys(self.agents, False)
+            return seen, dict.fromkeys(self.agents, 0.0), never, never, infos
+
+    total = sk.soft(sk.limit(lambda obs, actions: actions.sum(), at_least=7, name="total"))
+    env = JointShield(Pair(), [total], penalty=5.0)
+    env.reset()
+    _, rewards, _, _, infos = env.step({"a": 3, "b": 0})
+    assert rewards == {"a": 0, "b": -5}
+    assert [info["shield"]["status"] for info in infos.values()] == [RELAXED] * 2
+
+
+def test_a_learner_is_taught_the_relaxed_action():
+    class Paying(Still):
+        def step(self, action):
+            return 0, float(action), True, False, {}
+
+    learner = SafeQLearning(sk.wrap(Paying(), rules()), seed=0)
+    learner.learn(40)
+    assert np.flatnonzero(learner.q[0]).tolist() == [2]
 
 
 def test_mistakes_are_named():

@@ -47,6 +47,8 @@ class ShieldVecEnv(VecEnvWrapper):
         self._wrapper = sk.wrap(_Rows(venv), constraints, **options)
         if not self._wrapper.shield.shadow:
             self.enforced_masks = self._wrapper.enforced_masks
+            if self._wrapper.shield.soft:
+                self.enforced_soft = self._wrapper.enforced_soft
         self._proposals: Any = None
         self._next_seeds: Any = None
         self.shield = self._wrapper.shield
