@@ -245,12 +245,14 @@ class Shield(CloudPickled):
         mask: Any = None,
         rows: ArrayLike | None = None,
         batched: bool | None = None,
+        best: bool = False,
     ) -> Array:
         """Return which discrete actions the hard constraints allow, for one row or a batch.
 
         Index i on an axis is that axis's action `start + i`. `MultiDiscrete` gives a joint mask of
         shape `nvec`, and `MultiBinary(n)` one of n axes of 2. `mask` is the environment's own.
         `batched` is needed only where the shape cannot tell, as with a `Sequence` space.
+        `best` keeps only the actions that the soft constraints would not have replaced.
         """
         actions = self.actions
         if not isinstance(actions, DiscreteActions):
@@ -273,7 +275,7 @@ class Shield(CloudPickled):
         if mask is not None:
             own = actions.parse_mask(mask, size)
             inputs.mask = own if isinstance(inputs, Case) else np.atleast_2d(own)
-        safe = safe_mask(self._gate, inputs)
+        safe = safe_mask(self._gate, inputs, best)
         safe = safe.reshape(-1) if size is None else safe
         if len(actions.sizes) > 1:
             safe = safe.reshape(*safe.shape[:-1], *actions.sizes)

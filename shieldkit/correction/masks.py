@@ -23,18 +23,20 @@ from shieldkit.spaces.trees import Array
 _FEW = 32
 
 
-def safe_mask(gate: Gate, inputs: Case | Batch) -> Array:
+def safe_mask(gate: Gate, inputs: Case | Batch, best: bool = False) -> Array:
     """Return bools [count] or [B, count], from the hard constraints' definitions and never a hint.
 
-    A row in which nothing can be verified raises, or else allows nothing.
+    A row in which nothing can be verified raises, or else allows nothing. With `best`, only the
+    actions that break the soft constraints least are allowed.
     """
     blueprint, standing = gate.blueprint, gate.standing
     space = cast(DiscreteActions, blueprint.spaces.actions)
     with gate.lock:
         standing.locate(inputs)
         errors = standing.doubts_about(inputs.row) if standing.doubts else {}
-        if isinstance(inputs, Batch) or space.count > _FEW:
-            safe = _of_batch(blueprint, space, inputs.as_batch(), errors)
+        best = best and bool(blueprint.soft)
+        if best or isinstance(inputs, Batch) or space.count > _FEW:
+            safe = _of_batch(blueprint, space, inputs.as_batch(), errors, best)
         else:
             safe = _of_case(blueprint, space, inputs, errors)
         for row in sorted(errors):
@@ -85,14 +87,22 @@ def _of_case(
 
 
 def _of_batch(
-    blueprint: Blueprint, space: DiscreteActions, batch: Batch, errors: dict[int, ShieldError]
+    blueprint: Blueprint,
+    space: DiscreteActions,
+    batch: Batch,
+    errors: dict[int, ShieldError],
+    best: bool,
 ) -> Array:
     safe = np.zeros((len(batch), space.count), bool)
 
     def attempt(index: Index) -> None:
         part = batch.part(index)
         costs = (c.form.worst_all(part, np.arange(len(part))) for c in blueprint.hard)
-        safe[slice(None) if index is None else index] = all_hold(costs, (len(part), space.count))
+        safe[slice(None) if index is None else index] = (
+            blueprint.relaxer.best_mask(blueprint, part)
+            if best
+            else all_hold(costs, (len(part), space.count))
+        )
 
     errors |= failing_rows(attempt, None, len(batch), faults.rows_not_numbers(batch) | errors)
     if errors:

@@ -95,6 +95,9 @@ class Relaxer(Protocol):
     ) -> Iterable[tuple[Array, Array]]:
         """Yield some of the rows `index`, with a finite action for each."""
 
+    def best_mask(self, blueprint: Blueprint, batch: Batch) -> Array:
+        """Return which discrete actions it would leave as they are, [B, count]."""
+
     def conflict(self, blueprint: Blueprint, case: Case) -> tuple[str, ...]:
         """Return the names of the fewest hard constraints that leave no action."""
 

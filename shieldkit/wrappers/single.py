@@ -115,9 +115,9 @@ class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         per_axis: Array = actions.per_axis(joint.reshape(1, -1))[0]
         return per_axis
 
-    def joint_mask(self) -> Array:
+    def joint_mask(self, *, best: bool = False) -> Array:
         """Return `Shield.mask` for the current observation and the environment's own mask."""
-        return self.shield.mask(self._current(), mask=self._own_mask(), batched=False)
+        return self.shield.mask(self._current(), mask=self._own_mask(), batched=False, best=best)
 
     def _see(self, observation: Any, info: dict[str, Any]) -> None:
         # Copies, since the environment may reuse its buffers and the policy may edit them.

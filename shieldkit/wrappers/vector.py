@@ -192,7 +192,7 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
         assert isinstance(self._actions, DiscreteActions)
         return self._actions.per_axis(joint.reshape(self.num_envs, -1))
 
-    def joint_mask(self, ended: ArrayLike = False) -> Array:
+    def joint_mask(self, ended: ArrayLike = False, *, best: bool = False) -> Array:
         """Return `Shield.mask` for each row. All is allowed where the action will be discarded.
 
         `ended` picks rows whose episode has ended to be judged all the same, as a learner needs
@@ -202,11 +202,12 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
         own = self._own_masks()
         skipped = self._ended & ~np.asarray(tensors.moved(ended, None), bool)
         if not skipped.any():
-            return self.shield.mask(observations, mask=own, batched=True)
+            return self.shield.mask(observations, mask=own, batched=True, best=best)
         rows = np.flatnonzero(~skipped)
         live = self.shield.mask(
             trees.take(observations, rows),
             mask=None if own is None else own[rows],
+            best=best,
             rows=rows,
             batched=True,
         )

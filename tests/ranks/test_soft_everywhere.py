@@ -44,6 +44,7 @@ def test_only_a_changed_action_is_penalised_and_masks_ignore_soft_rules():
     env = sk.wrap(Still(), rules(), penalty=5.0)
     env.reset()
     assert env.action_masks().tolist() == [True, True, True, False]
+    assert env.joint_mask(best=True).tolist() == [False, False, True, False]
     for proposal, reward in ((0, -5), (2, 0), (3, -5)):
         _, paid, _, _, info = env.step(proposal)
         assert (paid, info["shield"]) == (
@@ -62,6 +63,7 @@ def test_a_vector_says_the_same_in_either_form_of_info():
     for inner in (vector(), DictInfoToList(vector())):
         env = sk.wrap(inner, rules(), penalty=5.0)
         env.reset()
+        assert env.joint_mask(best=True).tolist() == [[False, False, True, False]] * 3
         _, rewards, _, _, infos = env.step(np.array([0, 2, 3]))
         assert rewards.tolist() == [-5, 0, -5]
     assert [info["shield"]["replaced"] for info in infos] == [True, False, True]
@@ -190,14 +192,14 @@ def test_a_team_is_told_of_a_relaxed_step_and_only_who_was_replaced_pays():
     assert [info["shield"]["status"] for info in infos.values()] == [RELAXED] * 2
 
 
-def test_a_learner_is_taught_the_relaxed_action():
+def test_a_learner_values_no_action_that_a_soft_rule_would_replace():
     class Paying(Still):
         def step(self, action):
-            return 0, float(action), True, False, {}
+            return 0, -1.0, False, True, {}
 
-    learner = SafeQLearning(sk.wrap(Paying(), rules()), seed=0)
+    learner = SafeQLearning(sk.wrap(Paying(), rules()), seed=0, learning_rate=1.0, discount=0.5)
     learner.learn(40)
-    assert np.flatnonzero(learner.q[0]).tolist() == [2]
+    assert learner.q[0, 2] == pytest.approx(-2)  # the untried actions' 0 would hold it at -1
 
 
 def test_mistakes_are_named():

@@ -83,7 +83,7 @@ class SingleDriver:
         """Return the shield's joint masks [B, count]; None if there is none, or no need."""
         if not self.shielded or terminated[0]:
             return None
-        masks: Array = self.wrapper.joint_mask().reshape(1, -1)
+        masks: Array = self.wrapper.joint_mask(best=True).reshape(1, -1)
         return masks
 
     def shield_view(self) -> Any:
@@ -147,9 +147,9 @@ class VectorDriver:
         if not self.shielded:
             return None
         if self.wrapper is None:
-            masks = np.array(self._env.unwrapped.call("joint_mask"))  # type: ignore[attr-defined]
+            masks = np.array(self._env.unwrapped.call("joint_mask", best=True))  # type: ignore[attr-defined]
         else:
-            masks = self.wrapper.joint_mask(ended=~terminated)
+            masks = self.wrapper.joint_mask(ended=~terminated, best=True)
         return masks.reshape(self.size, -1)
 
     def shield_view(self) -> Any:

@@ -120,7 +120,9 @@ class TabularLearner(Learner[S]):
         if self._shielded is None:
             row.options = table.actions
         else:
-            safe = list(compress(table.actions, self._shielded.joint_mask().ravel().tolist()))
+            # An action that a soft constraint always replaces would never learn its value.
+            mask = self._shielded.joint_mask(best=True)
+            safe = list(compress(table.actions, mask.ravel().tolist()))
             # With nothing safe, the shield raises or falls back, as it did here before.
             row.options = safe or row.tried(table.actions) or table.actions
         return row

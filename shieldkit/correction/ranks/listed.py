@@ -22,14 +22,10 @@ from shieldkit.spaces.trees import Array
 _TIE = 1e-12
 
 
-def best_listed(
-    blueprint: Blueprint, ranking: Ranking, batch: Batch, correctors: Sequence[Corrector]
-) -> tuple[Array, Array]:
-    """Return actions [B, ...], and which rows have one.
-
-    Among the best actions the proposal wins, else the projector's choice, else the first of those
-    that change the fewest axes. An action with a cost of NaN is never among them.
-    """
+def best_mask(
+    blueprint: Blueprint, ranking: Ranking, batch: Batch
+) -> tuple[Array, dict[str, Array]]:
+    """Return which actions are among the best, and their worst costs by name, each [B, count]."""
     space, rows = cast(DiscreteActions, blueprint.spaces.actions), np.arange(len(batch))
     costs = {c.name: c.form.worst_all(batch, rows) for c in blueprint.constraints}
     best = np.ones((len(batch), space.count), bool)
@@ -46,7 +42,19 @@ def best_listed(
         best = holds | _least(constraint, batch, best & broken[constraint.name])
     for name, tie_break in ranking.tie_breaks.items():
         best = (best & ~broken[name]) | _least(tie_break, batch, best & broken[name])
+    return best, costs
 
+
+def best_listed(
+    blueprint: Blueprint, ranking: Ranking, batch: Batch, correctors: Sequence[Corrector]
+) -> tuple[Array, Array]:
+    """Return actions [B, ...], and which rows have one.
+
+    Among the best actions the proposal wins, else the projector's choice, else the first of those
+    that change the fewest axes. An action with a cost of NaN is never among them.
+    """
+    space, rows = cast(DiscreteActions, blueprint.spaces.actions), np.arange(len(batch))
+    best, costs = best_mask(blueprint, ranking, batch)
     found, chosen = np.asarray(best.any(axis=1)), space.index(batch.proposal).astype(np.int64)
     actions = batch.proposal.astype(space.dtype)
     if not len(rest := np.flatnonzero(found & ~best[rows, chosen])):
@@ -58,7 +66,7 @@ def best_listed(
     actions[rest] = space.every[np.where(best[rest], changes, every.shape[1] + 1).argmin(axis=1)]
 
     if correctors and len(rest := rest[best[rest].sum(axis=1) > 1]):
-        for name in broken:
+        for name in ranking.names[len(ranking.required) :]:
             costs[name] = np.where(best, np.minimum(costs[name], 0.0), np.maximum(costs[name], 1.0))
         narrowed = tuple(stand_ins.listed(c, costs[c.name]) for c in blueprint.constraints)
         problem = Problem(replace(blueprint, constraints=narrowed), batch, rest)

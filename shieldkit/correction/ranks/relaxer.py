@@ -13,7 +13,7 @@ from gymnasium.spaces import Discrete
 from shieldkit.correction.corrector import LISTED_AT_ONCE, Corrector
 from shieldkit.correction.projector import Projector
 from shieldkit.correction.ranks import conflicts
-from shieldkit.correction.ranks.listed import best_listed
+from shieldkit.correction.ranks.listed import best_listed, best_mask
 from shieldkit.correction.ranks.ranking import Ranking
 from shieldkit.correction.ranks.searched import Search, finite_or_neutral
 from shieldkit.errors import ConfigError, NoSafeAction, NotANumber, ShieldError
@@ -81,6 +81,9 @@ class Relaxer:
             actions, found = self._best(blueprint, self._relaxing, _part(batch, rows))
             if found.any():
                 yield rows[found], actions[found]
+
+    def best_mask(self, blueprint: Blueprint, batch: Batch) -> Array:
+        return best_mask(blueprint, self._relaxing, batch)[0]
 
     def least_unsafe(self, blueprint: Blueprint, batch: Batch) -> Array:
         """Return each row's action, with the hard constraints ranked too. Raise if one has none."""
