@@ -269,6 +269,15 @@ def test_a_run_of_format_1_beside_a_chain_is_unchained_and_not_broken(log, shiel
     assert audit.verify(log, run="last").status == "intact"
 
 
+def test_a_flood_of_breaks_in_one_run_hides_none_in_another(log, lines, shield_for, monkeypatch):
+    monkeypatch.setattr("shieldkit.audit.read.chains.MAX_FINDINGS", 3)
+    with shield_for(log) as shield:
+        shield.filter_batch(range(4), [1] * 4)
+    later = log.read_bytes().splitlines(keepends=True)[22:]
+    assert breaks(log, [*lines[:5], *lines[6:], *later], run="last") == []
+    assert breaks(log, [*lines[::2], *later[:2], *later[3:]], run="last") != []
+
+
 def test_a_record_that_nests_too_deeply_is_damage(log, lines, tmp_path):
     lines[3] = lines[3].replace(b'"observation":2', b'"observation":' + b"[" * 300 + b"]" * 300)
     assert breaks(log, lines) == [("changed", 3, 1, 4)]

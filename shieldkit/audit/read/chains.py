@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hmac
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,9 +9,10 @@ from hashlib import sha256
 from math import inf
 from typing import Any, NamedTuple
 
-from shieldkit.audit.chain import HASH_BYTES, SIGNATURE_BYTES, Head, Key, canonical_text
+from shieldkit.audit.chain import HASH_BYTES, Head, Key
 from shieldkit.audit.encoding import Record
 from shieldkit.audit.read.breaks import Finding, Place, Stretch, misplaced
+from shieldkit.audit.read.seals import digest_of, fits, is_signed
 from shieldkit.errors import InvalidInput
 
 #: The most breaks, and the most torn lines, that are kept. A log with more is broken all the same.
@@ -94,7 +94,7 @@ class Chains:
                 record["seq"] == chain.next < chain.routine_until
                 and sha256(chain.hash.encode() + line[:-HASH_BYTES]).hexdigest() == stated
                 and record["event"] != "end"
-                and (self._key is None or _is_signed(line, record, chain.hash, self._key))
+                and (self._key is None or is_signed(line, record, chain.hash, self._key))
             ):
                 chain.hash = stated
                 chain.next += 1
@@ -117,9 +117,10 @@ class Chains:
         """Take a gap among numbered files, which no chain shows if it held only whole runs."""
         self._gaps.append(Finding(Place(0, name, 1), "removed", why="with its whole file"))
 
-    def findings(self) -> list[Finding]:
-        """Return the breaks in the order of the log. Call it once, when all has been read."""
+    def findings(self, only: str | None) -> list[Finding]:
+        """Return the breaks of all runs, or of one, in order. Call it once, when all is read."""
         found = self._found
+        overflowed = max(len(found), self._stretches) >= MAX_FINDINGS
         for run, chain in self.runs.items():
             chain.stretches[-1].last = chain.next - 1
             first = min(stretch.first for stretch in chain.stretches) if self._partial else 0
@@ -134,6 +135,8 @@ class Chains:
                 self.torn += 1
             else:
                 found.append(Finding(place, "added", why="or changed: it is no whole record"))
+        if only is not None and not overflowed:  # else its own breaks may not have been kept
+            found, self._gaps = [finding for finding in found if finding.run == only], []
         return sorted(
             found or self._gaps, key=lambda finding: (finding.place, finding.kind == "removed")
         )
@@ -157,7 +160,7 @@ class Chains:
             owner.hash, owner.next = stated, seq + 1
             return True
         chain = chain or self.runs.setdefault(run, Chain(run))
-        if start and record.get("failed") and stated == chain.hash and _fits(line, record, ""):
+        if start and record.get("failed") and stated == chain.hash and fits(line, record, ""):
             return False  # sent again, since its writer could not tell that it had arrived
         if self._was_inserted(chain, line, record):
             chain.hash, chain.next, chain.other = chain.before_changed or "", seq, None
@@ -178,7 +181,7 @@ class Chains:
         known = [chain.hash] if chain.other is None else [chain.hash, chain.other]
         other, follows = None, seq == chain.next and bool(chain.stretches or start)
         if start:
-            before = "" if _fits(line, record, "") else None
+            before = "" if fits(line, record, "") else None
             listed = record.get("previous", [""])
             linked = isinstance(listed, list) and any(digest in listed for digest in known)
             if before is None:
@@ -193,13 +196,13 @@ class Chains:
             self._failures += bool(record.get("failed"))
             self._note_followed(record.get("follows"))
         else:
-            before = next((digest for digest in known if _fits(line, record, digest)), None)
+            before = next((digest for digest in known if fits(line, record, digest)), None)
             if before is None and (follows or self._is_renumbered(chain, line, record)):
                 follows, seq = True, chain.next
                 self._note("changed", chain, seq)
         if before is None and follows:
-            other = _digest(line[:-HASH_BYTES], "" if start else chain.hash)
-        if before is not None and self._key and not _is_signed(line, record, before, self._key):
+            other = digest_of(line[:-HASH_BYTES], "" if start else chain.hash)
+        if before is not None and self._key and not is_signed(line, record, before, self._key):
             self._note("unsigned", chain, seq)
         if not (follows or self._blames_unreadable(chain, seq)) or not chain.stretches:
             self._begin_stretch(chain, seq)
@@ -213,9 +216,9 @@ class Chains:
         last = self._found[-1]
         if last[1:5] != ("changed", chain.run, record["seq"], 1):
             return False
-        if fits := _fits(line, record, chain.before_changed):
+        if inserted := fits(line, record, chain.before_changed):
             self._found[-1] = last._replace(kind="added")
-        return fits
+        return inserted
 
     def _begin_stretch(self, chain: Chain, seq: int) -> None:
         if chain.stretches:
@@ -227,9 +230,9 @@ class Chains:
 
     def _blames_unreadable(self, chain: Chain, seq: int) -> bool:
         """If one record is missing where a line could not be read, note that one as changed."""
-        numbers = range(chain.unreadable, len(self._unreadable))
+        numbers = range(chain.unreadable, len(self._unreadable) if seq == chain.next + 1 else 0)
         number = next((n for n in reversed(numbers) if n not in self._explained), None)
-        if seq != chain.next + 1 or number is None:
+        if number is None:
             return False
         self._explained.add(number)
         place = self._unreadable[number].place
@@ -240,7 +243,7 @@ class Chains:
 
     def _is_renumbered(self, chain: Chain, line: bytes, record: Record) -> bool:
         right = line.replace(b',"seq":%d,' % record["seq"], b',"seq":%d,' % chain.next)
-        return _fits(right, record | {"seq": chain.next}, chain.hash)
+        return fits(right, record | {"seq": chain.next}, chain.hash)
 
     def _owner(self, line: bytes, record: Record) -> Chain | None:
         """Return the chain that a record would fit, but for the name of its run."""
@@ -248,7 +251,7 @@ class Chains:
             if chain.next == record["seq"]:
                 given, own = (b'"run":"%b"' % name.encode() for name in (record["run"], run))
                 right = line.replace(given, own)
-                if _fits(right, record | {"run": run}, chain.hash):
+                if fits(right, record | {"run": run}, chain.hash):
                     return chain
         return None
 
@@ -305,33 +308,3 @@ class Chains:
             self._found[-1] = last._replace(size=last.size + 1)
         elif len(self._found) < MAX_FINDINGS:
             self._found.append(Finding(self._place(), kind, chain.run, seq, 1, why))
-
-
-def _digest(text: bytes, before: str) -> str:
-    return sha256(before.encode() + text).hexdigest()
-
-
-def _canonical(record: Record, *without: str) -> bytes:
-    try:
-        return canonical_text(record, *without)
-    except TypeError:  # it nests more deeply than any writer could have made it
-        return b""
-
-
-def _fits(line: bytes, record: Record, before: str) -> bool:
-    stated: str = record["hash"]
-    return _digest(line[:-HASH_BYTES], before) == stated or (
-        _digest(_canonical(record, "hash"), before) == stated
-    )
-
-
-def _is_signed(line: bytes, record: Record, before: str, key: Key) -> bool:
-    stated = str(record.get("signature")).encode()
-
-    def signs(text: bytes) -> bool:
-        return hmac.compare_digest(key.sign(before.encode() + text), stated)
-
-    # What stands between the signed text and the hash must be the signature, and nothing else.
-    text = line[: -HASH_BYTES - SIGNATURE_BYTES]
-    seal = b',"signature":"%b","hash":"%b"}' % (stated, record["hash"].encode())
-    return (line.endswith(seal) and signs(text)) or signs(_canonical(record, "signature", "hash"))

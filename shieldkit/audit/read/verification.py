@@ -39,7 +39,7 @@ class Verification:
     @classmethod
     def of(cls, chains: Chains, only: str | None, keyed: bool, partial: bool) -> Verification:
         """Sum up chains that have been read to the end. `only` is one run's id."""
-        found = [finding for finding in chains.findings() if only in (None, finding.run)]
+        found = chains.findings(only)
         runs = [
             {
                 "run": run,

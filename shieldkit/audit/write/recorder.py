@@ -69,7 +69,12 @@ class Recorder:
             case, decision = rows[0]
             run.write((self._decision(case, decision, time),))
         else:  # each is encoded before the next is made, or the garbage collector would take over
-            run.write(map(self._decision, *zip(*rows, strict=True), repeat(time)))
+            cases, decided = zip(*rows, strict=True)
+            if self._clock.drawn and cases[0].draw is None:  # far quicker than one by one
+                draws = self._clock.draws(np.array([case.row for case in cases]))
+                for case, draw in zip(cases, draws.tolist(), strict=True):
+                    case.draw = draw
+            run.write(map(self._decision, cases, decided, repeat(time)))
         for case, decision in rows:
             if decision.action is None:  # the clock will not count it
                 tick = self._clock.tick[case.row]
