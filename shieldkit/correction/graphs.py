@@ -83,9 +83,15 @@ def graphs_agree(
 
 def _gives(offer: OfferedGraph, actions: Array, expected: Any) -> bool:
     graph, observations, extras, _ = offer
-    if len(actions) == 1 and not graph.equality:
-        worst = graph.tape.largest(observations[0], extras[0], actions[0])
-        if abs(worst - (expected if type(expected) is float else expected.item())) <= 1e-13:
+    if len(actions) == 1:  # the usual case, which these few calls settle
+        real = expected if type(expected) is float else expected.item()
+        largest = graph.tape.largest
+        observation, extra, action = observations[0], extras[0], actions[0]
+        worst = largest(observation, extra, action)
+        if abs(worst - real) <= 1e-13 or abs(worst - real) <= (
+            abs(largest(observation * (1 + _ROUNDING), extra, action) - worst)
+            + abs(largest(observation, extra, action * (1 + _ROUNDING)) - worst)
+        ):
             return True
 
     def worst_at(observed: Array, acted: Array) -> Array:
@@ -96,6 +102,8 @@ def _gives(offer: OfferedGraph, actions: Array, expected: Any) -> bool:
     with np.errstate(all="ignore"):
         found = worst_at(observations, actions)
         same = (found == expected) | (np.isnan(found) & np.isnan(expected))
+        if graph.equality:  # its real cost has a tolerance that the graph does not know
+            same |= expected <= 0
         gap = abs(found - expected)
         if (same | (gap <= 1e-13)).all():
             return True

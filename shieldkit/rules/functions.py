@@ -20,6 +20,7 @@ from shieldkit.spaces import BoxActions, DiscreteActions, tensors, trees
 from shieldkit.spaces.differences import differentiate, gentlest_slopes
 from shieldkit.spaces.numbers import has_masked, show
 from shieldkit.spaces.trees import Array
+from shieldkit.tracing.readings import Readings
 from shieldkit.tracing.reports import Compilation
 from shieldkit.tracing.upkeep import DISCRETE, TURNED_OFF, Stop, Upkeep
 
@@ -132,7 +133,9 @@ class _Bounded(_Rule):
         return bound
 
     def graph(self) -> Graph | None:
-        return None if self._traced is None else self._traced.current()
+        if (traced := self._traced) is None:
+            return None
+        return traced.current() if self.static else traced.fresh()
 
     def retrace(self) -> None:
         if self._traced is not None:
@@ -141,7 +144,7 @@ class _Bounded(_Rule):
     def compilations(self) -> list[Compilation]:
         return [] if self._traced is None else self._traced.reports(self.name, self.graph_defines)
 
-    def _build_graph(self) -> Graph:
+    def _build_graph(self, readings: Readings) -> Graph:
         from shieldkit.tracing.tracer import trace  # loads CasADi and numba
 
         def read(result: Any, size: int, as_array: Callable[[Any], Any]) -> Any:
@@ -151,7 +154,7 @@ class _Bounded(_Rule):
             return self._bounds.matched(values.reshape(size, values.size // size))
 
         options = {"batched": self.batched, "static": self.static}
-        traced = trace("function", self.function, self._spaces, read, **options)
+        traced = trace("function", self.function, self._spaces, read, readings, **options)
         return traced.graph("function", self._bounds.traced_costs, self._measured)
 
 

@@ -89,6 +89,8 @@ class Traced(NDArrayOperatorsMixin):
             return functools.partial(getattr(np, name), self)
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(name)
+        if name in ("tofile", "dump"):
+            self.recorder.refuse("it writes a file")
         return getattr(self._needed(f"it uses an array's `{name}`"), name)
 
     def __len__(self) -> int:

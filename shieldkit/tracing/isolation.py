@@ -11,6 +11,7 @@ import builtins
 import enum
 import functools
 import inspect
+import operator
 import re
 import types
 from collections import OrderedDict, deque
@@ -21,13 +22,13 @@ import numpy as np
 from numba.extending import is_jitted
 
 from shieldkit.tracing.arrays import Traced, lifted
+from shieldkit.tracing.readings import ATOMS, Readings
 from shieldkit.tracing.recorder import ISOLATED, Recorder
 from shieldkit.tracing.substitutes import NumpyFunction, substitutes
 
 #: A container or an array of more elements than this is not copied.
 MAX_ELEMENTS = 200_000
 
-_ATOMS = {type(None), bool, int, float, complex, str, bytes, range, slice, type(...)}
 _PURE_MODULES = {"math", "_operator", "operator", "itertools", "_functools"}
 _PURE_BUILTINS = (
     "abs all any bool callable complex dict divmod enumerate filter float format frozenset getattr "
@@ -48,8 +49,8 @@ _SPECIAL = (
 class Isolation:
     """One private world. With `symbolic`, its arrays and NumPy's functions take symbols."""
 
-    def __init__(self, recorder: Recorder, symbolic: bool) -> None:
-        self.recorder, self._symbolic = recorder, symbolic
+    def __init__(self, recorder: Recorder, readings: Readings, symbolic: bool) -> None:
+        self.recorder, self._readings, self._symbolic = recorder, readings, symbolic
         self._substitutes = substitutes(recorder) if symbolic else {}
         self._substitutes |= {
             id(print): lambda *_, **__: None,
@@ -64,13 +65,18 @@ class Isolation:
 
     def of(self, value: Any) -> Any:
         """Return this world's counterpart of a value."""
-        if type(value) in _ATOMS or isinstance(value, np.number | np.bool_ | np.dtype):
+        if type(value) in ATOMS or isinstance(value, np.number | np.bool_ | np.dtype):
             return value
         if id(value) in self._substitutes:
             return self._substitutes[id(value)]
         if id(value) not in self._copies:
             self._keep(value, self._copy(value))
         return self._copies[id(value)][1]
+
+    def read(self, getter: Any, owner: Any, name: str) -> Any:
+        """Return the counterpart of `getter(owner, name)`, and watch the original for changes."""
+        place, read = (id(owner), name), functools.partial(getter, owner, name)
+        return self.of(self._readings.value(place, read))
 
     def _type_of(self, value: Any) -> Any:
         if isinstance(value, Traced):
@@ -125,7 +131,10 @@ class Isolation:
         if kind is np.ndarray:
             if value.dtype.kind not in "fiub":
                 return self._foreign(value)
+            self._readings.value(id(value), value.tobytes)
             return lifted(self.recorder, value) if self._symbolic else value.copy()
+        if kind not in (tuple, frozenset):
+            self._readings.contents(value)
         if kind in (tuple, frozenset, set):
             return kind(map(self.of, value))
         copy = self._keep(value, deque(maxlen=value.maxlen) if kind is deque else kind())
@@ -148,10 +157,11 @@ class Isolation:
         self._keep(function, copy)  # before its contents, which may lead back to it
         for cell in new:
             if cell != types.CellType():  # it is filled
-                self._copies[id(cell)][1].cell_contents = self.of(cell.cell_contents)
+                self._copies[id(cell)][1].cell_contents = self.read(getattr, cell, "cell_contents")
         copy.__defaults__ = self.of(function.__defaults__)
         copy.__kwdefaults__ = self.of(function.__kwdefaults__)
-        copy.__dict__ = self.of(function.__dict__)
+        if function.__dict__:
+            copy.__dict__ = self.of(function.__dict__)
         return copy
 
     def _foreign(self, value: Any) -> Any:
@@ -169,9 +179,10 @@ class _Globals(dict[str, Any]):
         self._world, self._real = world, real
 
     def __missing__(self, name: str) -> Any:
-        self[name] = self._world.of(
-            self._real[name] if name in self._real else vars(builtins)[name]
-        )
+        if name in self._real:
+            self[name] = self._world.read(operator.getitem, self._real, name)
+        else:
+            self[name] = self._world.of(vars(builtins)[name])
         return self[name]
 
 
@@ -186,13 +197,15 @@ class _Object:
     def __getattr__(self, name: str) -> Any:
         world, kind, original = self.__source
         if kind is types.ModuleType:
-            return world.of(getattr(original, name))
+            if original.__name__.partition(".")[0] in ("numpy", "math"):
+                return world.of(getattr(original, name))
+            return world.read(getattr, original, name)
         own = original if type(original) is dict else getattr(original, "__dict__", {})
         member = inspect.getattr_static(kind, name, _MISSING)
         if name in own and not isinstance(member, property):
-            return world.of(own[name])
+            return world.read(operator.getitem, own, name)
         if member is not _MISSING:
-            return _bound(world, member, self, kind, original)
+            return _bound(world, name, self, kind, original)
         if (fallback := inspect.getattr_static(kind, "__getattr__", None)) is None:
             raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
         return world.of(fallback)(self, name)
@@ -205,8 +218,7 @@ class _Class(_Object):
         world, kind, _ = _source(self)
         if name == "__name__":
             return kind.__name__
-        member = inspect.getattr_static(kind, name)
-        return _bound(world, member, None, kind, None)
+        return _bound(world, name, None, kind, None)
 
     def __call__(self, *given: Any, **options: Any) -> Any:
         world, kind, _ = _source(self)
@@ -261,8 +273,9 @@ def _source(stand_in: Any) -> tuple[Isolation, Any, Any]:
     return source
 
 
-def _bound(world: Isolation, member: Any, instance: Any, kind: type, original: Any) -> Any:
+def _bound(world: Isolation, name: str, instance: Any, kind: type, original: Any) -> Any:
     """Return a class's member as an instance sees it, or as the class does if that is None."""
+    member = inspect.getattr_static(kind, name)
     if isinstance(member, staticmethod):
         return world.of(member.__func__)
     if isinstance(member, classmethod):
@@ -275,10 +288,10 @@ def _bound(world: Isolation, member: Any, instance: Any, kind: type, original: A
         if isinstance(member, functools.cached_property):
             return world.of(member.func)(instance)
         if isinstance(member, types.MemberDescriptorType):
-            return world.of(member.__get__(original))
+            return world.read(object.__getattribute__, original, name)
         if hasattr(type(member), "__get__"):
             world.recorder.refuse(f"it uses a member of {kind.__name__} that cannot be copied")
-    return world.of(member)
+    return world.read(getattr, kind, name)
 
 
 def _is_instance(value: Any, kinds: Any) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import traceback
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,6 @@ import numpy as np
 from gymnasium.spaces import Space
 
 from shieldkit.errors import ConfigError
-from shieldkit.graphs import exact
 from shieldkit.graphs.assembler import Assembler
 from shieldkit.graphs.tape import NO_EXTRA
 from shieldkit.spaces import trees
@@ -19,6 +17,7 @@ from shieldkit.spaces.layout import Layout, from_leaves
 from shieldkit.spaces.trees import Array
 from shieldkit.tracing.arrays import Traced, holds_symbols, lifted
 from shieldkit.tracing.isolation import Isolation
+from shieldkit.tracing.readings import Readings
 from shieldkit.tracing.recorder import Recorder, Refusal, users_line
 from shieldkit.tracing.traces import Trace, tape_of
 from shieldkit.tracing.upkeep import Stop, Untraceable
@@ -42,6 +41,7 @@ def trace(
     function: Callable[..., Any],
     spaces: Sequence[Space[Any]],
     read: Reader,
+    readings: Readings,
     *,
     batched: bool,
     static: bool,
@@ -62,17 +62,23 @@ def trace(
     try:
         if sum(layout.size for layout in layouts) > MAX_INPUTS:
             raise Refusal(f"its arguments hold more than {MAX_INPUTS:,} numbers")
-        with np.errstate(all="ignore"), warnings.catch_warnings(), exact():  # one trace at a time
-            warnings.simplefilter("ignore")
-            traced = _recorded(function, layouts, read, batched, layers)
+        with np.errstate(all="ignore"):
+            traced = _recorded(function, layouts, read, readings, batched, layers)
             _check(traced, function, layouts, read, batched, static)
     except Refusal as refusal:
         raise Untraceable({part: Stop(refusal.reason, refusal.line)}) from None
+    except Exception as error:  # the function works untraced, so this must not stop a shield
+        raise Untraceable({part: Stop(f"tracing it raised {error!r}")}) from None
     return traced
 
 
 def _recorded(
-    function: Any, layouts: list[Layout], read: Reader, batched: bool, layers: bool
+    function: Any,
+    layouts: list[Layout],
+    read: Reader,
+    readings: Readings,
+    batched: bool,
+    layers: bool,
 ) -> Trace:
     sizes = [layout.size for layout in layouts]
     recorder = Recorder(assembler := Assembler(sizes[0], _LAYER_UNITS * layers, sum(sizes[1:])))
@@ -84,7 +90,7 @@ def _recorded(
             for layout, registers in zip(layouts, assembler.inputs[::2], strict=False)
         ]
         try:
-            result = Isolation(recorder, symbolic=True).of(function)(*arguments)
+            result = Isolation(recorder, readings, symbolic=True).of(function)(*arguments)
             rows = read(
                 result, 1, lambda v: lifted(recorder, v) if holds_symbols(v) else np.asarray(v)
             )
@@ -115,7 +121,9 @@ def _recorded(
 
     results = explore([]).tolist()
     tape = assembler.tape(results + [each for vector, _ in recorder.layers for each in vector])
-    return Trace(tape, len(results) - 1, [matrix for _, matrix in recorder.layers])
+    matrices = [matrix for _, matrix in recorder.layers]
+    readings.traced(*(array.tobytes() for array in (tape.code, tape.registers, *matrices)))
+    return Trace(tape, len(results) - 1, matrices)
 
 
 def _symbols(recorder: Recorder, layout: Layout, registers: list[int], batched: bool) -> Any:
@@ -153,7 +161,7 @@ def _check(
     outputs = whole(rows[0], NO_EXTRA, rows[1] if rows[1:] else NO_EXTRA)
     found, holds = outputs[:, :-1], outputs[:, -1] != 0
     recorder = Recorder(Assembler())
-    real = function if static else Isolation(recorder, symbolic=False).of(function)
+    real = function if static else Isolation(recorder, Readings(), symbolic=False).of(function)
 
     def answers(index: Array) -> Array | None:
         arguments = [layout.unflatten(r[index]) for layout, r in zip(layouts, rows, strict=True)]

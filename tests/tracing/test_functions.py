@@ -256,7 +256,48 @@ def test_a_stale_or_lying_trace_releases_nothing_unsafe(static):
             action = shield.filter(x, [0.9, 0.9]).action
             assert -1e-5 < function(x, action) <= 0
         if not static:
-            assert "kept disagreeing" in shield.compilations()[0].reason
+            assert "kept parting" in shield.compilations()[0].reason
+
+
+CAP = 0.5
+
+
+@pytest.mark.parametrize("place", ["global", "cell", "list", "array", "attribute", "class", "slot"])
+def test_a_graph_follows_a_value_wherever_it_is_kept(place, monkeypatch):
+    class Plant:
+        __slots__ = ("__dict__", "slot")
+        shared = 0.5
+
+    cell, listed, array, plant = 0.5, [0.5], np.array([0.5]), Plant()
+    plant.own = plant.slot = 0.5
+
+    def function(x, a):
+        return a - (CAP + cell + listed[0] + array[0] + plant.own + plant.shared + plant.slot)
+
+    rule = bound(function)
+    first = rule.graph()
+    assert rule.graph() is first
+    cell += place == "cell"
+    listed[0] += place == "list"
+    array += place == "array"
+    plant.own += place == "attribute"
+    plant.slot += place == "slot"
+    Plant.shared += place == "class"
+    monkeypatch.setitem(globals(), "CAP", CAP + (place == "global"))
+    assert rule.graph().halfspaces(np.zeros((1, 4)), NO_EXTRA)[1].tolist() == [[4.5, 4.5]]
+
+
+def test_a_change_that_the_worst_cost_hides_still_moves_the_correction():
+    caps, calls = np.array([0.5, 0.5]), [0]
+
+    def function(x, a):
+        calls[0] += 1  # this changes all the time, to no effect
+        return np.max(a - caps)
+
+    shield = sk.Shield(SEEN, PUSH, [sk.limit(function, at_most=0)])
+    for caps[1] in [0.5] * 6 + [0.9] * 2:
+        np.testing.assert_allclose(shield.filter(np.zeros(4), [1, 1]).action, caps, atol=1e-6)
+    assert shield.compilations()[0].compiled
 
 
 def test_check_tells_what_was_compiled():

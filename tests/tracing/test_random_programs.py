@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from shieldkit.graphs.tape import NO_EXTRA
 from shieldkit.tracing import tracer
+from shieldkit.tracing.readings import Readings
 from shieldkit.tracing.traces import tape_of
 
 SPACE = Box(-np.inf, np.inf, (3,), np.float64)
@@ -59,7 +60,9 @@ def run_both(source, monkeypatch):
     def read(result, size, as_array):
         return as_array(result).reshape(size, -1)
 
-    traced = tracer.trace("function", function, [SPACE] * 2, read, batched=False, static=False)
+    traced = tracer.trace(
+        "function", function, [SPACE] * 2, read, Readings(), batched=False, static=False
+    )
     generator = np.random.default_rng(0)
     usual = generator.normal(size=(2, 60, 3))
     x, a = np.where(

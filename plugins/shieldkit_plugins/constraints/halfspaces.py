@@ -17,6 +17,7 @@ from shieldkit.option_checks import OptionChecks
 from shieldkit.read_only import ReadOnly
 from shieldkit.spaces import BoxActions, Observations
 from shieldkit.spaces.layout import Layout
+from shieldkit.tracing.readings import Readings
 from shieldkit.tracing.reports import Compilation
 from shieldkit.tracing.upkeep import TURNED_OFF, Stop, Upkeep
 
@@ -96,7 +97,9 @@ class Halfspaces(LinearConstraint, ReadOnly):
 class _Rows:
     """A traced function of the user's. Where its trace does not hold, h is NaN."""
 
-    def __init__(self, function: Any, observations: Observations, width: int) -> None:
+    def __init__(
+        self, function: Any, observations: Observations, width: int, readings: Readings
+    ) -> None:
         from shieldkit.tracing.tracer import trace  # loads CasADi
         from shieldkit.tracing.traces import tape_of
 
@@ -110,7 +113,9 @@ class _Rows:
             return np.hstack([part.astype(float) for part in parts])
 
         spaces = [observations.space]
-        traced = trace("function", function, spaces, read, batched=True, static=True, layers=True)
+        traced = trace(
+            "function", function, spaces, read, readings, batched=True, static=True, layers=True
+        )
         self._layout, self._tape = Layout(observations.space), tape_of(traced, *traced.sizes)
         self._shape = traced.count // (width + 1), width
 

@@ -109,8 +109,7 @@ class BackupRollout(Predictive):
         return self._vouched(costs, actions)
 
     def graph(self) -> Graph | None:
-        compiled: _Compiled | None = self._compiled.current()
-        return compiled and compiled.graph
+        return self._graph()
 
     def linearize(self, observations: Any, actions: Array) -> Linearization:
         # The reserve moves in small jumps, which would spoil the default's differences.

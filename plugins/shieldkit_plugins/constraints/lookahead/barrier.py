@@ -90,8 +90,7 @@ class Barrier(Predictive):
             return self._vouched(_excess(after, ceiling), actions)
 
     def graph(self) -> Graph | None:
-        compiled: _Compiled | None = self._compiled.current()
-        return compiled and compiled.graph
+        return self._graph()
 
     def explain(self, observation: Any, action: Any) -> str:
         if self._dynamics.untried(np.array([action]))[0]:

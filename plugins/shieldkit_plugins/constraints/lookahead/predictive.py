@@ -17,6 +17,7 @@ from shieldkit.option_checks import OptionChecks
 from shieldkit.read_only import ReadOnly
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
+from shieldkit.tracing.readings import Readings
 from shieldkit.tracing.reports import Compilation
 from shieldkit.tracing.upkeep import TURNED_OFF, Stop, Untraceable, Upkeep
 from shieldkit_plugins.constraints.lookahead.model import BadResult, Model
@@ -148,6 +149,11 @@ class Predictive(Constraint, ReadOnly):
             wanted = f"a number, or {size} of them like an observation"
             raise OptionChecks("constraint", self.name).refusal("tolerance", wanted, self.tolerance)
 
+    def _graph(self) -> Graph | None:
+        compiled = self._compiled.current() if self.static else self._compiled.fresh()
+        graph: Graph | None = compiled and compiled.graph
+        return graph
+
     def _functions(self) -> dict[str, Any]:
         step = self._dynamics.traceable or self._dynamics.step
         parts = {
@@ -165,10 +171,10 @@ class Predictive(Constraint, ReadOnly):
             return Stop(f"looking ahead is not compiled for actions in {actions.space}")
         return None if self.trace else TURNED_OFF
 
-    def _traced(self) -> Any:
+    def _traced(self, readings: Readings) -> Any:
         from shieldkit_plugins.constraints.lookahead.symbolic import SymbolicModel
 
-        model = SymbolicModel(self._model, self._functions(), self.static)
+        model = SymbolicModel(self._model, self._functions(), readings, self.static)
         try:
             self._margins(model.width)
         except BadResult as error:

@@ -12,6 +12,7 @@ from shieldkit.graphs import machine
 from shieldkit.spaces import BoxActions
 from shieldkit.spaces.trees import Array
 from shieldkit.tracing.arrays import Traced, lifted
+from shieldkit.tracing.readings import Readings
 from shieldkit.tracing.tracer import trace
 from shieldkit.tracing.traces import MAX_GRADIENT_OPERATIONS, TOO_STEEP, Trace
 from shieldkit.tracing.upkeep import Stop, Untraceable
@@ -28,14 +29,16 @@ class SymbolicModel:
         weight: Roughly how many operations one step takes.
     """
 
-    def __init__(self, model: Model, functions: Mapping[str, Any], static: bool) -> None:
+    def __init__(
+        self, model: Model, functions: Mapping[str, Any], readings: Readings, static: bool
+    ) -> None:
         self.model, self.traces, stops = model, dict[str, Trace](), dict[str, Stop]()
         for part, function in functions.items():
             spaces = [model.layout.space, *[model.actions.space] * (part == "step")]
             read = getattr(self, f"_read_{part}")
             try:
                 self.traces[part] = trace(
-                    part, function, spaces, read, batched=True, static=static, layers=True
+                    part, function, spaces, read, readings, batched=True, static=static, layers=True
                 )
             except Untraceable as error:
                 stops |= error.stops
