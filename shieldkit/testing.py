@@ -18,6 +18,7 @@ from gymnasium import spaces
 
 from shieldkit.constraint import Constraint, offered
 from shieldkit.correction import hints
+from shieldkit.correction.graphs import offered_graphs
 from shieldkit.correction.problem import Problem
 from shieldkit.correction.projector import Projector, RiskScorer
 from shieldkit.decision import Status
@@ -289,6 +290,12 @@ def _check_hints(bound: BoundConstraint, form: Form, sample: _Sample) -> None:
         sample.agree(form.worst_all(batch, rows), hinted, "cost_all disagrees with cost")
     if isinstance(space, BoxActions) and bound.linearize:
         _check_linearization(bound, space, sample)
+    for name, offer in offered_graphs(sample.shield._gate.blueprint, batch, None).items():
+        if not offer.defines and not offer.graph.equality:
+            actions = np.array(sample.actions, np.float64).reshape(len(rows), -1)
+            hinted = offer.graph.costs(*offer[1:3], actions).max(axis=1, initial=-np.inf)
+            real = form.worst(batch, None, sample.actions)
+            sample.agree(real, hinted, f"the graph of {name!r} disagrees with cost")
     if (believed := hints.safe_action(bound, batch, rows)) is not None and bound.initial is None:
         safe = form.worst(batch, None, space.settle(believed, None)[0]) <= 0
         if not safe.any():

@@ -80,6 +80,17 @@ class Form:
         costs = self.call(case.states.get(self.name), self._checked_costs, observations, actions)
         return float(costs.item() if costs.size == 1 else costs.max(initial=-math.inf))
 
+    def worst_once(self, case: Case, action: Array) -> float:
+        """As `worst_one`, but a decision asks once about each action.
+
+        A solver that a graph guides has its answer judged before the kernel does, and the user's
+        functions are most of a correction's time.
+        """
+        judged = case.judged = case.judged or {}
+        if (key := (self, action.tobytes())) not in judged:
+            judged[key] = self.worst_one(case, action)
+        return judged[key]
+
     def worst_all(self, batch: Batch, index: Array) -> Array:
         """Return the worst cost of every discrete action, [B, count]."""
         assert isinstance(self._actions, DiscreteActions)

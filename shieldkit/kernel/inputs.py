@@ -53,6 +53,8 @@ class Case(Inputs):
     """The inputs of one decision, with no batch axis to pay for."""
 
     size = 1
+    #: What `Form.worst_once` has found, by form and action.
+    judged: dict[tuple[Any, bytes], float] | None = None
     #: The observation as a vector, once a graph has needed it.
     flat_observation: Array | None = None
 

@@ -37,7 +37,12 @@ def verify(
     costs, safe = ({}, True) if excess is None else ({space.limit: excess}, excess <= 0.0)
     for constraint in blueprint.constraints:
         form = constraint.form
-        cost = form.worst_one(inputs, action) if single else form.worst(inputs, index, action)
+        if not single:
+            cost = form.worst(inputs, index, action)
+        elif constraint.graph is None:
+            cost = form.worst_one(inputs, action)
+        else:
+            cost = form.worst_once(inputs, action)
         costs[constraint.name] = cost
         safe &= cost <= 0.0
     relaxed: Any = claim is _RELAXED

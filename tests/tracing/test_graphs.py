@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Discrete
 import shieldkit as sk
 from shieldkit.graphs import Graph, exact, is_nan, link, symbols, where
 from shieldkit.graphs.tape import NO_EXTRA
+from shieldkit.testing import CheckFailed, check_constraint
 
 
 def graph_of(costs, sizes=(1, 0, 2), valid=lambda *_: 1.0):
@@ -94,3 +95,29 @@ def test_a_graph_can_be_the_definition():
     assert [shield.filter([4.0], 3).action for _ in range(3)] == [3, 1, 0]
     shield.reset()
     assert shield.filter_batch([[2.0], [3.0]], [3, 3]).action.tolist() == [2, 3]
+
+
+class Misleading(sk.Constraint):
+    name = "misleading"
+
+    def cost(self, observations, actions):
+        return actions[:, 0] - 0.5
+
+    def graph(self):
+        return graph_of(lambda o, _, a: a - 0.9, (1, 0, 1))
+
+
+def test_a_wrong_hint_verifies_nothing_and_fails_the_plugin_check():
+    sides = Box(0, 1, (1,)), Box(-1, 1, (1,))
+    assert 0.4999 < sk.Shield(*sides, [Misleading()]).filter([0], [1]).action[0] <= 0.5
+    with pytest.raises(CheckFailed, match="graph of 'misleading' disagrees"):
+        check_constraint(Misleading(), *sides)
+
+
+def test_what_was_judged_in_one_decision_is_not_kept_for_the_next():
+    cap = [0.5]
+    rule = sk.limit(lambda x, a: a - cap[0], at_most=0)
+    shield = sk.Shield(Box(0, 1, (1,)), Box(-1, 1, (1,)), [rule])
+    assert shield.filter([0], [0.4]).status == sk.Status.PASSED
+    cap[0] = 0.25
+    assert shield.filter([0], [0.4]).action[0] <= 0.25

@@ -236,3 +236,27 @@ def test_a_state_within_each_range_but_unlike_the_log_is_less_sure():
     shuffled = np.random.default_rng(0).permuted(log.observations, axis=0)
     doubts = [model.uncertainty(o, log.actions).mean() for o in (log.observations, shuffled)]
     assert doubts[1] > 1.5 * doubts[0]
+
+
+@pytest.mark.parametrize("fitted", [cartpole_model, ball_model])
+def test_a_fitted_model_is_compiled_and_rolls_out_as_it_does_in_numpy(fitted):
+    model, random = fitted(), np.random.default_rng(0)
+    discrete = fitted is cartpole_model
+    backup = cartpole.backup if discrete else lambda observations: -observations[:, :2]
+    plain, default, static = (
+        shield_of(
+            model, BackupRollout(model, cartpole.cost, backup, 12, margin=0.01, **how)
+        ).constraints[0]
+        for how in ({"trace": False}, {}, {"static": True})
+    )
+    assert all(each.compiled for each in default.compilations())
+    observations = random.uniform(-0.2, 0.2, (4, 4))
+    actions = random.integers(2, size=4) if discrete else random.uniform(-0.9, 0.9, (4, 2))
+    for compiled in (default, static):
+        costs = compiled.cost(observations, actions)
+        np.testing.assert_allclose(costs, plain.cost(observations, actions), atol=1e-12)
+    if not discrete:
+        _, gradients = default.graph().linearize(observations, np.zeros((1, 0)), actions)
+        expected = plain.linearize(observations, actions).gradients
+        assert expected.any()
+        np.testing.assert_allclose(gradients, expected, atol=1e-5)
