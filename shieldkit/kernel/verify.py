@@ -34,6 +34,7 @@ def verify(
     else:
         action, excess = space.settle(offered, None if mask is None else trees.pick(mask, index))
     safe: Any
+    cost: Any
     costs, safe = ({}, True) if excess is None else ({space.limit: excess}, excess <= 0.0)
     for constraint in blueprint.constraints:
         form = constraint.form

@@ -122,7 +122,9 @@ def _recorded(
     results = explore([]).tolist()
     tape = assembler.tape(results + [each for vector, _ in recorder.layers for each in vector])
     matrices = [matrix for _, matrix in recorder.layers]
-    readings.traced(*(array.tobytes() for array in (tape.code, tape.registers, *matrices)))
+    readings.traced(
+        tape.code.tobytes(), tape.registers.tobytes(), *map(np.ndarray.tobytes, matrices)
+    )
     return Trace(tape, len(results) - 1, matrices)
 
 
