@@ -257,6 +257,7 @@ def test_a_fitted_model_is_compiled_and_rolls_out_as_it_does_in_numpy(fitted):
         np.testing.assert_allclose(costs, plain.cost(observations, actions), atol=1e-12)
     if not discrete:
         _, gradients = default.graph().linearize(observations, np.zeros((1, 0)), actions)
-        for axis, move in enumerate(1e-8 * np.eye(2)):  # too short to cross a rectifier's kink
-            ends = [plain.cost(observations, actions + side * move) for side in (1, -1)]
-            np.testing.assert_allclose(gradients[..., axis], (ends[0] - ends[1]) / 2e-8, atol=1e-5)
+        expected = plain.linearize(observations, actions).gradients
+        assert abs(expected).max() > 0.05
+        # The differences are noisy, as the backup's actions are rounded to float32.
+        np.testing.assert_allclose(gradients, expected, atol=5e-5)
