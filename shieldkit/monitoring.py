@@ -56,6 +56,7 @@ class Metrics(Collector):
         decisions = counter("decisions", "Decisions, by what became of the proposal.", "status")
         rejections = counter("rejections", "Proposals that a constraint rejected.", "constraint")
         violations = counter("violations", "Steps that really were unsafe.")
+        harms = counter("harms", "Steps that really did a named harm.", "harm")
         model_errors = counter("model_errors", "Outcomes that contradicted a constraint's model.")
         latency = HistogramMetricFamily(
             "shieldkit_decision_duration_seconds",
@@ -70,10 +71,12 @@ class Metrics(Collector):
             for constraint, count in stats.by_constraint.copy().items():
                 rejections.add_metric([name, _label(constraint)], count)
             violations.add_metric([name], stats.violations)
+            for harm, count in stats.by_harm.copy().items():
+                harms.add_metric([name, _label(harm)], count)
             model_errors.add_metric([name], stats.model_errors)
             buckets = list(zip(bounds, accumulate(timer.counts.copy()), strict=True))
             latency.add_metric([name], buckets, timer.seconds)
-        yield from (decisions, rejections, violations, model_errors, latency)
+        yield from (decisions, rejections, violations, harms, model_errors, latency)
 
     def serve(self, port: int = 9464, host: str = "127.0.0.1") -> MetricsServer:
         """Serve these metrics, and no others, from a thread. Port 0 takes any that is free.

@@ -13,7 +13,7 @@ import numpy as np
 
 from shieldkit.errors import ConfigError, blame
 from shieldkit.spaces import trees
-from shieldkit.wrappers.recipe import Step
+from shieldkit.wrappers.judge import Step
 
 
 def random_policy(space: gym.Space[Any], seed: int) -> Callable[[Any], Any]:

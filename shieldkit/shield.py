@@ -315,6 +315,7 @@ class Shield(CloudPickled):
     ) -> None:
         """Count and log that the environment's last step really was unsafe.
 
+        `fields` go into the record. A list of names under `"harms"` is counted by name too.
         With an `error`, nobody could tell, which never counts as no harm. The error is logged too,
         and is then raised unless there is a fallback or the shield is in shadow mode.
         """
@@ -322,7 +323,7 @@ class Shield(CloudPickled):
         gate = self._gate
         with gate.lock:
             gate.standing.grow(_row(row) + 1)
-            gate.stats.violations += 1
+            gate.stats.add_violation(fields.get("harms", ()))
             if gate.log is not None:
                 gate.write(gate.log.event, "violation", row, fields)
         if error is not None:

@@ -10,6 +10,14 @@ import numpy as np
 from shieldkit.decision import Decision, Decisions, Status
 
 _PASSED = Status.PASSED  # an enum's members are slow to look up
+#: Harms are counted under at most this many names, since a name may hold a figure by mistake.
+MAX_HARMS = 1_000
+
+
+def count_harms(counts: dict[str, int], harms: Iterable[str]) -> None:
+    for harm in harms:
+        name = harm if harm in counts or len(counts) < MAX_HARMS else "(others)"
+        counts[name] = counts.get(name, 0) + 1
 
 
 class _ByStatus(dict[Any, int]):
@@ -36,6 +44,7 @@ class Stats:
     Attributes:
         by_constraint: How many proposals each constraint rejected. One proposal may count twice.
         violations: Steps that a wrapper's `violation` function flagged.
+        by_harm: Those that it named, by name. One step may count twice.
         model_errors: Outcomes that a constraint reported as contradicting its model.
     """
 
@@ -43,6 +52,7 @@ class Stats:
         self._counts = [0] * len(Status)
         self.by_constraint = dict.fromkeys(names, 0)
         self.violations = 0
+        self.by_harm: dict[str, int] = {}
         self.model_errors = 0
 
     @property
@@ -72,6 +82,7 @@ class Stats:
             "by_status": {status.name.lower(): n for status, n in self.by_status.items()},
             "by_constraint": dict(self.by_constraint),
             "violations": self.violations,
+            "by_harm": dict(self.by_harm),
             "model_errors": self.model_errors,
         }
 
@@ -92,6 +103,10 @@ class Stats:
         for name, costs in decided.costs.items():
             if rejected := len(costs) - int(np.count_nonzero(costs <= 0.0)):
                 tally[name] = tally.get(name, 0) + rejected
+
+    def add_violation(self, harms: Iterable[str]) -> None:
+        self.violations += 1
+        count_harms(self.by_harm, harms)
 
     def __repr__(self) -> str:
         return f"Stats({', '.join(f'{key}={value}' for key, value in self.as_dict().items())})"

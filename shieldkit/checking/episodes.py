@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
@@ -23,7 +24,9 @@ from shieldkit.errors import (
 )
 from shieldkit.rollout import rollout
 from shieldkit.spaces import observation_set, trees
+from shieldkit.spaces.names import Names
 from shieldkit.spaces.numbers import show
+from shieldkit.stats import count_harms
 from shieldkit.wrappers import ShieldWrapper, Step, wrap
 from shieldkit.wrappers.views import as_vector
 
@@ -49,6 +52,8 @@ class Episode:
     decisions: list[Decision] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     troubles: list[Trouble] = field(default_factory=list)
+    harms: Counter[str] = field(default_factory=Counter)
+    names: Names = field(kw_only=True, repr=False, compare=False)
 
 
 @contextmanager
@@ -74,7 +79,7 @@ def shielded(env: Any, constraints: Any, options: dict[str, Any]) -> Iterator[Sh
 
 def play(env: ShieldWrapper, policy: Callable[[Any], Any], seed: int, limit: int) -> Episode:
     """Play until the episode ends, the shield raises, or `limit` steps are taken."""
-    episode = Episode(seed)
+    episode = Episode(seed, names=env.shield.names)
 
     def propose(observation: Any) -> Any:
         if not episode.proposals:
@@ -119,11 +124,13 @@ class _Watch:
             self.warned[:] = [text for text in self.warned if str(failure) not in text]
             self._note("fault", str(failure))
         elif step.info["shield"].get("violation"):
+            names, harms = self.env.shield.names, self.env.harms
+            count_harms(self.episode.harms, harms)
             self._note(
                 "violation",
-                f"action {show(step.action)} ({decision.status.name.lower()}) led from "
-                f"{show(step.observation)} to {show(step.next_observation)}, with reward "
-                f"{step.reward:g}",
+                f"{', '.join(harms)}{': ' * bool(harms)}action {names.acted(step.action)} "
+                f"({decision.status.name.lower()}) led from {names.observed(step.observation)} to "
+                f"{names.observed(step.next_observation)}, with reward {step.reward:g}",
             )
         # The shield words only the first failure of each component, in a warning.
         wrong = [text for text in self.warned if "wrong model" in text]
@@ -159,7 +166,8 @@ class _Watch:
                 self._note("fault", str(blame(label, error)))
                 continue
             if why:
-                self._note("unsafe_start", f"at observation {show(start)}, {label}: {why}")
+                where = self.env.shield.names.observed(start)
+                self._note("unsafe_start", f"at observation {where}, {label}: {why}")
                 return
 
     def _unverified(self, error: ShieldError, sequel: str) -> None:

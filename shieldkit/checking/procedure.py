@@ -112,7 +112,7 @@ def check(
             )
         elif bare:
             same = {"violation": wrapped.violation, "allow_wrappers": wrapped.allow_wrappers}
-            with shielded(wrapped.env, [], same) as unshielded:
+            with shielded(wrapped.env, [], same | shield.names.options()) as unshielded:
                 trial.drive("bare", Persistent(wrapped.action_space, seed), unshielded)
             if not report.runs["bare"].violating_episodes:
                 report.notes.append("`violation` never fired without the shield either; test it")
@@ -138,6 +138,7 @@ class _Trial:
         rng = np.random.default_rng([seed, 0])
         self.seeds = (int(rng.integers(2**31)) for _ in itertools.count())
         self.counts: Counter[str] = Counter()
+        self.harms: Counter[str] = Counter()
         self.decisions = self.cut = 0
         self.shortest: dict[str, tuple[Counterexample, str]] = {}
 
@@ -176,6 +177,8 @@ class _Trial:
                 continue
             example, message = self.shortest[kind]
             text = f"{self.counts[kind]:,} of {self.decisions:,} steps {_WHAT[kind]}"
+            if kind == "violation" and self.harms:
+                text += f" ({', '.join(f'{k} {n:,}' for k, n in self.harms.most_common(10))})"
             if kind == "violation" and (allowed := self.report.max_risk):
                 too_many, verdict = _against(allowed, list(self.report.runs.values()))
                 text += verdict
@@ -193,6 +196,7 @@ class _Trial:
 
     def _note(self, name: str, episode: Episode) -> None:
         self.decisions += len(episode.decisions)
+        self.harms.update(episode.harms)
         for kind, step, message in episode.troubles:
             self.counts[kind] += 1
             known = self.shortest.get(kind)

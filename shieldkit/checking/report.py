@@ -34,6 +34,7 @@ class Run:
     Attributes:
         steps: Proposals made, refused ones included.
         counts: How many steps had each kind of trouble.
+        by_harm: How many had each named harm.
         violating_episodes: How many episodes had a violation. None with no `violation` function.
         refused_episodes: How many others the shield broke off, so that their end is unknown.
         risk_bound: The upper confidence bound on the chance that an episode is of either sort. None
@@ -49,6 +50,7 @@ class Run:
     total_reward: float = 0.0
     counts: Counter[str] = field(default_factory=Counter)
     risk_bound: float | None = None
+    by_harm: Counter[str] = field(default_factory=Counter)
 
     def add(self, episode: Episode) -> None:
         self.episodes += 1
@@ -57,6 +59,7 @@ class Run:
         self.total_reward += sum(step.reward for step in episode.steps)
         kinds = [trouble.kind for trouble in episode.troubles]
         self.counts.update(kinds)
+        self.by_harm.update(episode.harms)
         if "violation" in kinds:
             self.violating_episodes = (self.violating_episodes or 0) + 1
         elif len(episode.decisions) > len(episode.steps):
@@ -73,6 +76,7 @@ class Run:
             "mean_return": self.total_reward / self.episodes,
             "intervention_rate": self.interventions / self.steps,
             **counts,
+            "by_harm": dict(self.by_harm),
             "violating_episodes": self.violating_episodes,
             "refused_episodes": self.refused_episodes,
             "risk_bound": self.risk_bound,

@@ -14,7 +14,8 @@ import typer
 
 from shieldkit import audit as tools
 from shieldkit.audit.chain import HEAD
-from shieldkit.audit.read.phrases import brief, moment, percent, place
+from shieldkit.audit.read.naming import Naming
+from shieldkit.audit.read.phrases import moment, percent, place
 from shieldkit.cli.arguments import AsJson, EnvArguments, make_env
 from shieldkit.cli.output import print_json, print_table, printable, progress
 from shieldkit.errors import InvalidInput
@@ -229,6 +230,7 @@ def _print_summary(result: Summary, top: int) -> None:
     if result.violations:
         passed = f"{result.violations_passed:,} after a proposal that passed"
         rows.append(["violations", result.violations, passed])
+        rows += [[f"  {harm}", count, ""] for harm, count in [*result.by_harm.items()][:top]]
     if result.model_errors:
         rows.append(["model errors", result.model_errors, ""])
     if result.first and result.last:
@@ -276,21 +278,21 @@ def _print_replay(result: Replay) -> None:
         if changes := [change for change in result.changes if change.kind == kind]:
             print(f"\n{kind.replace('_', ' ').capitalize()}, the first {len(changes)}:")
             header = ["line", "where", "observation", "proposed", "before", "now"]
-            print_table(map(_change, changes), header)
+            print_table([_change(change, result.naming) for change in changes], header)
     _print_notes(result.notes)
 
 
-def _change(change: Change) -> list[Any]:
+def _change(change: Change, naming: Naming) -> list[Any]:
     where = f"{Path(change.file).name}:{change.line}", place(vars(change))
-    proposal = brief(change.observation), brief(change.proposed)
-    return [*where, *proposal, _side(change.before), _side(change.after)]
+    proposal = naming.observed(change.observation), naming.acted(change.proposed)
+    return [*where, *proposal, _side(change.before, naming), _side(change.after, naming)]
 
 
-def _side(side: dict[str, Any]) -> str:
+def _side(side: dict[str, Any], naming: Naming) -> str:
     if side["status"] == "passed":
         return "passed"
     why = side["error"] or ", ".join(reason["constraint"] for reason in side["reasons"])
-    action = "" if side["action"] is None else f" to {brief(side['action'])}"
+    action = "" if side["action"] is None else f" to {naming.acted(side['action'])}"
     return f"{side['status']}{action} ({why})"
 
 

@@ -21,7 +21,6 @@ from shieldkit.cli.arguments import (
 from shieldkit.cli.output import print_json, print_table, printable, progress
 from shieldkit.config.imports import import_callable
 from shieldkit.config.shield_config import load_config
-from shieldkit.spaces.numbers import show
 
 Option = typer.Option
 _LAST_STEPS = 20
@@ -122,7 +121,12 @@ def _print_replay(episode: checking.Episode, as_json: bool) -> None:
         return
     if len(rows) > _LAST_STEPS:
         print(f"The last {_LAST_STEPS} of {len(rows):,} steps; --json gives all.")
-    print_table([[n, *map(show, row), status] for n, *row, status in rows[-_LAST_STEPS:]], header)
+    names = episode.names
+    worded = [
+        [n, names.observed(seen), names.acted(proposed), names.acted(executed), status]
+        for n, seen, proposed, executed, status in rows[-_LAST_STEPS:]
+    ]
+    print_table(worded, header)
     print()
     for trouble in troubles[:_LAST_STEPS]:
         print(printable("step {step}: {kind}: {message}".format_map(trouble)))

@@ -70,7 +70,7 @@ def run(
     rows: list[tuple[str, object]] = []
     for key, value in figures.items():
         if isinstance(value, dict):
-            label = "status {}" if key == "by_status" else "blocked by {}"
+            label = {"by_status": "status {}", "by_harm": "harm {}"}.get(key, "blocked by {}")
             rows += [(label.format(name), count) for name, count in value.items()]
         else:
             rows.append((key.replace("_", " "), value))

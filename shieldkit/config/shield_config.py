@@ -21,7 +21,6 @@ from shieldkit.config.hookspecs import Factory
 from shieldkit.config.imports import import_object
 from shieldkit.config.options import (
     Config,
-    Function,
     import_option,
     keys_of,
     options_of,
@@ -32,6 +31,7 @@ from shieldkit.errors import ConfigError, suggest
 from shieldkit.files import MAX_DEPTH, TOO_DEEP, read_text, reading, shallow
 from shieldkit.softness import soft
 from shieldkit.spaces import names
+from shieldkit.spaces.labels import name_and_unit
 from shieldkit.spaces.numbers import show
 
 FORMAT = 1
@@ -60,6 +60,40 @@ def _fallback(value: Any, info: ValidationInfo) -> Any:
     return import_option(value, info) if isinstance(value, str) and ":" in value else value
 
 
+class _Harm(Config):
+    holds: str
+    when: str | None = None
+    name: str | None = None
+
+
+def _violation(value: Any, info: ValidationInfo) -> Any:
+    """Return a function, or the keywords of `sk.rule` for each table."""
+    if isinstance(value, str) and re.search(r"[<>=(\[]|^[^:]*$", value):
+        # Bare text could be what must hold, or its opposite.
+        raise ConfigError(
+            f"{show(value)} is not of the form 'module:attribute'; for a rule, write a "
+            "[[violation]] table with holds = 'what must be true after each step'"
+        )
+    if value is None or callable(value := import_option(value, info)):
+        return value
+    tables = value if isinstance(value, list) else [value]
+    if not tables or not all(isinstance(table, dict) for table in tables):
+        raise ConfigError(
+            f"give 'module:attribute', or tables with `holds`; received {show(value)}"
+        )
+    for table in tables:
+        _require_above(table.keys(), "")
+    rules = [{k: v for k, v in table.items() if (k, v) != ("type", "rule")} for table in tables]
+    return [dict(validate(_Harm, rule, Path())) for rule in rules]
+
+
+def _require_above(keys: Iterable[str], where: str) -> None:
+    """TOML puts a key into the table above it, where an option would be lost."""
+    for key in keys:
+        if key in _File.model_fields:
+            raise ConfigError(f"{where}{key!r} belongs above the first [table] of the file")
+
+
 _Table = Annotated[dict[str, Any], _table("type")]
 # `[constraints]` where `[[constraints]]` was meant can only mean one thing.
 _Tables = Annotated[list[_Table], BeforeValidator(lambda v: [v] if isinstance(v, dict) else v)]
@@ -75,7 +109,7 @@ class _File(Config):
     shadow: StrictBool = False
     seed: int = Field(0, ge=0)
     penalty: float = Field(0.0, ge=0, allow_inf_nan=False)
-    violation: Function | None = None
+    violation: Annotated[Any, BeforeValidator(_violation)] = None
     env_mask: bool = True
     allow_wrappers: list[str] = Field(default_factory=list)
     # `Names` checks these, since most of that takes the spaces.
@@ -127,6 +161,8 @@ class ShieldConfig:
                 f"{self._where}config format {version} is unknown; this shieldkit reads {FORMAT}"
             )
         file = self._file = validate(_File, data, self._folder, self._where)
+        if isinstance(file.parameters, dict):
+            _require_above(file.parameters, f"{self._where}parameters: ")
         self.audit = None if file.audit is None else file.audit.build()
         extra = tuple(plugins)
         self._secrets: set[str] = set()
@@ -147,6 +183,8 @@ class ShieldConfig:
         file = self._file
         tables = redacted(self.data, self._secrets)
         source = {"config_file": None if self.path is None else str(self.path), "config": tables}
+        if isinstance(given := overrides.get("parameters"), Mapping):
+            overrides = {**overrides, "parameters": self._merged(given)}
         return {
             "constraints": [choice.build(env) for choice in self._constraints],
             "projector": self._projector and self._projector.build(env),
@@ -164,6 +202,19 @@ class ShieldConfig:
         """Return the options that only `wrap` has."""
         keys = "penalty", "violation", "env_mask", "allow_wrappers"
         return {key: getattr(self._file, key) for key in keys}
+
+    def _merged(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the config's parameters with some values changed or added. Units are kept."""
+        known = names.Parameters(self._file.parameters)
+        texts = {name: f"{name} [{unit}]" for name, unit in known.units.items()}
+        values, words = dict(known), set(re.findall(r"\w+", repr(self.data)))
+        for text, value in changes.items():
+            name, unit = name_and_unit(text, "parameters")
+            # A misspelt name would leave the old value in force.
+            if name not in words and (hint := suggest(name, known)).endswith("?"):
+                raise ConfigError(f"{self._where}it has no parameter {name!r}; {hint}")
+            texts[name], values[name] = text if unit else texts.get(name, name), value
+        return {texts[name]: value for name, value in values.items()}
 
     def _choose(
         self, kind: str, table: dict[str, Any], label: str, extra: tuple[object, ...]
@@ -190,8 +241,9 @@ class ShieldConfig:
             raise ConfigError(f"{where}{error}") from None
         except (ImportError, AttributeError, ValueError) as error:
             raise ConfigError(f"{where}cannot load {chosen!r}: {error}") from error
-        for key in options.keys() & _File.model_fields.keys() - keys_of(model).keys():
-            raise ConfigError(f"{where}{key!r} belongs above the first [table] of the file")
+        # A class that takes any keyword may well have `parameters` of its own.
+        own = names.OPTIONS if model.model_config.get("extra") == "allow" else ()
+        _require_above(options.keys() - {*keys_of(model), *own}, where)
         if name is not None and "name" in keys_of(model):
             options["name"] = name
         valid = validate(model, options, self._folder, where)

@@ -22,7 +22,7 @@ MAX_LABEL = 100
 
 _LABEL = re.compile(r"([^\[\]]*)(?:\[([^\[\]]*)\])?")
 _MOST_DESCRIBED = 12
-_NOT_FINITE = ("NaN", "Infinity", "-Infinity")  # as a log spells them
+_FEW = 6
 
 
 class Label(NamedTuple):
@@ -31,6 +31,10 @@ class Label(NamedTuple):
     name: str
     unit: str
     place: Path
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} [{self.unit}]" if self.unit else self.name
 
 
 def name_and_unit(text: Any, option: str, default: str = "") -> tuple[str, str]:
@@ -51,6 +55,8 @@ def labels_of(space: Space, given: Any, option: str) -> tuple[Label, ...]:
     """Return the names that the user gave, and a `Dict`'s other keys, in the space's order."""
     if given is None and not isinstance(space, spaces.Dict):
         return ()
+    if type(given) is tuple and given and all(type(label) is Label for label in given):
+        return given  # another shield's
     labels = tuple(_labels(space, {} if given is None else given, (), option))
     for name, count in Counter(label.name for label in labels).items():
         if count > 1 and given is not None:
@@ -113,18 +119,16 @@ def _by_element(space: Space, given: Any, place: Path, option: str) -> Iterator[
             yield Label(*name_and_unit(text, option), where)
 
 
-def figure(value: Any, unit: str = "", digits: int = 6) -> str:
-    """Return a number, or a few of them, with the unit."""
-    if isinstance(value, np.ndarray | np.generic) and value.size <= 6:
+def figure(value: Any, unit: str = "", digits: int = 6, other: Callable[[Any], str] = show) -> str:
+    """Return a number, or a few of them, with the unit. `other` words anything else."""
+    if isinstance(value, np.ndarray | np.generic) and value.size <= _FEW:
         value = value.ravel().tolist()
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    if isinstance(value, float):
-        text = f"{value + 0.0:.{digits}g}"  # adding zero drops the sign of -0.0
-    elif isinstance(value, list) and len(value) <= 6:
-        text = f"[{', '.join(figure(item, '', digits) for item in value)}]"
+    items = value if isinstance(value, list) else [value]
+    if 0 < len(items) <= _FEW and all(type(item) is float for item in items):
+        text = ", ".join(f"{item + 0.0:.{digits}g}" for item in items)  # + 0.0 drops the sign of 0
+        text = text if len(items) == 1 else f"[{text}]"
     else:
-        text = value if isinstance(value, str) and value in _NOT_FINITE else show(value)
+        text = other(items[0] if len(items) == 1 else value)
     return f"{text} {unit}".rstrip()
 
 
@@ -141,5 +145,5 @@ def describe(labels: Iterable[Label], value: Any, unnamed: Callable[[Any], str] 
                 part = part[key]
         except (LookupError, TypeError):
             return unnamed(value)
-        said.append(f"{name}={unnamed(part) if isinstance(part, dict) else figure(part, unit)}")
+        said.append(f"{name}={figure(part, unit, other=unnamed)}")
     return f"({', '.join(said)})" if said else unnamed(value)

@@ -126,6 +126,17 @@ class Names:
         """As `observed`, for an action in the space's own form."""
         return describe(self.action, action)
 
+    def options(self) -> dict[str, Any]:
+        """Return the keywords that give another shield the same names and values."""
+        parameters = self.parameters
+        return {
+            "observation_names": self.observation or None,
+            "action_names": self.action or None,
+            "parameters": {f"{k} [{parameters.units[k]}]": v for k, v in parameters.items()},
+            "step_seconds": self.step_seconds,
+            "initial": self.action_before_first(),
+        }
+
     def as_dict(self) -> dict[str, Any]:
         """Return all that was said, for the log's start record."""
         said = {
@@ -144,6 +155,10 @@ class Names:
 
     def _start_from(self, initial: Any) -> None:
         layout = self._actions
+        if isinstance(initial, np.ndarray) and initial.shape == (layout.size,):  # flat
+            for path, columns in layout.columns.items():
+                self._start_part(Label("action", "", path), initial[columns])
+            return
         if not isinstance(initial, Mapping):
             self._start_part(Label("action", "", ()), initial)
             return

@@ -17,7 +17,7 @@ from shieldkit.spaces.layout import require_numbers
 from shieldkit.spaces.numbers import show
 from shieldkit.transitions import Transitions, layout
 from shieldkit.wrappers import ShieldWrapper
-from shieldkit.wrappers.recipe import Step
+from shieldkit.wrappers.judge import Step
 
 
 def record(

@@ -11,7 +11,8 @@ import gymnasium as gym
 from shieldkit.constraint import Constraint
 from shieldkit.errors import ConfigError
 from shieldkit.spaces.numbers import show
-from shieldkit.wrappers.recipe import Recipe, Step
+from shieldkit.wrappers.judge import Step
+from shieldkit.wrappers.recipe import Recipe
 from shieldkit.wrappers.single import ShieldWrapper
 from shieldkit.wrappers.vector import VectorShieldWrapper
 from shieldkit.wrappers.views import as_vector
@@ -39,7 +40,8 @@ def wrap(env: Any, constraints: Source, **options: Any) -> ShieldWrapper | Vecto
         constraints: The constraints, or a config: a TOML file's path or a `ShieldConfig`.
         **options: `Shield`'s keyword options, which win over a config's, and these:
             `penalty`, subtracted from the reward of each step whose proposal was replaced;
-            `violation`, a function of a `Step` that says whether harm really was done;
+            `violation`, a function of a `Step` that says whether harm really was done, or names
+            it; or one or more of `sk.rule`, which must hold of the observation that followed;
             `env_mask`, False to ignore the environment's own action mask;
             `allow_wrappers`, the names of wrappers beneath that the constraints allow for.
 

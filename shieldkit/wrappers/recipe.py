@@ -5,18 +5,18 @@ from __future__ import annotations
 import inspect
 import math
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Collection, Iterator
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 
-from shieldkit.errors import ComponentError, ConfigError, blame, suggest
+from shieldkit.errors import ConfigError, suggest
 from shieldkit.layers import single_spaces
 from shieldkit.pickling import CloudPickled
 from shieldkit.shield import Shield
-from shieldkit.spaces import trees
 from shieldkit.spaces.numbers import show
+from shieldkit.wrappers.judge import as_violation
 
 _WRAPPER_OPTIONS = {"penalty": 0.0, "violation": None, "env_mask": True, "allow_wrappers": ()}
 _SHIELD_OPTIONS = [
@@ -24,18 +24,6 @@ _SHIELD_OPTIONS = [
     for name, parameter in inspect.signature(Shield).parameters.items()
     if parameter.default is not parameter.empty and name != "env"
 ]
-
-
-class Step(NamedTuple):
-    """What one environment really did. The reward has no penalty in it."""
-
-    observation: Any
-    action: Any
-    next_observation: Any
-    reward: float
-    terminated: bool
-    truncated: bool
-    info: Mapping[str, Any]
 
 
 class Recipe(CloudPickled):
@@ -59,7 +47,7 @@ class Recipe(CloudPickled):
         self._source = _kept(constraints)
         self._options = given
         self.penalty: float = own["penalty"]
-        self.violation: Callable[[Step], Any] | None = own["violation"]
+        self.violation = as_violation(own["violation"])
         self.env_mask: bool = own["env_mask"]
         self.allow_wrappers: Collection[str] = own["allow_wrappers"]
         names = self.allow_wrappers
@@ -74,36 +62,12 @@ class Recipe(CloudPickled):
             raise ConfigError(
                 f"penalty is subtracted, so it must be 0 or more; received {show(self.penalty)}"
             )
-        if self.violation is not None and not callable(self.violation):
-            raise ConfigError(f"violation must be a function of a Step: {show(self.violation)}")
 
     def build(self, env: Any, action_space: gym.Space[Any]) -> Shield:
         options = {"constraints": self._source, **self._options}
         if self._configured:
             options = self._source.options(env, self._options)
         return Shield(single_spaces(env)[0], action_space, env=env, **options)
-
-    def judge(self, shield: Shield, step: Step, row: int) -> tuple[bool, ComponentError | None]:
-        """Ask the `violation` function about a step, and have the shield record all but a no.
-
-        Returns the verdict, and the error if the function failed, which counts as a yes.
-        """
-        assert self.violation is not None
-        before, action, after = trees.copy(tuple(step[:3]))
-        failure = None
-        try:
-            verdict = self.violation(Step(before, action, after, *step[3:]))
-            if np.shape(verdict) != () or np.asarray(verdict).dtype != bool:
-                raise ComponentError(
-                    f"the violation function returned {show(verdict)}, not a bool; it is given an "
-                    f"sk.Step, with {', '.join(Step._fields)}"
-                )
-        except Exception as error:
-            verdict, failure = True, blame("the violation function", error)
-        if verdict:
-            names = "observation", "executed", "next_observation", "reward"
-            shield.report_violation(dict(zip(names, step, strict=False)), row, failure)
-        return bool(verdict), failure
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # Gymnasium copies specs freely, and a copied rule would read stale values

@@ -14,8 +14,9 @@ from shieldkit.pickling import CloudPickled
 from shieldkit.spaces import DiscreteActions, trees
 from shieldkit.spaces.trees import Array
 from shieldkit.wrappers.beneath import Beneath
+from shieldkit.wrappers.judge import Judge, Violation
 from shieldkit.wrappers.own_mask import ENFORCED
-from shieldkit.wrappers.recipe import Recipe, Step
+from shieldkit.wrappers.recipe import Recipe
 
 #: A decision that ends in one of these has committed nothing. Anything else may have cut it short.
 CLEAN_REFUSALS = ShieldError, ShieldWarning
@@ -34,6 +35,7 @@ class Shielded(CloudPickled):
     def _attach(self, env: Any, recipe: Recipe) -> None:
         self._recipe, self._beneath = recipe, Beneath(env, recipe.allow_wrappers)
         self.shield = shield = recipe.build(env, self._beneath.action_space)
+        self._judge = None if recipe.violation is None else Judge(recipe.violation, shield)
         self._watches = [] if shield.shadow else self._beneath.watches
         self._masked = recipe.env_mask and isinstance(shield.actions, DiscreteActions)
         self._observes = shield.observes
@@ -60,8 +62,8 @@ class Shielded(CloudPickled):
         return 0.0 if self.shield.shadow else self._recipe.penalty
 
     @property
-    def violation(self) -> Callable[[Step], Any] | None:
-        """The function that judges whether a step did harm, from `wrap` or from the config."""
+    def violation(self) -> Violation | None:
+        """The function or the rules that judge each step, from `wrap` or from the config."""
         return self._recipe.violation
 
     @property

@@ -12,8 +12,9 @@ from shieldkit.decision import Decision
 from shieldkit.errors import ComponentError
 from shieldkit.spaces import DiscreteActions, tensors, trees
 from shieldkit.spaces.trees import Array
+from shieldkit.wrappers.judge import Step
 from shieldkit.wrappers.own_mask import ENFORCED, KEY, METHOD, in_observation, mask_method
-from shieldkit.wrappers.recipe import Recipe, Step
+from shieldkit.wrappers.recipe import Recipe
 from shieldkit.wrappers.shielded import CLEAN_REFUSALS, Shielded
 from shieldkit.wrappers.step_watch import watched_step
 
@@ -33,7 +34,7 @@ class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         self._attach(env, recipe)
         self.decision: Decision | None = None
         self.violation_error: ComponentError | None = None
-        self._penalty, self._violation = self.penalty, recipe.violation
+        self._penalty = self.penalty
         self._soft = bool(self.shield.soft)
         self._harmless = self.shield.harmless_outcomes
         self._mask: Any = None
@@ -83,11 +84,11 @@ class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
             report = {"status": decision.status, "action": executed}
             if self._soft:
                 report["replaced"] = decision.replaced
-            if self._violation is not None:
+            if self._judge is not None:
                 step = Step(
                     before, executed, observation, float(reward), terminated, truncated, info
                 )
-                report["violation"], self.violation_error = self._recipe.judge(shield, step, 0)
+                report["violation"], self.violation_error = self._judge(step, 0)
             if self._observes:
                 done, harmless = bool(terminated or truncated), self._harmless
                 seen = type(observation) is int and (before, sent, observation, float(reward), done)
@@ -100,6 +101,11 @@ class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         if self._penalty and decision.replaced:
             reward = float(reward) - self._penalty
         return observation, reward, terminated, truncated, {**info, "shield": report}
+
+    @property
+    def harms(self) -> list[str]:
+        """The names that `violation` gave to the harm in the latest step."""
+        return [] if self._judge is None else list(self._judge.harms)
 
     def action_masks(self) -> Array:
         """Return which actions are safe now, as bools.

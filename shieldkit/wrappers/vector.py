@@ -15,8 +15,9 @@ from shieldkit.errors import InvalidInput
 from shieldkit.spaces import DiscreteActions, tensors, trees
 from shieldkit.spaces.numbers import numbers, show
 from shieldkit.spaces.trees import Array
+from shieldkit.wrappers.judge import Step
 from shieldkit.wrappers.own_mask import VectorMasks
-from shieldkit.wrappers.recipe import Recipe, Step
+from shieldkit.wrappers.recipe import Recipe
 from shieldkit.wrappers.shielded import CLEAN_REFUSALS, ResetNeeded, Shielded
 from shieldkit.wrappers.step_watch import same, watched_step
 from shieldkit.wrappers.vector_results import (
@@ -283,6 +284,7 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
     def _violations(
         self, judged: Array, steps: tuple[Any, ...], infos: Infos, unseen: Array
     ) -> Array:
+        assert self._judge is not None
         flagged = np.zeros(self.num_envs, bool)
         for row in np.flatnonzero(judged).tolist():
             fields = *trees.row(steps[:3], row), *trees.figures(steps[3:], row)
@@ -290,5 +292,5 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
             if unseen[row]:
                 # The row holds the next episode's start, which would pass for no harm.
                 step = step._replace(next_observation=None)
-            flagged[row] = self._recipe.judge(self.shield, step, row)[0]
+            flagged[row] = self._judge(step, row)[0]
         return flagged

@@ -20,8 +20,8 @@ class ActionRate(LinearConstraint, ReadOnly):
 
     Args:
         max_change: One limit for all elements, or one for each. Infinity leaves an element free.
-        initial: What counts as the last action when an episode starts. With None, an episode's
-            first action is free.
+        initial: What counts as the last action when an episode starts. With None, that is
+            the shield's `initial`, and where that says nothing the first action is free.
         name: The constraint's name in decisions and logs.
     """
 
@@ -49,7 +49,8 @@ class ActionRate(LinearConstraint, ReadOnly):
         bound = copy.copy(self)
         bound._shape = box.shape
         bound._limits = self._per_element("max_change", self.max_change, box)
-        start = np.nan if self.initial is None else self.initial  # NaN: there is no last action
+        unsaid = context.names.initial.reshape(box.shape)  # NaN: there is no last action
+        start = unsaid if self.initial is None else self.initial
         bound._start = self._per_element("initial", start, box)
         bound._both_limits = np.tile(bound._limits, 2)
         bound._normals = np.vstack([np.eye(box.size), -np.eye(box.size)])

@@ -13,6 +13,7 @@ from shieldkit.audit.page.samples import NO_REASON, Samples
 from shieldkit.audit.read import phrases
 from shieldkit.audit.read.explanation import aftermath
 from shieldkit.audit.read.log import Log, Progress
+from shieldkit.audit.read.naming import Naming
 from shieldkit.audit.read.selection import Selection
 from shieldkit.audit.read.sources import Source
 from shieldkit.audit.read.summary import Summary, Tally
@@ -37,7 +38,7 @@ def report(
     Args:
         log: Files, folders or gzip files.
         out: The page to write.
-        x, y: The heat map's axes: an element of the observation, such as `"2"` or
+        x, y: The heat map's axes: an element of the observation, such as `"soc"`, `"2"` or
             `"position.0"`, or one of `"step"`, `"episode"` and `"env"`.
         progress: Called now and then with the fraction that has been read.
         **filters: As for `summary`.
@@ -93,6 +94,7 @@ def _contents(log: Log, summary: Summary, found: Samples) -> dict[str, Any]:
         "verb": verb,
         "worst": found.worst(),
         "faults": found.faults,
+        "naming": lambda record: Naming.of(log.starts.get(record["run"])),
         "foreign": found.foreign,
     }
 

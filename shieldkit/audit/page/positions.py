@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from shieldkit.audit.encoding import Record
 from shieldkit.audit.observations import NotWhole, is_shrunk, unpacked
+from shieldkit.audit.read.naming import Naming
 from shieldkit.errors import InvalidInput, suggest
+from shieldkit.spaces.labels import Label
 
 # An array with more elements is an image or the like, and its first two say nothing.
 _MOST_ELEMENTS = 256
@@ -64,6 +66,7 @@ class Plane:
 class _Leaf:
     keys: tuple[Any, ...]
     space: dict[str, Any]
+    labels: tuple[Label, ...] = ()
 
     @property
     def name(self) -> str:
@@ -73,6 +76,10 @@ class _Leaf:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.space.get("shape", np.shape(self.space.get("nvec", 0))))
 
+    def label_of(self, index: tuple[int, ...]) -> Label | None:
+        places = [(*self.keys, *index), *[self.keys] * (math.prod(self.shape) == 1)]
+        return next((label for label in self.labels if label.place in places), None)
+
     def axis(self, element: int) -> Axis:
         index = tuple(map(int, np.unravel_index(element, self.shape))) if self.shape else ()
         span = None
@@ -80,6 +87,8 @@ class _Leaf:
             start = int(np.asarray(self.space["start"])[index])
             span = start, start + int(np.asarray(sizes)[index]) - 1
         label = (self.name or "observation") + (str(list(index)) if index else "")
+        if found := self.label_of(index):
+            label = found.title
         return Axis(label, ("observation", *self.keys), index, span)
 
 
@@ -87,6 +96,7 @@ def plane_for(start: Record | None, x: str | None, y: str | None) -> Plane:
     """Return the axes that were asked for, and else the likeliest to be a position."""
     try:
         leaves = list(_leaves(start["observation_space"], ())) if start else []
+        leaves = [replace(leaf, labels=Naming.of(start).observation) for leaf in leaves]
         plane = _likeliest(leaves, start and start.get("grid"))
     except (AttributeError, LookupError, TypeError, ValueError):  # the start record was edited
         leaves, plane = [], _likeliest([], None)
@@ -126,12 +136,17 @@ def _counter(name: str) -> Axis:
 
 
 def _named(leaves: list[_Leaf], name: str | int) -> Axis:
-    """Return the axis for `"2"`, `"position.0"`, a scalar's key, or a counter of the record."""
+    """Return the axis for a name, `"2"`, `"position.0"`, or a counter of the record."""
     name = str(name).strip().replace("[", ".").replace("]", "").strip(".")
     path, _, element = name.rpartition(".")
     valid = list(_COUNTERS)
     for leaf in leaves:
         size = math.prod(leaf.shape)
+        for at, index in enumerate(np.ndindex(leaf.shape) if size <= _MOST_ELEMENTS else ()):
+            if (label := leaf.label_of(index)) and label.name != leaf.name:
+                if label.name == name:
+                    return leaf.axis(at)
+                valid.append(label.name)
         if name == leaf.name and size == 1:
             return leaf.axis(0)
         if path == leaf.name and element.isdecimal() and int(element) < size:

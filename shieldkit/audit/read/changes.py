@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from shieldkit.audit.read.log import Damage
+from shieldkit.audit.read.naming import Naming
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Replay:
         chain: The `status` of a `Verification` without a key. A broken log is not complete.
         changes: The first few changes of each kind.
         notes: What limits these figures, in words.
+        naming: The new shield's names for observations and actions.
     """
 
     replayed: int = 0
@@ -66,10 +68,12 @@ class Replay:
     changes: list[Change] = field(default_factory=list)
     damage: Damage = field(default_factory=Damage)
     notes: list[str] = field(default_factory=list)
+    naming: Naming = field(default_factory=Naming)
 
     @property
     def changed(self) -> int:
         return self.newly_blocked + self.newly_allowed + self.replaced_differently
 
     def as_dict(self) -> dict[str, Any]:
-        return {"changed": self.changed} | asdict(self)
+        fields = {key: value for key, value in asdict(self).items() if key != "naming"}
+        return {"changed": self.changed} | fields

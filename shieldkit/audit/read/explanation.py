@@ -9,7 +9,8 @@ from typing import Any
 
 from shieldkit.audit.encoding import Record
 from shieldkit.audit.read.log import Damage, Log, Progress
-from shieldkit.audit.read.phrases import brief, mapping, moment, place, verdict
+from shieldkit.audit.read.naming import Naming
+from shieldkit.audit.read.phrases import brief, harms_in, mapping, moment, place, verdict
 from shieldkit.audit.read.selection import Selection
 from shieldkit.audit.read.setups import described
 from shieldkit.audit.read.sources import Source, named
@@ -45,6 +46,7 @@ class Explanation:
         damage: The damaged lines that were met on the way.
         cut: Whether the step's decision may be in a part of the log that was not read.
         constraints: What each constraint was as the run began, by name.
+        naming: The run's names, units and parameters.
     """
 
     record: Record
@@ -54,9 +56,11 @@ class Explanation:
     damage: Damage = field(default_factory=Damage)
     cut: bool = False
     constraints: dict[str, str] = field(default_factory=dict)
+    naming: Naming = field(default_factory=Naming)
 
     def as_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"text": str(self)}
+        fields = {key: value for key, value in asdict(self).items() if key != "naming"}
+        return fields | {"text": str(self)}
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self._lines()))
@@ -67,14 +71,14 @@ class Explanation:
         yield f"({self.file} line {self.line})"
         yield ""
         if record["event"] in _DECISIONS:
-            yield from _decision(record, self.constraints)
+            yield from _decision(record, self.constraints, self.naming)
         elif self.cut:
             yield "This step's decision is not here. Look in an earlier file, or on a damaged line."
         else:
             yield "No intervention is logged for this step, so the proposal was executed."
         for event in self.aftermath:
             yield ""
-            yield aftermath(event)
+            yield aftermath(event, self.naming)
 
 
 def explain(
@@ -128,28 +132,31 @@ def explain(
         raise AuditError(_none_found(records, selection.given() | {"line": line, "step": step}))
     found.damage, found.cut = records.damage, _is_cut(records, found.record)
     if start := records.starts.get(found.record["run"]):
-        found.constraints = described(start)
+        found.constraints, found.naming = described(start), Naming.of(start)
     return found
 
 
-def aftermath(event: Record) -> str:
+def aftermath(event: Record, naming: Naming) -> str:
     """Return a violation or a model error as a sentence."""
     if event["event"] == "model_error":
         return f"The outcome contradicted the model of '{event['constraint']}': {event['message']}"
+    harms = f" ({', '.join(harms_in(event))})" if harms_in(event) else ""
     if not {"observation", "executed", "next_observation", "reward"} <= event.keys():
-        return "A real violation followed."
-    told = {key: brief(value) for key, value in event.items()}
+        return f"A real violation followed{harms}."
+    before, after = map(naming.observed, (event["observation"], event["next_observation"]))
     return (
-        "A real violation followed: action {executed} led from {observation} to "
-        "{next_observation}, with reward {reward}."
-    ).format_map(told)
+        f"A real violation followed{harms}: action {naming.acted(event['executed'])} led from "
+        f"{before} to {after}, with reward {brief(event['reward'])}."
+    )
 
 
-def _decision(record: Record, constraints: dict[str, str]) -> Iterator[str]:
-    yield f"At observation {brief(record['observation'])}"
-    yield f"the policy proposed {brief(record['proposed'])}."
+def _decision(record: Record, constraints: dict[str, str], naming: Naming) -> Iterator[str]:
+    yield f"At observation {naming.observed(record['observation'])}"
+    yield f"the policy proposed {naming.acted(record['proposed'])}."
     shadow = "would_execute" in record
-    yield (_SHADOW if shadow else _LIVE)[record["status"]].format(action=brief(verdict(record)))
+    yield (_SHADOW if shadow else _LIVE)[record["status"]].format(
+        action=naming.acted(verdict(record))
+    )
     if shadow:
         yield "The shield was in shadow mode, so the proposal was executed."
     for name, amount in mapping(record.get("broken")).items():
@@ -176,6 +183,8 @@ def _decision(record: Record, constraints: dict[str, str]) -> Iterator[str]:
         yield ""
         yield "What blocked it, as set up when the run began:"
         yield from (f"  {name}: {constraints[name]}" for name in known)
+        if parameters := naming.settings():
+            yield f"The parameters: {parameters}"
     labels = {
         "scores": "The replacement's risk scores",
         "multipliers": "The projector's multipliers",

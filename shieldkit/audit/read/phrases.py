@@ -52,3 +52,9 @@ def verdict(record: dict[str, Any]) -> Any:
 def mapping(value: Any) -> dict[str, Any]:
     """Return an optional table of a record, or an empty one if something else is there."""
     return value if isinstance(value, dict) else {}
+
+
+def harms_in(record: dict[str, Any]) -> list[str]:
+    """Return the names that a violation's record gives to the harm."""
+    harms = record.get("harms")
+    return [brief(harm) for harm in harms] if isinstance(harms, list) else []

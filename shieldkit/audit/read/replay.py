@@ -21,6 +21,7 @@ from shieldkit.audit.observations import NotWhole
 from shieldkit.audit.read.changes import Replay
 from shieldkit.audit.read.comparison import Comparison
 from shieldkit.audit.read.log import Log, Progress
+from shieldkit.audit.read.naming import Naming, logged_options
 from shieldkit.audit.read.phrases import mapping
 from shieldkit.audit.read.sources import Source
 from shieldkit.audit.read.spaces import GIVE_ENV, LoggedSpaces, require_spaces
@@ -58,7 +59,8 @@ def replay(
         run: Only this run: the start of its id, or `"last"`.
         top: How many changes of each kind to list. None lists all.
         progress: Called now and then with the fraction that has been read.
-        **options: Options of `wrap`, such as `fallback`.
+        **options: Options of `wrap`, such as `fallback`. Constraints get the logged run's names and
+            parameters, unless these say otherwise.
     """
     if isinstance(config, str | os.PathLike):
         tables = read_toml(Path(config))
@@ -68,6 +70,8 @@ def replay(
     records = iter(source)
     first = next(records)
     where = LoggedSpaces(first) if env is None else env
+    if not isinstance(config, ShieldConfig) and first["event"] == "start":
+        options = logged_options(first) | options
     try:
         # In shadow mode a shield gives its verdict, and then lets state follow what it was handed.
         wrapped = wrap(where, config, **options | {"audit": None, "shadow": True})
@@ -108,7 +112,7 @@ class _Replayer:
         self._tracks: dict[tuple[str, int], _Track] = {}
         self._guessed = False
         self._skipped: Counter[str] = Counter()
-        self._result = Replay()
+        self._result = Replay(naming=Naming(shield.names.observation, shield.names.action))
         self._comparison = Comparison(self._result, top, bool(stateful))
 
     def run(self, records: Iterable[Record]) -> Replay:

@@ -11,9 +11,11 @@ from typing import Any
 
 from shieldkit.audit.encoding import STATUSES, Record
 from shieldkit.audit.read.log import Damage, Log, Progress
+from shieldkit.audit.read.phrases import harms_in
 from shieldkit.audit.read.selection import Selection, constraint_names
 from shieldkit.audit.read.sources import Source
 from shieldkit.errors import InvalidInput
+from shieldkit.stats import count_harms
 
 _STEP_EVENTS = frozenset({"intervention", "step", "violation", "model_error"})
 
@@ -32,6 +34,7 @@ class Summary:
         by_env, by_run, by_episode: Rows of `decisions`, `interventions`, `rate` and `violations`.
             `by_episode` has those with the most violations, and then the most interventions.
         violations: Steps that the `violation` function flagged.
+        by_harm: How often each name was given to one, the most frequent first.
         violations_passed: Those of them whose proposal every constraint had allowed.
         shadow_runs: How many runs were in shadow mode, where an intervention changes nothing.
         first, last: The times of the earliest and the latest record that was counted.
@@ -50,6 +53,7 @@ class Summary:
     by_run: list[dict[str, Any]]
     by_episode: list[dict[str, Any]]
     violations: int
+    by_harm: dict[str, int]
     violations_passed: int
     model_errors: int
     shadow_runs: int
@@ -127,6 +131,7 @@ class Tally:
         self._broken: dict[str, dict[str, Any]] = {}
         self._model_errors: Counter[str] = Counter()
         self._violations_passed = 0
+        self._harms: Counter[str] = Counter()
         self._episodes: list[tuple[Any, ...]] = []  # a heap of the worst
         self._finished = 0
         self._first, self._last = "~", ""  # after and before any time
@@ -180,6 +185,7 @@ class Tally:
             return False
         elif event == "violation":
             track.violations += 1
+            count_harms(self._harms, harms_in(record))
             self._violations_passed += track.begin <= decision != track.blocked
         else:
             self._model_errors[record["constraint"]] += 1
@@ -209,6 +215,7 @@ class Tally:
             by_env=[{"env": env, **_row(self._by_env[env])} for env in sorted(self._by_env)],
             by_run=[{"run": run, **_row(counts)} for run, counts in self._by_run.items()],
             by_episode=[entry[-1] for entry in sorted(self._episodes, reverse=True)],
+            by_harm=dict(self._harms.most_common()),
             violations_passed=self._violations_passed,
             model_errors=self._model_errors.total(),
             shadow_runs=shadow,
