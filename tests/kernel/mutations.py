@@ -1,6 +1,6 @@
 """Break each line that guards a release, one at a time, and list the breaks that no test notices.
 
-    .venv/bin/python -m tests.kernel.mutations [FUNCTION ...]
+    .venv/bin/python -m tests.kernel.mutations [MODULE:LINE ...]
 
 A break drops a statement, skips a branch, loosens a comparison, or shares what was copied. Each
 runs the tests in a forked process, in which one function's code has been replaced.
@@ -37,7 +37,9 @@ GUARDS = [
 ]
 TESTS = [
     *(f"tests/core/test_{name}.py" for name in ("faults", "state", "shield", "rules")),
+    "tests/kernel/test_boundaries.py",
     "tests/kernel",
+    "tests/audit/test_recorder.py",
     *(f"tests/core/test_{name}.py" for name in ("batches", "tensors")),
 ]
 
@@ -86,6 +88,8 @@ def mutants(function):
             code = compile(source, function.__code__.co_filename, "exec")
             for _ in range(2):
                 code = [c for c in code.co_consts if inspect.iscode(c)][-1]
+            if code.co_freevars != function.__code__.co_freevars:
+                continue  # it has lost its `super()`, and cannot take the function's place
             before, after = (ast.unparse(n).splitlines()[0] for n in (node, replacement))
             yield first + node.lineno - 1, f"{before}  ->  {after}", code
 
@@ -106,11 +110,13 @@ def main():
         raise SystemExit("the tests fail as they are")
     chosen = [f for guard in GUARDS for f in functions(guard) if f.__code__.co_filename[0] != "<"]
     results = []
-    for function in (f for f in chosen if f.__name__ in sys.argv or len(sys.argv) == 1):
+    for function in chosen:
         for line, change, code in mutants(function):
-            results.append(noticed := is_noticed(function, code))
-            if not noticed:
-                print(f"{function.__module__}:{line}: {change}", flush=True)
+            place = f"{function.__module__}:{line}"
+            if place in sys.argv or len(sys.argv) == 1:
+                results.append(is_noticed(function, code))
+                if not results[-1]:
+                    print(f"{place}: {change}", flush=True)
     print(f"The tests notice {sum(results)} of {len(results)} breaks")
 
 
