@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shieldkit.graphs import machine
+from shieldkit.graphs.machine import evaluate_rows, largest_output
 from shieldkit.spaces.trees import Array
 
 #: The `extra` of a graph that reads nothing else, for any number of rows.
@@ -26,6 +26,7 @@ class Tape:
     def __init__(self, code: Array, registers: Array, sizes: tuple[int, ...], outputs: int) -> None:
         self.code, self.registers = np.array(code, np.uint32), np.array(registers, np.float64)
         self.sizes, self.outputs = sizes, outputs
+        self._one_row = tuple((1, size) for size in sizes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Building it anew makes the arrays writable, which those from shared memory are not.
@@ -41,7 +42,11 @@ class Tape:
 
     def __call__(self, observations: Array, extras: Array, actions: Array) -> Array:
         """Return [B, outputs], for inputs [B or 1, size] in C order and float64."""
-        return self.noting(observations, extras, actions, _NO_NOTES)[0]
+        if (observations.shape, extras.shape, actions.shape) != self._one_row:
+            return self.noting(observations, extras, actions, _NO_NOTES)[0]
+        out = np.empty((1, self.outputs))
+        evaluate_rows(self.code, self.registers, observations, extras, actions, out, _NO_NOTES)
+        return out
 
     def noting(
         self, observations: Array, extras: Array, actions: Array, notes: Array
@@ -55,13 +60,13 @@ class Tape:
             raise self._misfit(observations, extras, actions)
         out = np.empty((size, self.outputs))
         given = observations, extras, actions
-        return out, machine.evaluate_rows(self.code, self.registers, *given, out, notes)
+        return out, evaluate_rows(self.code, self.registers, *given, out, notes)
 
     def largest(self, observation: Array, extra: Array, action: Array) -> float:
         """Return the largest output for flat inputs, or NaN if any is NaN."""
         if (len(observation), len(extra), len(action)) != self.sizes:
             raise self._misfit(observation, extra, action)
-        return machine.largest_output(self.code, self.registers, observation, extra, action)
+        return largest_output(self.code, self.registers, observation, extra, action)
 
     def _misfit(self, *given: Array) -> ValueError:
         shapes = ", ".join(str(array.shape) for array in given)

@@ -6,7 +6,6 @@ one action, of a batch of actions, and of every discrete action.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,7 +16,7 @@ from shieldkit.errors import blame
 from shieldkit.kernel.inputs import Batch, Case, Index
 from shieldkit.lent_state import LOAN, Loan
 from shieldkit.spaces import DiscreteActions, tensors, trees
-from shieldkit.spaces.numbers import returned_numbers, stacked, worst_of
+from shieldkit.spaces.numbers import largest, returned_numbers, stacked, worst_of
 from shieldkit.spaces.trees import Array
 
 T = TypeVar("T")
@@ -78,7 +77,7 @@ class Form:
         actions = np.array([action], self._actions.argument_dtype)
         actions = self.argument(actions) if self._actions.mixed else actions
         costs = self.call(case.states.get(self.name), self._checked_costs, observations, actions)
-        return float(costs.item() if costs.size == 1 else costs.max(initial=-math.inf))
+        return largest(costs)
 
     def worst_once(self, case: Case, action: Array) -> float:
         """As `worst_one`, but a decision asks once about each action.
@@ -122,7 +121,7 @@ class RowForm(Form):
         cost = self.call(case.states.get(self.name), self._constraint.row_cost, *arguments)
         if type(cost) is float:
             return cost
-        return float(self.call(None, self._constraint._row, cost).max(initial=-math.inf))
+        return largest(self.call(None, self._constraint._row, cost))
 
     def worst_each(self, case: Case) -> list[float]:
         assert isinstance(self._actions, DiscreteActions)

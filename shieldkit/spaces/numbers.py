@@ -64,8 +64,10 @@ def has_masked(value: Any) -> bool:
 
 def returned_numbers(result: Any, lead: tuple[int, ...], label: str, columns: bool = True) -> Array:
     """Return what a component gave as float64 with shape `lead`, or `(*lead, k)` if `columns`."""
-    if type(result) is ndarray and result.shape == lead and result.dtype.char == "d":
-        return result.copy()
+    wide_already = type(result) is ndarray and result.dtype.char == "d"
+    if wide_already and (result.shape == lead or (columns and result.shape[:-1] == lead)):
+        copy: Array = result.copy()
+        return copy
     array = tensors.as_array(result)
     if (kind := tensors.kind(array)) not in "fiu" or has_masked(result):
         hint = "; for True or False, use sk.allow" if kind == "b" else ""
@@ -75,6 +77,11 @@ def returned_numbers(result: Any, lead: tuple[int, ...], label: str, columns: bo
         raise ComponentError(f"{label} returned shape {tuple(array.shape)}; expected {lead}{wider}")
     wide: Array = tensors.cast(array, np.float64)
     return wide
+
+
+def largest(costs: Array) -> float:
+    """Return the worst of some costs, as `worst_of` does. `argmax` is several times as quick."""
+    return float(costs.item(costs.argmax())) if costs.size else -np.inf
 
 
 def worst_of(costs: Array, ndim: int) -> Array:

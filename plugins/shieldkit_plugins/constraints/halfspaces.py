@@ -106,7 +106,7 @@ class _Rows:
         def read(result: Any, size: int, as_array: Callable[[Any], Any]) -> Any:
             normals, offsets = map(as_array, result)
             count = offsets.shape[-1]
-            if normals.shape[-2:] != (count, width):
+            if not count or normals.shape[-2:] != (count, width):
                 raise ValueError(f"expected G of shape ({size}, {count}, {width})")
             normals = np.broadcast_to(normals, (size, count, width)).reshape(size, -1)
             parts = normals, np.broadcast_to(offsets, (size, count))
@@ -117,12 +117,14 @@ class _Rows:
             "function", function, spaces, read, readings, batched=True, static=True, layers=True
         )
         self._layout, self._tape = Layout(observations.space), tape_of(traced, *traced.sizes)
-        self._shape = traced.count // (width + 1), width
+        count = traced.count // (width + 1)
+        self._cut, self._shape = count * width, (-1, count, width)
 
     def __call__(self, observations: Any) -> tuple[Any, Any]:
-        both = self._tape(self._layout.flatten(observations), _NOTHING, _NOTHING)
-        count, width = self._shape
-        return both[:, : count * width].reshape(len(both), count, width), both[:, count * width :]
+        if not (self._layout.flat and observations.dtype == np.float64):
+            observations = self._layout.flatten(observations)
+        both = self._tape(np.ascontiguousarray(observations), _NOTHING, _NOTHING)
+        return both[:, : self._cut].reshape(self._shape), both[:, self._cut :]
 
 
 def _compile(function: Any, observations: Observations) -> None:

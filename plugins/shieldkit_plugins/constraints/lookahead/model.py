@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from shieldkit import ComponentError, Context
 from shieldkit.spaces import BoxActions
 from shieldkit.spaces.layout import Layout
-from shieldkit.spaces.numbers import show
+from shieldkit.spaces.numbers import largest, show
 from shieldkit.spaces.trees import Array
 
 # Rounding is allowed for as this many units in the last place, since a step amplifies it.
@@ -99,8 +100,8 @@ class Model:
         if not array.size:  # there is nothing to keep clear of
             array = np.full((size, self._width), -np.inf)
         costs = array.astype(np.float64).reshape(size, -1)
-        if np.count_nonzero(unknown := np.isnan(states)):
-            costs[unknown.any(axis=1)] = np.nan
+        if math.isnan(largest(states)):
+            costs[np.isnan(states).any(axis=1)] = np.nan
         return costs
 
     def costs_and_rounding(self, states: Array) -> tuple[Array, Array]:
