@@ -27,6 +27,7 @@ SCRIPTS = (
     "sb3_overhead",
     "dqn",
     "warehouse",
+    "timing_rules",
     "battery",
 )
 
