@@ -44,9 +44,9 @@ def reelay_monitor(window):
     import reelay
 
     pattern = f"({{on}} and pre(not {{on}})) -> historically[1:{window}](not {{on}})"
+    monitor = reelay.discrete_timed_monitor(pattern, condense=False)
 
     def verdicts(actions):
-        monitor = reelay.discrete_timed_monitor(pattern, condense=False)
         return [monitor.update({"on": on == 1})["value"] for on in actions]
 
     return verdicts

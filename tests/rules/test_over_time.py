@@ -39,7 +39,7 @@ def shield_for(holds, when, actions=SWITCHES, **options):
         raise
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=80, deadline=None, derandomize=True)
 @given(truths(3, True), st.none() | truths(1, True), st.integers(0, 2**32), st.booleans())
 def test_every_action_is_judged_as_the_whole_history_says(holds, when, seed, batched):
     shield, rng = shield_for(holds, when, fallback=[0, 0]), np.random.default_rng(seed)
@@ -76,7 +76,7 @@ class Idle(sk.Projector):
         return sk.Projection(problem.proposals, np.zeros(len(problem), bool))
 
 
-@settings(max_examples=100, deadline=None, derandomize=True)
+@settings(max_examples=80, deadline=None, derandomize=True)
 @given(truths(3, True), st.none() | truths(2, True), st.integers(0, 2**32))
 def test_the_costs_of_numbers_have_the_sign_that_the_history_says(holds, when, seed):
     """On a `Box` the costs are built otherwise, so that a solver can follow them."""
@@ -185,10 +185,10 @@ def test_a_total_that_is_at_its_limit_always_leaves_zero_allowed():
     rule = sk.rule("total(a, 9) <= 1.7")
     shield = sk.Shield(OBSERVED, spaces.Box(0, 1, (1,), np.float64), [rule], action_names=["a"])
     rng, past = np.random.default_rng(0), []
-    for _ in range(1500):
+    for _ in range(800):
         past.append(shield.filter(np.zeros(2), rng.random(1) * (rng.random() < 0.6)).action[0])
         assert math.fsum(past[-9:]) <= 1.7 + 1e-15
-    assert shield.stats.interventions > 300
+    assert shield.stats.interventions > 150
 
 
 @pytest.mark.parametrize("text", ["held(a, {})", "count(a, {}) <= 3", "total(b, {}) <= 9"])

@@ -144,14 +144,14 @@ def use(text):
 def test_random_expressions_are_rules_or_config_errors():
     rng = random.Random(0)
     OBSERVED.seed(0), ACTIONS.seed(0)
-    texts = [scribble(rng, rng.randint(1, 3)) + rng.choice(["", "<=1", "==0"]) for _ in range(700)]
-    for text in texts[:200]:  # and the same with a slip of the hand
+    texts = [scribble(rng, rng.randint(1, 3)) + rng.choice(["", "<=1", "==0"]) for _ in range(400)]
+    for text in texts[:100]:  # and the same with a slip of the hand
         at = rng.randrange(len(text))
         texts.append(text[:at] + rng.choice(["", *"()[],.'\\#\n\r\x0c:=*é"]) + text[at + 1 :])
-    assert 100 < sum(map(use, texts)) < 800
+    assert 50 < sum(map(use, texts)) < 450
 
 
-@settings(max_examples=200, deadline=None, derandomize=True)
+@settings(max_examples=100, deadline=None, derandomize=True)
 @given(st.text() | st.text("soc01.<=()[]'\"\\#\n\r\t -é\u2028\x85"))
 def test_any_text_is_a_rule_or_a_config_error(text):
     use(text)

@@ -159,6 +159,18 @@ def test_rules_that_are_linear_once_the_switches_are_fixed_project_exactly():
         assert (action["fan"], action["u"]) == (on, pytest.approx(best, abs=1e-6))
 
 
+def test_whole_numbers_are_corrected_to_whole_numbers():
+    rules = [sk.rule("pumps", when="obs > 0"), sk.rule("2 * fans + pumps < 8")]
+    counts = spaces.Box(0, 50, (2,), np.int64)
+    shield = sk.Shield(box(1), counts, rules, action_names=["pumps", "fans"])
+    assert shield.filter(np.ones(1), np.array([0, 9])).action.tolist() == [1, 3]
+
+
+def test_an_empty_batch_is_no_step():
+    shield = battery(sk.rule("total(power, 3) <= cap"), parameters={"cap": 1})
+    assert len(shield.filter_batch(np.zeros((0, 2)), np.zeros((0, 1)))) == 0
+
+
 def test_costs_say_how_far_wherever_they_can():
     def cost(text, action, when=None):
         rule = sk.rule(text, when=when, name="r")

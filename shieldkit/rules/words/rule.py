@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shieldkit.constraint import Constraint, Context
-from shieldkit.errors import ComponentError
+from shieldkit.errors import ComponentError, ConfigError
 from shieldkit.read_only import ReadOnly
 from shieldkit.rules.words.syntax import Source
 from shieldkit.spaces import trees
+from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ class Rule(ReadOnly, Constraint):
         words = holds if when is None else f"{holds} when {when}"
         self.name = " ".join(str(words).split()) if name is None else name
         self._sources()
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise ConfigError(f"a rule's name must be text, and not empty; received {show(name)}")
 
     def bind(self, context: Context) -> Constraint:
         compiled = self.compiled(context)
@@ -66,7 +69,6 @@ class BoundRule(Rule):
         self.holds, self.when, self.name = rule.holds, rule.when, rule.name
         self.graded, self.static = compiled.graded, not compiled.costs.sizes[1]
         self._compiled, self._parameters = compiled, context.names.parameters
-        self._lift = context.observations.lift
 
     def cost(self, observations: Any, actions: Array) -> Array:
         return self._compiled.costs.costs(*self._inputs(observations, actions))

@@ -51,6 +51,7 @@ class Term:
         acts: It depends on the candidate action.
         moves: It depends on the action's numbers, as opposed to its switches.
         digits: If it is one floating-point element of the action, the bits in its significand.
+        unsigned: It is one element of the action, and its bounds keep it from being negative.
         graded: The costs tell how far, and not just whether.
         cases: If it moves only by jumping: a truth, and its values where that is true and false.
         parts: How a truth was made, for explanations: an operator, then its operands.
@@ -66,6 +67,7 @@ class Term:
     graded: bool = False
     cases: tuple[Term, Term, Term] | None = None
     parts: tuple[Any, ...] = ()
+    unsigned: bool = False
     text: str = ""
     unit: str = ""
 
@@ -264,7 +266,7 @@ class Algebra:
     def _unstrict(self, operator: str, low: Term, high: Term) -> Term:
         """A rounded difference has the sign of the true one, so these costs are never wrong."""
         moves, whole = low.moves or high.moves, low.whole and high.whole
-        if operator == "==" and high.digits and not low.moves:
+        if operator == "==" and not low.moves:
             low, high = high, low
         lone = operator == "==" and low.digits and not high.moves
         target = self._rounded(high.value, low.digits) if lone else high.value
@@ -275,8 +277,10 @@ class Algebra:
             tolerance = self._tolerance(gap, low.value, high.value)
             holds = [self.raw(ca.OP_SUB, cost, tolerance) for cost in holds]
         worst = self.folded(ca.OP_FMAX, holds)
-        fails = self.raw(ca.OP_SUB, 1.0 if whole else _TIE, worst)
         value, acts = self.raw(ca.OP_LE, worst, 0.0), low.acts or high.acts
+        if operator == "==" and low.unsigned and high.constant == 0:
+            holds, worst = [gap], gap  # so that `flow != 0` is linear too
+        fails = self.raw(ca.OP_SUB, 1.0 if whole else _TIE, worst)
         return Term(value, True, acts, moves, 0, tuple(holds), (fails,), graded=True)
 
     def _rounded(self, value: Any, digits: int) -> Any:

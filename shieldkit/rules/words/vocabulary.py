@@ -194,4 +194,6 @@ class Vocabulary:
         if before:
             return number(self._first[column])
         digits, moves = int(self._digits[column]), bool(self._moving[column])
-        return Term(self.action[column], not digits, True, moves, digits, unit=unit)
+        unsigned = moves and bool(self.layouts["action"].bounds[0, column] >= 0)
+        symbol = self.action[column]
+        return Term(symbol, not digits, True, moves, digits, unsigned=unsigned, unit=unit)
