@@ -43,12 +43,16 @@ def noted(initial_state: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
     @wraps(initial_state)
     def asked(self: object) -> Any:
-        state = initial_state(self)
-        if (answers := _ASKED.get()) is not None:
-            answers.append((self, state))
-        return state
+        return _note(self, initial_state(self))
 
     return asked
+
+
+def _note(constraint: object, state: Any) -> Any:
+    # Apart from `asked`, which is pickled by value with a script's class: a ContextVar cannot be.
+    if (answers := _ASKED.get()) is not None:
+        answers.append((constraint, state))
+    return state
 
 
 def first_state(constraint: Any) -> tuple[Array | None, tuple[Any, ...]]:

@@ -218,3 +218,21 @@ def test_a_subclass_of_a_built_in_may_change_its_own_attributes_only():
     assert [shield.filter([0], [1]).action.item() for _ in range(2)] == [0.25, 0.5]
     with pytest.raises(AttributeError, match="read-only"):
         shield.constraints[0].max_change = 1
+
+
+def test_a_stateful_class_that_is_pickled_by_value_reaches_a_worker():
+    class Once(sk.Constraint):
+        name = "once"
+
+        def initial_state(self):
+            return 0
+
+        def cost(self, observations, actions):
+            return self.state + actions - 1
+
+        def commit(self, observations, actions):
+            return self.state + actions
+
+    shield = sk.Shield(spaces.Discrete(1), spaces.Discrete(2), [Once()])
+    assert shield.filter(0, 1).action == 1
+    assert pickle.loads(pickle.dumps(shield)).filter(0, 1).action == 0
