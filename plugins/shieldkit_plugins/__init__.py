@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from shieldkit_plugins.models.dvae.uncertainty import Uncertainty as Uncertainty
     from shieldkit_plugins.models.dvae.unseen import UnseenActions as UnseenActions
     from shieldkit_plugins.models.dynamics import Dynamics as Dynamics
+    from shieldkit_plugins.projectors.fewest_switches import FewestSwitches as FewestSwitches
     from shieldkit_plugins.projectors.lagrangian import Lagrangian as Lagrangian
     from shieldkit_plugins.projectors.lagrangian_argmax import LagrangianArgmax as LagrangianArgmax
     from shieldkit_plugins.projectors.masking import Masking as Masking
@@ -38,6 +39,7 @@ else:
         "DVAE": "models.dvae.model",
         "Dream": "models.dvae.dream",
         "Dynamics": "models.dynamics",
+        "FewestSwitches": "projectors.fewest_switches",
         "GridMoves": "constraints.grid",
         "Halfspaces": "constraints.halfspaces",
         "Lagrangian": "projectors.lagrangian",

@@ -42,6 +42,7 @@ def shieldkit_projectors() -> list[sk.Factory]:
         _plain("masking", "Masking"),
         _plain("lagrangian_argmax", "LagrangianArgmax"),
         _plain("lagrangian", "Lagrangian"),
+        _plain("fewest_switches", "FewestSwitches"),
     ]
 
 

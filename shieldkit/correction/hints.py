@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 from shieldkit.constraint import Linearization
 from shieldkit.kernel.blueprint import BoundConstraint
 from shieldkit.kernel.inputs import Batch
-from shieldkit.spaces import BoxActions, DiscreteActions, tensors, trees
+from shieldkit.spaces import BoxActions, DiscreteActions, MixedActions, tensors, trees
 from shieldkit.spaces.differences import Limits, differentiate
 from shieldkit.spaces.numbers import returned_numbers, worst_of
 from shieldkit.spaces.trees import Array
@@ -73,10 +73,8 @@ def safe_action(constraint: BoundConstraint, batch: Batch, index: Array) -> Arra
         if (actions := hint(observations)) is None:
             return None
         space, what = batch.spaces.actions, "its safe action"
-        if space.mixed and type(actions) is list:  # one action for each row
-            return space.parse(
-                [space.flatten(one, None, what) for one in actions], len(index), what
-            )
+        if isinstance(space, MixedActions) and type(actions) is list:  # one action for each row
+            return space.parse(space.flatten_each(actions, what), len(index), what)
         return space.flatten(actions, len(index), what)
 
     return _ask(constraint, batch, index, checked)

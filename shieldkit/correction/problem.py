@@ -95,6 +95,17 @@ class Problem:
         """Return which of these actions the shield would accept, as bools [B]."""
         return masks.all_hold(self.costs(actions).values(), (len(self),))
 
+    @property
+    def ranked(self) -> bool:
+        """Whether the shield has scorers."""
+        return self._blueprint.corrector.ranks
+
+    def risk(self, actions: Array) -> Array:
+        """Return the scorers' total for safe actions, [B]."""
+        scored = self._batch, self._index, actions, self.costs(actions)
+        total: Array = sum(self._blueprint.corrector.scores(*scored).values(), np.zeros(len(self)))
+        return total
+
     # Discrete actions
 
     @cached_property

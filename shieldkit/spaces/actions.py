@@ -26,6 +26,8 @@ class Actions:  # not an ABC, which would slow every isinstance
     limit: str
     #: The name of the projector to use when none is given.
     default_projector: str
+    #: The number of choices on each axis that an environment's mask covers.
+    sizes: tuple[int, ...] = ()
     #: Constraints receive actions in this dtype.
     argument_dtype: Any
     low: Array

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shieldkit.spaces import BoxActions
+from shieldkit.spaces import BoxActions, MixedActions
 from shieldkit.spaces.trees import Array
 
 #: `function(rows, points) -> [N, k]`, where `points[i]` lies near the action of row `rows[i]`.
@@ -57,6 +57,8 @@ def _probe(
 ) -> tuple[Array, Array]:
     """Move each element down, then each up, by `step` times its size or its `least`.
 
+    Constraints see only members of the space, so a whole number moves by one and a switch stays.
+
     Returns:
         From one call, the values [B, 2n + 1, k], of which the last are those at the actions; and
         where the moved elements went, [B, 2n].
@@ -65,6 +67,8 @@ def _probe(
     flat = actions.reshape(size, n).astype(np.float64, copy=False)
     low, high = limits or (box.low, box.high)
     reach = step * np.maximum(np.abs(flat), least)
+    if isinstance(box, MixedActions):
+        reach = np.where(box.whole, ~box.switches, reach)
     ends = np.concatenate([np.maximum(flat - reach, low), np.minimum(flat + reach, high)], axis=1)
     points = flat.repeat(2 * n + 1, axis=0)
     points.reshape(size, (2 * n + 1) * n)[:, _moved(n)] = ends

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +52,7 @@ class MixedActions(BoxActions):
         layout: Which columns each part has.
         switches: Which elements are choices, with no distance between them, [size]. They are those
             of `Discrete`, `MultiDiscrete` and `MultiBinary` parts, and of a `Box` of bools.
+        combinations: In how many ways the switches can be set.
         whole: Which elements hold whole numbers, [size]: switches, and those of an integer `Box`.
         single: Which elements are executed as float32, [size].
     """
@@ -79,6 +80,7 @@ class MixedActions(BoxActions):
         if ((low > reach) | (high < -reach) | self.switches & (np.fmax(-low, high) > reach)).any():
             raise ConfigError(f"whole numbers in an action must lie within ±{MAX_WHOLE:,}: {space}")
         low, high = np.maximum(low, -reach), np.minimum(high, reach)
+        self.combinations = math.prod(int(n) for n in (high - low + 1)[self.switches])
         super().__init__(spaces.Box(low, high, dtype=np.float64))
         self.space = space
         self.precision = np.dtype(np.float32 if self.single.any() else np.float64)
@@ -87,6 +89,10 @@ class MixedActions(BoxActions):
         self._ceiling = np.minimum(self._ceiling, largest)
         columns = self._floor, self._ceiling, self.whole, self.single
         self._elements = list(zip(*(column.tolist() for column in columns), strict=True))
+        masked = [leaf for leaf in self._leaves if leaf.choices is not None]
+        self.sizes = tuple(n for leaf in masked if leaf.choices for n in leaf.choices.sizes)
+        self._masked = layout.per_column(leaf.choices is not None for leaf in self._leaves)
+        self._offsets = np.cumsum((0, *self.sizes))[:-1] - self.low[self._masked]
         parts = parts_of(space) or {}
         self._shallow = all(len(path) == 1 for path in layout.leaves)
         self._keys = list(parts) if isinstance(space, spaces.Dict) else None
@@ -105,6 +111,33 @@ class MixedActions(BoxActions):
             block[...] = part if type(part) in (int, float) else part.reshape(block.shape)
         return flat
 
+    def flatten_each(self, actions: Iterable[Any], what: str) -> Array:
+        """As `flatten`, for single actions that are to form a batch."""
+        return np.array([self.flatten(action, None, what) for action in actions])
+
+    def map_parts(self, function: Callable[[Any, str], Any], actions: Any, what: str) -> Any:
+        """Check the structure of actions, and apply `function(part, what it is)` to each leaf."""
+        parts = zip(self._leaves, self._split(actions, what), strict=True)
+        return self._joined([function(part, what + leaf.place) for leaf, part in parts])
+
+    def parse_mask(self, mask: Any, size: int | None) -> Array:
+        """Return per-axis bools for the discrete parts, from those or from a mask for each part."""
+        lead, what = () if size is None else (size,), "the environment's action mask"
+        if not isinstance(mask, Mapping | tuple):
+            return numbers(mask, (*lead, sum(self.sizes)), what) > 0
+        found = [np.ones((*lead, 0), bool)]
+        for leaf, part in zip(self._leaves, _masks_in(mask, self.space, what), strict=True):
+            if leaf.choices is not None:
+                found.append(_parsed_mask(leaf.choices, part, size))
+        return np.concatenate(found, axis=-1)
+
+    def parse_metric(self, metric: Any, size: int | None) -> Array:
+        """As for a `Box`. Switches have no distance, so their rows and columns do not count."""
+        numeric = ~self.switches
+        return np.where(
+            np.outer(numeric, numeric), super().parse_metric(metric, size), np.eye(self.size)
+        )
+
     def batch_size(self, actions: Any) -> int:
         first = self._split(actions, "the actions")[0]
         try:
@@ -119,12 +152,16 @@ class MixedActions(BoxActions):
             cast = np.where(self.single, proposals.astype(np.float32), proposals)
             actions = np.where(self.single, clipped.astype(np.float32), clipped)
         actions = np.where(self.whole, np.rint(actions) + 0.0, actions)  # and never -0.0
-        if (inside := cast == actions).all():
+        if (inside := cast == actions).all() and masks is None:
             return actions, None
-        return actions, np.where(inside, 0.0, np.abs(proposals - actions)).max(axis=1)
+        excess = np.where(inside, 0.0, np.abs(proposals - actions)).max(axis=1)
+        if masks is not None:
+            chosen = (actions[:, self._masked] + self._offsets).astype(np.int64)
+            excess += ~np.take_along_axis(masks, chosen, axis=1).all(axis=1)
+        return actions, excess
 
     def settle_one(self, proposal: Any, mask: Array | None) -> tuple[Any, float | None]:
-        if self.size <= SMALL:
+        if self.size <= SMALL and mask is None:
             cast = []
             for x, (floor, ceiling, whole, single) in zip(
                 proposal.tolist(), self._elements, strict=True
@@ -134,7 +171,7 @@ class MixedActions(BoxActions):
                 cast.append(float(np.float32(x)) if single else x + 0.0 if whole else x)
             else:
                 return np.array(cast), None
-        return Actions.settle_one(self, proposal, None)
+        return Actions.settle_one(self, proposal, mask)
 
     def argument(self, actions: Array) -> Any:
         return self._batch(actions, lambda leaf, block: _cast(block, leaf.wide))
@@ -219,6 +256,34 @@ def _leaves_in(value: Any, space: Space, what: str) -> Iterator[Any]:
         raise InvalidInput(f"{what} must be a tuple of {len(parts)} parts; received {got}")
     for key, part in parts.items():
         yield from _leaves_in(value[key], part, f"{what}[{key!r}]")
+
+
+def _masks_in(mask: Any, space: Space, what: str) -> Iterator[Any]:
+    """Yield each leaf's mask. A part whose mask is None, or is left out of a dict, is free."""
+    if (parts := parts_of(space)) is None:
+        yield mask
+        return
+    if isinstance(mask, np.ndarray) and mask.dtype.hasobject:  # a tuple or None for each row
+        each = [(None,) * len(parts) if row is None else row for row in mask]
+        mask = tuple(np.fromiter(column, object) for column in zip(*each, strict=False))
+    if mask is None or (isinstance(space, spaces.Dict) and isinstance(mask, Mapping)):
+        # A vector environment's infos have a `_key` beside each key.
+        known = {*parts, *(f"_{key}" for key in parts)}
+        if unknown := [key for key in mask or () if key not in known]:
+            raise InvalidInput(f"{what} has the keys {unknown}, and the action has {list(parts)}")
+        mask = {key: (mask or {}).get(key) for key in parts}
+    elif isinstance(space, spaces.Dict) or not isinstance(mask, tuple) or len(mask) != len(parts):
+        raise InvalidInput(f"{what} must have a mask, or None, for each part of {space}")
+    for key, part in parts.items():
+        yield from _masks_in(mask[key], part, f"{what}[{key!r}]")
+
+
+def _parsed_mask(choices: DiscreteActions, mask: Any, size: int | None) -> Array:
+    if mask is None:
+        return np.ones((*(() if size is None else (size,)), sum(choices.sizes)), bool)
+    if size is not None and isinstance(mask, np.ndarray) and mask.dtype.hasobject:
+        mask = np.array([_parsed_mask(choices, row, None) for row in mask])
+    return choices.parse_mask(mask, size)
 
 
 def _require_supported(space: Any, place: str, depth: int) -> None:

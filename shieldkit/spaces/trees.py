@@ -33,6 +33,12 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
+def map_pairs(function: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
+    """Apply `function` to the corresponding leaves of two values of one structure."""
+    others = iter(leaves(second))
+    return map_leaves(lambda leaf: function(leaf, next(others)), first)
+
+
 def leaves(tree: Any) -> list[Any]:
     """Return the leaves in order."""
     found: list[Any] = []

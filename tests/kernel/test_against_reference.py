@@ -53,7 +53,7 @@ class Compared(RuleBasedStateMachine):
         ceilings=st.lists(
             st.sampled_from([3, 3, 3, 2, 1, 0, -1, nan, None]), min_size=STATES, max_size=STATES
         ),
-        form=st.sampled_from(["batched", "on device", "by row", "table", "linear"]),
+        form=st.sampled_from(["batched", "on device", "by row", "table", "linear", "mixed"]),
         lying=st.booleans(),
         style=st.sampled_from(["returned", "in place", "assigned"]),
         blind=st.integers(1, 2 * STATES),
@@ -63,6 +63,7 @@ class Compared(RuleBasedStateMachine):
         soft=st.sampled_from([(False, False)] * 2 + [(True, False), (False, True), (True, True)]),
     )
     def build(self, ceilings, form, lying, style, blind, fallback, shadow, every_step, soft):
+        self.mixed, form = form == "mixed", "linear" if form == "mixed" else form
         self.box, self.trap = form == "linear", scripted.Trap()
         if self.box:  # a NaN limit is the solver's business
             ceilings = [3 if ceiling != ceiling else ceiling for ceiling in ceilings]
@@ -81,8 +82,9 @@ class Compared(RuleBasedStateMachine):
         ceiling, tank = rules(self.trap)
         both = scripted.ceiling_as(form, ceiling), scripted.tank_as(style, tank, self.box)
         one = self.spelt(1)
+        box = gym.spaces.Box(0, ACTIONS - 1, (1,), np.int8 if self.mixed else np.float32)
         self.attach(
-            gym.spaces.Box(0, ACTIONS - 1, (1,)) if self.box else gym.spaces.Discrete(ACTIONS),
+            box if self.box else gym.spaces.Discrete(ACTIONS),
             [sk.soft(each) if marked else each for each, marked in zip(both, soft, strict=True)],
             scorers=[scripted.PrefersLarge(self.trap)],
             fallback={"fixed": one, "function": lambda observation: one}.get(fallback),

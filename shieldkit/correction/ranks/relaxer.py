@@ -94,7 +94,8 @@ class Relaxer:
             discrete = isinstance(part.spaces.observations.space, Discrete)
             if discrete and trees.nan_rows(part.observation) is not None:
                 raise NotANumber(NO_NUMBER)
-            if part.mask is not None and not space.joint(part.mask, np.logical_and).any(1).all():
+            axes = np.cumsum((0, *space.sizes))[:-1]
+            if part.mask is not None and not np.logical_or.reduceat(part.mask, axes, 1).all():
                 raise NoSafeAction("the environment's own mask allows no action")
             # Whatever failed may have been one of these.
             part.values = part.metric = None

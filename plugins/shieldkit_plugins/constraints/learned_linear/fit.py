@@ -24,6 +24,7 @@ from shieldkit_plugins.constraints.learned_linear.report import (
 from shieldkit_plugins.constraints.learned_linear.signals import Cost, finite_signals
 from shieldkit_plugins.models.fitting.conformal import conformal_bound, held_out_size
 from shieldkit_plugins.models.fitting.features import action_features
+from shieldkit_plugins.models.fitting.spaces import require_unmixed
 from shieldkit_plugins.models.fitting.split import split_episodes
 from shieldkit_plugins.models.fitting.variety import require_variety
 
@@ -103,6 +104,7 @@ def fit_log(
     device: Any,
     progress: Callable[[int], None] | None,
 ) -> Fit:
+    require_unmixed(log.action_space, "LearnedLinear")
     held_out = held_out_size(len(log), settings.miss_rate)
     train, held = split_episodes(log.episodes, held_out, settings.seed)
     before, after = (finite_signals(cost, x) for x in (log.observations, log.next_observations))

@@ -12,6 +12,7 @@ from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.dvae import settings as limits
 from shieldkit_plugins.models.dvae.coding import state_size
 from shieldkit_plugins.models.fitting.conformal import HELD_OUT_SHARE
+from shieldkit_plugins.models.fitting.spaces import require_unmixed
 from shieldkit_plugins.models.fitting.split import split_episodes
 
 _VALIDATION_SHARE = 0.1
@@ -37,6 +38,7 @@ def split_log(log: Transitions, seed: int) -> tuple[Array, Array, Array]:
 def require_fittable(log: Any, seed: Any) -> None:
     if not isinstance(log, Transitions):
         raise InvalidInput(f"DVAE.fit needs sk.Transitions, as from sk.record; got {show(log)}")
+    require_unmixed(log.action_space, "a DVAE")
     require_whole("DVAE.fit: seed", seed, 0)
     if len(log) < limits.MIN_STEPS:
         raise InvalidInput(f"a DVAE needs {limits.MIN_STEPS} steps or more; this is {log}")

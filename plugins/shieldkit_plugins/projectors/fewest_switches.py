@@ -1,0 +1,149 @@
+"""The default projector for `Dict`, `Tuple` and integer `Box` actions."""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shieldkit import (
+    ConfigError,
+    Context,
+    InvalidInput,
+    Problem,
+    Projection,
+    Projector,
+    SingleProblem,
+)
+from shieldkit.constraint import is_linear
+from shieldkit.option_checks import OptionChecks
+from shieldkit.read_only import ReadOnly
+from shieldkit.spaces import MixedActions
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.solvers.mixed.distance import distances
+from shieldkit_plugins.solvers.mixed.pieces import Pieces
+from shieldkit_plugins.solvers.mixed.real_numbers import RealNumbers
+from shieldkit_plugins.solvers.mixed.switches import FOUND, NONE, UNDECIDED, Switches
+
+if TYPE_CHECKING:
+    from shieldkit_plugins.solvers.mixed.linear_search import LinearSearch
+    from shieldkit_plugins.solvers.mixed.whole_numbers import WholeNumbers
+
+_AT_ONCE = 2**12  # pairs of a row and a combination
+
+
+class FewestSwitches(Projector, ReadOnly):
+    """Changes as few switches as it can, and then moves the numbers as little as it can.
+
+    Switches are the elements of `Discrete`, `MultiDiscrete` and `MultiBinary` parts, and numbers
+    those of `Box` parts, whole or real. The answer is exact where the constraints are linear in the
+    numbers at each setting of the switches. Scorers rank the settings that change equally few,
+    before the distance does. What is still tied goes to the choices nearest to the proposed ones.
+
+    Args:
+        metric: The default M in the numbers' distance `d @ M @ d`, or its diagonal, over all the
+            action's elements in the order of the space. `metric=` in a call replaces it.
+    """
+
+    name = "fewest_switches"
+    _space: MixedActions
+    _numbers: RealNumbers | WholeNumbers
+    _linear: LinearSearch | None = None
+    _metric: Array | None = None
+
+    def __init__(self, metric: ArrayLike | None = None) -> None:
+        if metric is not None:
+            check = OptionChecks("projector", self.name)
+            metric = check.numbers("metric", metric, "finite numbers", np.isfinite)
+        self.metric = metric
+
+    def bind(self, context: Context) -> FewestSwitches:
+        if not isinstance(space := context.actions, MixedActions):
+            raise ConfigError(
+                f"projector {self.name!r} needs Dict, Tuple or integer Box actions, not "
+                f"{space.space}; use {space.default_projector!r}"
+            )
+        bound = copy.copy(self)
+        bound._fit(space, context)
+        return bound
+
+    def project(self, problem: Problem) -> Projection:
+        if problem.metric is None and self._metric is not None:
+            problem = problem.with_metric(self._metric)
+        solved = None
+        if self._linear is not None and not (problem.masked or problem.ranked):
+            offers = problem.graphs()
+            pairs = list(problem.halfspaces().values())
+            if len(offers) + len(pairs) == len(problem._blueprint.constraints):
+                solved = self._linear.solve(offers, pairs, problem.proposals, problem.metric)
+        if solved is None:
+            return Projection(*self._level_by_level(problem))
+        actions, found = solved[0], solved[1] == FOUND
+        if len(rows := np.flatnonzero(solved[1] == UNDECIDED)):
+            actions[rows], found[rows] = self._level_by_level(problem.take(rows))
+        return Projection(actions, found)
+
+    def project_one(self, problem: SingleProblem) -> tuple[Any, dict[str, Any] | None]:
+        if self._linear is not None and problem.plain and not problem.masked:
+            offers, pairs = problem.graphs(), problem.halfspaces()
+            if len(offers) + len(pairs) == len(problem._blueprint.constraints):
+                metric = None if self._metric is None else self._metric[None]
+                solved = self._linear.solve(offers, pairs, problem.proposal[None], metric)
+                if solved is not None and (outcome := solved[1].item()) != UNDECIDED:
+                    return None if outcome == NONE else solved[0][0], None
+        return super().project_one(problem)
+
+    def _fit(self, space: MixedActions, context: Context) -> None:
+        self._space, constraints = space, context.constraints
+        self._switches = Switches(space, f"projector {self.name!r}")
+        if self.metric is not None:
+            try:
+                self._metric = space.parse_metric(self.metric, None)
+            except InvalidInput as error:
+                raise ConfigError(f"projector {self.name!r}: {error}") from None
+        self._numbers = reals = RealNumbers(space, constraints)
+        pieces, numbers = Pieces(space), ~space.switches
+        # These modules load numba, which an action of switches alone does not need.
+        if space.whole[numbers].any():
+            from shieldkit_plugins.solvers.mixed.whole_numbers import WholeNumbers
+
+            ungraded = {c.name for c in constraints if not c.graded}
+            self._numbers = WholeNumbers(space, reals, pieces, ungraded)
+        elif len(set(space.single[numbers].tolist())) == 1 and any(
+            is_linear(c) or c.graph_defines for c in constraints
+        ):
+            from shieldkit_plugins.solvers.mixed.linear_search import LinearSearch
+
+            self._linear = LinearSearch(space, self._switches, pieces)
+            if graphs := tuple(g for c in constraints if c.graph_defines and (g := c.graph())):
+                pieces.tape(graphs)  # now, so that no decision has to
+
+    def _level_by_level(self, problem: Problem) -> tuple[Array, Array]:
+        """Try the combinations that change no switch, then one, until each row has an action."""
+        starts = self._space.settle(problem.proposals, None)[0]
+        actions, found = starts.copy(), np.zeros(len(starts), bool)
+        for shifts in self._switches.levels:
+            pending, stride = np.flatnonzero(~found), max(1, _AT_ONCE // len(shifts))
+            for at in range(0, len(pending), stride):
+                rows = pending[at : at + stride]
+                owners = rows.repeat(len(shifts))
+                each = problem.take(owners)
+                with np.errstate(all="ignore"):
+                    tried = self._switches.shifted(starts[rows], shifts)
+                    tried, safe = self._numbers.nearest(each, tried)
+                if len(kept := np.flatnonzero(safe)):
+                    best = kept[self._best(each.take(kept), tried[kept], owners[kept])]
+                    actions[owners[best]], found[owners[best]] = tried[best], True
+        return actions, found
+
+    def _best(self, problem: Problem, actions: Array, owners: Array) -> Array:
+        """Return the position of each owner's best among safe actions."""
+        turned = np.abs(actions - problem.proposals)[:, self._space.switches].sum(axis=1)
+        keys = [turned, distances(problem, self._space, actions)]  # the last key counts most
+        if problem.ranked:
+            keys.append(problem.risk(actions))
+        order = np.lexsort((*keys, owners))
+        best: Array = order[np.unique(owners[order], return_index=True)[1]]
+        return best
