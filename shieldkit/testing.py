@@ -29,7 +29,7 @@ from shieldkit.kernel.inputs import Batch
 from shieldkit.layers import single_spaces
 from shieldkit.lent_state import first_state
 from shieldkit.shield import Shield
-from shieldkit.spaces import BoxActions, DiscreteActions, trees
+from shieldkit.spaces import BoxActions, DiscreteActions, MixedActions, trees
 from shieldkit.spaces.differences import differentiate
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
@@ -87,7 +87,7 @@ def check_constraint(
         sample.agree(costs, alone, "a row's cost depends on the rest of the batch")
         _check_hints(bound, form, sample)
         for case in batch.cases(np.flatnonzero(costs > 0)[:8]) if bound.explain else ():
-            given = case.observation, shield.actions.argument_one(case.proposal)
+            given = case.observation, form.argument_one(case.proposal)
             try:
                 form.call(case.states.get(bound.name), bound.source.explain, *given)
             except ComponentError as error:
@@ -144,8 +144,9 @@ def check_projector(
         sample.agree(actions, sample.decide(sample.pickled())[0], "a copy picks another action")
         for index in blocked[status[blocked] == Status.CORRECTED].tolist():
             same = np.ones(len(status), bool)
-            observation, proposal = trees.row((sample.observations, sample.actions), index)
+            observation, proposal = trees.row((sample.observations, sample.proposals), index)
             single = shield.filter(observation, proposal, commit=False, row=index).action
+            single = shield.actions.flatten(single, None, "the action")
             same[index] = np.allclose(single, actions[index], rtol=1e-5, atol=1e-7)
             sample.require(same, "the projector picks another action singly than in a batch")
 
@@ -204,7 +205,10 @@ class _Sample:
         ]
         columns = iter(zip(*map(trees.leaves, lifted), strict=True))
         self.observations = trees.map_leaves(lambda _: np.concatenate(next(columns)), lifted[0])
-        self.actions: Array = np.array([action_space.sample() for _ in range(size)])
+        space, drawn = shield.actions, [action_space.sample() for _ in range(size)]
+        #: As the kernel holds them, and as a caller gives them.
+        self.actions: Array = np.array([space.flatten(one, None, "a sample") for one in drawn])
+        self.proposals = space.value(self.actions)
         self.rows = np.arange(size)
         self.batch = Batch(
             shield._gate.blueprint.spaces, self.observations, self.actions, self.rows
@@ -218,13 +222,14 @@ class _Sample:
         """Return the actions and statuses, with refusals among them."""
         decisions: Any
         try:
-            decisions = shield.filter_batch(self.observations, self.actions, commit=False)
+            decisions = shield.filter_batch(self.observations, self.proposals, commit=False)
         except NoSafeAction as error:
             decisions = error.decision
         for decision in decisions:
             if isinstance(decision.error, ComponentError):
                 raise decision.error
-        return decisions.action, decisions.status
+        actions = trees.flat_rows(decisions.action) if shield.actions.mixed else decisions.action
+        return actions, decisions.status
 
     def pickled(self) -> Shield:
         try:
@@ -240,7 +245,7 @@ class _Sample:
     def require(self, holds: Array, complaint: str, *figures: Any) -> None:
         failing = np.flatnonzero(~holds.reshape(len(self.rows), -1).all(axis=1))
         if len(failing):
-            observation, action = trees.row((self.observations, self.actions), int(failing[0]))
+            observation, action = trees.row((self.observations, self.proposals), int(failing[0]))
             told = " against ".join(show(figure[failing[0]]) for figure in figures)
             raise CheckFailed(
                 f"{complaint}, for observation {show(observation)} and action {show(action)}"
@@ -253,10 +258,11 @@ def _first_costs(form: Form, sample: _Sample) -> Array:
     try:
         return form.worst(sample.batch, None, sample.actions)
     except ComponentError as error:
-        shapes = trees.map_leaves(lambda leaf: str(leaf.shape), sample.observations)
+        given = sample.observations, sample.proposals
+        shapes = trees.map_leaves(lambda leaf: str(leaf.shape), given)
         raise CheckFailed(
-            f"{str(error).strip()}; cost is given batches, here observations of shape {shapes} and "
-            f"actions of shape {sample.actions.shape}"
+            f"{str(error).strip()}; cost is given batches, here observations of shape {shapes[0]} "
+            f"and actions of shape {shapes[1]}"
         ) from error
 
 
@@ -311,6 +317,8 @@ def _check_linearization(bound: BoundConstraint, box: BoxActions, sample: _Sampl
     _, slopes = differentiate(
         lambda rows, at: hints.linearize(bound, batch, rows, at).costs, actions, box
     )
+    if isinstance(box, MixedActions):  # a step of one, or of none, tells no slope
+        slopes = np.where(box.whole, gradients, slopes)
     slopes = np.where(np.isfinite(slopes), slopes, gradients)  # a row that is off has no slope
     close = np.abs(slopes - gradients) <= 1e-2 * np.abs(slopes).max() + 1e-9
     close = (close | ~np.isfinite(costs)[..., None]).all(axis=(1, 2))
@@ -320,6 +328,8 @@ def _check_linearization(bound: BoundConstraint, box: BoxActions, sample: _Sampl
 
 def _has_default(shield: Shield) -> bool:
     actions = shield.actions
+    if isinstance(actions, MixedActions):
+        return actions.combinations <= 2**12
     return not isinstance(actions, DiscreteActions) or actions.count <= 2**12
 
 

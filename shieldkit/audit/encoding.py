@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from shieldkit.decision import Status
+from shieldkit.spaces.layout import from_parts, parts_of
 
 Record = dict[str, Any]
 
@@ -39,6 +40,23 @@ def plain(value: Any) -> Any:
     text = value.isoformat() if isinstance(value, datetime) else str(value)
     # A lone surrogate, as in an undecodable file name, has no UTF-8 form.
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def restored_action(value: Any, space: spaces.Space[Any]) -> Any:
+    """Return an action from its `plain` form, for a shield to validate. It is not cast."""
+    if (parts := parts_of(space)) is None:
+        array = np.array(value)
+        if array.dtype.kind == "U":  # it holds "NaN" or "Infinity"
+            return np.array(value, float)
+        return array if isinstance(space, spaces.Box) else array.astype(np.int64)
+    if len(value) != len(parts):
+        raise ValueError(f"expected an action of {len(parts)} parts")
+    keys = {
+        key: key if isinstance(value, list | tuple) or key in value else str(key) for key in parts
+    }
+    return from_parts(
+        space, {k: restored_action(value[keys[k]], part) for k, part in parts.items()}
+    )
 
 
 def stamp(time: Any) -> str:

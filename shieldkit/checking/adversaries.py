@@ -15,6 +15,7 @@ from shieldkit.errors import ShieldError
 from shieldkit.rollout import random_policy
 from shieldkit.shield import Shield
 from shieldkit.spaces import DiscreteActions, action_set, trees
+from shieldkit.spaces.layout import from_leaves, leaves_of
 
 # A proposal's overshoot of a `Box` goes up to this many times the bounds.
 _OVERSHOOT = 1e6
@@ -42,8 +43,10 @@ class _Moves:
 
     def extreme(self) -> Any:
         """Return any discrete action; for a `Box`, a corner, an edge or a point far beyond."""
-        space = self._space
-        if not isinstance(space, spaces.Box):
+        return from_leaves(self._space, map(self._extreme, leaves_of(self._space).values()))
+
+    def _extreme(self, space: spaces.Space[Any]) -> Any:
+        if not isinstance(space, spaces.Box) or space.dtype == bool:
             return space.sample()
         # An unbounded element is treated as if it were bounded at 1e3.
         low, high = (bound.astype(np.float64) for bound in (space.low, space.high))
@@ -54,7 +57,8 @@ class _Moves:
         if self.rng.random() < 0.3:
             direction = np.sign(direction)
         scale = _OVERSHOOT ** self.rng.choice([0.0, self.rng.random(), 1.0])
-        return np.asarray((low + high) / 2 + scale * direction * (high - low) / 2)
+        point = (low + high) / 2 + scale * direction * (high - low) / 2
+        return np.asarray(point if np.issubdtype(space.dtype, np.floating) else np.rint(point))
 
     def repertoire(self, size: int) -> list[Any]:
         """Return every action if there are at most `size`, and else that many extreme ones."""

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from shieldkit.audit.encoding import plain
+from shieldkit.audit.encoding import plain, restored_action
 from shieldkit.checking.episodes import KINDS, Episode, play, shielded
 from shieldkit.errors import ConfigError
 from shieldkit.files import atomic_write, read_text, reading, shallow
+from shieldkit.spaces import BoxActions
 from shieldkit.wrappers import ShieldWrapper
 
 FORMAT = 1
@@ -46,9 +47,13 @@ class Counterexample:
             raise ConfigError(f"the counterexample is from {self.env}, not from {here}")
         if self.kind == "violation" and env.violation is None:
             raise ConfigError("replaying a violation needs the `violation` function that found it")
-        floats = np.issubdtype(env.action_space.dtype, np.floating)
-        # As floats, "NaN" and "Infinity" are numbers again.
-        queue = (np.array(p, np.float64) if floats else p for p in self.proposals)
+        space = env.action_space
+        try:
+            # The shield itself says what is wrong with a choice, so that is left as it is.
+            amounts = isinstance(env.shield.actions, BoxActions)
+            queue = iter([restored_action(p, space) if amounts else p for p in self.proposals])
+        except (LookupError, TypeError, ValueError) as error:
+            raise ConfigError(f"the counterexample's actions are not in {space}: {error}") from None
         return play(env, lambda observation: next(queue), self.seed, len(self.proposals))
 
     def recurs_in(self, episode: Episode) -> bool:
@@ -88,6 +93,13 @@ class Counterexample:
 
 def _are_numbers(proposals: list[Any]) -> bool:
     try:
-        return bool([np.array(proposal, np.float64).size for proposal in proposals])
+        return bool([_size(proposal) for proposal in proposals])
     except (TypeError, ValueError, OverflowError):
         return False
+
+
+def _size(action: Any) -> int:
+    """Return how many numbers an action has, or raise if it holds anything else."""
+    if isinstance(action, list | dict):
+        return sum(map(_size, action.values() if isinstance(action, dict) else action))
+    return np.array(action, np.float64).size

@@ -48,6 +48,8 @@ def guess_observation_space(before: Any, after: Any) -> Space:
 
 def guess_action_space(actions: Any) -> Space:
     """Return `Discrete` or `MultiDiscrete` for a few integers, and otherwise an unbounded `Box`."""
+    if isinstance(actions, Mapping) and actions:
+        return spaces.Dict([(key, guess_action_space(part)) for key, part in actions.items()])
     array = _rows(actions, "actions")
     if array.dtype.kind != "f":
         low = array.min(axis=0).astype(np.int64)

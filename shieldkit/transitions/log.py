@@ -11,8 +11,8 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from shieldkit.errors import InvalidInput
-from shieldkit.spaces import action_set, trees
-from shieldkit.spaces.layout import Space, require_numbers
+from shieldkit.spaces import MixedActions, action_set, trees
+from shieldkit.spaces.layout import Space, leaves_of, parts_of, require_numbers
 from shieldkit.spaces.numbers import numbers, show
 from shieldkit.spaces.trees import Array
 from shieldkit.transitions import layout, npz, tables
@@ -34,7 +34,8 @@ class Transitions:
 
     Args:
         observations: [N, ...], a dict or tuple of such arrays, or a list of N dicts.
-        actions: [N, ...], as they were executed.
+        actions: [N, ...] as they were executed, or a dict or tuple of such arrays. A tuple needs
+            its `action_space`.
         next_observations: What followed each action, before any reset.
         rewards: [N]. NaN where they are not known, which is the default.
         terminated: [N] bools.
@@ -51,7 +52,7 @@ class Transitions:
     def __init__(
         self,
         observations: Any,
-        actions: ArrayLike,
+        actions: Any,
         next_observations: Any,
         rewards: ArrayLike | None = None,
         terminated: ArrayLike | None = None,
@@ -61,12 +62,18 @@ class Transitions:
         observation_space: Space | None = None,
         action_space: Space | None = None,
     ) -> None:
-        guessed = layout.guess_action_space(actions)
-        size = len(np.asarray(actions))
+        if isinstance(actions, list) and actions and isinstance(actions[0], dict):
+            actions = layout.batched(actions, len(actions))
+        if action_space is not None and parts_of(action_space) is not None:
+            actions, size = _by_part(actions, MixedActions(action_space))
+        else:
+            guessed = layout.guess_action_space(actions)
+            action_space = guessed if action_space is None else action_space
+            size = len(np.asarray(trees.leaves(actions)[0] if type(actions) is dict else actions))
         if not isinstance(observation_space, spaces.Tuple):
             observations = layout.batched(observations, size)
             next_observations = layout.batched(next_observations, size)
-        self.action_space = guessed if action_space is None else action_space
+        self.action_space = action_space
         if observation_space is None:
             observation_space = layout.guess_observation_space(observations, next_observations)
         self.observation_space = space = observation_space
@@ -77,7 +84,7 @@ class Transitions:
         self.next_observations: Any = layout.conform(
             next_observations, space, size, "next_observations"
         )
-        self.actions: Array = layout.conform(actions, self.action_space, size, "actions")
+        self.actions: Any = layout.conform(actions, self.action_space, size, "actions")
         self._require_actions_in_bounds()
         rewards = np.full(size, np.nan) if rewards is None else rewards
         self.rewards = layout.frozen(numbers(rewards, (size,), "rewards").astype(np.float64))
@@ -177,7 +184,7 @@ class Transitions:
         return int(self.episodes[-1]) + 1
 
     def __len__(self) -> int:
-        return len(self.actions)
+        return len(self.rewards)
 
     def __getitem__(self, rows: slice | ArrayLike) -> Transitions:
         """Return the log of some rows: a slice, indices, or a mask."""
@@ -198,11 +205,15 @@ class Transitions:
 
     def _require_actions_in_bounds(self) -> None:
         # A command that the plant saturated would teach a gain that is too small.
-        if isinstance(box := self.action_space, spaces.Box):
-            with np.errstate(over="ignore"):
-                cast = self.actions.astype(box.dtype)
-            rule = f"actions must be in {box}, so clip them as the plant did"
-            layout.require_rows((cast >= box.low) & (cast <= box.high), self.actions, rule)
+        parts = zip(leaves_of(self.action_space).values(), trees.leaves(self.actions), strict=True)
+        for box, actions in parts:
+            if isinstance(box, spaces.Box):
+                real = np.issubdtype(box.dtype, np.floating)
+                with np.errstate(over="ignore"):
+                    cast = actions.astype(box.dtype) if real else actions
+                inside = (cast >= box.low) & (cast <= box.high) & (real or actions % 1 == 0)
+                rule = f"actions must be in {box}, so clip them as the plant did"
+                layout.require_rows(inside, actions, rule)
 
     def _number_episodes(self, labels: ArrayLike | None) -> Array:
         size = len(self)
@@ -218,6 +229,18 @@ class Transitions:
                 )
             ends |= labels[1:] != labels[:-1]
         return layout.frozen(np.concatenate([[0], np.cumsum(ends)]))
+
+
+def _by_part(actions: Any, space: MixedActions) -> tuple[Any, int]:
+    """Return nested actions and their number. A table has a column for each of their elements."""
+    if isinstance(actions, np.ndarray):
+        rows = numbers(actions, None, "actions").astype(np.float64)
+        actions = space.value(
+            space.parse(rows[:, None] if rows.ndim == 1 else rows, len(rows), "actions")
+        )
+    if not (size := space.batch_size(actions)):
+        raise InvalidInput("actions must have one row for each step; received none")
+    return actions, size
 
 
 def _flags(values: ArrayLike | None, size: int, what: str) -> Array:

@@ -1,7 +1,8 @@
 """The npz form of a log.
 
 There is an array for each field, plus `format` and `spaces` (JSON text). The arrays of a `Dict` or
-`Tuple` observation are `observations.0`, `observations.1` and so on, in the order of the space.
+`Tuple` observation are `observations.0`, `observations.1` and so on, in the order of the space, and
+those of such an action are numbered likewise.
 """
 
 from __future__ import annotations
@@ -95,7 +96,8 @@ def _arguments(arrays: Mapping[str, Any], fields: Sequence[str], most: int) -> d
         arguments[key] = space_from(described[key], most)
     for key in _REQUIRED:
         if f"{key}.0" in arrays:
-            arguments[key] = from_numbered(arguments["observation_space"], key, arrays)
+            space = arguments["action_space" if key == "actions" else "observation_space"]
+            arguments[key] = from_numbered(space, key, arrays)
         if key not in arguments:
             raise InvalidInput(f"it has no array {key!r}; it has {', '.join(arrays) or 'none'}")
     for key in _FOREIGN:

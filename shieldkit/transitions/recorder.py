@@ -12,7 +12,7 @@ from shieldkit.errors import InvalidInput
 from shieldkit.layers import changes_actions, layers
 from shieldkit.option_checks import require_whole
 from shieldkit.rollout import random_policy, rollout
-from shieldkit.spaces import action_set, observation_set
+from shieldkit.spaces import MixedActions, action_set, observation_set
 from shieldkit.spaces.layout import require_numbers
 from shieldkit.spaces.numbers import show
 from shieldkit.transitions import Transitions, layout
@@ -61,6 +61,8 @@ def transitions_of(
 ) -> Transitions:
     valid = observation_set(observation_space).one
     before, actions, after, rewards, terminated, truncated, _ = map(list, zip(*steps, strict=True))
+    if isinstance(space := action_set(action_space), MixedActions):
+        actions = space.value(space.flatten_each(actions, "the action"))
     return Transitions(
         layout.stack([valid(observation) for observation in before]),
         actions,
@@ -114,7 +116,9 @@ class _Explorer:
         if self._shielded:
             return action
         # Clipped here, since the log could not know whether the environment had clipped it.
-        parsed = self._actions.parse_one(action, "its action")
+        space = self._actions
+        flat = space.flatten(action, None, "its action") if space.mixed else action
+        parsed = space.parse_one(flat, "its action")
         if not np.isfinite(parsed).all():
             raise InvalidInput(f"its action must be finite; received {show(action)}")
-        return self._actions.settle_one(parsed, None)[0]
+        return space.value_one(space.settle_one(parsed, None)[0])

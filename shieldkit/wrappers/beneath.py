@@ -222,6 +222,15 @@ def _holds(result: Any, sample: Any) -> bool:
 
 def _neighbour(sample: Any, other: Any, index: int) -> Any:
     """Return `sample` with one element of `other`, so that clipping shows on any number of axes."""
+    if type(sample) in (dict, tuple) and (count := len(trees.leaves(sample))):
+        place = iter(range(count))
+        return trees.map_pairs(
+            lambda own, new: (
+                _neighbour(own, new, index // count) if next(place) == index % count else own
+            ),
+            sample,
+            other,
+        )
     if not isinstance(sample, np.ndarray):
         return other
     mixed = sample.copy()

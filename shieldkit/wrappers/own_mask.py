@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from shieldkit.errors import ConfigError
 from shieldkit.layers import bare, have, layers, sub_environments, worker_call
-from shieldkit.spaces import DiscreteActions, tensors, trees
+from shieldkit.spaces import Actions, tensors, trees
 from shieldkit.spaces.trees import Array
 from shieldkit.wrappers.vector_results import Infos, column
 
@@ -40,7 +40,7 @@ def mask_method(env: Any, name: str) -> _Method:
 class VectorMasks:
     """Tracks each sub-environment's mask, as per-axis bools [B, choices]."""
 
-    def __init__(self, env: Any, actions: DiscreteActions, inner_shields: bool) -> None:
+    def __init__(self, env: Any, actions: Actions, inner_shields: bool) -> None:
         self._actions = actions
         self._in_observation = in_observation(env.single_observation_space)
         self._method = _rows_method(env, METHOD)
@@ -52,7 +52,9 @@ class VectorMasks:
         """Take in the infos of all rows, or only of those where `fresh` is True."""
         self._in_info[slice(None) if fresh is None else fresh] = False
         masks, rows = column(infos, KEY)
-        if masks is not None:
+        if isinstance(masks, Mapping):
+            self._from_info[rows], self._in_info[rows] = self._parse(masks)[rows], True
+        elif masks is not None:
             masks = np.asarray(tensors.moved(masks, None))[rows]
             self._from_info[rows], self._in_info[rows] = self._parse(masks), True
 
@@ -76,6 +78,8 @@ class VectorMasks:
 
     def _parse(self, masks: Any) -> Array:
         masks = tensors.moved(masks, None)
+        if isinstance(masks, Mapping):  # a column for each part of a `Dict` action
+            return self._actions.parse_mask(masks, len(self._in_info))
         if isinstance(masks, np.ndarray) and not masks.dtype.hasobject:
             return self._actions.parse_mask(masks, len(masks))
         parsed = np.ones((len(masks), self._from_info.shape[1]), bool)

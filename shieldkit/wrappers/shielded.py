@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from shieldkit.errors import InvalidInput, ShieldError, ShieldWarning, UnsafeSetup
 from shieldkit.layers import have
 from shieldkit.pickling import CloudPickled
-from shieldkit.spaces import DiscreteActions, trees
+from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
 from shieldkit.wrappers.beneath import Beneath
 from shieldkit.wrappers.judge import Judge, Violation
@@ -37,7 +37,6 @@ class Shielded(CloudPickled):
         self.shield = shield = recipe.build(env, self._beneath.action_space)
         self._judge = None if recipe.violation is None else Judge(recipe.violation, shield)
         self._watches = [] if shield.shadow else self._beneath.watches
-        self._masked = recipe.env_mask and isinstance(shield.actions, DiscreteActions)
         self._observes = shield.observes
         self._observation: Any = None
         self._proposal: Any = None
@@ -45,6 +44,9 @@ class Shielded(CloudPickled):
 
         # An inner shield replaces nothing that its mask allows, if the mask is exact.
         nested, direct = any(have(env, ENFORCED)), not self._beneath.translates_for_shield
+        # An inner shield of mixed actions has no mask to give.
+        maskable = bool(shield.actions.sizes) and not (nested and shield.actions.mixed)
+        self._masked = recipe.env_mask and maskable
         exact = direct and self._masked and isinstance(shield.action_space, gym.spaces.Discrete)
         exact = exact and not (nested and any(have(env, "enforced_soft")))
         if nested and not exact and not shield.shadow:

@@ -146,6 +146,6 @@ class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
 
 def _in_kind(executed: Any, proposal: Any, observation: Any) -> Any:
     """Return a copy of the action: a tensor, if both the caller and the environment use tensors."""
-    if tensors.device_of(proposal) is None or trees.device_of(observation) is None:
+    if (device := trees.device_of(proposal)) is None or trees.device_of(observation) is None:
         return trees.copy(executed)
-    return tensors.moved(np.asarray(executed), proposal.device)
+    return trees.moved(trees.map_leaves(np.asarray, executed), device)

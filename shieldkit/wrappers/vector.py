@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from shieldkit.decision import Decisions, Status
 from shieldkit.errors import InvalidInput
-from shieldkit.spaces import DiscreteActions, tensors, trees
+from shieldkit.spaces import DiscreteActions, MixedActions, tensors, trees
 from shieldkit.spaces.numbers import numbers, show
 from shieldkit.spaces.trees import Array
 from shieldkit.wrappers.judge import Step
@@ -54,7 +54,7 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
         self._actions = actions = self.shield.actions
         self._device: Any = None
         self._masks = None
-        if self._masked and isinstance(actions, DiscreteActions):
+        if self._masked:
             self._masks = VectorMasks(env, actions, self._nested and not self.shield.shadow)
         self._ended = np.zeros(env.num_envs, bool)  # and not yet reset
         self._in_doubt = np.ones(env.num_envs, bool)  # the shield's state may not fit the row
@@ -127,7 +127,9 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
         if self._nested:
             executed = trees.copy(executed)
             for row in np.flatnonzero(judged).tolist():
-                executed[row] = self._executed_beneath(executed[row], step_info(infos, row))
+                inner = self._executed_beneath(trees.row(executed, row), step_info(infos, row))
+                for leaf, part in zip(trees.leaves(executed), trees.leaves(inner), strict=True):
+                    leaf[row] = tensors.beside(part, leaf)
 
         report = {"status": status, "action": executed}
         if self.shield.soft:
@@ -234,9 +236,12 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
 
     def _filter(
         self, before: Any, actions: Any, own: Array | None, values: Any, metric: Any
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Any, Array]:
         """Return every row's action and status."""
-        self._proposal = actions = self._per_row(actions, "the actions")
+        if isinstance(space := self._actions, MixedActions):
+            self._proposal = actions = space.map_parts(self._per_row, actions, "the actions")
+        else:
+            self._proposal = actions = self._per_row(actions, "the actions")
         if not np.count_nonzero(self._ended):
             self.decisions = decisions = self.shield.filter_batch(
                 before, actions, values=values, metric=metric, mask=own
@@ -254,7 +259,11 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
             rows=rows,
         )
         # Some environments validate even the actions that they discard.
-        executed = self._spread(decisions.action, rows, self._actions.neutral())
+        executed = trees.map_pairs(
+            lambda some, filler: self._spread(some, rows, filler[0, ...]),
+            decisions.action,
+            space.value(space.neutral()[None]),
+        )
         return executed, self._spread(decisions.status, rows, np.zeros((), np.int8))
 
     def _per_row(self, value: Any, what: str) -> Array:

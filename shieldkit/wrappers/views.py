@@ -40,7 +40,13 @@ def as_vector(env: Any) -> Any:
     if not isinstance(env, gym.Env):
         return env
     rows, single = attributes(env, "num_envs")[0], attributes(env, "single_action_space")[0]
-    if rows is None or single is None or env.action_space.shape == single.shape:
+    if rows is None or single is None:
+        return env
+    if (
+        env.action_space == single
+        if single.shape is None
+        else env.action_space.shape == single.shape
+    ):
         return env
     return _BatchedEnv(env, int(rows))
 

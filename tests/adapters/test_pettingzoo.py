@@ -324,8 +324,6 @@ def test_joint_boxes_of_different_shapes_are_concatenated():
     play(env, lambda agent, time: np.ones(shapes[agent]), episodes=1)
     assert np.hstack([action for *_, action in env.executed[:2]]) == pytest.approx([0.5] * 3)
     assert all(action in boxes[agent] for _, agent, action in env.executed)
-    with pytest.raises(sk.ConfigError, match="all discrete, or all Box"):
-        JointShield(Shifts(a=boxes["a"]), [power])
 
 
 @pytest.mark.parametrize(

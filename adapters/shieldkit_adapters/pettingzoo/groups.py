@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 import shieldkit as sk
-from shieldkit.spaces import action_set, trees
+from shieldkit.spaces import MixedActions, action_set, trees
 from shieldkit.spaces.layout import from_parts, parts_of
 from shieldkit.spaces.trees import Array
 from shieldkit.wrappers.own_mask import KEY
@@ -30,7 +30,7 @@ class Group:
         self.wrapper = sk.wrap(self._rows, source, **naming(members, options))
         self._rows.watched = self.wrapper.violation is not None or self.wrapper.shield.observes
         self._actions = action_set(self._rows.single_action_space)
-        self._filler = self._actions.neutral()
+        self._filler = self._actions.value_one(self._actions.neutral())
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[ByAgent, ByAgent]:
         self._rows.options = options
@@ -42,6 +42,8 @@ class Group:
         self._rows.pending = actions
         proposals = [actions.get(agent, self._filler) for agent in self.members]
         try:
+            if isinstance(space := self._actions, MixedActions):
+                proposals = space.value(space.flatten_each(proposals, "the action"))
             infos = self.wrapper.step(proposals)[-1]
         except sk.ShieldError as error:
             if self._rows.pending:  # else it came from further in
@@ -56,7 +58,7 @@ class Group:
         acting = [agent for agent in self.members if agent in actions]
         if isinstance(error, sk.InvalidInput):
             for agent in acting:
-                self._actions.parse(actions[agent], None, f"the action of {agent!r}")
+                self._actions.flatten(actions[agent], None, f"the action of {agent!r}")
         elif isinstance(error.decision, sk.Decisions):
             statuses = zip(acting, error.decision.status, strict=True)
             if refused := [agent for agent, status in statuses if status == sk.Status.REFUSED]:
@@ -93,7 +95,7 @@ class _AgentRows(VectorView):
         self.results = observations, infos = self.env.reset(seed=seed, options=self.options)
         return self._as_rows(observations, infos, {})
 
-    def step(self, actions: Array) -> Any:
+    def step(self, actions: Any) -> Any:
         everyone, self.pending = self.pending, {}
         executed = {
             agent: trees.row(actions, row)

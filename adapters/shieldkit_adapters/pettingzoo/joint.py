@@ -13,11 +13,10 @@ from gymnasium import spaces
 import shieldkit as sk
 from shieldkit.layers import wrapped_by
 from shieldkit.spaces import DiscreteActions
-from shieldkit.spaces.trees import Array
 from shieldkit.wrappers.own_mask import KEY
 from shieldkit_adapters.pettingzoo import agents
 from shieldkit_adapters.pettingzoo.agents import ByAgent, Parallel, Results
-from shieldkit_adapters.pettingzoo.joint_actions import JointActions
+from shieldkit_adapters.pettingzoo.joint_actions import joint_actions
 from shieldkit_adapters.pettingzoo.wrapper import ParallelShield, naming, reported
 
 _VERIFIED_REPLACEMENTS = sk.Status.CORRECTED, sk.Status.RELAXED
@@ -105,7 +104,7 @@ class _Team(gym.Env[Any, Any]):
 
     def __init__(self, env: Parallel, known: list[Any], use_state: bool) -> None:
         self._env, self._known, self._use_state = env, known, use_state
-        self.actions = JointActions({agent: env.action_space(agent) for agent in known})
+        self.actions = joint_actions({agent: env.action_space(agent) for agent in known})
         self.action_space = self.actions.space
         if use_state:
             self.observation_space = env.state_space  # type: ignore[attr-defined]
@@ -123,7 +122,7 @@ class _Team(gym.Env[Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         absent = self._absent_moved(self.wrapper.decision)
-        if absent and not np.array_equal(action, self._harmless):
+        if absent and (self._harmless is None or self.actions.differing(action, self._harmless)):
             raise _counting_on(absent)
         executed = self._live(action)
         self.results = observations, rewards, _, truncated, infos = self._env.step(executed)
@@ -135,14 +134,14 @@ class _Team(gym.Env[Any, Any]):
     def close(self) -> None:
         self._env.close()
 
-    def rehearse(self, proposal: Array) -> None:
+    def rehearse(self, proposal: Any) -> None:
         """Raise if the correction would be safe only through the entry of an absent agent.
 
         This comes before the decision, which moves constraints' state on and is logged as executed.
         A mask holds absent agents' discrete entries, so they need no rehearsal.
         """
         self._harmless = None
-        if self._all_live() or not isinstance(self.action_space, spaces.Box):
+        if self._all_live() or isinstance(self.actions.whole, DiscreteActions):
             return
         trial = self._trial(proposal)
         if trial is not None and (absent := self._absent_moved(trial)):
@@ -151,7 +150,7 @@ class _Team(gym.Env[Any, Any]):
                 raise _counting_on(absent)
             self._harmless = trial.action
 
-    def _trial(self, action: Array) -> sk.Decision | None:
+    def _trial(self, action: Any) -> sk.Decision | None:
         observation = self.wrapper.current_observation
         try:
             return self.wrapper.shield.filter(observation, action, commit=False)
@@ -177,7 +176,7 @@ class _Team(gym.Env[Any, Any]):
     def _joined(self, observations: ByAgent, infos: ByAgent) -> tuple[Any, dict[str, Any]]:
         live = agents.observed(observations, self._env.agents)
         info: dict[str, Any] = {"agents": infos}
-        if isinstance(self.actions.whole, DiscreteActions):
+        if self.actions.whole.sizes:
             masks = {a: agents.own_mask(seen, infos.get(a, {})) for a, seen in live.items()}
             if not self._all_live() or any(mask is not None for mask in masks.values()):
                 info[KEY] = self.actions.joined_mask(masks)

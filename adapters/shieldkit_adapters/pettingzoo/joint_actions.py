@@ -1,4 +1,4 @@
-"""The agents' actions as one array, and back."""
+"""The agents' actions as one action, and back."""
 
 from __future__ import annotations
 
@@ -9,9 +9,16 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-import shieldkit as sk
-from shieldkit.spaces import DiscreteActions, action_set
+from shieldkit.spaces import DiscreteActions, MixedActions, action_set, trees
 from shieldkit.spaces.trees import Array
+
+
+def joint_actions(by_agent: Mapping[Any, gym.Space[Any]]) -> JointActions:
+    """Return how these agents' actions are joined: in one array if they can be, else a tuple."""
+    parts = [action_set(space) for space in by_agent.values()]
+    kinds = {None if isinstance(part, DiscreteActions) else part.dtype.name for part in parts}
+    stacked = len(kinds) == 1 and not any(part.mixed for part in parts)
+    return (JointActions if stacked else TupledActions)(by_agent)
 
 
 class JointActions:
@@ -35,17 +42,12 @@ class JointActions:
             self.space = parts[0].space
         elif all(isinstance(part, DiscreteActions) for part in parts):
             self.space = spaces.MultiDiscrete(high - low + 1, start=low)
-        elif len({(type(part), part.dtype) for part in parts}) == 1:
+        else:
             dtype = np.dtype(parts[0].dtype).type
             self.space = spaces.Box(low.astype(dtype), high.astype(dtype), dtype=dtype)
-        else:
-            raise sk.ConfigError(
-                "a joint action must be all discrete, or all Box of one dtype; the agents have "
-                f"{dict(by_agent)}. Use PerAgentShield"
-            )
         self.whole = action_set(self.space)
 
-    def joined(self, actions: Mapping[Any, Any]) -> Array:
+    def joined(self, actions: Mapping[Any, Any]) -> Any:
         flat = [
             part.parse(actions[agent], None, f"the action of {agent!r}")
             if agent in actions
@@ -91,3 +93,48 @@ class JointActions:
 
     def _discrete(self) -> dict[Any, DiscreteActions]:
         return {a: part for a, part in self._parts.items() if isinstance(part, DiscreteActions)}
+
+
+class TupledActions(JointActions):
+    """Actions that no one array can hold, as a `Tuple` by agent. A lone agent keeps its space."""
+
+    whole: MixedActions
+
+    def __init__(self, by_agent: Mapping[Any, gym.Space[Any]]) -> None:
+        self._parts = {agent: action_set(space) for agent, space in by_agent.items()}
+        self._fillers = {agent: part.neutral() for agent, part in self._parts.items()}
+        ends = np.cumsum([part.low.size for part in self._parts.values()]).tolist()
+        self._slices = dict(zip(by_agent, map(slice, [0, *ends], ends), strict=False))
+        own = list(by_agent.values())
+        self.space = own[0] if len(own) == 1 else spaces.Tuple(own)
+        self.whole = MixedActions(self.space)
+
+    def joined(self, actions: Mapping[Any, Any]) -> Any:
+        flat = [
+            part.flatten(actions[agent], None, f"the action of {agent!r}")
+            if agent in actions
+            else self._fillers[agent]
+            for agent, part in self._parts.items()
+        ]
+        return self.whole.value_one(np.concatenate(flat, axis=None, dtype=np.float64))
+
+    def split(self, action: Any) -> dict[Any, Any]:
+        each = [action] if len(self._parts) == 1 else action
+        return dict(zip(self._parts, trees.copy(tuple(each)), strict=True))
+
+    def differing(self, first: Any, second: Any) -> set[Any]:
+        pair = self.whole.flatten_each((first, second), "the action")
+        with np.errstate(over="ignore"):
+            pair = np.where(self.whole.single, pair.astype(np.float32), pair)
+        changed = pair[0] != pair[1]
+        return {agent for agent, where in self._slices.items() if changed[where].any()}
+
+    def joined_mask(self, masks: Mapping[Any, Any]) -> Array:
+        found = [
+            np.ones(sum(part.sizes), bool)
+            if masks.get(agent) is None
+            else part.parse_mask(masks[agent], None)
+            for agent, part in self._parts.items()
+            if part.sizes
+        ]
+        return np.concatenate(found)

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 import shieldkit as sk
-from shieldkit.spaces import action_set
+from shieldkit.spaces import DiscreteActions, action_set
 from shieldkit.wrappers.own_mask import KEY
 from shieldkit_adapters.pettingzoo import agents
 from shieldkit_adapters.pettingzoo.agents import ByAgent, Parallel, Results
@@ -64,7 +64,7 @@ class PerAgentShield(ParallelShield):
         live = set(self.env.agents)
         masks: ByAgent = {}
         for group in self._groups:
-            if not isinstance(group.wrapper.single_action_space, spaces.Box):
+            if isinstance(group.wrapper.shield.actions, DiscreteActions):
                 rows = zip(group.members, group.wrapper.action_masks().astype(np.int8), strict=True)
                 masks |= {agent: mask for agent, mask in rows if agent in live}
         return masks

@@ -96,7 +96,7 @@ class _Predictor:
         self._first_action = first_action
         self._memory: Any = None
         actions = action_set(from_zero(model.action_space)[0])
-        self.stand_in = actions.neutral() + first_action
+        self.stand_in = actions.value_one(actions.neutral()) + first_action
         takes_masks = "action_masks" in inspect.signature(model.predict).parameters
         self.masked = actions if takes_masks and isinstance(actions, DiscreteActions) else None
 

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 
 import shieldkit as sk
 from shieldkit.layers import have, sub_environments, worker_call, wrapped_by
+from shieldkit.spaces.layout import parts_of
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit.wrappers.own_mask import METHOD
@@ -41,6 +42,11 @@ class ShieldVecEnv(VecEnvWrapper):
             raise sk.ConfigError(
                 f"ShieldVecEnv needs a Stable-Baselines3 VecEnv; received {show(venv)}. For a "
                 "Gymnasium environment, use sk.wrap"
+            )
+        if parts_of(venv.action_space) is not None:
+            raise sk.ConfigError(
+                f"Stable-Baselines3 cannot act in {venv.action_space}; shield each environment "
+                "with sk.wrap, and put your wrapper that flattens the action outside that"
             )
         space, self.first_action = from_zero(venv.action_space)
         super().__init__(venv, action_space=space)

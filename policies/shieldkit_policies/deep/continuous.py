@@ -53,8 +53,10 @@ class ContinuousQLearning(OffPolicyLearner[ContinuousSettings]):
 
     def _outputs(self) -> int:
         box = action_set(self.action_space)
-        if not isinstance(box, BoxActions):
-            raise ConfigError(f"{type(self).__name__} needs Box actions, not {box.space}; use DQN")
+        if not isinstance(box, BoxActions) or box.mixed:
+            raise ConfigError(
+                f"{type(self).__name__} needs Box actions of floats, not {box.space}; use DQN"
+            )
         if not np.isfinite(box.high - box.low).all() or box.size > MAX_ELEMENTS:
             raise ConfigError(
                 f"{type(self).__name__} needs an action of at most {MAX_ELEMENTS} elements with "

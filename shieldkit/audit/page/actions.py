@@ -8,9 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from shieldkit.audit.encoding import restored_action
 from shieldkit.audit.page.charts import LARGEST, Chart
 from shieldkit.audit.page.samples import Samples
+from shieldkit.audit.read.steps import MISFITS
+from shieldkit.errors import ShieldError
+from shieldkit.spaces import MixedActions
 from shieldkit.spaces.trees import Array
+from shieldkit.transitions.layout import space_from
 
 _MOST_CHOICES, _MOST_ELEMENTS, _MOST_DOTS = 12, 4, 1500
 
@@ -19,27 +24,29 @@ def charts(found: Samples, verb: str) -> list[Chart]:
     """Return a table of counts for each discrete axis, or a plot for each continuous one."""
     if found.pairs:
         return [_choices("", found.pairs, verb, 230)]
+    space = found.start["action_space"] if found.start else {"type": "Box"}
     try:
-        pairs = np.array(found.sample, float).reshape(len(found.sample), 2, -1)
-    except (TypeError, ValueError):  # there are none, or they were edited
+        pairs, titles, amounts = _elements(found.sample, space)
+    except (*MISFITS, AssertionError, ShieldError):  # there are none, or they were edited
         return []
     usable = np.asarray((np.abs(pairs) < LARGEST).all(axis=1))
-    space = found.start["action_space"] if found.start else {"type": "Box"}
-    continuous = space.get("type") == "Box"
-    alike = not continuous and len(np.unique(space.get("nvec", 2))) == 1
+    alike = (
+        not amounts.any() and "spaces" not in space and len(np.unique(space.get("nvec", 2))) == 1
+    )
     if alike and pairs.shape[2] > _MOST_ELEMENTS:  # a fleet, whose members one table can pool
         changed = pairs.swapaxes(1, 2)[usable & (pairs[:, 0] != pairs[:, 1])].astype(int)
         title = f"the changes on all {pairs.shape[2]} axes"
         title += f", in a sample of {len(pairs):,}" * (len(pairs) < found.replaced)
         return [_choices(title, Counter(map(tuple, changed)), verb, 290)] if len(changed) else []
-    changes = np.abs(np.diff(np.where(usable[:, None], pairs, 0.0), axis=1))[:, 0].sum(axis=0)
+    moves = np.abs(np.diff(np.where(usable[:, None], pairs, 0.0), axis=1))[:, 0]
+    changes = (moves > 0 if "spaces" in space else moves).sum(axis=0)  # parts share no unit
     shown_elements = min(_MOST_ELEMENTS, max(1, int(np.count_nonzero(changes))))
     elements = sorted(np.argsort(-changes, kind="stable")[:shown_elements].tolist())
     side = 260 if len(elements) == 1 else 200
-    drawn = []
+    drawn, continuous = [], amounts[elements].any()
     for element in elements:
-        points, title = pairs[usable[:, element], :, element], f"action[{element}]"
-        if len(points) and continuous:
+        points, title = pairs[usable[:, element], :, element], titles[element]
+        if len(points) and amounts[element]:
             shown = np.linspace(0, len(points) - 1, min(len(points), _MOST_DOTS)).astype(int)
             drawn.append(_scatter(title, points[shown], verb, side))
         elif len(points):
@@ -54,6 +61,24 @@ def charts(found: Samples, verb: str) -> list[Chart]:
     for chart in drawn[-1:]:
         chart.caption = " ".join(note for note, applies in notes.items() if applies)
     return drawn
+
+
+def _elements(sample: list[Any], described: Any) -> tuple[Array, list[str], Array]:
+    """Return pairs of flat actions [N, 2, n], each element's title, and which are not choices."""
+    if "spaces" not in described:
+        pairs = np.array(sample, float).reshape(len(sample), 2, -1)
+        titles = [f"action[{element}]" for element in range(pairs.shape[2])]
+        return pairs, titles, np.full(len(titles), described.get("type") == "Box")
+    space = MixedActions(space_from(described))
+    actions = (restored_action(action, space.space) for pair in sample for action in pair)
+    pairs = space.flatten_each(actions, "the action").reshape(len(sample), 2, -1)
+    titles = []
+    for path, columns in space.layout.columns.items():
+        name = "".join(f"[{key}]" if type(key) is int else f".{key}" for key in path)
+        name = name[1:] if name.startswith(".") else f"action{name}"
+        width = columns.stop - columns.start
+        titles += [name] if width == 1 else [f"{name}[{element}]" for element in range(width)]
+    return pairs, titles, ~space.switches
 
 
 def _choices(title: str, pairs: Mapping[Any, int], verb: str, side: float) -> Chart:

@@ -67,6 +67,12 @@ class Comparison:
 def _same(action: Any, logged: Any) -> bool:
     if action is None or logged is None or type(action) is int:
         return bool(action is logged or (type(action) is int and action == logged))
+    if type(action) in (dict, tuple):
+        if isinstance(action, dict) and isinstance(logged, dict):
+            action, logged = [*action.values()], [logged.get(str(key)) for key in action]
+        return (
+            type(logged) is list and len(logged) == len(action) and all(map(_same, action, logged))
+        )
     if action.tolist() == logged if isinstance(action, np.ndarray) else action == logged:
         return True
     try:

@@ -28,7 +28,7 @@ from shieldkit.audit.read.spaces import GIVE_ENV, LoggedSpaces, require_spaces
 from shieldkit.audit.read.steps import MISFITS, LoggedStep, rebuilt_outcome, rebuilt_step
 from shieldkit.config.shield_config import ShieldConfig, read_toml
 from shieldkit.constraint import offered
-from shieldkit.decision import Decision
+from shieldkit.decision import Decision, unpack
 from shieldkit.errors import ComponentError, ConfigError, InvalidInput, ShieldWarning
 from shieldkit.kernel.decide import decide_one
 from shieldkit.kernel.inputs import Case
@@ -238,13 +238,16 @@ class _Replayer:
     def _tried(self, step: LoggedStep, decision: Decision, row: int) -> Decision:
         """Return what a live shield makes of a decision once it has tried to commit it."""
         gate = self._shield._gate
-        case = Case(gate.blueprint.spaces, step.observation, step.proposed, row)
+        space, proposed, chosen = self._shield.actions, step.proposed, decision.would_execute
+        if space.mixed:
+            proposed = space.flatten(proposed, None, "the action")
+            chosen = None if chosen is None else space.flatten(chosen, None, "the action")
+        case = Case(gate.blueprint.spaces, step.observation, proposed, row)
         gate.standing.locate(case)
-        if decision.would_execute is not None and (
-            failures := gate.monitors.after_commit(case, decision.would_execute)[1]
-        ):
+        if chosen is not None and (failures := gate.monitors.after_commit(case, chosen)[1]):
             decision = decide_one(gate.blueprint, case, failures)
             decision.would_execute = decision.action
+            unpack(decision, space)
             if step.record["status"] == "fallback":  # the logged run went on without its state
                 gate.standing.update(row, {}, failures)
         return decision

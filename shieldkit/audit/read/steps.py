@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shieldkit.audit.encoding import Record
+from shieldkit.audit.encoding import Record, restored_action
 from shieldkit.audit.observations import restored
 from shieldkit.shield import Shield
 from shieldkit.spaces import DiscreteActions
@@ -62,9 +62,7 @@ def _observation(shield: Shield, record: Record, key: str) -> Any:
 def _action(shield: Shield, value: Any) -> Any:
     if value is None:
         return None
-    array = np.array(value)
-    if array.dtype.kind == "U":  # it holds "NaN" or "Infinity"
-        array = np.array(value, float)
-    elif isinstance(shield.actions, DiscreteActions):
-        array = array.astype(np.int64)
-    return shield.actions.parse_one(array, "the action")
+    space, action = shield.actions, restored_action(value, shield.action_space)
+    if space.mixed:
+        return space.value_one(space.flatten(action, None, "the action"))
+    return space.parse_one(action, "the action")

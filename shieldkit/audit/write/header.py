@@ -26,6 +26,8 @@ def describe_shield(blueprint: Blueprint, seed: int, env: Any, metadata: Any) ->
     fallback = blueprint.fallback and cast(Fallback, blueprint.fallback).declared
     if callable(fallback):
         fallback = getattr(fallback, "__name__", "a callable")
+    elif not isinstance(fallback, str):
+        fallback = blueprint.spaces.actions.value_one(fallback)
     constraints = [
         {
             "name": bound.name,

@@ -11,7 +11,7 @@ import numpy as np
 from numpy import ndarray
 
 from shieldkit.audit.chain import KEYS, read_key
-from shieldkit.audit.encoding import STATUSES, Record
+from shieldkit.audit.encoding import STATUSES, Record, plain
 from shieldkit.audit.observations import ObservationWriter
 from shieldkit.audit.options import Audit
 from shieldkit.audit.write.header import describe_shield
@@ -126,7 +126,7 @@ class Recorder:
         observation, proposed, executed = case.observation, decision.proposal, decision.action
         space = case.spaces.actions
         if space.mixed:
-            proposed, executed = space.value_one(proposed), space.value_one(executed)
+            proposed, executed = plain((space.value_one(proposed), space.value_one(executed)))
         given = decision.__dict__  # asking for a table that is not there would make one
         record = {
             "event": "intervention" if status else "step",
@@ -157,7 +157,8 @@ class Recorder:
         if status > 1 and (broken := decision.broken):
             record["broken"] = broken
         if self._shadow:
-            record["would_execute"] = space.value_one(decision.would_execute)
+            chosen = decision.would_execute
+            record["would_execute"] = plain(space.value_one(chosen)) if space.mixed else chosen
         if case.values is not None:
             record["values"] = case.values
         if case.metric is not None:
