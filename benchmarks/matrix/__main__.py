@@ -29,6 +29,7 @@ SCRIPTS = (
     "warehouse",
     "timing_rules",
     "battery",
+    "heat_pump",
 )
 
 
