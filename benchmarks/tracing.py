@@ -9,6 +9,7 @@ time. The states are those of a shielded run under a random policy, with seed 0.
 import json
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 
 import gymnasium as gym
@@ -117,13 +118,12 @@ def builds():
 
 def loading():
     """Time the imports that tracing needs, in a process that has loaded only the core."""
-    import shieldkit  # noqa: F401
     from benchmarks.timing import target
 
+    import_module("shieldkit")
     start = time.process_time()
-    import shieldkit.tracing.tracer
-    import shieldkit_plugins.constraints.lookahead.certificates  # noqa: F401
-
+    import_module("shieldkit.tracing.tracer")
+    import_module("shieldkit_plugins.constraints.lookahead.certificates")
     seconds = time.process_time() - start
     target("Loading CasADi, numba and the tracer, once compiled", seconds, "s", at_most=1)
 

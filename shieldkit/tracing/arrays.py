@@ -18,7 +18,7 @@ from shieldkit.spaces.trees import Array
 from shieldkit.tracing.elementwise import ON_BOOLS, UFUNCS, WHOLE
 from shieldkit.tracing.recorder import Recorder
 
-#: `rule(recorder, *arguments, **options)` for each NumPy function. `functions.py` fills them.
+#: `rule(recorder, *arguments, **options)` for each NumPy function. Other modules fill them.
 COMPUTING: dict[Any, Callable[..., Any]] = {}
 #: Those that only move elements. Their results may be views, so they apply to constants too.
 ARRANGING: dict[Any, Callable[..., Any]] = {}

@@ -11,17 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from shieldkit.graphs import machine
 from shieldkit.tracing.arrays import ARRANGING, COMPUTING, Traced, call, lifted
 from shieldkit.tracing.recorder import Recorder
 
 Rule = Callable[..., Any]
 
-# A fixed matrix of this many elements is taken for a layer of a network.
-_LAYER_ELEMENTS, _MOST_LAYERS = 128, 12
 
-
-def _rule(table: dict[Any, Rule], *functions: Any) -> Callable[[Rule], Rule]:
+def rule_for(table: dict[Any, Rule], *functions: Any) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         table.update(dict.fromkeys(functions, rule))
         return rule
@@ -29,7 +25,7 @@ def _rule(table: dict[Any, Rule], *functions: Any) -> Callable[[Rule], Rule]:
     return register
 
 
-def _for_each(table: dict[Any, Rule], names: str) -> Callable[[Rule], Rule]:
+def rule_for_each(table: dict[Any, Rule], names: str) -> Callable[[Rule], Rule]:
     """Register `rule(function, recorder, ...)` for each of NumPy's functions of these names."""
 
     def register(rule: Rule) -> Rule:
@@ -43,7 +39,7 @@ def _for_each(table: dict[Any, Rule], names: str) -> Callable[[Rule], Rule]:
 # Moving elements
 
 
-@_for_each(
+@rule_for_each(
     ARRANGING,
     "reshape ravel transpose swapaxes moveaxis squeeze expand_dims broadcast_to tile repeat flip "
     "fliplr flipud roll copy atleast_1d atleast_2d diagonal split array_split hsplit vsplit delete "
@@ -56,7 +52,7 @@ def _moved(function: Any, r: Recorder, array: Any, *given: Any, **options: Any) 
     return list(map(array.like, moved)) if isinstance(moved, list) else array.like(moved)
 
 
-@_for_each(ARRANGING, "concatenate stack hstack vstack dstack column_stack")
+@rule_for_each(ARRANGING, "concatenate stack hstack vstack dstack column_stack")
 def _joined(function: Any, r: Recorder, arrays: Any, *given: Any, **options: Any) -> Any:
     parts, dtype = [lifted(r, array) for array in arrays], options.pop("dtype", None)
     registers = function([part.registers for part in parts], *given, **options)
@@ -64,42 +60,42 @@ def _joined(function: Any, r: Recorder, arrays: Any, *given: Any, **options: Any
     return joined if dtype is None else joined.astype(dtype)
 
 
-@_for_each(ARRANGING, "diag triu tril")
+@rule_for_each(ARRANGING, "diag triu tril")
 def _with_zeros(function: Any, r: Recorder, array: Any, k: int = 0) -> Any:
     array = lifted(r, array)
     shifted = function(array.registers + 1, k)
     return array.like(np.where(shifted, shifted - 1, r.constants(0.0)))
 
 
-@_for_each(ARRANGING, "shape ndim size")
+@rule_for_each(ARRANGING, "shape ndim size")
 def _measured(function: Any, r: Recorder, array: Any, *given: Any) -> Any:
     return function(lifted(r, array).registers, *given)
 
 
-@_rule(ARRANGING, np.array)
-def _array(r: Recorder, value: Any, dtype: Any = None, copy: Any = True, ndmin: int = 0) -> Any:
+@rule_for(ARRANGING, np.array)
+def array_of(r: Recorder, value: Any, dtype: Any = None, copy: Any = True, ndmin: int = 0) -> Any:
     array = lifted(r, value)
     array = array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
     return array.reshape((1,) * (ndmin - array.ndim) + array.shape)
 
 
-@_rule(ARRANGING, np.asarray, np.asanyarray, np.ascontiguousarray)
+@rule_for(ARRANGING, np.asarray, np.asanyarray, np.ascontiguousarray)
 def _as_array(r: Recorder, value: Any, dtype: Any = None) -> Any:
-    return _array(r, value, dtype, copy=False)
+    return array_of(r, value, dtype, copy=False)
 
 
-@_rule(ARRANGING, np.full)
+@rule_for(ARRANGING, np.full)
 def _full(r: Recorder, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
-    value = _array(r, fill_value, dtype)
+    value = array_of(r, fill_value, dtype)
     return value.like(np.broadcast_to(value.registers, shape).copy())
 
 
-@_rule(ARRANGING, np.empty)
+@rule_for(ARRANGING, np.empty)
 def _empty(r: Recorder, shape: Any, dtype: Any = float) -> Any:
     return _full(r, shape, math.nan if np.dtype(dtype).kind == "f" else 0, dtype)
 
 
-@_for_each(ARRANGING, "zeros_like ones_like empty_like full_like")
+@rule_for_each(ARRANGING, "zeros_like ones_like empty_like full_like")
 def _alike(function: Any, r: Recorder, array: Any, *given: Any, **options: Any) -> Any:
     array = lifted(r, array)
     options = {"shape": array.shape, "dtype": array.dtype} | options
@@ -109,12 +105,12 @@ def _alike(function: Any, r: Recorder, array: Any, *given: Any, **options: Any) 
     return call(r, maker, (options.pop("shape"), *given), options)
 
 
-@_rule(COMPUTING, np.append)
+@rule_for(COMPUTING, np.append)
 def _append(r: Recorder, array: Any, values: Any, axis: int | None = None) -> Any:
     return np.concatenate([lifted(r, array), lifted(r, values)], axis=axis)
 
 
-@_rule(COMPUTING, np.take)
+@rule_for(COMPUTING, np.take)
 def _take(r: Recorder, array: Any, indices: Any, axis: int | None = None) -> Any:
     array = lifted(r, array)
     if axis is None:
@@ -125,8 +121,8 @@ def _take(r: Recorder, array: Any, indices: Any, axis: int | None = None) -> Any
 # Choosing
 
 
-@_rule(COMPUTING, np.where)
-def _where(r: Recorder, condition: Any, chosen: Any, otherwise: Any) -> Traced:
+@rule_for(COMPUTING, np.where)
+def chosen_by(r: Recorder, condition: Any, chosen: Any, otherwise: Any) -> Traced:
     sides = [lifted(r, side) for side in (chosen, otherwise)]
     weak = zip((chosen, otherwise), sides, strict=True)
     dtype = np.result_type(*(v if type(v) in (int, float) else side.dtype for v, side in weak))
@@ -134,14 +130,14 @@ def _where(r: Recorder, condition: Any, chosen: Any, otherwise: Any) -> Traced:
     return Traced(r, r.where(lifted(r, condition).registers, *registers), dtype)
 
 
-@_rule(COMPUTING, np.select)
+@rule_for(COMPUTING, np.select)
 def _select(r: Recorder, conditions: Any, choices: Any, default: Any = 0) -> Any:
     for condition, choice in reversed(list(zip(conditions, choices, strict=True))):
-        default = _where(r, condition, choice, default)
+        default = chosen_by(r, condition, choice, default)
     return default
 
 
-@_rule(COMPUTING, np.clip)
+@rule_for(COMPUTING, np.clip)
 def _clip(r: Recorder, array: Any, a_min: Any = None, a_max: Any = None, **named: Any) -> Any:
     low, high = named.pop("min", a_min), named.pop("max", a_max)
     if named:
@@ -150,7 +146,7 @@ def _clip(r: Recorder, array: Any, a_min: Any = None, a_max: Any = None, **named
     return array if high is None else call(r, np.minimum, (array, high), {})
 
 
-@_rule(COMPUTING, np.nan_to_num)
+@rule_for(COMPUTING, np.nan_to_num)
 def _nan_to_num(
     r: Recorder, array: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
@@ -161,7 +157,7 @@ def _nan_to_num(
     return _select(r, [x != x, x == math.inf, x == -math.inf], [nan, *ends], x)
 
 
-@_rule(COMPUTING, np.round, np.around)
+@rule_for(COMPUTING, np.round, np.around)
 def _round(r: Recorder, array: Any, decimals: int = 0) -> Any:
     x: Any = lifted(r, array)
     if decimals < 0:
@@ -169,13 +165,13 @@ def _round(r: Recorder, array: Any, decimals: int = 0) -> Any:
     return np.rint(x * 10.0**decimals) / 10.0**decimals if x.dtype.kind == "f" else x.copy()
 
 
-@_rule(COMPUTING, np.interp)
+@rule_for(COMPUTING, np.interp)
 def _interp(r: Recorder, x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
-    x, xp, fp = (_array(r, each, float) for each in (x, xp, fp))
+    x, xp, fp = (array_of(r, each, float) for each in (x, xp, fp))
     result = fp[0] if left is None else left
     for at in range(len(xp) - 1):
         slope = (fp[at + 1] - fp[at]) / (xp[at + 1] - xp[at])
-        result = _where(r, x >= xp[at], slope * (x - xp[at]) + fp[at], result)
+        result = chosen_by(r, x >= xp[at], slope * (x - xp[at]) + fp[at], result)
     ends = [x, fp[-1] if right is None else right, fp[-1]]
     return _select(r, [x != x, x > xp[-1], x == xp[-1]], ends, result)
 
@@ -196,7 +192,7 @@ def _slices(r: Recorder, ufunc: np.ufunc, array: Any, axis: Any) -> tuple[Traced
     return array.like(moved.reshape(count, *moved.shape[len(axes) :]).copy()), axes
 
 
-@_rule(COMPUTING, "reduce")
+@rule_for(COMPUTING, "reduce")
 def _reduce(
     r: Recorder,
     ufunc: Any,
@@ -212,7 +208,7 @@ def _reduce(
     return np.expand_dims(result, axes) if keepdims else result
 
 
-@_rule(COMPUTING, "accumulate")
+@rule_for(COMPUTING, "accumulate")
 def _accumulate(r: Recorder, ufunc: Any, array: Any, axis: int = 0) -> Any:
     steps: Any = lifted(r, list(itertools.accumulate(_slices(r, ufunc, array, axis)[0], ufunc)))
     return np.moveaxis(steps, 0, axis)
@@ -223,135 +219,46 @@ _REDUCERS |= {"all": np.logical_and, "any": np.logical_or}
 _REDUCERS |= {"max": np.maximum, "amax": np.maximum, "min": np.minimum, "amin": np.minimum}
 
 
-@_for_each(COMPUTING, " ".join(_REDUCERS))
+@rule_for_each(COMPUTING, " ".join(_REDUCERS))
 def _reduced(function: Any, r: Recorder, array: Any, axis: Any = None, **options: Any) -> Any:
     return _reduce(r, _REDUCERS[function.__name__], array, axis, **options)
 
 
-@_for_each(COMPUTING, "cumsum cumprod")
+@rule_for_each(COMPUTING, "cumsum cumprod")
 def _accumulated(function: Any, r: Recorder, array: Any, axis: int | None = None) -> Any:
     array = lifted(r, array).ravel() if axis is None else array
     return _accumulate(r, _REDUCERS[function.__name__[3:]], array, axis or 0)
 
 
-@_rule(COMPUTING, np.mean)
+@rule_for(COMPUTING, np.mean)
 def _mean(r: Recorder, array: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     total = _reduce(r, np.add, array, axis, keepdims=keepdims)
     return total / (lifted(r, array).size // total.size)
 
 
-@_for_each(COMPUTING, "var std")
+@rule_for_each(COMPUTING, "var std")
 def _spread(function: Any, r: Recorder, array: Any, axis: Any = None, **options: Any) -> Any:
     squares = (lifted(r, array) - _mean(r, array, axis, keepdims=True)) ** 2
     variance = _mean(r, squares, axis, **options)
     return variance if function is np.var else np.sqrt(variance)
 
 
-@_for_each(COMPUTING, "argmax argmin")
+@rule_for_each(COMPUTING, "argmax argmin")
 def _position(function: Any, r: Recorder, array: Any, axis: int | None = None) -> Any:
     best, *others = _slices(r, np.maximum, array, axis)[0]
     position = _full(r, best.shape, 0)
     for at, other in enumerate(others, 1):  # the first NaN wins
         better = ~(other <= best if function is np.argmax else other >= best) & (best == best)
-        best, position = _where(r, better, other, best), _where(r, better, at, position)
+        best, position = chosen_by(r, better, other, best), chosen_by(r, better, at, position)
     return position
 
 
-@_rule(COMPUTING, np.linalg.norm)
+@rule_for(COMPUTING, np.linalg.norm)
 def _norm(r: Recorder, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    x = _array(r, x, float)
+    x = array_of(r, x, float)
     if ord is not None and (x.ndim != 1 if axis is None else np.ndim(axis)):
         raise ValueError("it is a matrix norm")
     if ord in (None, 2):
         return np.sqrt(_reduce(r, np.add, x * x, axis, keepdims=keepdims))
     ufunc = {1: np.add, math.inf: np.maximum, -math.inf: np.minimum}[ord]
     return _reduce(r, ufunc, abs(x), axis, keepdims=keepdims)
-
-
-# Sums of products
-
-
-class _Term:
-    """One register, for the functions that NumPy can apply to any objects that add and multiply."""
-
-    def __init__(self, recorder: Recorder, register: int) -> None:
-        self.recorder, self.register = recorder, register
-
-    def _with(self, operation: int, other: Any) -> _Term:
-        r = self.recorder
-        r.spend(1)
-        second = other.register if type(other) is _Term else r.assembler.constant(other)
-        return _Term(r, r.assembler.apply(operation, self.register, second))
-
-    def __add__(self, other: Any) -> Any:
-        return self if type(other) is int and not other else self._with(machine.ADD, other)
-
-    def __sub__(self, other: Any) -> Any:
-        return self._with(machine.SUB, other)
-
-    def __mul__(self, other: Any) -> Any:
-        return self._with(machine.MUL, other)
-
-    def conjugate(self) -> _Term:
-        return self
-
-    __radd__, __rmul__ = __add__, __mul__
-
-
-@_for_each(COMPUTING, "dot matmul vecdot inner outer tensordot einsum cross kron trace diff")
-def _bilinear(function: Any, r: Recorder, *given: Any, **options: Any) -> Traced:
-    first = int(function is np.einsum)
-    end = len(given) if first else 1 if function in (np.trace, np.diff) else 2
-    arrays = [lifted(r, each) for each in given[first:end]]
-    if np.result_type(*(array.dtype for array in arrays)) != np.float64:
-        raise TypeError("its result is not float64")
-    if function in (np.dot, np.matmul) and _is_layer(r, *arrays):
-        vector, matrix = arrays
-        results = r.layer(vector.registers.ravel().tolist(), np.array(matrix.known(), float))
-        return Traced(r, np.reshape(results, (*vector.shape[:-1], -1)))
-    terms = np.frompyfunc(functools.partial(_Term, r), 1, 1)
-    operands = [np.asarray(terms(array.registers), object) for array in arrays]
-    result = np.asarray(function(*given[:first], *operands, *given[end:], **options), object)
-    registers = [t.register if type(t) is _Term else r.assembler.constant(t) for t in result.flat]
-    return Traced(r, np.reshape(registers, result.shape))
-
-
-def _is_layer(r: Recorder, vector: Traced, matrix: Traced) -> bool:
-    return bool(
-        matrix.ndim == 2
-        and matrix.size >= _LAYER_ELEMENTS
-        and vector.shape[-1:] == (vector.size,) == matrix.shape[:1]
-        and matrix.shape[1] <= len(r.spare)
-        and len(r.layers) < _MOST_LAYERS
-        and matrix.known() is not None
-    )
-
-
-@_rule(COMPUTING, np.polyval)
-def _polyval(r: Recorder, coefficients: Any, x: Any) -> Any:
-    x = lifted(r, x)
-    return functools.reduce(lambda y, c: y * x + c, lifted(r, coefficients), np.zeros_like(x))
-
-
-@_rule(COMPUTING, np.linalg.solve)
-def _solve(r: Recorder, matrix: Any, right: Any) -> Any:
-    """Gauss-Jordan elimination, with the largest pivot chosen as the tape runs."""
-    matrix, right = _array(r, matrix, float), _array(r, right, float)
-    if right.ndim == 1:
-        return _solve(r, matrix, right[:, None])[..., 0]
-    lead, size = np.broadcast_shapes(matrix.shape[:-2], right.shape[:-2]), matrix.shape[-1]
-    sides = [np.broadcast_to(side, lead + side.shape[-2:]) for side in (matrix, right)]
-    rows = list(np.moveaxis(np.concatenate(sides, axis=-1), -2, 0))
-    for at in range(size):  # each turn drops the first column
-        for other in range(at + 1, size):
-            swap, pair = abs(rows[other][..., :1]) > abs(rows[at][..., :1]), (rows[at], rows[other])
-            rows[other], rows[at] = _where(r, swap, *pair), _where(r, swap, *pair[::-1])
-        r.require(lifted(r, abs(rows[at][..., 0]) > 0).registers)
-        pivot = rows[at][..., 1:] / rows[at][..., :1]
-        rows = [pivot if i == at else x[..., 1:] - x[..., :1] * pivot for i, x in enumerate(rows)]
-    return np.stack(rows, axis=-2)
-
-
-@_rule(COMPUTING, np.linalg.inv)
-def _inverse(r: Recorder, matrix: Any) -> Any:
-    return _solve(r, matrix, np.eye(lifted(r, matrix).shape[-1]))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from shieldkit.graphs import machine
-from shieldkit.tracing import functions  # noqa: F401 (it registers its rules)
+from shieldkit.tracing import algebra  # noqa: F401 (it registers its rules)
 from shieldkit.tracing.arrays import Traced, call, holds_symbols, lifted
 from shieldkit.tracing.recorder import Recorder
 

@@ -46,12 +46,14 @@ def trace(
     batched: bool,
     static: bool,
     layers: bool = False,
+    widened: bool = False,
 ) -> Trace:
     """Trace a function of an observation, or of that and an action. Raise `Untraceable` if not.
 
     The trace is checked against the function on seeded samples: against an isolated copy of it,
     so that it is not disturbed, unless it is `static` and so keeps nothing. With `layers`, large
-    products are kept whole; such a trace has no `graph`.
+    products are kept whole; such a trace has no `graph`. Unless observations are `widened`
+    for it, their integers keep their own type, in which sums may wrap round.
     """
     try:
         layouts = [Layout(space, "a trace") for space in spaces]
@@ -63,7 +65,7 @@ def trace(
         if sum(layout.size for layout in layouts) > MAX_INPUTS:
             raise Refusal(f"its arguments hold more than {MAX_INPUTS:,} numbers")
         with np.errstate(all="ignore"):
-            traced = _recorded(function, layouts, read, readings, batched, layers)
+            traced = _recorded(function, layouts, read, readings, batched, layers, widened)
             _check(traced, function, layouts, read, batched, static)
     except Refusal as refusal:
         raise Untraceable({part: Stop(refusal.reason, refusal.line)}) from None
@@ -79,6 +81,7 @@ def _recorded(
     readings: Readings,
     batched: bool,
     layers: bool,
+    widened: bool,
 ) -> Trace:
     sizes = [layout.size for layout in layouts]
     recorder = Recorder(assembler := Assembler(sizes[0], _LAYER_UNITS * layers, sum(sizes[1:])))
@@ -86,7 +89,7 @@ def _recorded(
 
     def run() -> Array:
         arguments = [
-            _symbols(recorder, layout, registers, batched)
+            _symbols(recorder, layout, registers, batched, widened or layout is not layouts[0])
             for layout, registers in zip(layouts, assembler.inputs[::2], strict=False)
         ]
         try:
@@ -128,13 +131,15 @@ def _recorded(
     return Trace(tape, len(results) - 1, matrices)
 
 
-def _symbols(recorder: Recorder, layout: Layout, registers: list[int], batched: bool) -> Any:
-    """Return a value of the space, or a batch of one, in float64 and int64."""
+def _symbols(
+    recorder: Recorder, layout: Layout, registers: list[int], batched: bool, wide: bool
+) -> Any:
+    """Return a value of the space, or a batch of one. Its floats are float64."""
     leaves = (
         Traced(
             recorder,
             np.reshape(registers[layout.columns[path]], (1,) * batched + (leaf.shape or ())),
-            np.float64 if np.dtype(leaf.dtype).kind == "f" else np.int64,
+            np.float64 if np.dtype(leaf.dtype).kind == "f" else np.int64 if wide else leaf.dtype,
         )
         for path, leaf in layout.leaves.items()
     )

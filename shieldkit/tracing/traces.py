@@ -14,7 +14,7 @@ from shieldkit.graphs import Graph, Tape, exact, symbols
 from shieldkit.graphs.assembler import Assembler, Registers, expressions_of
 from shieldkit.graphs.expressions import simplified, vector
 from shieldkit.spaces.trees import Array
-from shieldkit.tracing import functions  # noqa: F401 (it registers its rules)
+from shieldkit.tracing import algebra  # noqa: F401 (it registers its rules)
 from shieldkit.tracing.arrays import Traced, lifted
 from shieldkit.tracing.recorder import Recorder
 from shieldkit.tracing.upkeep import Stop, Untraceable

@@ -217,6 +217,12 @@ def test_nested_observations_are_traced_and_text_is_not():
     assert "not all numbers" in bound(lambda x, a: a, spaces.Text(3)).compilations()[0].reason
 
 
+def test_bytes_that_could_wrap_round_stop_a_trace():
+    memory = spaces.Box(0, 255, (2,), np.uint8)
+    assert "uint8" in bound(lambda x, a: a * (x[0] - x[1]), memory).compilations()[0].reason
+    assert bound(lambda x, a: a * (int(x[0]) - int(x[1])), memory).graph() is not None
+
+
 def test_static_halfspaces_decide_as_their_function_without_calling_it():
     calls = []
 

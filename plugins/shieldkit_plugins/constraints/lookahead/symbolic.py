@@ -38,7 +38,15 @@ class SymbolicModel:
             read = getattr(self, f"_read_{part}")
             try:
                 self.traces[part] = trace(
-                    part, function, spaces, read, readings, batched=True, static=static, layers=True
+                    part,
+                    function,
+                    spaces,
+                    read,
+                    readings,
+                    batched=True,
+                    static=static,
+                    layers=True,
+                    widened=True,
                 )
             except Untraceable as error:
                 stops |= error.stops
