@@ -43,7 +43,7 @@ def linearize(
     form = constraint.form
     box = cast(BoxActions, batch.spaces.actions)
     if (stand_in := getattr(form, "linearized", None)) is not None:
-        return cast(Linearization, stand_in(batch, index, actions))
+        return cast(Linearization, stand_in(batch, index, actions, limits))
     if (hint := constraint.linearize) is None:
         return Linearization(
             *differentiate(

@@ -75,15 +75,18 @@ class Nearest:
         self, problem: SingleProblem, metric: Array | None
     ) -> tuple[Any, dict[str, Any] | None] | bool:
         """Correct one row if its graphs suffice. If not, return whether they may still guide."""
-        graphs = problem.graphs()
-        if not (self._all_graded and graphs.keys() == self._smooth):
+        box, graphs, pairs = self._box, problem.graphs(), problem.halfspaces()
+        # Half-spaces may stand for a graph whose constraint has given way.
+        narrowed = len(pairs) - len(self._linear)
+        if not (self._all_graded and len(graphs) + narrowed == len(self._smooth)):
             return True
-        box, pairs = self._box, problem.halfspaces()
         target = problem.proposal.reshape(1, -1)
         programmes = Programmes(target, *self._limits, stacked(pairs, box.size), metric)
         points, status, prices, counts = self._descents.run(programmes, target, graphs)
-        if status.item() != NEAREST:
-            return True
+        if (reached := status.item()) != NEAREST:
+            certain = reached >= STUCK and all([offer.defines for offer in graphs.values()])
+            linked = self._descents.linked(tuple([offer.graph for offer in graphs.values()]))
+            return (None, None) if certain and linked.linear else True
         action = points.reshape(box.shape)
         for offer in graphs.values():
             if not offer.defines:
@@ -93,6 +96,8 @@ class Nearest:
                 if not all(cost <= 0.0 for cost in costs.values()):
                     return False
                 break
+        if narrowed:
+            return action, None
         if pairs:
             counts = [*zip(self._linear, [h.size for _, h in pairs], strict=True), *counts]
         return action, by_name(prices[0], counts, box.limit)
@@ -100,7 +105,8 @@ class Nearest:
     def _correction(
         self, problem: Problem, limits: tuple[Array, Array], traced: bool
     ) -> Correction:
-        correction = Correction(problem, self._box, self._descents, self._smooth, limits)
+        smooth = self._smooth - {c.name for c in problem._blueprint.constraints if c.linear}
+        correction = Correction(problem, self._box, self._descents, smooth, limits)
         correction.graphs = {
             name: offer
             for name, offer in problem.graphs().items()
