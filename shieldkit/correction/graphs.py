@@ -50,6 +50,10 @@ def offered_graphs(
             state = inputs.states.get(constraint.name)
             if observations is None:
                 observations = reader.observation(inputs)[None].copy()
+            if constraint.graph is None:
+                extras = form.extras_of(inputs).copy()
+                offers[constraint.name] = OfferedGraph(graph, observations, extras, True)
+                continue
         else:
             state = inputs.state(constraint.name, index)
             if observations is None:

@@ -66,9 +66,10 @@ def _correct_one(blueprint: Blueprint, case: Case, costs: dict[str, float]) -> D
     decision = Decision(action, status, case.proposal, costs)
     if status is _RELAXED:
         decision._broken = violations.of_case(blueprint, case, action, verified)
-        decision._unchanged = _unchanged(
-            blueprint, np.array([action]), np.array([case.proposal])
-        ).item()
+        cast, excess = blueprint.spaces.actions.settle_one(case.proposal, None)
+        decision._unchanged = (
+            not excess and np.asarray(cast).tolist() == np.asarray(action).tolist()
+        )
     if multipliers:
         decision.multipliers = multipliers
     if blueprint.corrector.ranks:

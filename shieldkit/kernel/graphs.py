@@ -92,21 +92,29 @@ class GraphForm(Form):
         flat = np.ascontiguousarray(actions, np.float64).reshape(len(actions), self.graph.sizes[2])
         return self.inputs.observations(batch, index), extras, flat
 
+    def extras_of(self, case: Case) -> Array:
+        """Return what else the graph reads, [1, e]. It is asked for once in a decision."""
+        if (known := case.extras) is None:
+            known = case.extras = {}
+        if (extras := known.get(self.name)) is None:
+            extras = known[self.name] = self.inputs.extras(case.states.get(self.name), self.graph)
+        return extras
+
     def worst_one(self, case: Case, action: Any) -> float:
-        extra = self.inputs.extras(case.states.get(self.name), self.graph)[0]
+        extra = self.extras_of(case)[0]
         flat = np.ascontiguousarray(action, np.float64).ravel()
         return self._tape.largest(self.inputs.observation(case), extra, flat)
 
     def worst_each(self, case: Case) -> list[float]:
         if self._listed is None:
             return super().worst_each(case)
-        extra = self.inputs.extras(case.states.get(self.name), self.graph)[0]
+        extra = self.extras_of(case)[0]
         observation, largest = self.inputs.observation(case), self._tape.largest
         return [largest(observation, extra, action) for action in self._listed]
 
     def state_after(self, inputs: Case | Batch, actions: Any) -> Array:
         if isinstance(inputs, Batch):
             return self._following(*self._rows(inputs, None, actions))
-        extras = self.inputs.extras(inputs.states[self.name], self.graph)
+        extras = self.extras_of(inputs)
         flat = np.ascontiguousarray(actions, np.float64).reshape(1, -1)
         return self._following(self.inputs.observation(inputs)[None], extras, flat)

@@ -55,6 +55,8 @@ class Case(Inputs):
     size = 1
     #: What `Form.worst_once` has found, by form and action.
     judged: dict[tuple[Any, bytes], float] | None = None
+    #: What else each defining graph reads, by name, once it has been asked.
+    extras: dict[str, Array] | None = None
     #: The observation as a vector, once a graph has needed it.
     flat_observation: Array | None = None
 

@@ -51,7 +51,7 @@ def of_case(
         try:
             worst = c.form.worst_one(case, action) if costs is None else costs[c.name]
             if worst > 0.0:
-                if c.linear and c.graded and case.halfspaces[c.name][1].size == 1:
+                if c.graded and _has_one_cost(c, case):
                     broken[c.name] = worst
                 else:
                     total = violation(c, case.as_batch(), None, np.array([action])).item()
@@ -61,6 +61,14 @@ def of_case(
         except ShieldError:
             broken[c.name] = math.nan
     return broken
+
+
+def _has_one_cost(constraint: BoundConstraint, case: Case) -> bool:
+    """Where that is known, the constraint need not be asked again for the sum."""
+    if constraint.linear:
+        return case.halfspaces[constraint.name][1].size == 1
+    graph = getattr(constraint.form, "graph", None)
+    return graph is not None and graph.count == 1
 
 
 def _least(constraint: BoundConstraint, worst: Any) -> Any:
