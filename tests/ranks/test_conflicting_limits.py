@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -166,3 +166,31 @@ def test_a_fallback_does_not_wait_for_the_conflict_even_with_a_log(tmp_path):
     assert sizes.count(5) == 1
     assert decision.error.conflict == ("rule", "other")
     assert sizes.count(5) == 2
+
+
+def test_actions_too_many_to_list_give_way_through_a_projector_that_searches():
+    class FirstOnes(sk.Projector):
+        name = "first ones"
+
+        def project(self, problem):
+            tried = np.tri(41, 40, -1, dtype=np.int8)
+            safe = problem.take(np.zeros(41, int)).is_safe(tried)
+            return sk.Projection([tried[safe.argmax()]], [safe.any()])
+
+    fuse = sk.limit(lambda o, a: a.sum(), at_most=25, name="fuse")
+    wanted = sk.soft(sk.limit(lambda o, a: a.sum(), at_least=32, name="wanted"))
+    shield = sk.Shield(Discrete(1), MultiBinary(40), [fuse, wanted], FirstOnes())
+    assert shield.filter(0, np.ones(40, np.int8)).broken == {"wanted": 7}
+
+
+def test_whole_numbers_and_switches_give_way_in_rules_in_words():
+    actions = Dict(boiler=Discrete(2), pumps=Box(0, 1000, (), np.int64), valve=Box(0, 1, (), float))
+    rules = [
+        sk.rule("pumps + 300 * boiler <= 700.5", name="fuse"),
+        sk.rule("valve <= 0.25", when="boiler", name="interlock"),
+        sk.soft(sk.rule("pumps + 500 * boiler + 100 * valve >= 2000", name="heat")),
+    ]
+    proposal = {"boiler": 0, "pumps": 3, "valve": 0.9}
+    decision = sk.Shield(Discrete(1), actions, rules).filter(0, proposal)
+    assert decision.action == pytest.approx({"boiler": 1, "pumps": 400, "valve": 0.25}, abs=1e-7)
+    assert decision.broken == pytest.approx({"heat": 1075})

@@ -84,7 +84,7 @@ class Nearest:
         programmes = Programmes(target, *self._limits, stacked(pairs, box.size), metric)
         points, status, prices, counts = self._descents.run(programmes, target, graphs)
         if (reached := status.item()) != NEAREST:
-            certain = reached >= STUCK and all([offer.defines for offer in graphs.values()])
+            certain = reached >= STUCK and all(offer.defines for offer in graphs.values())
             linked = self._descents.linked(tuple([offer.graph for offer in graphs.values()]))
             return (None, None) if certain and linked.linear else True
         action = points.reshape(box.shape)
