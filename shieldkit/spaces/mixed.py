@@ -28,6 +28,7 @@ SUPPORTED = (
     "Tuple of these"
 )
 
+_FLOAT32_OVERFLOWS = 2.0**128 - 2.0**103
 _FLOAT64, _INT64 = np.dtype(np.float64), np.dtype(np.int64)
 
 
@@ -161,17 +162,28 @@ class MixedActions(BoxActions):
         return actions, excess
 
     def settle_one(self, proposal: Any, mask: Array | None) -> tuple[Any, float | None]:
-        if self.size <= SMALL and mask is None:
-            cast = []
-            for x, (floor, ceiling, whole, single) in zip(
-                proposal.tolist(), self._elements, strict=True
-            ):
-                if not floor <= x <= ceiling or (whole and x % 1):
-                    break
-                cast.append(float(np.float32(x)) if single else x + 0.0 if whole else x)
-            else:
-                return np.array(cast), None
-        return Actions.settle_one(self, proposal, mask)
+        if self.size > SMALL or mask is not None:
+            return Actions.settle_one(self, proposal, mask)
+        # As `settle`, in plain Python, which is several times quicker for a few elements.
+        action, excess = [], 0.0
+        for x, (floor, ceiling, whole, single) in zip(
+            proposal.tolist(), self._elements, strict=True
+        ):
+            clipped = floor if x < floor else ceiling if x > ceiling else x
+            cast = (
+                float(round(clipped))
+                if whole
+                else float(np.float32(clipped))
+                if single
+                else clipped
+            )
+            if cast != x and (whole or clipped != x):
+                rounds_inside = (
+                    single and abs(x) < _FLOAT32_OVERFLOWS and float(np.float32(x)) == cast
+                )
+                excess = excess if rounds_inside else max(excess, abs(x - cast))
+            action.append(cast)
+        return np.array(action), excess or None
 
     def argument(self, actions: Array) -> Any:
         return self._batch(actions, lambda leaf, block: _cast(block, leaf.wide))

@@ -6,8 +6,11 @@ import pickle
 import numpy as np
 import pytest
 from gymnasium import spaces
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 import shieldkit as sk
+from shieldkit.spaces import action_set
 from shieldkit_plugins import ActionRate, FewestSwitches, Halfspaces
 
 ONE = spaces.Discrete(1)
@@ -284,3 +287,25 @@ def test_a_space_nested_too_deeply_is_refused():
         space = spaces.Tuple([space])
     with pytest.raises(sk.ConfigError, match="more than 16 levels"):
         sk.Shield(ONE, space, [])
+
+
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=4, max_size=4))
+@example([0.1, 0.1, 2.5, 3.4028235e38])
+def test_one_action_is_cast_as_a_batch_is(elements):
+    parts = [(0, 0.1, np.float32), (0, 0.1, np.float64), (-3, 3, np.int8), (0, np.inf, np.float32)]
+    space = action_set(
+        spaces.Tuple([spaces.Box(low, high, (), dtype) for low, high, dtype in parts])
+    )
+    action, excess = space.settle_one(np.array(elements), None)
+    actions, excesses = space.settle(np.array([elements]), None)
+    assert action.tolist() == actions[0].tolist() and space.value_one(action) in space.space
+    assert excess == (None if excesses is None else excesses.item())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_rule_that_leaves_only_a_bound_keeps_the_switch(dtype):
+    space = spaces.Dict(on=spaces.Discrete(2), level=spaces.Box(25, 55, (), dtype))
+    for rate in np.linspace(0.01, 0.99, 12).tolist():
+        rule = sk.rule(f"(60 + on * {rate} * (level - 25)) / 60 <= 1")
+        action = decide(space, [rule], {"on": 1, "level": 40}).action
+        assert action == {"on": 1, "level": pytest.approx(25)}

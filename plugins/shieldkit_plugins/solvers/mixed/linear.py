@@ -16,7 +16,7 @@ from shieldkit_plugins.solvers.quadratic.batch import project
 from shieldkit_plugins.solvers.quadratic.problem import INFEASIBLE
 
 _TIGHTENINGS = 6
-_EPSILON = 2.0**-52
+_EPSILON, _ROOM = 2.0**-52, 1e-12
 
 
 @njit(error_model="numpy")
@@ -84,11 +84,17 @@ def search(
             if _plainly_infeasible(g[0], h[0]):
                 continue
 
-            # A constraint rounds in its own way, so step inside until it agrees.
-            safe = False
+            # A constraint rounds in its own way. So planes that leave nothing are given a little
+            # room, and a point that it rejects is moved inside until it agrees.
+            safe = reached = False
             for attempt in range(_TIGHTENINGS):
                 if project(g, h, equal, low, high, target, weights, point, prices, status):
-                    break
+                    if attempt:
+                        break
+                    for i in range(m):
+                        h[0, i] += _ROOM * min(abs(h[0, i]), FARTHEST)
+                    continue
+                reached = True
                 for j in range(r):
                     action[reals[j]] = point[0, j]
                 if pieces:
@@ -107,7 +113,7 @@ def search(
                     outcome, level, nearest, shortest = FOUND, changed, far, turned
                     for j in range(n):
                         actions[row, j] = action[j]
-            elif attempt or status[0] != INFEASIBLE:
+            elif reached or status[0] != INFEASIBLE:
                 outcome = UNDECIDED
         outcomes[row] = outcome
 
