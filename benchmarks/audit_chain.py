@@ -11,8 +11,10 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
+from against import checked_out
 from audit import CALLS, long_log, scenes
 from timing import clock, machine, side_by_side, target
 
@@ -56,10 +58,6 @@ def worker(tree, folder):
 
 
 def writing(folder, commit, tree):
-    if tree is None:
-        (tree := folder / "tree").mkdir()
-        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
     bests = [{}, {}]
     with worker(tree, folder / "before") as before, worker(ROOT, folder / "now") as now:
         for _ in range(ROUNDS):
@@ -98,6 +96,7 @@ if __name__ == "__main__":
         work(given.worker)
     else:
         print(machine())
-        with tempfile.TemporaryDirectory() as name:
-            writing(Path(name), given.commit, given.tree)
+        earlier = nullcontext(given.tree) if given.tree else checked_out(given.commit)
+        with tempfile.TemporaryDirectory() as name, earlier as tree:
+            writing(Path(name), given.commit, tree)
             reading(Path(name))

@@ -71,6 +71,7 @@ def scraped():
         other.filter(0, 0)
         with pytest.warns(sk.ShieldWarning):
             other.observe(0, 0.0, False)
+        other.report_violation({"harms": ["dent"]})
         with pytest.raises(sk.NoSafeAction):
             other.filter(8, 0)
         return server.host, scrape(server)
@@ -89,6 +90,8 @@ def test_a_scrape_on_loopback_reads_the_right_counts(scraped):
         ("decisions_total", "other", "corrected"): 2,
         ("decisions_total", "other", "refused"): 1,
         ("rejections_total", ODD_NAME, "other"): 3,
+        ("violations_total", "other"): 1,
+        ("harms_total", "dent", "other"): 1,
         ("model_errors_total", "other"): 1,
     }
     calls = [samples(text)["decision_duration_seconds_count", name] for name in ("cliff", "other")]
