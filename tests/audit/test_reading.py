@@ -35,6 +35,27 @@ def test_a_log_of_format_1_still_opens(records, tmp_path):
     assert "CliffWalking-v1" in audit.report(FIXTURE, tmp_path / "r.html").read_text("utf-8")
 
 
+def test_a_log_of_format_2_still_opens_and_verifies(records, tmp_path, monkeypatch):
+    path = FIXTURE.with_name("audit-format-2.jsonl")
+    listed = records(path)
+    assert {r["event"] for r in listed} == set(audit.schema()["properties"]["event"]["enum"])
+    assert {"follows", "previous", "failed", "names", "broken", "harms"} <= set().union(*listed)
+    monkeypatch.setenv("AUDIT_KEY", "the key of the format 2 fixture")
+    head = "c36d26ef7669:5:c0f9534853fdbda71df565cd68112477520d68e5317df7164e12185faa3eccc3"
+    verified = audit.verify(path, key_env="AUDIT_KEY", expect=head)
+    assert (verified.status, [run["records"] for run in verified.runs]) == ("intact", [6, 14])
+    result = audit.summary(path)
+    assert (result.decisions, result.interventions, result.damage.count) == (7, 3, 0)
+    assert (result.by_status["relaxed"], result.violations, result.model_errors) == (1, 2, 1)
+    words = str(audit.explain(path, status="relaxed"))
+    assert "110 kW" in words and "overload" in words
+    assert audit.replay(path, [], run="c36d").newly_allowed == 2
+    edge = sk.allow(lambda cell, action: (cell, action) != (36, 1), name="edge")
+    replayed = audit.replay(path, [edge], gym.make("CliffWalking-v1"), run="last")
+    assert (replayed.replayed, replayed.changed, replayed.complete) == (4, 0, True)
+    assert "import" in audit.report(path, tmp_path / "r.html").read_text("utf-8")
+
+
 def test_damaged_lines_are_numbered_and_the_rest_is_kept(log, lines):
     lines[2] = lines[2][:40] + b"\n"
     lines[4:4] = [b"\xff\x00\x00\n", b"\n", b"[1, 2]\n", b'{"event": "intervention"}\n']
