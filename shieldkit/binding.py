@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from shieldkit.config import registry
 from shieldkit.constraint import Constraint, Context
+from shieldkit.correction.alternatives import with_alternatives
 from shieldkit.correction.corrector import Corrector
 from shieldkit.correction.fallback import Fallback
 from shieldkit.correction.projector import Projector, RiskScorer
@@ -53,6 +54,8 @@ def bind_components(
     name, default = spaces.actions.default_projector, None
     if not (isinstance(projector, str) and projector == name):
         default = partial(_bind, name, Projector, replace(context, env=None))  # type: ignore[type-abstract]
+    if corrector.name == name:
+        corrector = with_alternatives(corrector, constraints)
     relaxer = Relaxer(spaces.actions, constraints, corrector, default)
     declared = None if fallback is None else Fallback(fallback, spaces.actions, relaxer)
     if context.soft or isinstance(fallback, str):

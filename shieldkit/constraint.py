@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
@@ -167,6 +167,13 @@ class Constraint(ABC):
         It is asked at each correction, so keep the object. It gives solvers exact gradients.
         """
         return None
+
+    def alternatives(self) -> Sequence[Graph]:
+        """With `graph_defines`, return graphs of the same inputs for each way of being safe.
+
+        An action must be safe exactly if some one of them allows it. A correction tries each.
+        """
+        return ()
 
     def extra(self) -> ArrayLike:
         """Return what else the graph reads, as [B, e] or [e]. The default is the state."""

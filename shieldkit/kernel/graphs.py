@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,13 @@ class GraphForm(Form):
         self._listed = None
         if isinstance(actions, DiscreteActions) and actions.count <= FEW_ACTIONS:
             self._listed = list(actions.every.reshape(actions.count, -1).astype(np.float64))
+
+    def with_graph(self, graph: Graph) -> GraphForm:
+        """Return a stand-in with another graph of the same inputs, for a search to use."""
+        other = copy.copy(self)
+        other.graph = self.inputs.checked(graph)
+        other._tape = graph.tape
+        return other
 
     def costs(self, batch: Batch, index: Index, actions: Array) -> Array:
         return self._tape(*self._rows(batch, index, actions))

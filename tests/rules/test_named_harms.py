@@ -88,7 +88,7 @@ def test_the_audit_tools_speak_by_name(config, tmp_path):
         assert words in told
     assert "followed (dry): action (inflow=-2 l/s)" in str(audit.explain(log, step=6))
     page = audit.report(log, tmp_path / "report.html", x="level").read_text()
-    for words in ("<td>dry</td>", "(level=8 cm)", "level [cm]"):
+    for words in ("<td>dry</td>", "(level=8 cm)", "level [cm]", "inflow [l/s]"):
         assert words in page
     assert audit.replay(log, config).changed == 0
     assert audit.replay(log, [sk.rule("level + inflow <= top - 2")]).newly_blocked == 1

@@ -115,6 +115,10 @@ def test_an_endless_slope_or_range_does_not_make_everything_equal():
         ("y <= 1", "o > 3", [3, 5], [3, 1]),
         ("count(rose(x > 2), 5) <= 0", None, [30], [2]),
         ("(x > 0) + (y > 0) <= 1", None, [3, 5], [0, 5]),
+        ("(x == 0 or x >= 10) and x <= 8", None, [9], [0]),
+        ("x in (0, 2, 5) and abs(x - o) < 1.6", None, [0.2], [2]),
+        ("abs(x) >= 3 and x <= 2", None, [1], [-3]),
+        ("100 * x <= 0 or y <= 0", None, [1, 5], [0, 5]),
         ("norm(action) <= 5", None, [30, 40], [3, 4]),
     ],
 )
@@ -157,6 +161,18 @@ def test_rules_that_are_linear_once_the_switches_are_fixed_project_exactly():
         on, best = next(answer for answer in answers if answer[1] is not None)
         action = shield.filter(np.array([o]), {"fan": fan, "u": u}).action
         assert (action["fan"], action["u"]) == (on, pytest.approx(best, abs=1e-6))
+
+
+def test_a_dead_band_under_a_ramp_is_corrected_exactly_in_batches_and_beside_a_soft_rule():
+    rules = sk.rule("power == 0 or abs(power) >= 10"), sk.rule("abs(power - prev(power)) <= load")
+    shield, rng = battery(*rules, sk.soft(sk.rule("power <= 500"))), np.random.default_rng(0)
+    grid, last = np.arange(-100.0, 101), np.zeros((8, 1))
+    for _ in range(12):
+        seen, proposals = rng.integers(1, 25, (8, 2)), rng.integers(-20, 20, (8, 1))
+        safe = ((grid == 0) | (abs(grid) >= 10)) & (abs(grid - last) <= seen[:, 1:])
+        last = shield.filter_batch(seen, proposals).action
+        least = np.where(safe, abs(grid - proposals), np.inf).min(axis=1)
+        assert abs(last - proposals)[:, 0] == pytest.approx(least, abs=1e-5)
 
 
 def test_whole_numbers_are_corrected_to_whole_numbers():

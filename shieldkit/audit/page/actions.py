@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,13 @@ import numpy as np
 from shieldkit.audit.encoding import restored_action
 from shieldkit.audit.page.charts import LARGEST, Chart
 from shieldkit.audit.page.samples import Samples
+from shieldkit.audit.read.naming import Naming
 from shieldkit.audit.read.steps import MISFITS
 from shieldkit.errors import ShieldError
 from shieldkit.spaces import MixedActions
+from shieldkit.spaces.labels import Label
+from shieldkit.spaces.layout import Layout
+from shieldkit.spaces.names import locate
 from shieldkit.spaces.trees import Array
 from shieldkit.transitions.layout import space_from
 
@@ -22,11 +27,13 @@ _MOST_CHOICES, _MOST_ELEMENTS, _MOST_DOTS = 12, 4, 1500
 
 def charts(found: Samples, verb: str) -> list[Chart]:
     """Return a table of counts for each discrete axis, or a plot for each continuous one."""
+    labels = Naming.of(found.start).action
     if found.pairs:
-        return [_choices("", found.pairs, verb, 230)]
+        return [_choices(labels[0].title if labels else "", found.pairs, verb, 230)]
     space = found.start["action_space"] if found.start else {"type": "Box"}
     try:
         pairs, titles, amounts = _elements(found.sample, space)
+        titles = _named(titles, labels, space)
     except (*MISFITS, AssertionError, ShieldError):  # there are none, or they were edited
         return []
     usable = np.asarray((np.abs(pairs) < LARGEST).all(axis=1))
@@ -79,6 +86,19 @@ def _elements(sample: list[Any], described: Any) -> tuple[Array, list[str], Arra
         width = columns.stop - columns.start
         titles += [name] if width == 1 else [f"{name}[{element}]" for element in range(width)]
     return pairs, titles, ~space.switches
+
+
+def _named(titles: list[str], labels: tuple[Label, ...], described: Any) -> list[str]:
+    """Return the elements' titles, with the names and units that the run gave them."""
+    named = list(titles)
+    with suppress(*MISFITS, AssertionError):  # the start record was edited
+        layout = Layout(space_from(described)) if labels else None
+        for label in labels:
+            if layout is not None and (found := locate(layout, label.place)):
+                for at, column in enumerate(columns := found[1].ravel().tolist()):
+                    name = label.name if len(columns) == 1 else f"{label.name}[{at}]"
+                    named[column] = label._replace(name=name).title
+    return named
 
 
 def _choices(title: str, pairs: Mapping[Any, int], verb: str, side: float) -> Chart:

@@ -7,15 +7,16 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import casadi as ca
 import numpy as np
 
 from shieldkit.constraint import Context
+from shieldkit.correction.alternatives import MAX_COMBINATIONS
 from shieldkit.errors import suggest
-from shieldkit.graphs import Graph, exact
+from shieldkit.graphs import Graph, exact, structure
 from shieldkit.graphs.expressions import vector
 from shieldkit.rules.words import functions
 from shieldkit.rules.words.functions import FUNCTIONS, OPERATORS, Terms, each, single
@@ -43,6 +44,7 @@ class Compiled:
 
     Attributes:
         costs: The definition.
+        alternatives: As `Constraint.alternatives`.
         following: The state after a step, which starts as zeros. None if the rule keeps none.
         windows: As `Constraint.window_sums`.
         parameters: Which elements of `Parameters.flat` it reads.
@@ -51,6 +53,7 @@ class Compiled:
     """
 
     costs: Graph
+    alternatives: tuple[Graph, ...]
     following: Graph | None
     windows: dict[int, int]
     parameters: Array
@@ -83,8 +86,10 @@ def compile_rule(
             raise holds.error(holds.tree, str(error)) from None
         extra = [*history.state, *vocabulary.parameters.values(), *vocabulary.signals.values()]
         inputs = vocabulary.observation, vector(extra), vocabulary.action
+        ways = _ways(rule.holds, vocabulary.numbers()) if rule.moves and not outcome else []
         return Compiled(
             Graph(inputs, rule.holds if rule.graded else [1.0 - rule.value], valid),
+            tuple(Graph(inputs, costs, valid) for costs in ways),
             Graph(inputs, history.following) if history.state else None,
             history.windows,
             np.array([*vocabulary.parameters], np.intp),
@@ -94,6 +99,15 @@ def compile_rule(
             Wording(rule, inputs),
             vocabulary.layouts["observation"],
         )
+
+
+def _ways(costs: tuple[Any, ...], numbers: Any) -> list[tuple[Any, ...]]:
+    """Return the costs of each way to satisfy them, where one is the least of several pieces."""
+    if len(costs) > MAX_COMBINATIONS:
+        return []
+    choices = [[-piece for piece in structure.pieces(-cost, numbers)] for cost in costs]
+    several = 1 < math.prod(map(len, choices)) <= MAX_COMBINATIONS
+    return list(product(*choices)) if several else []
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,9 @@ class BoundRule(Rule):
     def graph(self) -> Graph:
         return self._compiled.costs
 
+    def alternatives(self) -> tuple[Graph, ...]:
+        return self._compiled.alternatives
+
     def initial_state(self) -> Array | None:
         following = self._compiled.following
         return None if following is None else np.zeros(following.count)

@@ -147,6 +147,10 @@ class Vocabulary:
         require_size(columns.size)
         return each(lambda column: self._term(reference, int(column), before), columns)
 
+    def numbers(self) -> Any:
+        """Return the symbols of the action's elements that are not switches."""
+        return vector([self.action[at] for at in np.flatnonzero(self._moving).tolist()])
+
     def tolerance(self, gap: Any, left: Any, right: Any) -> Any:
         """Return how far a few roundings of the action could move the gap between two sides."""
         moving = np.flatnonzero(self._moving).tolist()
