@@ -142,7 +142,8 @@ def follow(d: Descent, s: Progress, goal: Pointer) -> int:
     s.eased_steps += s.eased
     still = s.length <= TOLERANCE
     s.verdict = NEAREST if s.steps < MOST_STEPS else SAFE
-    if s.eased and (still or s.eased_steps > MOST_EASED_STEPS):
+    # Where only a bound itself is safe, the last hair's breadth to it is still worth a trial.
+    if s.eased and ((still and (s.safe or length == 0.0)) or s.eased_steps > MOST_EASED_STEPS):
         return CONCLUDE
     if (still and s.safe) or s.close_steps > _CLOSE_STEPS + 2 * (not s.safe) or s.verdict == SAFE:
         # Short steps prove nothing if the curvature is overrated.
