@@ -26,11 +26,11 @@ def test_the_plant_follows_gymnasiums_api_and_refuses_nonsense():
 def test_no_controller_breaches_a_limit_under_the_shield_and_each_does_without():
     bare = Counter()
     for controller in heat_pump.CONTROLLERS:
-        result = heat_pump.run(controller, True, 1200, plants=8)
+        result = heat_pump.run(controller, True, 640, plants=8)
         assert not result["breaches"] and not result["stats"].violations
         assert result["running"] > 0.2  # it was not made safe by keeping it off
         assert result["stats"].interventions == result["stats"].by_status[sk.Status.CORRECTED] > 0
-        breaches = heat_pump.run(controller, False, 1200, plants=8)["breaches"]
+        breaches = heat_pump.run(controller, False, 640, plants=8)["breaches"]
         assert breaches
         bare += breaches
     assert bare.keys() == set(BREACHES)

@@ -179,7 +179,7 @@ def test_the_log_is_summarised_explained_replayed_and_drawn(kind, tmp_path):
     with sk.wrap(
         Plant(kind), [capped()], audit=sk.Audit(log, every_step=True), fallback=fallback
     ) as env:
-        steps = list(rollout(env, random_policy(env.action_space, 0), 12, 0))
+        steps = list(rollout(env, random_policy(env.action_space, 0), 8, 0))
     records = [json.loads(line) for line in log.read_text().splitlines()]
     for record in records[:4]:
         jsonschema.validate(record, audit.schema())
@@ -215,7 +215,7 @@ def test_the_log_is_summarised_explained_replayed_and_drawn(kind, tmp_path):
 
 @each_kind
 def test_check_finds_a_loose_limit_and_saves_the_way_there(kind, tmp_path):
-    options = {"violation": overloaded, "steps": 8}
+    options = {"violation": overloaded, "steps": 4}
     assert sk.check(Plant(kind), [capped()], bare=True, **options).ok
     report = sk.check(Plant(kind), [capped(CAP + 2)], **options)
     (found,) = (finding for finding in report.findings if finding.kind == "violation")

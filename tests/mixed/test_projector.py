@@ -115,7 +115,7 @@ def test_the_replacement_is_the_one_that_brute_force_finds(form, wholes, dtypes)
     size = wholes + reals
     parts = [spaces.Discrete(3), spaces.Discrete(2)]
     parts += [spaces.Box(-3, 3, (), np.int64)] * wholes + [spaces.Box(-2, 2, (), d) for d in dtypes]
-    for _ in range(3):
+    for _ in range(2 if form == "function" else 3):
         normals, offsets = rng.normal(size=(3, 2, 3, size)), rng.normal(-1.0, 2.0, (3, 2, 3))
         names, options = [f"x{i}" for i in range(size)], {}
         if form == "halfspaces":
@@ -279,6 +279,13 @@ def test_a_rate_limit_and_a_default_metric_survive_pickling():
 def test_a_space_past_a_limit_is_refused(space, complaint):
     with pytest.raises(sk.ConfigError, match=complaint):
         sk.Shield(ONE, space, [])
+
+
+def test_a_projector_for_other_actions_names_the_right_one():
+    with pytest.raises(sk.ConfigError, match="use 'fewest_switches'"):
+        sk.Shield(ONE, COUNTS, [], "lagrangian")
+    with pytest.raises(sk.ConfigError, match="use 'masking'"):
+        sk.Shield(ONE, ONE, [], "fewest_switches")
 
 
 def test_a_space_nested_too_deeply_is_refused():

@@ -56,6 +56,11 @@ class Lagrangian(Projector, ReadOnly):
 
     def bind(self, context: Context) -> Lagrangian:
         box = context.actions
+        if box.mixed:
+            raise ConfigError(
+                f"projector {self.name!r} needs a Box of floats, not {box.space}; use "
+                f"{box.default_projector!r}"
+            )
         if not isinstance(box, BoxActions):
             raise ConfigError(
                 f"projector {self.name!r} needs Box actions, not {box.space}; for discrete "
