@@ -165,6 +165,24 @@ def test_vector_environments_keep_each_history_apart_through_resets(mode):
     assert min(breaches([])) > 0
 
 
+@pytest.mark.parametrize(
+    ("text", "later"),
+    [
+        ("not held(x > 5, 3)", 3),
+        ("count(x > 5, 3) < 9", 2),
+        ("total(max(x, 0), 4) < 9", 3),
+        ("not prev(x > 5)", 1),
+        ("not fell(x > 5)", 1),
+        ("prev(count(x > 5, 3)) < 9", 3),
+    ],
+)
+def test_a_nan_blocks_until_it_has_left_the_window(text, later):
+    shield = sk.Shield(OBSERVED, SWITCHES, [sk.rule(text)], fallback=[0, 0], **NAMES)
+    readings = [0, np.nan] + [0] * 5
+    blocked = [bool(shield.filter(np.array([x, 0.0]), [1, 1]).status) for x in readings]
+    assert blocked == [False, True] + [True] * later + [False] * (5 - later)
+
+
 @pytest.mark.parametrize("length", [1, 2, 3, 4, 7, 50])
 def test_a_sum_forgets_huge_values_and_nan_as_they_leave_the_window(length):
     rng, windows, past = np.random.default_rng(length), Windows({0: length}, np.zeros(2), ""), []
