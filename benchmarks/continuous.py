@@ -45,8 +45,12 @@ def point_mass():
     states, proposals, crashes = visited(BATCH)
     peer = cbfpy.CBF.from_config(PointMassBarriers())
     shields = {
-        name: sk.Shield(env.observation_space, env.action_space, [Halfspaces(rows)])
-        for name, rows in (("numba rows", numba_rows), ("NumPy rows", numpy_rows))
+        name: sk.Shield(env.observation_space, env.action_space, [constraint])
+        for name, constraint in (
+            ("numba rows", Halfspaces(numba_rows)),
+            ("static NumPy rows", Halfspaces(numpy_rows, static=True)),
+            ("NumPy rows", Halfspaces(numpy_rows)),
+        )
     }
     vmapped = jax.jit(jax.vmap(peer.safety_filter))
     theirs = np.asarray(vmapped(states, proposals))
@@ -59,12 +63,13 @@ def point_mass():
 
     calls = {name: shield.filter for name, shield in shields.items()}
     calls["cbfpy"] = lambda state, proposal: np.asarray(peer.safety_filter(state, proposal))
-    times = latencies(calls, list(zip(states, proposals, strict=True))[::4], rounds=9)
+    corrected = np.flatnonzero(decisions.status)[::2]
+    times = latencies(calls, [(states[row], proposals[row]) for row in corrected], rounds=9)
     theirs, _, their_p99 = times["cbfpy"]
-    for name, least in ("numba rows", 2), ("NumPy rows", 1):
+    for name, least in ("numba rows", 2), ("static NumPy rows", 2), ("NumPy rows", 1):
         ours, _, p99 = times[name]
         beside = f"{ours:.1f} and {theirs:.1f} µs; p99 {p99:.0f} and {their_p99:.0f}"
-        label = f"Point mass, one call, {name}, beside cbfpy"
+        label = f"Point mass, one correction, {name}, beside cbfpy"
         target(label, theirs / ours, "x", at_least=least, beside=beside)
 
     jobs = {name: lambda s=s: s.filter_batch(states, proposals) for name, s in shields.items()}

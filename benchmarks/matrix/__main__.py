@@ -21,6 +21,8 @@ SCRIPTS = (
     "discrete",
     "reachability",
     "continuous",
+    "nonlinear",
+    "nonlinear_quality",
     "tracing",
     "audit",
     "audit_chain",

@@ -72,7 +72,8 @@ def _probe(
     ends = np.concatenate([np.maximum(flat - reach, low), np.minimum(flat + reach, high)], axis=1)
     points = flat.repeat(2 * n + 1, axis=0)
     points.reshape(size, (2 * n + 1) * n)[:, _moved(n)] = ends
-    values = function(np.arange(size).repeat(2 * n + 1), points.reshape(-1, *box.shape))
+    rows = np.zeros(2 * n + 1, int) if size == 1 else np.arange(size).repeat(2 * n + 1)
+    values = function(rows, points.reshape(-1, *box.shape))
     return values.reshape(size, 2 * n + 1, values.size // len(points)), ends
 
 

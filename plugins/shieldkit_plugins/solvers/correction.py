@@ -51,21 +51,27 @@ class Correction:
         starts: Array,
         limits: tuple[Array, Array] | None = None,
         cuts: Halfspaces | None = None,
+        *,
+        targets: Array | None = None,
     ) -> Reached:
-        """Descend in these rows or in all, perhaps within other bounds and further half-spaces."""
+        """Descend in these rows or in all, perhaps with other bounds, half-spaces or targets."""
         programmes, graphs = self._programmes(rows), self._graphs(rows)
         problem = self.problem if rows is None else self.problem.take(rows)
         if limits is not None:
             programmes = programmes._replace(low=limits[0], high=limits[1])
+        if targets is not None:
+            programmes = programmes._replace(targets=targets)
         if cuts is not None:
             both = stacked([programmes.halfspaces, cuts], self.box.size)
             programmes = programmes._replace(halfspaces=both)
 
+        within = programmes.low, programmes.high
+
         def linearize(live: Array, points: Array) -> dict[str, Linearization]:
             if len(live) == len(starts):
-                return problem.linearize(points, graphs, programmes[1:3])
-            within = of_rows(programmes.low, live), of_rows(programmes.high, live)
-            return problem.take(live).linearize(points, graphs, within)
+                return problem.linearize(points, graphs, within)
+            theirs = of_rows(within[0], live), of_rows(within[1], live)
+            return problem.take(live).linearize(points, graphs, theirs)
 
         untraced = len(graphs) < len(self.smooth)
         return self.descents.run(programmes, starts, graphs, linearize if untraced else None)

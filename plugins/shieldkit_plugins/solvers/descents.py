@@ -22,6 +22,7 @@ from shieldkit_plugins.solvers.sequential.state import PROGRESS, RUNNING, memory
 Linearize = Callable[[Array, Array], Mapping[str, Linearization]]
 
 _MOST_CUTS = 16
+_LARGEST = float(np.finfo(np.float32).max)
 # Retracing makes new graphs, and a search adds rows, so what is kept for the old must be dropped.
 _MOST_KEPT = 32
 
@@ -104,7 +105,7 @@ class Descents:
         self._cuts = min(n + 1, _MOST_CUTS)
         self._no_costs = np.empty((0, 0)), np.empty((0, 0, n))
         self._linked: dict[tuple[Graph, ...], Linked] = {}
-        self._memories: dict[tuple[Linked, int], tuple[Array, Array, Array]] = {}
+        self._memories: dict[tuple[Linked, int], tuple[Array, ...]] = {}
         loop.warm()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -131,58 +132,53 @@ class Descents:
         """Descend from the `starts` [B, n], under the `graphs` and the costs of `linearize`."""
         targets, low, high, (normals, offsets), metric = programmes
         (size, n), m = targets.shape, offsets.shape[1]
-        offers = graphs.values()
-        linked = self.linked(tuple([offer.graph for offer in offers]))
+        key: tuple[Graph, ...] = ()
         observations = extras = NO_EXTRA
-        for offer in offers:
-            observations = offer.observations
-            extras = offer.extras if extras is NO_EXTRA else side_by_side([extras, offer.extras])
-        fixed: tuple[Any, ...] = (
-            *(targets, starts, low, high, self._units),
-            *(self._identity if metric is None else metric, normals, offsets),
-        )
-        traced = linked.tape.code, linked.tape.registers, observations, extras
-        flags = metric is not None, self._single
+        for graph, observations, extra, _ in graphs.values():  # noqa: B007 (all read the same)
+            key += (graph,)
+            extras = extra if extras is NO_EXTRA else side_by_side([extras, extra])
+        linked = self._linked.get(key) or self.linked(key)
+        tape, counts = linked.tape, list(zip(graphs, linked.counts, strict=True))
+        status, flags = np.zeros(size, np.int8), (metric is not None, self._single)
+        weights = self._identity if metric is None else metric
+        fixed: tuple[Any, ...] = targets, starts, low, high, self._units, weights, normals, offsets
+        fixed += tape.code, tape.registers, observations, extras
         run: Callable[..., int] = loop.run
-        counts = list(zip(graphs, linked.counts, strict=True))
-        status = np.zeros(size, np.int8)
         if linearize is not None:
             if m or metric is not None:
                 points = self.run(programmes, starts, {}).points
             else:
-                points = np.minimum(np.maximum(starts, low), high)
-                points = self.representable(points)
+                points = self.representable(np.minimum(np.maximum(starts, low), high))
             live = np.arange(size)
             given = linearize(live, points)
             own = [(name, each.costs.shape[1]) for name, each in given.items()]
             counts += own
-            kinds = [e.equality for e in given.values() for _ in range(e.costs.shape[1])]
-            if kinds:
-                equal, progress, memory = self._memory(linked.equal + kinds, m, n, size)
-                prices = np.empty((size, len(equal) - self._cuts + n))
-                rest = progress, memory, points, prices, status, *flags
-                while running := run(*fixed, equal, *traced, *_joined(given, own), *rest):
+            if kinds := [e.equality for e in given.values() for _ in range(e.costs.shape[1])]:
+                memory = self._memory(linked.equal + kinds, m, n, size)
+                prices = np.empty((size, m + len(linked.equal) + len(kinds) + n))
+                rest = *memory, points, prices, status, *flags
+                while running := run(*fixed, *_joined(given, own), *rest):
                     if running < len(live):
                         live = (status == RUNNING).nonzero()[0]
-                    given = linearize(live, points[live])
+                    given = linearize(live, points.take(live, axis=0))
                 return Reached(points, status, linked.folded(prices, m), counts)
         # Nothing lets go of the interpreter's lock in this call, so threads may share its memory.
-        if (kept := self._memories.get((linked, m))) is None:
+        if (shared := self._memories.get((linked, m))) is None:
             if len(self._memories) >= _MOST_KEPT:
                 self._memories.clear()
-            equal, progress, memory = self._memory(linked.equal, m, n, 2)
-            kept = self._memories[linked, m] = equal, progress, memory[:1]
-        equal, progress, memory = kept
+            shared = self._memories[linked, m] = self._no_costs + self._memory(
+                linked.equal, m, n, 2
+            )
         points, prices = np.empty((size, n)), np.empty((size, m + len(linked.equal) + n))
-        rest = progress, memory, points, prices, status, *flags
-        run(*fixed, equal, *traced, *self._no_costs, *rest)
+        run(*fixed, *shared, points, prices, status, *flags)
         return Reached(points, status, linked.folded(prices, m), counts)
 
     def representable(self, points: Array) -> Array:
         """Return the nearest points that the action's dtype can hold, in float64."""
         if self._single:
-            return points.clip(-3.4e38, 3.4e38).astype(np.float32).astype(np.float64)
-        return points.clip(-1e100, 1e100)
+            points = np.minimum(np.maximum(points, -_LARGEST), _LARGEST)
+            return points.astype(np.float32).astype(np.float64)
+        return np.minimum(np.maximum(points, -1e100), 1e100)
 
     def _memory(self, kinds: list[bool], m: int, n: int, size: int) -> tuple[Array, Array, Array]:
         equal = np.array([False] * m + kinds + [False] * self._cuts)
@@ -192,6 +188,10 @@ class Descents:
 
 def _joined(given: Mapping[str, Linearization], counts: list[tuple[str, int]]) -> Halfspaces:
     """Return all the costs and gradients, with as many for each constraint as at first."""
+    if len(counts) == 1:  # the usual case, without the cost of lists
+        values, slopes, _ = given[counts[0][0]]
+        if values.shape[1] == counts[0][1]:
+            return np.ascontiguousarray(values), np.ascontiguousarray(slopes)
     costs, gradients = [], []
     for name, count in counts:
         values, slopes, _ = given[name]

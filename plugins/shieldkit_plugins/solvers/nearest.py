@@ -34,6 +34,7 @@ class Nearest:
         self._smooth = frozenset(c.name for c in nonlinear if c.graded)
         self._all_graded = len(self._smooth) == len(nonlinear)
         self._limits = self._inward(box.low[None], box.high[None])
+        self._no_rows = stacked([], box.size)
         self._stride = max(1, _NUMBERS_AT_ONCE // (box.size * (20 * box.size + 70)))
         with suppress(Exception):  # a constraint that fails here is named when it is next asked
             graphs = [c.graph() for c in nonlinear if c.graded]
@@ -81,7 +82,8 @@ class Nearest:
         if not (self._all_graded and len(graphs) + narrowed == len(self._smooth)):
             return True
         target = problem.proposal.reshape(1, -1)
-        programmes = Programmes(target, *self._limits, stacked(pairs, box.size), metric)
+        halfspaces = stacked(pairs, box.size) if pairs else self._no_rows
+        programmes = Programmes(target, *self._limits, halfspaces, metric)
         points, status, prices, counts = self._descents.run(programmes, target, graphs)
         if (reached := status.item()) != NEAREST:
             certain = reached >= STUCK and all(offer.defines for offer in graphs.values())
@@ -138,8 +140,8 @@ class Nearest:
                     correction.graphs = graphs
             safe = all_hold(costs.values(), safe.shape) & (status != IMPOSSIBLE)
 
-        if not (safe & (status == NEAREST)).all():
-            unfinished = ~(safe & (status == NEAREST)) & (status != IMPOSSIBLE)
+        if np.count_nonzero(finished := safe & (status == NEAREST)) < len(finished):
+            unfinished = ~finished & (status != IMPOSSIBLE)
             if len(correction.graphs) == len(self._smooth) and correction.graphs_are_linear():
                 unfinished &= status != STUCK
             correction.best[safe], correction.found[safe] = points[safe], True

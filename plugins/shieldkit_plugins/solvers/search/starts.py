@@ -37,36 +37,38 @@ def offer_anchors(task: Correction, rows: Array, goals: Array) -> Array:
 
 
 def restart(task: Correction, rows: Array, goals: Array, guided: Array) -> None:
-    """Descend again: from the best safe action, from beside the goal, and from the best samples.
+    """Descend again from the best safe action, having looked for more where none was offered."""
+    if not guided.all():
+        _find_safety(task, rows[~guided], goals[~guided])
+    rows = rows[task.found[rows]]
+    for _ in range(2):  # a descent that ran out of steps goes on from where it got to
+        if len(rows):
+            points, status, _, _ = task.descend(rows, task.best[rows])
+            task.offer(rows[status <= SAFE], points[status <= SAFE])
+            rows = rows[status == SAFE]
+
+
+def _find_safety(task: Correction, rows: Array, goals: Array) -> None:
+    """Descend to safety from beside the goal and from the best samples, with no other aim.
 
     Beside a flat spot there is a slope, and a thin set that holds no sample may still attract one.
     """
-    owners, starts = [rows[task.found[rows]]], [task.best[rows[task.found[rows]]]]
-    rows, goals, n = rows[~guided], goals[~guided], goals.shape[1]
-    if len(rows):
-        low, high = extent(task, rows, goals)
-        for nudge, place in zip(_NUDGES, _even(n, len(_NUDGES) + 1)[1:], strict=True):
-            owners.append(rows)
-            starts.append(goals + nudge * (low + place * (high - low) - goals))
-        each, samples = _spread(task, rows, goals)
-        costs = task.costs(each, samples)
-        # Ranks need no common unit.
-        excess = [np.maximum(costs[name], 0).reshape(len(rows), -1) for name in sorted(task.smooth)]
-        ranks = sum(
-            (cost[:, :, None] > cost[:, None]).sum(2) + 99 * np.isnan(cost) for cost in excess
-        )
-        chosen = np.argsort(ranks, axis=1, kind="stable")[:, :_RESTARTS, None]
-        owners.append(rows.repeat(_RESTARTS))
-        samples = np.take_along_axis(samples.reshape(len(rows), -1, n), chosen, axis=1)
-        starts.append(samples.reshape(-1, n))
-    every = np.concatenate(owners)
-    points, status, _, _ = task.descend(every, np.concatenate(starts))
-    task.offer(every[status <= SAFE], points[status <= SAFE])
-    # Descents that ran out of steps on the way to a safe action finish the job from there.
-    rows = np.setdiff1d(every[status == SAFE], every[status < SAFE])
-    if len(rows := rows[task.found[rows]]):
-        points, status, _, _ = task.descend(rows, task.best[rows])
-        task.offer(rows[status <= SAFE], points[status <= SAFE])
+    n = goals.shape[1]
+    low, high = (bound[:, None] for bound in extent(task, rows, goals))
+    places = low + _even(n, len(_NUDGES) + 1)[1:] * (high - low)
+    beside = goals[:, None] + _NUDGES[:, None] * (places - goals[:, None])
+    each, samples = _spread(task, rows, goals)
+    costs = task.costs(each, samples)
+    ranks = np.zeros((len(rows), len(each) // len(rows)))  # which need no common unit
+    for name in task.smooth:
+        excess = np.nan_to_num(costs[name], nan=np.inf).clip(min=0).reshape(ranks.shape)
+        ranks += (excess[:, :, None] > excess[:, None]).sum(axis=2)
+    chosen = np.argsort(ranks, axis=1, kind="stable")[:, :_RESTARTS, None]
+    samples = np.take_along_axis(samples.reshape(len(rows), -1, n), chosen, axis=1)
+    starts = np.concatenate([beside, samples], axis=1).reshape(-1, n)
+    each = rows.repeat(len(_NUDGES) + _RESTARTS)
+    points, status, _, _ = task.descend(each, starts, targets=starts)
+    task.offer(each[status <= SAFE], points[status <= SAFE])
 
 
 def _spread(task: Correction, rows: Array, goals: Array) -> tuple[Array, Array]:

@@ -21,6 +21,8 @@ from shieldkit_plugins.solvers.sequential.vectors import copy, fill, inner, reac
 _PROBE_STEP = 1e-4
 # An axis wider than this says nothing of its unit.
 _WIDEST = 1e6
+_GROWTH = 3.0
+MOST_DEFERRED = 0.999
 # A measured curvature may fall short of positive definite by its own error, of about these sizes.
 _NOISES = (1e-8, 1e-5, 1e-2, 0.0)
 
@@ -79,14 +81,24 @@ def damp(d: Descent, s: Progress) -> None:
 
 
 @subroutine
-def rescale(d: Descent, s: Progress) -> None:
-    """Make the costs' share of the curvature go with the present multipliers."""
+def rescale(d: Descent, s: Progress, credible: float) -> None:
+    """Make the costs' share of the curvature go with the present multipliers.
+
+    Multipliers that mostly push against the curvature would raise it, and it them, without end.
+    So beyond the share that is `credible` they may only grow gradually, and steps ask for less.
+    """
     n, now, before = d.n, 0.0, 0.0
     for i in range(not_unrolled(d.k if s.learnt else 0)):
         if d.prices[d.m + i] != 0.0 or d.reflected[i] != 0.0:
             size = reach(advance(d.gradients, i * n), d.scale, n)
             now += abs(d.prices[d.m + i]) * size
             before += abs(d.reflected[i]) * size
+    if credible < 1.0 and now > _GROWTH * before:
+        credible = max(credible, _GROWTH * before / now)
+        s.deferred = min(1.0 - 0.5 * (1.0 - s.deferred), MOST_DEFERRED)
+        now *= credible
+        for i in range(d.k):
+            d.prices[d.m + i] *= credible
     copy(advance(d.prices, d.m), d.reflected, d.k)
     s.learnt = now > 0.0 and before > 0.0
     s.trusted &= 0.5 * before <= now <= 2.0 * before
@@ -158,5 +170,6 @@ def measure(d: Descent, s: Progress) -> None:
                 value = 0.0
             curvature[i * n + j] = curvature[j * n + i] = d.metric[i * n + j] + value
     s.learnt = s.trusted = True
+    s.setbacks = 0
     s.steps += 1  # which bounds how often it can be measured
     s.phase, s.measured_at, s.close_steps = PLAN, s.steps, min(s.close_steps, 1)

@@ -54,11 +54,13 @@ def cut_kink(d: Descent, s: Progress, accepted: bool) -> bool:
 
 
 @subroutine
-def pose_cuts(d: Descent, s: Progress, forgiven: float) -> None:
+def pose_cuts(d: Descent, s: Progress) -> None:
     """Write the cuts' right-hand sides. None says worse of the point than its own cost does."""
     for slot in range(not_unrolled(min(s.cuts, d.kept))):
         normal = advance(d.gradients, (d.k + slot) * d.n)
-        level = max(d.levels[slot], inner(normal, d.point, d.n) - d.costs[int(d.owners[slot])])
+        here = inner(normal, d.point, d.n)
+        level = max(d.levels[slot], here - d.costs[int(d.owners[slot])])
+        level += 0.0 if s.settling else s.deferred * max(here - level, 0.0)
         level -= s.room * reach(normal, d.scale, d.n)
         # A programme that must be eased may owe that to the cuts, so they go first.
-        d.offsets[d.m + d.k + slot] = math.inf if forgiven > 0.0 else level
+        d.offsets[d.m + d.k + slot] = math.inf if s.easing else level

@@ -116,13 +116,13 @@ def run(
     metric: Array,
     normals: Array,
     offsets: Array,
-    equal: Array,
     code: Array,
     registers: Array,
     observations: Array,
     extras: Array,
     costs: Array,
     gradients: Array,
+    equal: Array,
     progress: Array,
     memory: Array,
     points: Array,
@@ -246,9 +246,16 @@ def _signature() -> tuple[Any, ...]:
     doubles = types.float64[:, ::1]
     return (
         *read(2, 2, 2, 2, 2, 3, 3, 2),
-        *(types.boolean[::1], types.uint32[::1], types.float64[::1]),
+        *(types.uint32[::1], types.float64[::1]),
         *read(2, 2, 2, 3),
-        *(from_dtype(PROGRESS)[::1], doubles, doubles, doubles, types.int8[::1]),
+        *(
+            types.boolean[::1],
+            from_dtype(PROGRESS)[::1],
+            doubles,
+            doubles,
+            doubles,
+            types.int8[::1],
+        ),
         *(types.boolean, types.boolean),
     )
 

@@ -22,9 +22,10 @@ from shieldkit_plugins.solvers.sequential.state import (
 )
 from shieldkit_plugins.solvers.sequential.vectors import copy, reach, subtract, times
 
-#: Where the linearised costs cannot be met, the room for rounding goes first, and then these
-#: shares of each violation are forgiven in turn.
+#: Where the linearised costs cannot be met, the cuts and the room for rounding go first, and then
+#: these shares of each violation are forgiven in turn.
 FORGIVEN = (0.0, 0.0, 1e-5, 0.03, 0.5, 0.9, 0.99)
+#: A descent may take this many steps, and two more for each axis.
 MOST_STEPS = 160
 MOST_EASED_STEPS = 24
 MOST_SETTLING_STEPS = 12
@@ -56,7 +57,7 @@ def pose(d: Descent, s: Progress, lower: Pointer) -> None:
                 most += slope * (d.high[j] if slope > 0.0 else d.low[j])
         level = here - cost
         if equal or cost > 0.0:
-            level += forgiven * cost
+            level += max(forgiven, 0.0 if s.settling else s.deferred) * cost
         # No cost is asked for more than the bounds can give.
         s.eased |= level < least or (equal and most < level < math.inf)
         if equal:
@@ -66,7 +67,7 @@ def pose(d: Descent, s: Progress, lower: Pointer) -> None:
             needed = 4.0 * cost + EPSILON * size if cost > 0.0 else -cost
             level -= min(s.room * size, math.inf if s.settling else needed)
         d.offsets[d.m + i] = max(level, least)
-    pose_cuts(d, s, forgiven)
+    pose_cuts(d, s)
 
     factor(d, s, lower)
     copy(d.point if s.settling else d.slope if s.learnt else d.target, d.first, n)
@@ -100,21 +101,20 @@ def _take_prices(d: Descent, s: Progress) -> bool:
         pulled += slope * slope / weight + d.step[j] * d.step[j] * weight
         askew += (force[j] + slope) * (force[j] + slope) / weight
         size += abs(slope) * d.scale[j] if d.step[j] != 0.0 else 0.0
-    # Multipliers that mostly push against the curvature would raise it, and it them, without end.
     credible = 2.0 * math.sqrt(pulled / pushed) if pushed > 4.0 * pulled else 1.0
     gain = times(d.curvature, d.step, d.second, n) + s.damping * diagonal_square(d)
     for i in range(k):
         price = abs(d.prices[m + i])
-        d.prices[m + i] *= credible
         # Weights that kept falling would let two points each seem better than the other.
         if s.rejections == 0 and (s.steps <= _EARLY_STEPS or price > 0.0):
             d.weights[i] *= 0.25
         weight = d.weights[i] = max(1.2 * price, d.weights[i])
         if weight > 0.0:
-            gain += weight * (abs(d.costs[i]) if d.equal[m + i] else max(d.costs[i], 0.0))
+            violation = abs(d.costs[i]) if d.equal[m + i] else max(d.costs[i], 0.0)
+            gain += (1.0 - s.deferred) * weight * violation
             size += min(weight, 4.0 * price) * reach(advance(d.gradients, i * n), d.scale, n)
     s.gain, s.noise = gain, (d.epsilon + 2.0 * s.room) * size
-    rescale(d, s)
+    rescale(d, s, credible)
     return askew <= _ASKEW * pulled
 
 
@@ -141,7 +141,7 @@ def follow(d: Descent, s: Progress, goal: Pointer) -> int:
         s.trusted = False
     s.eased_steps += s.eased
     still = s.length <= TOLERANCE
-    s.verdict = NEAREST if s.steps < MOST_STEPS else SAFE
+    s.verdict = NEAREST if s.steps < MOST_STEPS + 2 * n else SAFE
     # Where only a bound itself is safe, the last hair's breadth to it is still worth a trial.
     if s.eased and ((still and (s.safe or length == 0.0)) or s.eased_steps > MOST_EASED_STEPS):
         return CONCLUDE

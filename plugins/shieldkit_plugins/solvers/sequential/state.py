@@ -39,6 +39,7 @@ _COUNTS = (
     "phase",
     "steps",
     "rejections",  # in a row
+    "setbacks",  # rejections since the curvature was last measured
     "close_steps",  # those whose gain was lost in rounding
     "eased_steps",  # those that could not meet the linearised costs
     "settling",  # steps that only looked for safety; 0 until that begins
@@ -63,6 +64,7 @@ _NUMBERS = (
     "gain",  # the fall in the merit that it promises
     "noise",  # what rounding can do to the merit
     "room",
+    "deferred",  # the share of each violation that this step leaves to later ones
     "damping",  # the share by which failed steps have raised the curvature's diagonal
 )
 #: One descent's scalars. All are zero at first.

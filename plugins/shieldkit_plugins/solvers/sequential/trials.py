@@ -10,7 +10,7 @@ import math
 
 from shieldkit.compiling import subroutine
 from shieldkit_plugins.solvers.quadratic.machine import advance, not_unrolled
-from shieldkit_plugins.solvers.sequential.curvature import damp, learn
+from shieldkit_plugins.solvers.sequential.curvature import MOST_DEFERRED, damp, learn
 from shieldkit_plugins.solvers.sequential.cuts import cut_kink
 from shieldkit_plugins.solvers.sequential.endings import gain_over
 from shieldkit_plugins.solvers.sequential.planning import (
@@ -22,6 +22,10 @@ from shieldkit_plugins.solvers.sequential.planning import (
 from shieldkit_plugins.solvers.sequential.state import PLAN, ROOM, START, Descent, Progress
 from shieldkit_plugins.solvers.sequential.vectors import copy, inner, subtract, times
 
+# A convex cost rises by no more than its final slope says; one that rose by this many times more
+# has levelled off.
+_PLATEAU = 4.0
+# From a safe point, a cost may rise by this many times what was foreseen.
 _WILD = 100.0
 
 
@@ -53,10 +57,15 @@ def _excess_merit(d: Descent, s: Progress) -> float:
     """Return how much worse the trial is than the point. At or below zero, it is better."""
     before = after = priced = 0.0
     for i in range(not_unrolled(d.k)):
-        if s.safe and d.new_costs[i] > 0.0:
-            # A cost with no weight yet is free to break, but not so far that the way back is long.
+        rise = d.new_costs[i] - max(d.costs[i], 0.0)
+        if rise > 0.0 and s.length > 1e-4:
+            # Do not step onto a plateau, which has no way back, or where the way back is long.
             foreseen = abs(inner(advance(d.gradients, i * d.n), d.step, d.n)) + abs(d.costs[i])
-            if d.weights[i] == 0.0 and d.new_costs[i] > _WILD * foreseen:
+            if rise > _PLATEAU * abs(inner(advance(d.new_gradients, i * d.n), d.step, d.n)) and (
+                rise > 1e-4 * foreseen and foreseen < math.inf
+            ):
+                return math.inf
+            if s.safe and rise > _WILD * foreseen:
                 return math.inf
         if d.weights[i] > 0.0:
             old, new, equal = d.costs[i], d.new_costs[i], d.equal[d.m + i]
@@ -89,7 +98,12 @@ def judge(d: Descent, s: Progress, usable: bool, safe: bool) -> int:
         better = excess <= 0.0
         s.rejections = 0 if better else s.rejections + 1
         s.room = max(s.room, ROOM)
+        s.setbacks += not better
+        if not (better or s.safe) and s.setbacks + s.measured_at > 2:
+            # Following the path of less demanding problems keeps the multipliers meaningful.
+            s.deferred = min(1.0 - 0.3 * (1.0 - s.deferred), MOST_DEFERRED)
         if better:
+            s.deferred = max(0.0, 1.0 - 2.5 * (1.0 - s.deferred))
             s.damping *= 0.3 if s.whole_step else 0.7
         elif usable and s.learnt and not s.eased:
             damp(d, s)
@@ -102,7 +116,7 @@ def judge(d: Descent, s: Progress, usable: bool, safe: bool) -> int:
                 share = 0.5 * s.gain / (excess + s.gain)
                 s.radius = s.length * (min(share, 0.5) if share > 0.1 else 0.1)
             stale = s.measured_at < s.steps - s.rejections
-            return MEASURE if s.rejections == 3 and stale and usable and not s.eased else GO_ON
+            return MEASURE if s.setbacks > 2 and stale and usable and not s.eased else GO_ON
         s.radius = max(s.radius, 4.0 * s.length)
 
     copy(d.trial, d.point, n)
