@@ -63,7 +63,7 @@ class Convex(NamedTuple):
 
 
 def draw(seed, most=200):
-    """Return a problem with an unsafe proposal. Half have axes whose units differ up to 10⁴-fold."""
+    """Return a problem with an unsafe proposal. In half, the axes differ up to 10⁴-fold."""
     random = np.random.default_rng(seed)
     n = most if seed % 100 == 99 else int(most ** random.uniform() ** 1.5 + 0.5)
     scale = 10 ** random.uniform(-0.3, 3.7, n) if seed % 2 else np.ones(n)
@@ -86,7 +86,7 @@ def draw(seed, most=200):
 
 
 def least_distance(problem):
-    """Return the distance to the nearest safe action, by Newton's method on a logarithmic barrier."""
+    """Return the distance to the nearest safe action, by Newton's method on a log barrier."""
     space, centre, scale, costs, _, normals, proposal = problem
     target, n = (proposal - centre) / scale, len(scale)
     bounded = np.isfinite(space.high).all()

@@ -137,7 +137,8 @@ def answer_requests():
         if job not in shields:
             shields[job] = jobs.wrapped(job).shield
         times, distances = [], []
-        for state, proposal in [(np.float32(state), np.array(wish)) for state, wish in rows]:
+        dtype = shields[job].observation_space.dtype
+        for state, proposal in [(np.array(state, dtype), np.array(wish)) for state, wish in rows]:
             start = time.process_time()
             try:
                 action = shields[job].filter(state, proposal).action

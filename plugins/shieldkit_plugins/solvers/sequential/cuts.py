@@ -11,10 +11,12 @@ import math
 from shieldkit.compiling import subroutine
 from shieldkit_plugins.solvers.quadratic.machine import advance, not_unrolled
 from shieldkit_plugins.solvers.sequential.state import Descent, Progress
-from shieldkit_plugins.solvers.sequential.vectors import copy, inner, reach, subtract
+from shieldkit_plugins.solvers.sequential.vectors import copy, fill, inner, reach, subtract
 
 # A smooth cost rises above the tangent at either end of a step by about the same.
 _LOPSIDED = 3.0
+# A cut that overstates its cost by this much came from a concave stretch, and hides safe actions.
+_REFUTED = 1e-6
 
 
 @subroutine
@@ -58,9 +60,23 @@ def pose_cuts(d: Descent, s: Progress) -> None:
     """Write the cuts' right-hand sides. None says worse of the point than its own cost does."""
     for slot in range(not_unrolled(min(s.cuts, d.kept))):
         normal = advance(d.gradients, (d.k + slot) * d.n)
-        here = inner(normal, d.point, d.n)
+        here, size = inner(normal, d.point, d.n), reach(normal, d.scale, d.n)
         level = max(d.levels[slot], here - d.costs[int(d.owners[slot])])
+        if level > d.levels[slot] + _REFUTED * size:
+            level = d.levels[slot] = math.inf
+            s.refuted = True
         level += 0.0 if s.settling else s.deferred * max(here - level, 0.0)
-        level -= s.room * reach(normal, d.scale, d.n)
+        level -= s.room * size
         # A programme that must be eased may owe that to the cuts, so they go first.
         d.offsets[d.m + d.k + slot] = math.inf if s.easing else level
+
+
+@subroutine
+def drop_doubtful_cuts(d: Descent, s: Progress) -> bool:
+    """Drop the cuts, once, if the point leans on one and another has proved wrong. Say if so."""
+    for slot in range(not_unrolled(d.kept if s.refuted and not s.cut_again else 0)):
+        if d.duals[d.m + d.k + slot] > 0.0:
+            fill(d.levels, math.inf, d.kept)
+            s.cut_again, s.radius = True, max(s.radius, 1e-2)
+            return True
+    return False

@@ -10,7 +10,7 @@ from shieldkit.compiling import subroutine
 from shieldkit_plugins.solvers.quadratic.factors import unwhiten, whiten
 from shieldkit_plugins.solvers.quadratic.machine import EPSILON, Pointer, advance, not_unrolled
 from shieldkit_plugins.solvers.sequential.curvature import diagonal_square, factor, rescale
-from shieldkit_plugins.solvers.sequential.cuts import pose_cuts
+from shieldkit_plugins.solvers.sequential.cuts import drop_doubtful_cuts, pose_cuts
 from shieldkit_plugins.solvers.sequential.state import (
     NEAREST,
     ROOM,
@@ -147,7 +147,7 @@ def follow(d: Descent, s: Progress, goal: Pointer) -> int:
         return CONCLUDE
     if (still and s.safe) or s.close_steps > _CLOSE_STEPS + 2 * (not s.safe) or s.verdict == SAFE:
         # Short steps prove nothing if the curvature is overrated.
-        if not (balanced or s.trusted or s.verdict == SAFE):
+        if s.verdict != SAFE and (drop_doubtful_cuts(d, s) or not (balanced or s.trusted)):
             s.damping = 0.0
             return MEASURE
         s.settling = not s.safe

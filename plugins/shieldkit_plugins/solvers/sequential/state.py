@@ -57,6 +57,8 @@ _FLAGS = (
     "trusted",  # the curvature was measured close to here
     "eased",
     "whole_step",
+    "refuted",  # a cut has proved wrong
+    "cut_again",  # so all were dropped, once
 )
 _NUMBERS = (
     "radius",  # the longest step to try, as a share of each element's size
