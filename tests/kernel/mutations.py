@@ -23,6 +23,7 @@ from shieldkit.kernel import (
     faults,
     forms,
     gate,
+    graphs,
     halfspaces,
     inputs,
     isolation,
@@ -32,7 +33,7 @@ from shieldkit.kernel import (
 )
 
 GUARDS = [
-    *(verify, decide, isolation, gate, standing, monitors, forms, halfspaces, inputs),
+    *(verify, decide, isolation, gate, standing, monitors, forms, halfspaces, graphs, inputs),
     *(masks, fallback, corrector, faults.not_a_number, faults.rows_not_numbers),
 ]
 TESTS = [
@@ -40,6 +41,9 @@ TESTS = [
     "tests/kernel/test_boundaries.py",
     "tests/kernel",
     "tests/audit/test_recorder.py",
+    "tests/audit/test_summarizing.py",
+    "tests/ranks",
+    "tests/rules",
     *(f"tests/core/test_{name}.py" for name in ("batches", "tensors")),
 ]
 
