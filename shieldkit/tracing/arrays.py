@@ -257,6 +257,9 @@ def _elementwise(recorder: Recorder, ufunc: np.ufunc, given: Any) -> Traced:
     ]
     dtype, name = ufunc(*kinds).dtype, ufunc.__name__
     if dtype.kind == "b":
+        if name == "add" and not any(operand.ndim for operand in operands):
+            # A symbol does not know whether it stands for Python's bool, of which two make 2.
+            recorder.refuse("it adds two truth values; write `|`, or count them with `sum`")
         name = ON_BOOLS.get(name, name)
     if name not in UFUNCS or (dtype.kind == "i" and name in ("reciprocal", "fmod")):
         recorder.refuse(f"NumPy's {name} cannot be traced on {operands[0].dtype}")

@@ -98,8 +98,10 @@ class Isolation:
         if kind is np.ufunc or (
             str(module).split(".")[0] == "numpy" and "random" not in str(module)
         ):
-            if _IMPURE_NUMPY.match(value.__name__) or isinstance(
-                getattr(value, "__self__", 0), np.ndarray
+            if (
+                _IMPURE_NUMPY.match(value.__name__)
+                or isinstance(getattr(value, "__self__", 0), np.ndarray)
+                or value.__name__.endswith("(vectorized)")  # it calls a function that is no copy
             ):
                 return self._foreign(value)
             wrapped = self._symbolic and not isinstance(value, type)
@@ -145,6 +147,7 @@ class Isolation:
         return copy
 
     def _function(self, function: Any) -> Any:
+        self.recorder.reached[function.__code__] = None
         scope = function.__globals__
         if id(scope) not in self._scopes:
             self._scopes[id(scope)] = _Globals(self, scope)

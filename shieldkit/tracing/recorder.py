@@ -6,7 +6,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -49,6 +49,7 @@ class Recorder:
         last_branch: The `file:line` of the latest of them.
         layers: The vector and the fixed matrix of each large product.
         spare: Input registers that are free to stand for the results of such products.
+        reached: The code of each function that the traced one could call.
         refusal: The first refusal. It voids the trace even if the function caught it.
     """
 
@@ -59,6 +60,7 @@ class Recorder:
         self.work = 0
         self.layers: list[tuple[list[int], Array]] = []
         self.spare: list[int] = []
+        self.reached: dict[CodeType, None] = {}
         self.begin(())
 
     def begin(self, forced: Iterable[bool]) -> None:

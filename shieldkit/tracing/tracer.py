@@ -16,6 +16,7 @@ from shieldkit.spaces import trees
 from shieldkit.spaces.layout import Layout, from_leaves
 from shieldkit.spaces.trees import Array
 from shieldkit.tracing.arrays import Traced, holds_symbols, lifted
+from shieldkit.tracing.blind_spots import refuse_blind_spots
 from shieldkit.tracing.isolation import Isolation
 from shieldkit.tracing.readings import Readings
 from shieldkit.tracing.recorder import Recorder, Refusal, users_line
@@ -65,7 +66,7 @@ def trace(
         if sum(layout.size for layout in layouts) > MAX_INPUTS:
             raise Refusal(f"its arguments hold more than {MAX_INPUTS:,} numbers")
         with np.errstate(all="ignore"):
-            traced = _recorded(function, layouts, read, readings, batched, layers, widened)
+            traced = _recorded(function, layouts, read, readings, batched, static, layers, widened)
             _check(traced, function, layouts, read, batched, static)
     except Refusal as refusal:
         raise Untraceable({part: Stop(refusal.reason, refusal.line)}) from None
@@ -80,6 +81,7 @@ def _recorded(
     read: Reader,
     readings: Readings,
     batched: bool,
+    static: bool,
     layers: bool,
     widened: bool,
 ) -> Trace:
@@ -98,7 +100,7 @@ def _recorded(
                 result, 1, lambda v: lifted(recorder, v) if holds_symbols(v) else np.asarray(v)
             )
             return np.append(lifted(recorder, rows).registers, recorder.valid)
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # a branch that never occurs may be a last resort
             frames = reversed(list(traceback.walk_tb(error.__traceback__)))
             reason = f"on symbols it raised {type(error).__name__}: {error}"
             raise Refusal(reason, users_line(frames)) from None
@@ -123,6 +125,9 @@ def _recorded(
         return results
 
     results = explore([]).tolist()
+    if static:
+        for code in recorder.reached:
+            refuse_blind_spots(code)
     tape = assembler.tape(results + [each for vector, _ in recorder.layers for each in vector])
     matrices = [matrix for _, matrix in recorder.layers]
     readings.traced(
@@ -175,7 +180,7 @@ def _check(
         try:
             result = real(*(arguments if batched else (trees.row(each, 0) for each in arguments)))
             return np.array(read(result, len(index), np.asarray), np.float64)
-        except Exception:  # it may fail on made-up values that never occur
+        except (Exception, SystemExit):  # it may fail on made-up values that never occur
             return None
 
     every = np.flatnonzero(holds)

@@ -196,6 +196,52 @@ def test_static_makes_the_graph_the_definition_and_trace_false_turns_it_off():
         assert shield.compilations()[0].defines is not changes
 
 
+def catching(x, a):
+    try:
+        return a[0] - 1 / float(x[0] - 2) ** 2
+    except ZeroDivisionError:
+        return a[0] + 0.5
+
+
+def catching_all(x, a):
+    def root(value):
+        try:
+            return math.sqrt(value)
+        except:  # noqa: E722
+            return 0.5
+
+    return a[0] + root(1.999 - x[0])
+
+
+def identifying(x, a):
+    return a[0] + (0.5 if bool(x[0] > 1.999) is True else 0.0)
+
+
+def counting(x, a):
+    return a[0] + 0.25 * ((float(x[0]) > 1.999) + (float(x[1]) > 1.999))
+
+
+def exiting(x, a):
+    if x[0] > 1e6:
+        raise SystemExit("overheated")
+    return a[0] + 0.5
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("function", [catching, catching_all, identifying, counting, exiting])
+def test_a_path_that_no_sample_reaches_is_still_enforced(function, static):
+    shield = sk.Shield(SEEN, PUSH, [sk.limit(function, at_most=0, static=static)])
+    assert not shield.compilations()[0].defines
+    assert shield.filter([2, 2, 0, 0], [-0.3, 0]).action == pytest.approx([-0.5, 0], abs=1e-6)
+
+
+def test_a_ufunc_made_of_a_python_function_is_not_called():
+    calls = []
+    noting = np.frompyfunc(calls.append, 1, 1)
+    assert not bound(lambda x, a: noting(a)).compilations()[0].compiled
+    assert not calls
+
+
 def test_a_static_graph_hides_no_nan():
     rule = sk.limit(
         lambda x, a: [np.maximum(0 * np.sqrt(x[0]), -1), a[0]], at_most=[np.inf, 1], static=True

@@ -167,7 +167,7 @@ class Predictive(Constraint, ReadOnly):
     def _why_not(self) -> Stop | None:
         """Return why the functions are not to be traced, if so."""
         actions = self._model.actions
-        if actions.mixed or actions.dtype == np.float16:
+        if actions.mixed:
             return Stop(f"looking ahead is not compiled for actions in {actions.space}")
         return None if self.trace else TURNED_OFF
 
