@@ -221,7 +221,9 @@ def test_old_files_may_be_put_away_only_if_the_verifier_says_so(log, shield_for)
     first.with_suffix(".jsonl.gz").unlink()
     assert audit.verify(log).breaks[0].kind == "removed"
     assert audit.verify(log, partial=True, expect=kept)
+    assert "verify --partial" in audit.summary(log).notes[0]
     third.unlink()
+    assert "cannot be trusted" in audit.summary(log).notes[0]
     assert audit.verify(log, partial=True).breaks[0].kind == "removed"
 
 
@@ -282,3 +284,17 @@ def test_a_record_that_nests_too_deeply_is_damage(log, lines, tmp_path):
     lines[3] = lines[3].replace(b'"observation":2', b'"observation":' + b"[" * 300 + b"]" * 300)
     assert breaks(log, lines) == [("changed", 3, 1, 4)]
     assert "nest too deeply" in audit.report(log, tmp_path / "r.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("at", [0, 2, 5])
+@pytest.mark.parametrize("run", [None, "last"])
+def test_a_record_without_a_hash_breaks_the_run_that_it_claims(log, shield_for, key, at, run):
+    with shield_for(sk.Audit(log, key_file=key)) as shield:
+        for observation in range(3):
+            shield.filter(observation, 1)
+    lines = log.read_bytes().splitlines(keepends=True)
+    lines.insert(at, lines[1].partition(b',"seq":')[0] + b"}\n")
+    log.write_bytes(b"".join(lines))
+    (found,) = audit.verify(log, key_file=key, run=run).breaks
+    assert (found.kind, found.line) == ("added", at + 1)
+    assert audit.summary(log, run=run).chain == "broken"

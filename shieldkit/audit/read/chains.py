@@ -25,6 +25,7 @@ class _Unreadable(NamedTuple):
     place: Place
     torn: bool  # whether a write that stopped short can have left it
     start: bool  # whether that was of a start record, so that its run may have no other
+    run: str | None  # the run that it claims to be of, where other tools would count it
 
 
 @dataclass(slots=True)
@@ -73,7 +74,7 @@ class Chains:
         partial: bool = False,
     ) -> None:
         self.runs: dict[str, Chain] = {}
-        self.unchained: set[str] = set()  # the runs of format 1
+        self.unchained: dict[str, Place] = {}  # the runs of format 1, and where each begins
         self.torn = 0  # lines that a killed process or a full disk may have left
         self._place, self._key, self._partial = place, key, partial
         self._expected: dict[str, set[Head]] = {}
@@ -103,12 +104,12 @@ class Chains:
             pass
         return self._add_with_care(line.removesuffix(b"\r"), record)
 
-    def add_unreadable(self, line: bytes) -> None:
+    def add_unreadable(self, line: bytes, run: str | None = None) -> None:
         """Take a line, or the beginning of one, that is no whole record."""
         torn = line[:1] in (b"", b"{", b"\0") and not _SEALED.search(line[-200:])
         if len(self._unreadable) < MAX_FINDINGS:
             start = bool(line) and _START.startswith(line[: len(_START)])
-            self._unreadable.append(_Unreadable(self._place(), torn, start))
+            self._unreadable.append(_Unreadable(self._place(), torn, start, run))
             for chain in self.runs.values():
                 if chain.routine_until:  # so that its next record notes what it follows
                     chain.routine_until, chain.unreadable = 0, len(self._unreadable) - 1
@@ -120,21 +121,24 @@ class Chains:
     def findings(self, only: str | None) -> list[Finding]:
         """Return the breaks of all runs, or of one, in order. Call it once, when all is read."""
         found = self._found
-        overflowed = max(len(found), self._stretches) >= MAX_FINDINGS
+        overflowed = max(len(found), self._stretches, len(self._unreadable)) >= MAX_FINDINGS
         for run, chain in self.runs.items():
             chain.stretches[-1].last = chain.next - 1
             first = min(stretch.first for stretch in chain.stretches) if self._partial else 0
             found += misplaced(run, chain.stretches, first)
+            if run in self.unchained:
+                found.append(Finding(self.unchained.pop(run), "added", run, why="it has no hash"))
         found += self._missing_ends()
         # Each run that stopped, and each write that failed, can have torn one line.
         excuses = self._failures + sum(not chain.ended for chain in self.runs.values())
-        for number, (place, torn, start) in enumerate(self._unreadable):
+        for number, (place, torn, start, claimed) in enumerate(self._unreadable):
             if number in self._explained or not (self.runs or (torn and start)):
                 continue
             if torn and (start or self.unchained or (excuses := excuses - 1) >= 0):
                 self.torn += 1
             else:
-                found.append(Finding(place, "added", why="or changed: it is no whole record"))
+                why = "or changed: it is no whole record"
+                found.append(Finding(place, "added", claimed, why=why))
         if only is not None and not overflowed:  # else its own breaks may not have been kept
             found, self._gaps = [finding for finding in found if finding.run == only], []
         return sorted(
@@ -151,9 +155,10 @@ class Chains:
         if type(seq) is not int or seq < 0 or type(stated) is not str or not stated.isascii():
             sealed = record.get("format", 1) != 1 if start else bool(_SEALED.search(line[-200:]))
             if chain is None and not sealed:
-                self.unchained.add(run)
+                if run not in self.unchained:
+                    self.unchained[run] = self._place()
             else:
-                self.add_unreadable(b"?")
+                self.add_unreadable(b"?", run)
             return True
         if chain is None and not start and (owner := self._owner(line, record)) is not None:
             self._note("changed", owner, seq)

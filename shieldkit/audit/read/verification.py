@@ -88,6 +88,13 @@ class Verification:
 
     def warnings(self) -> list[str]:
         """Return the note that other tools add to their results, if the log is broken."""
+        beginnings = sum(found.kind == "removed" and found.seq == 0 for found in self.breaks)
+        if 0 < beginnings == self.break_count:
+            return [
+                f"The hash chain is broken at its beginning: {self.breaks[0].problem}, and these "
+                "figures lack them. If older files were put away on purpose, `shieldkit audit "
+                "verify --partial` checks the rest."
+            ]
         return [
             "The hash chain is broken, so these figures cannot be trusted; `shieldkit audit "
             f"verify` says more. First, {first.problem}, at line {first.line} of {first.file}."
