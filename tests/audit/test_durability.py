@@ -4,7 +4,9 @@ import multiprocessing
 import os
 import pickle
 import random
+import shutil
 import signal
+import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -15,6 +17,7 @@ import pytest
 
 import shieldkit as sk
 from shieldkit import audit
+from shieldkit.audit.rotation import PartNumbers
 from shieldkit.audit.write import shared_file, syncing
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -294,3 +297,46 @@ def test_a_closed_shield_can_go_on(log, shield_for, records):
     assert [r["decisions"] for r in records(log, "end")] == [[1], [2]]
     assert audit.summary(log).decisions == 2
     assert audit.verify(log)
+
+
+def test_a_shield_that_is_collected_during_a_rotation_does_not_deadlock(log, shield_for):
+    def rotate_twice():
+        signal.alarm(20)
+        dropped, kept = ([shield_for(sk.Audit(log, max_bytes=5000))] for _ in range(2))
+        dropped[0].filter(0, 1)
+        rotate = PartNumbers.rotate
+
+        def interrupted(*arguments):
+            dropped.clear()
+            gc.collect()
+            rotate(*arguments)
+
+        PartNumbers.rotate = interrupted
+        for at in range(1, 25):
+            kept[0].filter(at, 1)
+        kept[0].close()
+
+    assert succeeded(in_child(rotate_twice))
+    assert blocked(log) == list(range(25))
+    assert audit.verify(log)
+
+
+def test_a_dropped_shield_does_not_bring_back_a_removed_folder(tmp_path, shield_for):
+    shield = shield_for(tmp_path / "scratch" / "audit.jsonl")
+    shield.filter(0, 1)
+    shutil.rmtree(tmp_path / "scratch")
+    del shield
+    gc.collect()
+    assert not (tmp_path / "scratch").exists()
+
+
+def test_the_background_ends_with_the_last_log_and_comes_back(log, shield_for):
+    def twice():
+        syncing.INTERVAL = 0.01
+        for _ in range(2):
+            with shield_for(log):
+                (thread,) = set(threading.enumerate()) - {threading.current_thread()}
+            thread.join(20)
+            assert not thread.is_alive()
+
+    assert succeeded(in_child(twice))

@@ -127,9 +127,9 @@ class Run:
         if isinstance(sink, FileSink) and self._lock.acquire(timeout=1):
             try:
                 with suppress(AuditError, OSError):
-                    if sink.file.is_open or sink.file.path.is_file():
-                        self.close()
+                    sink.file.close_with(self.close)
             finally:
+                self._ready = self._introduced = False
                 self._lock.release()
 
     def _begin(self, ticks: list[int]) -> None:

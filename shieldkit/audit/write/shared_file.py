@@ -15,6 +15,7 @@ import os
 import stat
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
@@ -125,6 +126,17 @@ class AppendedFile:
         """Close the file, once all that was written is on the disk."""
         self._retire()
         self._close_retired(0, sync)
+
+    def close_with(self, last_writes: Callable[[], None]) -> None:
+        """Make last writes that rotate nothing: the code they interrupt may hold that lock."""
+        limit, self._max_bytes = self._max_bytes, None
+        try:
+            # A folder that was removed, such as a temporary one, is not made again for these.
+            if self.path.parent.is_dir() and (self.is_open or self.path.is_file()):
+                last_writes()
+        finally:
+            self._max_bytes = limit
+            self.close()
 
     def _opened(self) -> io.FileIO:
         if self.path.is_fifo():  # holding its reading end too would hide that its reader has gone

@@ -50,9 +50,13 @@ class Unsynced:
 
 
 def keep_synced(file: Unsynced) -> None:
-    global _thread
     _open.add(file)
-    if _thread is None:
+    _start()
+
+
+def _start() -> None:
+    global _thread
+    if _thread is None and _open:
         thread = _thread = threading.Thread(target=_run, name="shieldkit-audit-sync", daemon=True)
         try:
             thread.start()
@@ -73,9 +77,13 @@ def sync_all() -> None:
 
 
 def _run() -> None:
-    while True:
+    """It ends with the last log, since Python warns of a fork in a process that has threads."""
+    global _thread
+    while _open:
         time.sleep(INTERVAL)
         sync_all()
+    _thread = None
+    _start()  # for a log that was opened just now
 
 
 def _after_fork() -> None:
