@@ -10,14 +10,21 @@ LEFT_OUT = "<left out>"
 
 _WORD_BREAK = re.compile(r"[^A-Za-z0-9]+|(?<=[a-z0-9])(?=[A-Z])")
 _SECRET_NAME = re.compile(
-    r"(^|_)(auth|authorization|bearer|cookies?|credentials?|dsn|jwt|pwd|pass|webhook(_url)?)$"
-    r"|secret|passw(or)?d|passphrase|token$|connection_?string"
+    r"(^|_)(pwd|(?<!low_)(?<!high_)(?<!band_)pass)$"
+    r"|secret(?!ion|ar)|passw(or)?d|passphrase|token$|connection_?string"
     r"|(api|access|account|app|auth|client|encryption|licen[cs]e|master|private|shared|signing|ssh"
     r"|subscription)_?keys?(_|$)"
 )
+# No number is a secret under one of these.
+_SECRET_TEXT_NAME = re.compile(
+    r"(^|_)(auth|authorization|bearer|cookies?|credentials?|dsn|jwt|webhook(_url)?)$"
+)
 # A `key` is as often the name of an observation's part, so there the value has to look random.
 _KEY_NAME = re.compile(r"(^|_)(key|sig|signature)$")
-_RANDOM = re.compile(r"(?=\D*+\d)[\w+/=-]{16,}")
+_RANDOM = re.compile(r"(?=\D*+\d)[\w+/=.-]{16,}")
+# Words with a short number at the end, as in `robot0_gripper_qpos` or `PLC1/lidar2d`.
+_WORD = r"(?>[A-Z]?[a-z]{1,19}(?:[A-Z][a-z]{2,19})*|[A-Z]{1,12})?+(?>\d{1,3}[a-zD]?)?+"
+_WORDS = re.compile(rf"{_WORD}(?:[_/.-]{_WORD})*+")
 _URL_USER = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _URL_OPTION = re.compile(r"(?<=[?&;])([\w.-]++)=([^&;\s]++)")
 
@@ -44,7 +51,11 @@ def _is_secret(name: str, value: Any) -> bool:
     words = _WORD_BREAK.sub("_", name).lower()
     if _SECRET_NAME.search(words):
         return True
-    return bool(_KEY_NAME.search(words) and isinstance(value, str) and _RANDOM.fullmatch(value))
+    if _SECRET_TEXT_NAME.search(words):
+        return not isinstance(value, int)
+    if not (isinstance(value, str) and _KEY_NAME.search(words)):
+        return False
+    return bool(_RANDOM.fullmatch(value)) and not _WORDS.fullmatch(value)
 
 
 def _option(match: re.Match[str]) -> str:

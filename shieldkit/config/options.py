@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, TypeVar, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -21,6 +21,7 @@ from pydantic import (
     create_model,
 )
 
+from shieldkit.audit.redaction import redacted
 from shieldkit.config.hookspecs import Factory, resolved
 from shieldkit.config.imports import import_callable
 from shieldkit.errors import ConfigError, suggest
@@ -145,18 +146,41 @@ def _worded(model: type[BaseModel], data: Any, problem: Any) -> str:
         return f"unknown key {path!r}; {suggest(problem['loc'][-1], _nested_keys(model))}"
     if problem["type"] == "value_error":
         return f"{prefix}{problem['ctx']['error']}"
-    return f"{prefix}{problem['msg']}; received {show(problem['input'])}"
+    keys = [part for part in problem["loc"] if isinstance(part, str)]
+    field = keys_of(model).get(keys[0]) if keys else None
+    if field is not None and _holds_secret(field.annotation):
+        return f"{prefix}{problem['msg']}"
+    received = problem["input"]
+    for key in reversed(keys):
+        received = redacted(received, name=key)
+    return f"{prefix}{problem['msg']}; received {show(received)}"
+
+
+def _holds_secret(annotation: Any) -> bool:
+    return any(
+        kind in (Secret, SecretStr, SecretBytes)
+        for part in _annotations(annotation)
+        for kind in (part, get_origin(part))
+    )
+
+
+def _annotations(annotation: Any) -> Iterator[Any]:
+    """Yield a type, its arguments, and the types of the fields of any model among them."""
+    pending, seen = [annotation], set()
+    while pending:
+        yield (kind := pending.pop())
+        if not (isinstance(kind, type) and issubclass(kind, BaseModel)):
+            pending.extend(get_args(kind))
+        elif kind not in seen:
+            seen.add(kind)
+            pending.extend(field.annotation for field in kind.model_fields.values())
 
 
 def _nested_keys(model: type[BaseModel]) -> set[str]:
     keys: set[str] = set()
-    pending: list[Any] = [field.annotation for field in model.model_fields.values()]
-    while pending:
-        kind = pending.pop()
-        if isinstance(kind, type) and issubclass(kind, BaseModel):
+    for kind in _annotations(model):
+        if kind is not model and isinstance(kind, type) and issubclass(kind, BaseModel):
             keys |= set(kind.model_fields)
         elif hasattr(kind, "__dataclass_fields__"):
             keys |= set(kind.__dataclass_fields__)
-        else:
-            pending.extend(get_args(kind))
     return keys

@@ -1,3 +1,7 @@
+import base64
+import random
+import uuid
+
 import gymnasium as gym
 import pytest
 from pydantic import SecretStr
@@ -53,7 +57,37 @@ def test_a_plugins_secrets_stay_out_of_the_log(log):
         {"low_pass": [0.1, 0.2]},
         {"bypass": "on"},
         {"author": "A"},
+        {"key": "robot0_gripper_qpos"},
+        {"position_key": "observation.state/PLC1_lidar2d"},
+        {"low_pass": 2000},
+        {"highPass": "5 Hz"},
+        {"secretion_rate": 5000},
+        {"cookies": 2000},
     ],
 )
 def test_ordinary_settings_are_kept(setting):
     assert redacted(setting) == setting
+
+
+def test_random_keys_are_left_out():
+    for seed in range(300):
+        raw = random.Random(seed).randbytes(32)
+        coded = base64.urlsafe_b64encode(raw).decode().rstrip("=")
+        for key in (raw.hex(), str(uuid.UUID(bytes=raw[:16])), f"sk-v1.{coded}"):
+            assert redacted({"service_key": key}) == {"service_key": "<left out>"}
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"api_key": ["hunter"]},
+        {"magic_word": ["hunter"]},
+        {"headers": {"Authorization": ["hunter"]}},
+        {"server": {"password": "hunter"}},
+    ],
+)
+def test_an_error_about_an_option_holds_no_secret(wrong):
+    table = dict.fromkeys(Options.model_fields, "text") | {"type": "remote", "headers": {}}
+    with pytest.raises(sk.ConfigError, match=next(iter(wrong))) as raised:
+        sk.ShieldConfig({"constraints": [table | wrong]}, plugins=[Plugin])
+    assert "hunter" not in str(raised.value)
