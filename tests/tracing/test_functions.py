@@ -358,3 +358,11 @@ def test_check_tells_what_was_compiled():
     notes = "\n".join(sk.check(gym.make("shieldkit/Ball-v0"), rules, steps=3).notes)
     assert "'walls': its function is compiled" in notes
     assert f"sort cannot be traced ({__file__}:" in notes
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("static", [False, True])
+def test_a_linear_limit_that_divides_by_zero_is_still_searched(static):
+    shield = sk.Shield(SEEN, PUSH, [sk.limit(lambda x, a: a[0] / x[0], at_most=2, static=static)])
+    action = shield.filter(np.zeros(4), [0.5, 0.25]).action
+    assert action[0] < 0 and action == pytest.approx([0, 0.25], abs=1e-3)

@@ -83,7 +83,12 @@ class Correction:
         return self.descents.run(programmes, points, graphs).points
 
     def graphs_are_linear(self) -> bool:
-        return self.descents.linked(tuple(offer.graph for offer in self.graphs.values())).linear
+        """Return whether they are half-spaces, which `a / x` is not where x is zero."""
+        offers = self.graphs.values()
+        return self.descents.linked(tuple(offer.graph for offer in offers)).linear and all(
+            (graph.costs(observed, extras, self.targets) < np.inf).all()
+            for graph, observed, extras, _ in offers
+        )
 
     def executable(self, rows: Array, points: Array) -> Array:
         """Return the points within their bounds, as they would be executed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -88,7 +89,12 @@ class Nearest:
         if (reached := status.item()) != NEAREST:
             certain = reached >= STUCK and all(offer.defines for offer in graphs.values())
             linked = self._descents.linked(tuple([offer.graph for offer in graphs.values()]))
-            return (None, None) if certain and linked.linear else True
+            if not (certain and linked.linear):
+                return True
+            for graph, observations, extras, _ in graphs.values():
+                if not graph.tape.largest(observations[0], extras[0], points[0]) < math.inf:
+                    return True  # as in `Correction.graphs_are_linear`
+            return None, None
         action = points.reshape(box.shape)
         for offer in graphs.values():
             if not offer.defines:
