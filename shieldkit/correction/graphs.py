@@ -59,6 +59,8 @@ def offered_graphs(
             if observations is None:
                 observations = reader.observations(inputs, index)
         extras = reader.extras(None if state is None else state.copy(), reader.checked(graph))
+        if hasattr(form, "loosen"):  # it stands in for a constraint that has given way
+            graph, extras = form.loosen(extras, index)
         offers[constraint.name] = OfferedGraph(graph, observations, extras, not constraint.graph)
     return offers
 

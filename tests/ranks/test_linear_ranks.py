@@ -211,3 +211,24 @@ def test_rules_in_words_count_the_largest_of_their_sides_once(seed, dtype):
         assert_best(decision.action, proposal, ranked, solution, tolerance)
         told = [decision.broken.get(f"s{i}", 0) for i in range(len(ranked))]
         assert told == pytest.approx(solution[0], abs=tolerance)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_rules_in_words_on_mixed_actions_give_way_exactly_and_with_no_search(seed, monkeypatch):
+    from shieldkit_plugins.solvers import nearest
+
+    _, n, hard, soft, proposals = draw(seed)
+    ranked, rest = list(map(apart, soft)), [(-BOUND, BOUND)] * (n - 1)
+    each = [programmes(hard, ranked, n, [(gear, gear), *rest]) for gear in (-1, 0, 1)]
+    if n > 1 and any(each):
+        least = min(np.round(solution[0], 7).tolist() for solution in each if solution)
+        numbers = {f"a{i}": Box(-BOUND, BOUND, (), float) for i in range(1, n)}
+        rules = [in_words([rows], f"h{i}") for i, rows in enumerate(hard)]
+        rules += [sk.soft(in_words(costs, f"s{i}")) for i, costs in enumerate(ranked)]
+        shield = sk.Shield(Discrete(1), Dict(a0=Discrete(3, start=-1), **numbers), rules)
+        # Trying points by the hundred takes a tenth of a second, and linear rules have no need.
+        monkeypatch.setattr(nearest, "search", None)
+        proposed = {"a0": np.array([-1, 0, 1]), **dict(zip(numbers, proposals.T[1:], strict=True))}
+        actions = shield.filter_batch([0, 0, 0], proposed).action
+        for flat in np.column_stack(list(actions.values())):
+            assert [violation(costs, flat) for costs in ranked] == pytest.approx(least, abs=1e-5)

@@ -7,7 +7,9 @@ is never given to the kernel, which verifies by the constraint itself.
 from __future__ import annotations
 
 import math
-from typing import Any
+from functools import reduce
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -20,18 +22,46 @@ from shieldkit.kernel.violations import violation
 from shieldkit.spaces.numbers import returned_numbers
 from shieldkit.spaces.trees import Array
 
+if TYPE_CHECKING:
+    from shieldkit.graphs import Graph
+
 # A sum of m positive parts is bounded by the sum of each subset, and there are 2**m of those.
 _MOST_ROWS_IN_SUBSETS = 8
+_LOOSENED_GRAPHS: WeakKeyDictionary[Graph, Graph | None] = WeakKeyDictionary()
 
 
 def dropped(constraint: BoundConstraint) -> BoundConstraint:
     """Return a stand-in that allows everything."""
-    return _standing_in(constraint, _Dropped(constraint))
+    # Mixed actions have an exact search, which needs to know that every constraint is linear.
+    linear = constraint.linear or constraint.form._actions.mixed
+    return _standing_in(constraint, _Dropped(constraint), linear=linear)
 
 
 def loosened(constraint: BoundConstraint, allowances: Array, near: Array) -> BoundConstraint:
     """Return a stand-in that allows each row of a batch a violation, `near` its best action."""
+    form: Any = constraint.form
+    if form._actions.mixed and constraint.graph_inputs and not constraint.graph:
+        if form.graph not in _LOOSENED_GRAPHS:
+            _LOOSENED_GRAPHS[form.graph] = _loosened_graph(form.graph, form._actions.switches)
+        if (graph := _LOOSENED_GRAPHS[form.graph]) is not None:
+            form = _LoosenedGraph(constraint, allowances, near, graph)
+            return _standing_in(constraint, form, graph_inputs=constraint.graph_inputs)
     return _standing_in(constraint, _Loosened(constraint, allowances, near))
+
+
+def _loosened_graph(graph: Graph, switches: Array) -> Graph | None:
+    """Return the violation less one more extra number, if its pieces are linear in the numbers."""
+    import casadi as ca  # it is loaded, as there is a graph
+
+    from shieldkit.graphs import Graph, exact
+
+    with exact():
+        (observation, extra, action), costs, valid = graph.expressions()
+        allowance = ca.SX.sym("allowance")
+        total = reduce(ca.plus, [ca.fmax(cost, 0.0) for cost in costs.nonzeros()], ca.SX(0.0))
+        inputs = observation, ca.vertcat(extra, allowance), action
+        graph = Graph(inputs, [total - allowance], valid)
+    return graph if graph.with_fixed(switches).smooth[0].linear.all() else None
 
 
 def narrowed(constraint: BoundConstraint) -> BoundConstraint:
@@ -61,7 +91,7 @@ def _standing_in(constraint: BoundConstraint, form: Form, **changed: Any) -> Bou
         ("initial", "commit", "observe", "explain")
     ) | dict.fromkeys(("cost_all", "linearize", "graph", "graph_inputs", "retrace"))
     return BoundConstraint(
-        form.name, form=form, tabled=False, learns=False, **none, **(kept | changed)
+        form.name, form=form, tabled=False, learns=False, **(none | kept | changed)
     )
 
 
@@ -140,3 +170,18 @@ class _Loosened(_StandIn):
             costs = np.hstack([costs, np.maximum(costs, 0.0).sum(axis=1, keepdims=True)])
             gradients = np.hstack([gradients, slopes])
         return Linearization(costs - self._allowances[index, None], gradients)
+
+
+class _LoosenedGraph(_Loosened):
+    """`graph` is the constraint's own, which says what to read. `loosen` gives what is offered."""
+
+    def __init__(
+        self, constraint: BoundConstraint, allowances: Array, near: Array, graph: Graph
+    ) -> None:
+        super().__init__(constraint, allowances, near)
+        form: Any = constraint.form
+        self.graph, self._loosened = form.graph, graph
+
+    def loosen(self, extras: Array, index: Array) -> tuple[Graph, Array]:
+        extras = np.broadcast_to(extras, (len(index), extras.shape[1]))
+        return self._loosened, np.ascontiguousarray(np.c_[extras, self._allowances[index]])
