@@ -148,6 +148,15 @@ def test_the_log_and_its_tools_say_what_was_broken(tmp_path, capsys):
     assert "relaxed" in capsys.readouterr().out
 
 
+def test_in_shadow_mode_what_was_broken_is_not_said_of_the_proposal(tmp_path):
+    config, log = tmp_path / "shield.toml", tmp_path / "log.jsonl"
+    config.write_text(CONFIG)
+    with sk.wrap(gym.make("shieldkit/Ball-v0"), config, audit=log, shadow=True) as env:
+        env.reset(seed=0)
+        env.step(np.array([1.0, 0.0], np.float32))  # this keeps the soft limit
+    assert "would have executed [0.25, 0].\nThat action breaks fast" in str(audit.explain(log))
+
+
 def test_check_does_not_take_a_relaxed_step_for_a_dead_end():
     report = sk.check(Still(), rules(), steps=40)
     assert not report.findings

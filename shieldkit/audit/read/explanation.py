@@ -157,8 +157,6 @@ def _decision(record: Record, constraints: dict[str, str], naming: Naming) -> It
     yield (_SHADOW if shadow else _LIVE)[record["status"]].format(
         action=naming.acted(verdict(record))
     )
-    if shadow:
-        yield "The shield was in shadow mode, so the proposal was executed."
     for name, amount in mapping(record.get("broken")).items():
         told = str(amount) != "nan"
         yield (
@@ -166,6 +164,8 @@ def _decision(record: Record, constraints: dict[str, str], naming: Naming) -> It
             if told
             else (f"Whether that action breaks {name} is not known.")
         )
+    if shadow:
+        yield "The shield was in shadow mode, so the proposal was executed."
     if "error" in record:
         yield f"The cause: {record['error']}"
     blocking = {reason["constraint"]: reason["cost"] for reason in record["reasons"]}
