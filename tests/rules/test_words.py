@@ -311,3 +311,9 @@ def test_names_follow_the_shape_of_the_space(space, names, value, said):
 def test_bad_names_and_values_are_refused(options, message):
     with pytest.raises(sk.ConfigError, match=message):
         sk.Shield(NESTED, box(2), [], **options)
+
+
+@pytest.mark.parametrize("text", ["µ + p <= 5", "obs.µ + p <= 5", "obs['µ'] + p <= 5"])
+def test_a_key_is_a_name_even_where_python_respells_it(text):
+    shield = sk.Shield(spaces.Dict({"µ": box(1)}), box(1), [sk.rule(text)], action_names=["p"])
+    assert shield.filter({"µ": [2.0]}, [9.0]).action == 3

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import unicodedata
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -94,6 +95,11 @@ class Vocabulary:
             self._meanings.setdefault(name, {})[side] = place
             if unit and (found := locate(layout, place)):
                 self._units[side][found[1]] = unit
+        # Python reads a name in this form, so the key "µ" would otherwise be out of reach.
+        for name, meanings in [*self._meanings.items()]:
+            if side in meanings:
+                read = unicodedata.normalize("NFKC", name)
+                self._meanings.setdefault(read, {}).setdefault(side, meanings[side])
 
     def find(self, name: str) -> Reference | Terms:
         parameters = self._names.parameters
