@@ -194,6 +194,9 @@ CASES = [
     Case("ball, fixed", "ball", "halfspaces", _fixed_rows, scorer="curiosity"),
 ]
 
+#: The built-ins whose own scripts time them, since they need names or mixed actions.
+TIMED_ELSEWHERE = {("constraint", "rule"), ("projector", "fewest_switches")}
+
 
 def without_a_case(cases=CASES):
     """Return the registered built-ins, as (kind, name), that none of these cases times."""
@@ -204,4 +207,5 @@ def without_a_case(cases=CASES):
         for kind, factories in plugin.factories.items()
         for name in factories
         if not any(getattr(case, kind) == name for case in cases)
+        and (kind, name) not in TIMED_ELSEWHERE
     ]

@@ -126,6 +126,10 @@ class Reachability(Constraint, ReadOnly):
             return costs
         return self._budget.shortfalls(self.state, *self._indices(observations, actions))
 
+    def lasting_cost(self, observations: Any, actions: Array) -> Array:
+        """Where no action is sure, the lowest cost holds out longest."""
+        return self.cost(observations, actions)
+
     def cost_all(self, observations: Any) -> Array:
         states = observations - self._first_state
         costs: Array = self._game.by_state(self._costs).take(states, axis=0)
