@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
+from shieldkit.allocator import LARGE_BATCH, keep_freed_memory
 from shieldkit.binding import bind_components
 from shieldkit.constraint import Constraint, Context
 from shieldkit.correction.corrector import Corrector
@@ -223,6 +224,8 @@ class Shield(CloudPickled):
         """
         space = self.actions
         size = space.batch_size(actions)
+        if size >= LARGE_BATCH:
+            keep_freed_memory()
         seen = self.observations.many_in_place(observations, size)
         batch = Batch(
             self._spaces, seen, space.flatten(actions, size, "the actions"), _rows(rows, size)

@@ -1,5 +1,8 @@
 """Memory stays in proportion to the job, and users' text stays text."""
 
+import platform
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -75,3 +78,28 @@ def test_escape_codes_in_a_users_message_are_spelt_out():
         error = shield_of(sk.allow(rule), fallback=0).filter(0, 1).error
     for text in str(caught[0].message), str(error):
         assert "\\x1b[2J\\rgone\nsecond line" in text
+
+
+PAGE_FAULTS = """
+import resource, sys
+import numpy as np
+import shieldkit as sk
+from gymnasium import spaces
+
+shield = sk.Shield(spaces.Box(0, 1, (1000,)), spaces.Discrete(2), [])
+shield.filter_batch(np.zeros((int(sys.argv[1]), 1000), np.uint8), np.zeros(int(sys.argv[1]), int))
+for _ in range(3):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    arrays = [np.ones(2**17) for _ in range(16)]
+    del arrays
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it counts on glibc")
+def test_after_a_large_batch_freed_memory_is_kept_for_the_next():
+    small, large = (
+        int(subprocess.check_output([sys.executable, "-c", PAGE_FAULTS, rows]))
+        for rows in ("1", "512")
+    )
+    assert large < 100 < small
