@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 MAX_HORIZON = 100_000
 # Unstable dynamics amplify rounding along a rollout, so it gets this many more allowances.
 _AMPLIFIED = 4
-# For more rows than this, NumPy on the whole batch beats a compiled rollout of each row.
-_MOST_CONFIRMED = 200
 
 
 class _Compiled(NamedTuple):
@@ -94,7 +92,7 @@ class BackupRollout(Predictive):
         if (compiled := self._compiled.current()) is not None and self.static:
             return self._defined(compiled.graph, states, actions)
         with np.errstate(all="ignore"):
-            if compiled is not None and len(actions) <= _MOST_CONFIRMED:
+            if compiled is not None:
                 confirmed, stale = compiled.certificates.costs(states, actions)
                 if confirmed is not None:
                     return self._vouched(confirmed, actions)

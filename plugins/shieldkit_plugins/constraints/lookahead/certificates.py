@@ -27,6 +27,7 @@ _RESIDUAL = 16 * float(np.finfo(np.float64).eps)
 _GROSS = 1e-7
 # With more operations than this in one step of all the rows, NumPy's batches are the quicker.
 _MOST_OPERATIONS = 60_000
+_MOST_ROWS = 200  # past which NumPy is the quicker, however light the model
 _FIRST_NOTES, _MOST_NOTES = 2**13, 2**22
 
 
@@ -40,7 +41,7 @@ class Certificates:
 
     def __init__(self, rollouts: Rollouts, tape: Tape, width: int, weight: int) -> None:
         self._rollouts, self._tape, self._width = rollouts, tape, width
-        self._most_rows = max(2, _MOST_OPERATIONS // weight)
+        self._most_rows = min(_MOST_ROWS, max(2, _MOST_OPERATIONS // weight))
         model = rollouts.model
         n, m = tape.sizes[::2]
         self._count = width + (rollouts.terminal is not None)
