@@ -65,6 +65,22 @@ class Linearization(NamedTuple):
     equality: bool = False
 
 
+class StepGraphs(NamedTuple):
+    """What a constraint does in one step, as graphs of (observation, extra, action).
+
+    Attributes:
+        costs: What `cost` gives.
+        following: The flat state that `commit` gives, or None if there is no state.
+        defines: False if they were traced from a function that may read values that change.
+        parameters: The extra is the flat state, and then these elements of `Parameters.flat`.
+    """
+
+    costs: Graph
+    following: Graph | None = None
+    defines: bool = True
+    parameters: tuple[int, ...] = ()
+
+
 @dataclass(slots=True)
 class Outcome:
     """What followed a batch of decisions. `reward` is NaN where unknown, as under a guard."""
@@ -241,6 +257,13 @@ class Constraint(ABC):
         It then stands in for `commit`, as `graph` does for `cost`.
         """
         return None
+
+    def step_graphs(self) -> StepGraphs:
+        """Return `cost` and `commit` as graphs, where `graph` and `commit_graph` do not.
+
+        Only rollouts and export ask, so build them here. Raise `Untraceable` to say why not.
+        """
+        raise NotImplementedError
 
     def window_sums(self) -> Mapping[int, int]:
         """Ask the shield to keep sums over many steps, which would be slow to copy as state.

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 from numpy.typing import ArrayLike
 
-from shieldkit.constraint import Constraint, Context, Linearization, RowConstraint
+from shieldkit.constraint import Constraint, Context, Linearization, RowConstraint, StepGraphs
 from shieldkit.errors import ComponentError, ConfigError, require_arguments
 from shieldkit.option_checks import OptionChecks
 from shieldkit.read_only import ReadOnly
@@ -22,10 +22,11 @@ from shieldkit.spaces.numbers import has_masked, show
 from shieldkit.spaces.trees import Array
 from shieldkit.tracing.readings import Readings
 from shieldkit.tracing.reports import Compilation
-from shieldkit.tracing.upkeep import DISCRETE, TURNED_OFF, Stop, Upkeep
+from shieldkit.tracing.upkeep import DISCRETE, TURNED_OFF, Stop, Untraceable, Upkeep
 
 if TYPE_CHECKING:
     from shieldkit.graphs import Graph
+    from shieldkit.tracing.traces import Trace
 
 _TABLED = Stop("its observations and actions are discrete, so a table serves better")
 
@@ -37,6 +38,7 @@ class _Rule(ReadOnly, Constraint):
 
     _kinds: str  # the dtype kinds that the function may return
     _needs: str
+    _spaces: tuple[Any, Any]
 
     def __init__(
         self, function: RuleFunction, name: str | None, batched: bool, static: bool, safe: Any
@@ -51,6 +53,15 @@ class _Rule(ReadOnly, Constraint):
         self.static = check.flag("static", static)
         self._safe = safe
 
+    def bind(self, context: Context) -> Self:
+        bound = copy.copy(self)
+        bound._spaces = context.observations.space, context.actions.space
+        return bound
+
+    def step_graphs(self) -> StepGraphs:
+        graph = self._build_graph(Readings())
+        return StepGraphs(graph, defines=self.static and not graph.equality)
+
     def safe_action(self, observations: Any) -> Any:
         if self._safe is None:
             return None
@@ -59,6 +70,21 @@ class _Rule(ReadOnly, Constraint):
         if self.batched:
             return trees.moved(self._safe(observations), None)
         return [self._safe(observation) for observation in trees.rows(observations)]
+
+    def _build_graph(self, readings: Readings) -> Graph:
+        raise NotImplementedError
+
+    def _trace(self, readings: Readings, shaped: Callable[[Any], Any]) -> Trace:
+        from shieldkit.tracing.tracer import trace  # loads CasADi and numba
+
+        def read(result: Any, size: int, as_array: Callable[[Any], Any]) -> Any:
+            values = as_array(result)
+            if values.dtype.kind not in self._kinds or (self.batched and len(values) != size):
+                raise ValueError(self._needs)
+            return shaped(values.reshape(size, values.size // size))
+
+        options = {"batched": self.batched, "static": self.static}
+        return trace("function", self.function, self._spaces, read, readings, **options)
 
     def _checked(self, result: Any, size: int | None = None) -> Array:
         """Return one row's result as [1, k], or that of a batch of this size as [B, k]."""
@@ -90,8 +116,14 @@ class _YesOrNo(_Rule):
             )
         return 1.0 - allowed[:, 0]
 
+    def _build_graph(self, readings: Readings) -> Graph:
+        traced = self._trace(readings, lambda allowed: self._costs(allowed)[:, None])
+        return traced.graph("function", lambda costs: costs)
+
 
 class Allow(_YesOrNo, RowConstraint):
+    step_graphs = _Rule.step_graphs  # a class that defines the cost inherits no graph
+
     def row_cost(self, observation: Any, action: Any) -> float:
         allowed = self.function(observation, action)
         if type(allowed) is bool or type(allowed) is np.bool_:
@@ -100,6 +132,8 @@ class Allow(_YesOrNo, RowConstraint):
 
 
 class BatchedAllow(_YesOrNo):
+    step_graphs = _Rule.step_graphs
+
     def cost(self, observations: Any, actions: Array) -> Array:
         return self._costs(self._checked(self.function(observations, actions), trees.size(actions)))
 
@@ -110,7 +144,6 @@ class _Bounded(_Rule):
     _kinds = "fiu"
     _needs = "sk.limit needs a number or a vector of numbers; for True or False, use sk.allow"
 
-    _spaces: tuple[Any, Any]
     _traced: Upkeep[Graph] | None = None
 
     def with_bounds(self, trace: bool, **given: ArrayLike | None) -> Self:
@@ -124,8 +157,7 @@ class _Bounded(_Rule):
         return self
 
     def bind(self, context: Context) -> Self:
-        bound, off = copy.copy(self), None if self.trace else TURNED_OFF
-        bound._spaces = context.observations.space, context.actions.space
+        bound, off = super().bind(context), None if self.trace else TURNED_OFF
         if isinstance(context.actions, DiscreteActions):
             tabled = isinstance(context.observations.space, Discrete)
             off = off or (DISCRETE if not self.graph_defines else _TABLED if tabled else None)
@@ -137,6 +169,14 @@ class _Bounded(_Rule):
             return None
         return traced.current() if self.static else traced.fresh()
 
+    def step_graphs(self) -> StepGraphs:
+        if not self.trace:
+            raise Untraceable({"function": TURNED_OFF})
+        graph = self.graph()
+        return (
+            super().step_graphs() if graph is None else StepGraphs(graph, None, self.graph_defines)
+        )
+
     def retrace(self) -> None:
         if self._traced is not None:
             self._traced.discard()
@@ -145,20 +185,13 @@ class _Bounded(_Rule):
         return [] if self._traced is None else self._traced.reports(self.name, self.graph_defines)
 
     def _build_graph(self, readings: Readings) -> Graph:
-        from shieldkit.tracing.tracer import trace  # loads CasADi and numba
-
-        def read(result: Any, size: int, as_array: Callable[[Any], Any]) -> Any:
-            values = as_array(result)
-            if values.dtype.kind not in self._kinds or (self.batched and len(values) != size):
-                raise ValueError(self._needs)
-            return self._bounds.matched(values.reshape(size, values.size // size))
-
-        options = {"batched": self.batched, "static": self.static}
-        traced = trace("function", self.function, self._spaces, read, readings, **options)
+        traced = self._trace(readings, self._bounds.matched)
         return traced.graph("function", self._bounds.traced_costs, self._measured)
 
 
 class Limit(_Bounded, RowConstraint):
+    step_graphs = _Bounded.step_graphs
+
     def row_cost(self, observation: Any, action: Any) -> ArrayLike:
         value = self.function(observation, action)
         if isinstance(value, float | np.float32) and (lone := self._bounds.lone) is not None:
@@ -169,6 +202,7 @@ class Limit(_Bounded, RowConstraint):
 
 class BatchedLimit(_Bounded):
     graph = _Bounded.graph  # a class that defines `cost` inherits no hint
+    step_graphs = _Bounded.step_graphs
 
     def cost(self, observations: Any, actions: Array) -> Array:
         values = self._checked(self.function(observations, actions), trees.size(actions))
@@ -179,7 +213,7 @@ class Equality(_Bounded):
     """A limit with `equals`. Its default tolerance needs values at nearby actions too."""
 
     flat_actions = True
-    graph = _Bounded.graph
+    graph, step_graphs = _Bounded.graph, _Bounded.step_graphs
     _box: BoxActions | None = None
 
     def bind(self, context: Context) -> Self:

@@ -124,6 +124,14 @@ def tape_of(function: Callable[[Any, Any], Any], first: int, second: int = 0) ->
     return assembler.tape(lifted(recorder, result).registers.ravel().tolist())
 
 
+def graph_of(function: Callable[[Any, Any], Any], observed: int, acted: int) -> Graph:
+    """Return the graph of our own NumPy code, which gives costs for an observation and action."""
+    tape = tape_of(function, observed, acted)
+    with exact():
+        inputs = symbols(*tape.sizes)
+        return Graph(inputs, expressions_of(tape, inputs))
+
+
 class Program(Graph):
     """A graph that is written straight to a tape, as one with a loop or with layers must be.
 

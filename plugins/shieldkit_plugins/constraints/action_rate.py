@@ -9,10 +9,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shieldkit import ConfigError, Context, LinearConstraint
+from shieldkit.constraint import StepGraphs
 from shieldkit.option_checks import OptionChecks
 from shieldkit.read_only import ReadOnly
 from shieldkit.spaces import BoxActions, trees
+from shieldkit.spaces.layout import Layout
 from shieldkit.spaces.trees import Array
+
+# Taking this share of a float from it gives the float before, for which graphs have no operation.
+_ONE_STEP_DOWN = 2.0**-53 + 2.0**-105
 
 
 class ActionRate(LinearConstraint, ReadOnly):
@@ -31,6 +36,7 @@ class ActionRate(LinearConstraint, ReadOnly):
     _start: Array
     _normals: Array
     _shape: tuple[int, ...]
+    _observed: Any
 
     def __init__(
         self, max_change: ArrayLike, initial: ArrayLike | None = None, *, name: str = "action_rate"
@@ -47,7 +53,7 @@ class ActionRate(LinearConstraint, ReadOnly):
         if not isinstance(box, BoxActions):
             raise ConfigError(f"constraint {self.name!r} needs Box actions, not {box.space}")
         bound = copy.copy(self)
-        bound._shape = box.shape
+        bound._shape, bound._observed = box.shape, context.observations.space
         bound._limits = self._per_element("max_change", self.max_change, box)
         unsaid = context.names.initial.reshape(box.shape)  # NaN: there is no last action
         start = unsaid if self.initial is None else self.initial
@@ -73,6 +79,20 @@ class ActionRate(LinearConstraint, ReadOnly):
 
     def commit(self, observations: Any, actions: Array) -> Array:
         return trees.flat_rows(actions)
+
+    def step_graphs(self) -> StepGraphs:
+        from shieldkit.graphs import Graph, exact, is_nan, symbols, where  # loads CasADi
+
+        size, costs = len(self._limits), []
+        with exact():
+            inputs = _, state, action = symbols(Layout(self._observed).size, size, size)
+            for sign in (1.0, -1.0):
+                for at, limit in enumerate(self._limits.tolist()):
+                    last = sign * state[at]
+                    offset = last + limit
+                    offset -= where(offset - last > limit, _ONE_STEP_DOWN * offset.fabs(), 0.0)
+                    costs.append(sign * action[at] - where(is_nan(last), np.inf, offset))
+            return StepGraphs(Graph(inputs, costs), Graph(inputs, action))
 
     def explain(self, observation: Any, action: Any) -> str:
         changes = np.abs(np.hstack([*map(np.ravel, trees.leaves(action))]) - self.state[0])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numba
 import numba.extending
@@ -13,13 +13,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shieldkit import ConfigError, Context, LinearConstraint
+from shieldkit.constraint import StepGraphs
 from shieldkit.option_checks import OptionChecks
 from shieldkit.read_only import ReadOnly
 from shieldkit.spaces import BoxActions, Observations
 from shieldkit.spaces.layout import Layout
 from shieldkit.tracing.readings import Readings
 from shieldkit.tracing.reports import Compilation
-from shieldkit.tracing.upkeep import TURNED_OFF, Stop, Upkeep
+from shieldkit.tracing.upkeep import TURNED_OFF, Stop, Untraceable, Upkeep
+
+if TYPE_CHECKING:
+    from shieldkit.tracing.traces import Trace
 
 _ONE_CALL = Stop("it is called once in a decision to verify, which only static=True can spare")
 _NOTHING = np.zeros((1, 0))
@@ -36,6 +40,8 @@ class Halfspaces(LinearConstraint, ReadOnly):
     `static=True` promises that `fn` depends on the observation alone. It is then traced, unless
     `trace=False`, and its graph takes its place.
     """
+
+    _actions: Any
 
     def __init__(
         self,
@@ -69,7 +75,7 @@ class Halfspaces(LinearConstraint, ReadOnly):
                     f"{box.size} elements"
                 )
         bound = object.__new__(type(self))
-        state = self.__dict__ | {"_observations": context.observations}
+        state = self.__dict__ | {"_observations": context.observations, "_actions": box}
         if self._function is not None and isinstance(box, BoxActions):
             off = TURNED_OFF if not self.trace else None if self.static else _ONE_CALL
             build = partial(_Rows, self._function, context.observations, box.size)
@@ -83,6 +89,27 @@ class Halfspaces(LinearConstraint, ReadOnly):
             return self._fixed
         rows = self._traced and self._traced.built
         return (rows or self._function)(observations)
+
+    def step_graphs(self) -> StepGraphs:
+        from shieldkit.tracing.traces import graph_of  # loads CasADi
+
+        assert self._observations is not None
+        width, function = self._actions.size, self._function
+        if function is not None and not self.trace:
+            raise Untraceable({"function": TURNED_OFF})
+        traced = function and _traced(function, self._observations, width, Readings(), self.static)
+
+        def costs(observation: Any, action: Any) -> Any:
+            if not traced:
+                normals, offsets = self._fixed
+            else:
+                both, count = traced(observation), traced.count // (width + 1)
+                normals, offsets = both[:-count].reshape(count, width), both[-count:]
+            # Summed in the order of the kernel's own loop, which gives the same roundings.
+            return sum((normals[:, at] * action[at] for at in range(width)), -0.0) - offsets
+
+        graph = graph_of(costs, Layout(self._observations.space).size, width)
+        return StepGraphs(graph, defines=self.static)
 
     def compilations(self) -> list[Compilation]:
         return [] if self._traced is None else self._traced.reports(self.name, True)
@@ -100,22 +127,9 @@ class _Rows:
     def __init__(
         self, function: Any, observations: Observations, width: int, readings: Readings
     ) -> None:
-        from shieldkit.tracing.tracer import trace  # loads CasADi
-        from shieldkit.tracing.traces import tape_of
+        from shieldkit.tracing.traces import tape_of  # loads CasADi
 
-        def read(result: Any, size: int, as_array: Callable[[Any], Any]) -> Any:
-            normals, offsets = map(as_array, result)
-            count = offsets.shape[-1]
-            if not count or normals.shape[-2:] != (count, width):
-                raise ValueError(f"expected G of shape ({size}, {count}, {width})")
-            normals = np.broadcast_to(normals, (size, count, width)).reshape(size, -1)
-            parts = normals, np.broadcast_to(offsets, (size, count))
-            return np.hstack([part.astype(float) for part in parts])
-
-        spaces = [observations.space]
-        traced = trace(
-            "function", function, spaces, read, readings, batched=True, static=True, layers=True
-        )
+        traced = _traced(function, observations, width, readings, static=True, layers=True)
         self._layout, self._tape = Layout(observations.space), tape_of(traced, *traced.sizes)
         count = traced.count // (width + 1)
         self._cut, self._shape = count * width, (-1, count, width)
@@ -125,6 +139,32 @@ class _Rows:
             observations = self._layout.flatten(observations)
         both = self._tape(np.ascontiguousarray(observations), _NOTHING, _NOTHING)
         return both[:, : self._cut].reshape(self._shape), both[:, self._cut :]
+
+
+def _traced(
+    function: Any,
+    observations: Observations,
+    width: int,
+    readings: Readings,
+    static: bool,
+    layers: bool = False,
+) -> Trace:
+    """Return the trace of the user's function. Its results are G, row after row, and then h."""
+    from shieldkit.tracing.tracer import trace  # loads CasADi
+
+    def read(result: Any, size: int, as_array: Callable[[Any], Any]) -> Any:
+        normals, offsets = map(as_array, result)
+        count = offsets.shape[-1]
+        if not count or normals.shape[-2:] != (count, width):
+            raise ValueError(f"expected G of shape ({size}, {count}, {width})")
+        normals = np.broadcast_to(normals, (size, count, width)).reshape(size, -1)
+        parts = normals, np.broadcast_to(offsets, (size, count))
+        return np.hstack([part.astype(float) for part in parts])
+
+    spaces = [observations.space]
+    return trace(
+        "function", function, spaces, read, readings, batched=True, static=static, layers=layers
+    )
 
 
 def _compile(function: Any, observations: Observations) -> None:

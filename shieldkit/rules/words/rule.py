@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shieldkit.constraint import Constraint, Context
+from shieldkit.constraint import Constraint, Context, StepGraphs
 from shieldkit.errors import ComponentError, ConfigError
 from shieldkit.read_only import ReadOnly
 from shieldkit.rules.words.syntax import Source
@@ -89,6 +89,11 @@ class BoundRule(Rule):
 
     def commit_graph(self) -> Graph | None:
         return self._compiled.following
+
+    def step_graphs(self) -> StepGraphs:
+        compiled = self._compiled
+        read = tuple(compiled.parameters.tolist())
+        return StepGraphs(compiled.costs, compiled.following, parameters=read)
 
     def window_sums(self) -> dict[int, int]:
         return self._compiled.windows
