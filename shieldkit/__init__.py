@@ -15,6 +15,7 @@ from shieldkit.constraint import (
 )
 from shieldkit.correction.problem import Problem, SingleProblem
 from shieldkit.correction.projector import Projection, Projector, RiskScorer
+from shieldkit.deadline import time_is_up
 from shieldkit.decision import Decision, Decisions, Reason, Status
 from shieldkit.errors import (
     AuditError,
@@ -108,6 +109,7 @@ __all__ = [
     "record",
     "rule",
     "soft",
+    "time_is_up",
     "wrap",
 ]
 

@@ -29,9 +29,9 @@ def safe_mask(gate: Gate, inputs: Case | Batch, best: bool = False) -> Array:
     A row in which nothing can be verified raises, or else allows nothing. With `best`, only the
     actions that break the soft constraints least are allowed.
     """
-    blueprint, standing = gate.blueprint, gate.standing
-    space = cast(DiscreteActions, blueprint.spaces.actions)
     with gate.lock:
+        blueprint, standing = gate.blueprint, gate.standing
+        space = cast(DiscreteActions, blueprint.spaces.actions)
         standing.locate(inputs)
         errors = standing.doubts_about(inputs.row) if standing.doubts else {}
         best = best and bool(blueprint.soft)

@@ -54,9 +54,9 @@ class Gate:
 
     def release(self, inputs: Case | Batch, commit: bool) -> Any:
         """Return the `Decision` of a case or the `Decisions` of a batch, or raise a refusal."""
-        blueprint, standing = self.blueprint, self.standing
         decide: Any = decide_one if type(inputs) is Case else decide_batch
         with self.lock:
+            blueprint, standing = self.blueprint, self.standing
             width = standing.locate(inputs)
             doubts = standing.doubts_about(inputs.row) if standing.doubts else _NOTHING
             states = _NOTHING
@@ -126,6 +126,19 @@ class Gate:
                 ending = np.arange(self.standing.clock.size) if rows is None else rows
                 self.log.reset(ending, seed is not None)
             self.standing.reset(rows, seed)
+
+    def swap(self, blueprint: Blueprint, recalled: Standing | None = None) -> None:
+        """Decide by another blueprint from now on.
+
+        Each constraint takes the state of its name in `recalled`, or else keeps the one it had.
+        """
+        with self.lock:
+            standing, monitors = self.standing.under(blueprint, recalled), Monitors(blueprint)
+            monitors.harmless = self.monitors.harmless  # wrappers hold this set
+            monitors.harmless.clear()
+            for constraint in blueprint.constraints:
+                self.stats.by_constraint.setdefault(constraint.name, 0)
+            self.blueprint, self.standing, self.monitors = blueprint, standing, monitors
 
     def close(self) -> None:
         with self.lock:

@@ -43,6 +43,19 @@ class Standing:
 
                 self._windows[c.name] = Windows(c.windows, c.initial, c.form.label)
 
+    def under(self, blueprint: Blueprint, recalled: Standing | None) -> Standing:
+        """Return the same standing for other constraints, with each state taken by its name."""
+        new = Standing(blueprint, self.clock.seed)
+        new.clock, new.doubts, new.width = self.clock, self.doubts, self.width
+        new.awaited = self.awaited if new._observed else {}
+        for name in new._states:
+            source = recalled if recalled is not None and name in recalled._states else self
+            new._states[name] = source._states[name]
+            if name in new._windows:
+                new._windows[name] = source._windows[name]
+        new.grow(self.clock.size)
+        return new
+
     def locate(self, inputs: Case | Batch) -> int | None:
         """Give the inputs their rows, states and clock. Return their size, if rows are unnamed."""
         width = None

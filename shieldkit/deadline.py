@@ -1,0 +1,45 @@
+"""The time that a decision has left, which any search can ask about."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from time import perf_counter
+
+
+class Countdown:
+    """One call's time. A search is stopped while another step and a verification would still fit.
+
+    Attributes:
+        cut: Whether a search has been told to stop.
+    """
+
+    __slots__ = ("_asked", "_end", "_longest", "cut")
+
+    def __init__(self, seconds: float) -> None:
+        self._asked = perf_counter()
+        self._end = self._asked + seconds
+        self._longest = 0.0  # between two questions
+        self.cut = False
+
+    def left(self) -> float:
+        return self._end - perf_counter()
+
+    def is_up(self) -> bool:
+        if not self.cut:
+            now = perf_counter()
+            self._longest, self._asked = max(self._longest, now - self._asked), now
+            self.cut = now + 2 * self._longest > self._end
+        return self.cut
+
+
+#: The countdown of the decision that is being made, if its shield has a deadline.
+COUNTDOWN: ContextVar[Countdown | None] = ContextVar("shieldkit_countdown", default=None)
+
+
+def time_is_up() -> bool:
+    """Return whether a search must stop now, and offer the best that it has.
+
+    Ask before each further step, and only if there is one to take: once the answer is True it stays
+    so, and the decision counts as late. It is always False where the shield has no `deadline`.
+    """
+    return (countdown := COUNTDOWN.get()) is not None and countdown.is_up()
