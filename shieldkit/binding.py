@@ -17,7 +17,8 @@ from shieldkit.correction.fallback import Fallback
 from shieldkit.correction.projector import Projector, RiskScorer
 from shieldkit.correction.ranks.relaxer import Relaxer
 from shieldkit.errors import ConfigError, ShieldError, blame
-from shieldkit.kernel.blueprint import Blueprint, read_constraint
+from shieldkit.foresight import Other
+from shieldkit.kernel.blueprint import Blueprint, BoundConstraint, read_constraint
 from shieldkit.softness import Soft, unmarked
 from shieldkit.spaces.numbers import show
 
@@ -40,9 +41,8 @@ def bind_components(
     spaces = replace(context, constraints=(), env=None)  # the environment is not kept
     marked = [isinstance(constraint, Soft) for constraint in context.constraints]
     context = _with_constraints(context, tuple(map(unmarked, context.constraints)), marked)
-    bound = tuple(_bind(c, Constraint, context) for c in context.constraints)  # type: ignore[type-abstract]
-    _require_distinct("constraint", [spaces.actions.limit, *(c.name for c in bound)])
-    constraints = tuple(map(read_constraint, bound, [spaces] * len(bound), marked))
+    constraints = _bind_constraints(context, spaces, marked)
+    bound = tuple(constraint.source for constraint in constraints)
     context = _with_constraints(context, bound, marked)
     if projector is None:
         projector = _brought_projector(bound) or spaces.actions.default_projector
@@ -62,6 +62,24 @@ def bind_components(
         relaxer.prepare(constraints)
     hard = tuple(constraint for constraint in constraints if not constraint.soft)
     return Blueprint(spaces, constraints, corrector, declared, shadow, relaxer, hard, context.soft)
+
+
+def _bind_constraints(
+    context: Context, spaces: Context, soft: list[bool]
+) -> tuple[BoundConstraint, ...]:
+    """Bind those that look ahead last, since they must know the others. The order is kept."""
+    given, read = context.constraints, dict[int, BoundConstraint]()
+    ranks = [
+        2 if getattr(c, "rolls_out", False) is True else getattr(c, "looks_ahead", False) is True
+        for c in given
+    ]
+    for rank in sorted(set(ranks)):
+        others = tuple(Other(read[at], spaces) for at in sorted(read) if not soft[at])
+        for at in (at for at, its in enumerate(ranks) if its == rank):
+            bound = _bind(given[at], Constraint, replace(context, others=others))  # type: ignore[type-abstract]
+            read[at] = read_constraint(bound, spaces, soft[at])
+        _require_distinct("constraint", [spaces.actions.limit, *(c.name for c in read.values())])
+    return tuple(read[at] for at in sorted(read))
 
 
 def _with_constraints(context: Context, constraints: tuple[Any, ...], soft: list[bool]) -> Context:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import gymnasium as gym
 
     from shieldkit.correction.projector import Projector
+    from shieldkit.foresight import Other
     from shieldkit.graphs import Graph
     from shieldkit.tracing.reports import Compilation
 
@@ -37,6 +38,8 @@ class Context:
         env: The environment or vector environment, if the shield was given one.
         names: The names and units, the parameters, `step_seconds` and `initial`.
         soft: The names of the constraints that may give way. A plan must obey only the others.
+        others: For a constraint that looks ahead, the hard constraints that were bound before it.
+            Those are all that do not look ahead, and for one that `rolls_out` all that do not.
     """
 
     observations: Observations
@@ -45,6 +48,7 @@ class Context:
     env: gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any] | None = None
     names: Names = field(default=None, kw_only=True)  # type: ignore[assignment]
     soft: frozenset[str] = field(default=frozenset(), kw_only=True)
+    others: tuple[Other, ...] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         if self.names is None:
@@ -121,7 +125,12 @@ class Constraint(ABC):
         learns: False promises that `observe` only checks: an outcome that it has let pass, with no
             report and no state, it always would. On `Discrete` spaces that one is not sent again.
         looks_ahead: True if it judges a whole future, and so counts on the actions that it allows
-            later being available. Two such guarantees do not compose.
+            later being available. It is bound after the rest, and gets them as `Context.others`.
+        rolls_out: True if it looks ahead by rollouts that obey every other hard constraint. It is
+            bound last.
+        watches: True if `observe` changes the state only after a surprise. A rollout expects none,
+            so it can obey this constraint. Otherwise state that follows outcomes is refused there.
+        certificate_size: How many numbers at the end of its state `certificate` may replace.
         on_device: True if `cost`, `cost_all`, `linearize`, `halfspaces` and `safe_action` take
             torch tensors when the shield is given tensors. Otherwise they get NumPy arrays, at one
             transfer a batch. `state` is always in NumPy.
@@ -135,6 +144,9 @@ class Constraint(ABC):
     graded: bool = True
     learns: bool = True
     looks_ahead: bool = False
+    rolls_out: bool = False
+    watches: bool = False
+    certificate_size: int = 0
     on_device: bool = False
     flat_actions: bool = False
 
@@ -202,6 +214,14 @@ class Constraint(ABC):
     def safe_action(self, observations: Any) -> ArrayLike | None:
         """Return actions [B, ...] believed safe, to search toward. They are verified too."""
         return None
+
+    def certificate(self, observations: Any, proposals: Array) -> ArrayLike:
+        """Search for evidence that the proposals are safe, such as plans, [B, certificate_size].
+
+        It replaces the end of the state for this decision, and `cost` must verify it. The result
+        must depend on the arguments and the state alone.
+        """
+        raise NotImplementedError
 
     def lasting_cost(self, observations: Any, actions: Array) -> ArrayLike:
         """Return costs that tell apart actions with the same violation, where none can be safe."""
@@ -272,6 +292,23 @@ class Constraint(ABC):
         of the episode's last `length` values of `state[place]`.
         """
         return {}
+
+    def borrows(self) -> Mapping[str, int]:
+        """Ask to be lent the states of `Context.others`, after its own, which must be a vector.
+
+        Each `name: steps` appends that constraint's flat state. For each of its `window_sums` there
+        follow the values that leave the window in the next `steps` steps, or all if it is shorter.
+        Whatever `commit` and `observe` return for these places is dropped.
+        """
+        return {}
+
+    def learnt(self) -> dict[str, Array]:
+        """Return copies of what `observe` has taught it for all episodes, such as error bounds."""
+        return {}
+
+    def relearn(self, learnt: Mapping[str, Array]) -> None:
+        """Adopt what `learnt` returned, as when a saved shield is restored."""
+        return
 
     def observe(self, outcome: Outcome) -> ArrayLike | None:
         """Learn what followed. Return the new state [B, ...], or None, as `commit` does."""

@@ -12,7 +12,8 @@ import numpy as np
 from shieldkit.correction import hints
 from shieldkit.errors import ShieldError
 from shieldkit.kernel import faults
-from shieldkit.kernel.blueprint import Blueprint
+from shieldkit.kernel.blueprint import Blueprint, BoundConstraint
+from shieldkit.kernel.certificates import search
 from shieldkit.kernel.gate import Gate
 from shieldkit.kernel.inputs import Batch, Case, Index
 from shieldkit.kernel.isolation import failing_rows
@@ -35,7 +36,7 @@ def safe_mask(gate: Gate, inputs: Case | Batch, best: bool = False) -> Array:
         standing.locate(inputs)
         errors = standing.doubts_about(inputs.row) if standing.doubts else {}
         best = best and bool(blueprint.soft)
-        if best or isinstance(inputs, Batch) or space.count > _FEW:
+        if best or blueprint.searching or isinstance(inputs, Batch) or space.count > _FEW:
             safe = _of_batch(blueprint, space, inputs.as_batch(), errors, best)
         else:
             safe = _of_case(blueprint, space, inputs, errors)
@@ -97,7 +98,7 @@ def _of_batch(
 
     def attempt(index: Index) -> None:
         part = batch.part(index)
-        costs = (c.form.worst_all(part, np.arange(len(part))) for c in blueprint.hard)
+        costs = (_worst_all(constraint, space, part) for constraint in blueprint.hard)
         safe[slice(None) if index is None else index] = (
             blueprint.relaxer.best_mask(blueprint, part)
             if best
@@ -108,3 +109,14 @@ def _of_batch(
     if errors:
         safe[list(errors)] = False
     return safe if batch.mask is None else safe & space.joint(batch.mask, np.logical_and)
+
+
+def _worst_all(constraint: BoundConstraint, space: DiscreteActions, batch: Batch) -> Array:
+    """Return [B, count]. Each action gets the certificate that it would get as a proposal."""
+    rows = np.arange(len(batch))
+    if constraint.certificate is None:
+        return constraint.form.worst_all(batch, rows)
+    each = batch.part(rows.repeat(space.count))
+    actions = space.every[np.tile(np.arange(space.count), len(batch))]
+    search(constraint, each, actions)
+    return constraint.form.worst(each, None, actions).reshape(len(batch), space.count)

@@ -149,9 +149,9 @@ class Assembler:
         turn = self.apply(ADD, turns, self.constant(1.0))
         following, goes_on = body(carried, turn)
         goes_on = self.apply(AND, goes_on, self.apply(LT, turn, self.constant(most)))
-        # A carried register that is read here may have been written by then, so it is copied.
+        # An earlier carried register has been written by the time that it is read, so it is copied.
         moved = [
-            self.apply(ASSIGN, new, new) if new != old and every[0] <= new <= turns else new
+            self.apply(ASSIGN, new, new) if every[0] <= new < old else new
             for old, new in zip(every, [*following, turn], strict=True)
         ]
         self._assign(every, moved)

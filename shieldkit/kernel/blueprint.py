@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 from gymnasium.spaces import Discrete
@@ -62,6 +63,9 @@ class BoundConstraint:
     explained: dict[tuple[int, int], str | None] = field(default_factory=dict)
     #: The monitor's `window_sums`.
     windows: Mapping[int, int] = field(default_factory=dict)
+    #: The others' states that it is lent, and the hint that searches for its certificate.
+    borrows: Mapping[str, int] = field(default_factory=dict)
+    certificate: Method = None
 
 
 class Corrector(Protocol):
@@ -116,6 +120,11 @@ class Blueprint:
     hard: tuple[BoundConstraint, ...]
     soft: frozenset[str]
 
+    @cached_property
+    def searching(self) -> tuple[BoundConstraint, ...]:
+        """The constraints that search for a certificate."""
+        return tuple(constraint for constraint in self.constraints if constraint.certificate)
+
 
 def read_constraint(constraint: Constraint, spaces: Context, soft: bool = False) -> BoundConstraint:
     """Read a constraint's documented members, after its own `bind`. Nothing else reads them."""
@@ -150,6 +159,8 @@ def read_constraint(constraint: Constraint, spaces: Context, soft: bool = False)
         windows={k: n for one in (*held, constraint) for k, n in one.window_sums().items()},
         soft=soft,
         lasting_cost=offered(constraint, "lasting_cost", describing="cost"),
+        borrows=dict(constraint.borrows()),
+        certificate=offered(constraint, "certificate"),
     )
 
 
@@ -192,6 +203,10 @@ def _initial_state(constraint: Constraint) -> tuple[Array | None, tuple[Any, ...
         raise ConfigError(f"{label}: initial_state must give numbers: {error}") from error
     if offered(constraint, "commit") and not offered(constraint, "initial_state"):
         raise ConfigError(f"{label} has `commit` but no `initial_state`, so it is never called")
+    if (constraint.borrows() or offered(constraint, "certificate")) and not (
+        initial is not None and initial.ndim == 1 and constraint.certificate_size <= len(initial)
+    ):
+        raise ConfigError(f"{label} needs a vector of state, to borrow or to hold a certificate")
     if initial is not None:
         if type(constraint).state is not Constraint.state:
             raise ConfigError(f"{label} gives its class a `state`, which hides the shield's")

@@ -12,6 +12,7 @@ import numpy as np
 from shieldkit.decision import Decision, Decisions, Status
 from shieldkit.errors import AuditError, ComponentError, ShieldError, ShieldWarning
 from shieldkit.kernel.blueprint import Blueprint
+from shieldkit.kernel.certificates import certify
 from shieldkit.kernel.decide import decide_batch, decide_one
 from shieldkit.kernel.inputs import Batch, Case
 from shieldkit.kernel.monitors import Monitors, Report
@@ -63,7 +64,8 @@ class Gate:
             # This repeats only if some row's state cannot follow its action. That row is then in
             # doubt, and the call is decided again, so it falls back or is refused.
             while True:
-                decided = decide(blueprint, inputs, doubts)
+                failed = certify(blueprint, inputs, doubts) if blueprint.searching else doubts
+                decided = decide(blueprint, inputs, failed)
                 if blueprint.shadow:
                     decided.would_execute, decided.action = (
                         decided.action,

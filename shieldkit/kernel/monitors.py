@@ -73,7 +73,7 @@ class Monitors:
                 raise ComponentError("state cannot follow an executed action that is not finite")
             for constraint, commit in self.committers:
                 given = part.observed(None), constraint.form.argument(executed)
-                _follow(constraint, batch, index, states, commit, given)
+                follow(constraint, batch, index, states, commit, given)
 
         return states, failing_rows(attempt, None, len(actions))
 
@@ -106,7 +106,7 @@ class Monitors:
                     reached = observations.many(reached, len(index))
                 did = constraint.form.argument(did) if self._spaces.actions.mixed else did
                 given = Outcome(batch.part(index).observed(None), did, reached, paid, ended)
-                changed |= _follow(constraint, batch, index, states, observe, (given,))
+                changed |= follow(constraint, batch, index, states, observe, (given,))
                 for at, message, covered in given.reports:
                     heard.append(Report(constraint, positions[at], message, covered))
             reports.extend(heard)
@@ -116,7 +116,7 @@ class Monitors:
         return states, failing_rows(attempt, news, len(done)), reports
 
 
-def _follow(
+def follow(
     constraint: BoundConstraint,
     batch: Batch,
     index: Index,

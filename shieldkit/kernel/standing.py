@@ -36,6 +36,7 @@ class Standing:
         self._observed = any(constraint.observe for constraint in blueprint.constraints)
         self._initial = {c.name: c.initial for c in blueprint.constraints if c.initial is not None}
         self._states = {name: initial[None].copy() for name, initial in self._initial.items()}
+        self._borrowed = {c.name: c.borrows for c in blueprint.constraints if c.borrows}
         self._windows = {}
         for c in blueprint.constraints:
             if c.windows:
@@ -74,6 +75,8 @@ class Standing:
                 states[name] = (
                     every[row : row + 1].copy() if type(row) is int else every.take(row, 0)
                 )
+            if self._borrowed:
+                states |= {name: self._lent(name, states, row) for name in self._borrowed}
             inputs.states = states
         return width
 
@@ -95,6 +98,8 @@ class Standing:
         for at, error in doubts.items():
             self.doubts.setdefault(np.ravel(rows).item(at), error)
         for name, state in states.items():
+            if name in self._borrowed:
+                state = state[:, : len(self._initial[name])]
             self._states[name][rows] = state[0] if type(rows) is int else state
 
     def advance(self, inputs: Case | Batch, action: Any, width: int | None) -> None:
@@ -162,6 +167,15 @@ class Standing:
                 self._states[name] = np.concatenate([states, fresh])
         for windows in self._windows.values():
             windows.grow(len(self.clock.ticks))
+
+    def _lent(self, name: str, states: dict[str, Array], rows: int | Array) -> Array:
+        """Return a constraint's own state, followed by what it borrows."""
+        parts = [states[name]]
+        for other, steps in self._borrowed[name].items():
+            parts.append(states[other].reshape(len(parts[0]), self._initial[other].size))
+            if other in self._windows:
+                parts += self._windows[other].leaving(rows, steps)
+        return np.concatenate(parts, axis=1)
 
     def _admit(self, width: int) -> None:
         """Raise if row i of a call of this size could not be environment i."""

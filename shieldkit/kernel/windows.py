@@ -46,6 +46,16 @@ class Windows:
         """Take in the values of these environments' new states, and write the sums into them."""
         _slide(self._layout, self.memory, np.array(rows, np.int64, ndmin=1), states)
 
+    def leaving(self, rows: int | Array, steps: int) -> list[Array]:
+        """Return for each window the values that leave it in the next steps, oldest first."""
+        rows, found = np.array(rows, ndmin=1)[:, None], []
+        for _, length, start in self._layout.tolist():
+            taken = self.memory[rows, start + _STEPS].astype(np.int64)
+            when = taken - length + np.arange(min(steps, length))
+            values = self.memory[rows, start + _HEAD + when % (length + 1)]
+            found.append(np.where(when < 0, 0.0, values))
+        return found
+
     def reset(self, rows: Array | None) -> None:
         # The rings are written before they are read, so they need no clearing.
         self.memory[slice(None) if rows is None else rows[:, None], self._heads] = 0.0
