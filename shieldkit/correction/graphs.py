@@ -42,8 +42,9 @@ def offered_graphs(
         if (reader := constraint.graph_inputs) is None:
             continue
         form: Any = constraint.form
-        if constraint.graph is None:
-            graph = form.graph
+        if defines := constraint.graph is None:
+            if (graph := form.graph_for(inputs)) is None:
+                graph, defines = form.graph, False
         elif (graph := form.call(None, constraint.graph)) is None:
             continue
         if isinstance(inputs, Case):
@@ -52,7 +53,7 @@ def offered_graphs(
                 observations = reader.observation(inputs)[None].copy()
             if constraint.graph is None:
                 extras = form.extras_of(inputs).copy()
-                offers[constraint.name] = OfferedGraph(graph, observations, extras, True)
+                offers[constraint.name] = OfferedGraph(graph, observations, extras, defines)
                 continue
         else:
             state = inputs.state(constraint.name, index)
@@ -61,7 +62,7 @@ def offered_graphs(
         extras = reader.extras(None if state is None else state.copy(), reader.checked(graph))
         if hasattr(form, "loosen"):  # it stands in for a constraint that has given way
             graph, extras = form.loosen(extras, index)
-        offers[constraint.name] = OfferedGraph(graph, observations, extras, not constraint.graph)
+        offers[constraint.name] = OfferedGraph(graph, observations, extras, defines)
     return offers
 
 

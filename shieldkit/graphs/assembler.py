@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -14,8 +15,9 @@ from shieldkit.graphs.machine import ADD, AND, ASSIGN, DOT, LT, MUL, NEG, NOTE, 
 from shieldkit.graphs.tape import Tape
 from shieldkit.spaces.trees import Array
 
-#: CasADi's number for each of the machine's operations.
-IN_CASADI: list[int] = [getattr(ca, f"OP_{name}") for name in machine.OPERATIONS]
+#: CasADi's number for each of the machine's operations. It cannot round to float32, so `SINGLE` is
+#: spelt `remainder(x, inf)`, which has the value and the slope of x.
+IN_CASADI: list[int] = [getattr(ca, f"OP_{name}") for name in (*machine.OPERATIONS, "REMAINDER")]
 _FROM_CASADI = {theirs: ours for ours, theirs in enumerate(IN_CASADI)}
 _FROM_CASADI[ca.OP_CONSTPOW] = machine.POW
 _FOLDED: dict[int, Callable[[float, float], float]] = {
@@ -23,6 +25,7 @@ _FOLDED: dict[int, Callable[[float, float], float]] = {
     SUB: operator.sub,
     MUL: operator.mul,
     NEG: lambda x, _: -x,
+    machine.SINGLE: lambda x, _: ctypes.c_float(x).value,
 }
 
 Registers = list[int]
@@ -106,6 +109,10 @@ class Assembler:
                 slots[writes[0]] = self.constant(function.instruction_constant(at))
                 continue
             reads = function.instruction_input(at)
+            if operation == ca.OP_REMAINDER:
+                if self.constants.get(slots[reads[1]]) != math.inf:
+                    raise ValueError("a graph cannot use CasADi's operation OP_REMAINDER")
+                reads = reads[:1]
             if operation in _FROM_CASADI:
                 operands = slots[reads[0]], slots[reads[-1]]
                 slots[writes[0]] = self.apply(_FROM_CASADI[operation], *operands)
@@ -222,7 +229,9 @@ def expressions_of(tape: Tape, inputs: Sequence[ca.SX]) -> list[ca.SX]:
         return values[register]
 
     for operation, target, x, y in instructions:
-        if (number := IN_CASADI[operation]) in unary:
+        if operation == machine.SINGLE:
+            values[target] = ca.SX.binary(ca.OP_REMAINDER, value(x), math.inf)
+        elif (number := IN_CASADI[operation]) in unary:
             values[target] = ca.SX.unary(number, value(x))
         else:
             values[target] = ca.SX.binary(number, value(x), value(y))

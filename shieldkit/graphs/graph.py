@@ -37,7 +37,10 @@ class Graph:
         function: The CasADi function, with the results `costs` and `valid`.
         sizes: The lengths of the three inputs.
         count: How many costs there are.
+        variants: For the trace of a `static` function, which graph suits an observation's dtypes.
     """
+
+    variants: Any = None
 
     def __init__(
         self,

@@ -66,7 +66,10 @@ class GraphInputs:
 
 
 class GraphForm(Form):
-    """A graph, run by the compiled machine. The constraint's `cost` is never called."""
+    """A graph, run by the compiled machine in place of the constraint's `cost`.
+
+    That is called only for an observation in dtypes for which a traced function has no graph.
+    """
 
     def __init__(
         self, constraint: Constraint, spaces: Context, held: tuple[Any, ...], graph: Any
@@ -76,7 +79,7 @@ class GraphForm(Form):
         self.graph = self.inputs.checked(graph)
         if self.graph.equality:
             raise ConfigError(f"{self.label}: a graph with `equality` can only be a hint")
-        self._tape = self.graph.tape
+        _ = self.graph.tape  # now, so that no decision has to write it
         following = offered(constraint, "commit_graph", describing="commit")
         if following is not None and (found := self.call(None, following)) is not None:
             self._following, self.follows = self.inputs.checked(found).tape, True
@@ -89,11 +92,20 @@ class GraphForm(Form):
         """Return a stand-in with another graph of the same inputs, for a search to use."""
         other = copy.copy(self)
         other.graph = self.inputs.checked(graph)
-        other._tape = graph.tape
+        _ = graph.tape
         return other
 
+    def graph_for(self, inputs: Case | Batch) -> Graph | None:
+        if (variants := self.graph.variants) is None:
+            return self.graph
+        seen = inputs.observation if isinstance(inputs, Case) else inputs.observed(np.zeros(0, int))
+        graph: Graph | None = variants.pick(seen)
+        return graph
+
     def costs(self, batch: Batch, index: Index, actions: Array) -> Array:
-        return self._tape(*self._rows(batch, index, actions))
+        if (graph := self.graph_for(batch)) is None:
+            return super().costs(batch, index, actions)
+        return graph.tape(*self._rows(batch, index, actions))
 
     def _rows(self, batch: Batch, index: Index, actions: Array) -> tuple[Array, Array, Array]:
         extras = self.inputs.extras(batch.state(self.name, index), self.graph)
@@ -109,15 +121,17 @@ class GraphForm(Form):
         return extras
 
     def worst_one(self, case: Case, action: Any) -> float:
+        if (graph := self.graph_for(case)) is None:
+            return super().worst_one(case, action)
         extra = self.extras_of(case)[0]
         flat = np.ascontiguousarray(action, np.float64).ravel()
-        return self._tape.largest(self.inputs.observation(case), extra, flat)
+        return graph.tape.largest(self.inputs.observation(case), extra, flat)
 
     def worst_each(self, case: Case) -> list[float]:
-        if self._listed is None:
+        if self._listed is None or (graph := self.graph_for(case)) is None:
             return super().worst_each(case)
         extra = self.extras_of(case)[0]
-        observation, largest = self.inputs.observation(case), self._tape.largest
+        observation, largest = self.inputs.observation(case), graph.tape.largest
         return [largest(observation, extra, action) for action in self._listed]
 
     def state_after(self, inputs: Case | Batch, actions: Any) -> Array:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -23,6 +24,7 @@ from shieldkit.spaces.trees import Array
 from shieldkit.tracing.readings import Readings
 from shieldkit.tracing.reports import Compilation
 from shieldkit.tracing.upkeep import DISCRETE, TURNED_OFF, Stop, Untraceable, Upkeep
+from shieldkit.tracing.variants import Variants
 
 if TYPE_CHECKING:
     from shieldkit.graphs import Graph
@@ -31,6 +33,11 @@ if TYPE_CHECKING:
 _TABLED = Stop("its observations and actions are discrete, so a table serves better")
 
 RuleFunction = Callable[[Any, Any], Any]
+
+
+def _inexact(graph: Graph | None) -> Stop | None:
+    """Return why a `static` function's graph cannot take its place in the space's own dtypes."""
+    return graph.variants.stop if graph and graph.variants else None
 
 
 class _Rule(ReadOnly, Constraint):
@@ -60,7 +67,7 @@ class _Rule(ReadOnly, Constraint):
 
     def step_graphs(self) -> StepGraphs:
         graph = self._build_graph(Readings())
-        return StepGraphs(graph, defines=self.static and not graph.equality)
+        return StepGraphs(graph, defines=self.static and not (graph.equality or _inexact(graph)))
 
     def safe_action(self, observations: Any) -> Any:
         if self._safe is None:
@@ -71,19 +78,31 @@ class _Rule(ReadOnly, Constraint):
             return trees.moved(self._safe(observations), None)
         return [self._safe(observation) for observation in trees.rows(observations)]
 
-    def _build_graph(self, readings: Readings) -> Graph:
+    def _shaped(self, values: Any) -> Any:
+        """Return what a trace is to give for the function's values, [B, k]."""
         raise NotImplementedError
 
-    def _trace(self, readings: Readings, shaped: Callable[[Any], Any]) -> Trace:
+    def _graph_of(self, traced: Trace) -> Graph:
+        raise NotImplementedError
+
+    def _build_graph(self, readings: Readings) -> Graph:
+        if not self.static:
+            return self._graph_of(self._trace(readings, False))
+        variants = Variants(self._spaces[0], partial(self._trace, readings), self._graph_of)
+        graph = variants.own or variants.wide
+        graph.variants = variants
+        return graph
+
+    def _trace(self, readings: Readings, narrow: bool) -> Trace:
         from shieldkit.tracing.tracer import trace  # loads CasADi and numba
 
         def read(result: Any, size: int, as_array: Callable[[Any], Any]) -> Any:
             values = as_array(result)
             if values.dtype.kind not in self._kinds or (self.batched and len(values) != size):
                 raise ValueError(self._needs)
-            return shaped(values.reshape(size, values.size // size))
+            return self._shaped(values.reshape(size, values.size // size))
 
-        options = {"batched": self.batched, "static": self.static}
+        options = {"batched": self.batched, "static": self.static, "narrow": narrow}
         return trace("function", self.function, self._spaces, read, readings, **options)
 
     def _checked(self, result: Any, size: int | None = None) -> Array:
@@ -116,8 +135,10 @@ class _YesOrNo(_Rule):
             )
         return 1.0 - allowed[:, 0]
 
-    def _build_graph(self, readings: Readings) -> Graph:
-        traced = self._trace(readings, lambda allowed: self._costs(allowed)[:, None])
+    def _shaped(self, values: Any) -> Any:
+        return self._costs(values)[:, None]
+
+    def _graph_of(self, traced: Trace) -> Graph:
         return traced.graph("function", lambda costs: costs)
 
 
@@ -153,8 +174,11 @@ class _Bounded(_Rule):
         self.trace = OptionChecks("rule", self.name).flag("trace", trace)
         # The default tolerance of an equality is measured by calls, so it has no graph.
         self._measured = given["equals"] is not None and given["tolerance"] is None
-        self.graph_defines = self.static and not self._measured
         return self
+
+    @property
+    def graph_defines(self) -> bool:  # type: ignore[override]
+        return self.static and not (self._measured or _inexact(self.graph()))
 
     def bind(self, context: Context) -> Self:
         bound, off = super().bind(context), None if self.trace else TURNED_OFF
@@ -178,14 +202,18 @@ class _Bounded(_Rule):
         )
 
     def retrace(self) -> None:
-        if self._traced is not None:
+        if self._traced is not None and not self.graph_defines:
             self._traced.discard()
 
     def compilations(self) -> list[Compilation]:
-        return [] if self._traced is None else self._traced.reports(self.name, self.graph_defines)
+        if self._traced is None:
+            return []
+        return self._traced.reports(self.name, self.graph_defines, _inexact(self._traced.current()))
 
-    def _build_graph(self, readings: Readings) -> Graph:
-        traced = self._trace(readings, self._bounds.matched)
+    def _shaped(self, values: Any) -> Any:
+        return self._bounds.matched(values)
+
+    def _graph_of(self, traced: Trace) -> Graph:
         return traced.graph("function", self._bounds.traced_costs, self._measured)
 
 

@@ -81,6 +81,8 @@ def _polyval(r: Recorder, coefficients: Any, x: Any) -> Any:
 @rule_for(COMPUTING, np.linalg.solve)
 def _solve(r: Recorder, matrix: Any, right: Any) -> Any:
     """Gauss-Jordan elimination, with the largest pivot chosen as the tape runs."""
+    if np.result_type(lifted(r, matrix).dtype, lifted(r, right).dtype) == np.float32:
+        raise TypeError("its result is not float64")
     matrix, right = array_of(r, matrix, float), array_of(r, right, float)
     if right.ndim == 1:
         return _solve(r, matrix, right[:, None])[..., 0]
@@ -99,4 +101,5 @@ def _solve(r: Recorder, matrix: Any, right: Any) -> Any:
 
 @rule_for(COMPUTING, np.linalg.inv)
 def _inverse(r: Recorder, matrix: Any) -> Any:
-    return _solve(r, matrix, np.eye(lifted(r, matrix).shape[-1]))
+    matrix = lifted(r, matrix)
+    return _solve(r, matrix, np.eye(matrix.shape[-1], dtype=matrix.dtype))

@@ -15,7 +15,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from shieldkit.graphs import machine
 from shieldkit.spaces.trees import Array
-from shieldkit.tracing.elementwise import ON_BOOLS, UFUNCS, WHOLE
+from shieldkit.tracing.elementwise import NEVER_ROUNDED, ON_BOOLS, ROUNDED_ONCE, UFUNCS, WHOLE
 from shieldkit.tracing.recorder import Recorder
 
 #: `rule(recorder, *arguments, **options)` for each NumPy function. Other modules fill them.
@@ -35,7 +35,14 @@ _METHODS = {
 
 
 class Traced(NDArrayOperatorsMixin):
-    """Whatever it cannot reproduce, it refuses."""
+    """Whatever it cannot reproduce, it refuses.
+
+    Attributes:
+        python: Whether it stands for one of Python's own numbers, which takes the dtype of the
+            array that it meets. None if that depends on the values.
+    """
+
+    python: bool | None = False
 
     def __init__(self, recorder: Recorder, registers: Any, dtype: Any = np.float64) -> None:
         self.recorder, self.registers = recorder, np.asarray(registers, np.int64)
@@ -69,10 +76,17 @@ class Traced(NDArrayOperatorsMixin):
             registers = recorder.apply(machine.NE, registers, 0.0)
         elif dtype.kind == "i" and self.dtype.kind == "f":
             return _result(recorder, UFUNCS["trunc"](recorder, registers), dtype)
+        elif dtype == np.float32:
+            registers = recorder.apply(machine.SINGLE, registers)
         return _result(recorder, registers.copy(), dtype, checked=False)
 
-    def item(self) -> Traced:
-        return self.like(self.registers.item())
+    def item(self, kind: Any = None) -> Any:
+        """Return the one element as a Python number, of this `kind` if one is given."""
+        if kind is None:
+            kind = {"f": float, "b": bool}.get(self.dtype.kind, int)
+        number = self.like(self.registers.item()).astype(kind)
+        number.python = True
+        return number
 
     def tolist(self) -> Any:
         return [row.tolist() for row in self] if self.ndim else self.item()
@@ -151,7 +165,7 @@ class Traced(NDArrayOperatorsMixin):
     def __round__(self, digits: int | None = None) -> Any:
         if digits is not None:
             self.recorder.refuse("Python's round to some digits cannot be reproduced; use np.round")
-        return np.rint(self).astype(np.int64)
+        return lifted(self.recorder, np.rint(self)).item(int)
 
     def __copy__(self, *_: Any) -> Traced:
         return self.like(self.registers.copy())
@@ -167,6 +181,10 @@ class Traced(NDArrayOperatorsMixin):
         function = ufunc if method == "__call__" else getattr(ufunc, method)
         result = call(self.recorder, function, given, options)
         if out is None or (out is given[0] and not out.ndim):  # a scalar's `+=` makes a new one
+            # An operator comes this way, and keeps Python's numbers Python's.
+            if False not in (pythons := set(map(is_python, given))):
+                result = lifted(self.recorder, result).item()
+                result.python = None if None in pythons else True
             return result
         if not isinstance(out, Traced) or not np.can_cast(result.dtype, out.dtype, "same_kind"):
             self.recorder.refuse(f"it has {ufunc.__name__} write into an array that cannot hold it")
@@ -206,6 +224,27 @@ def holds_symbols(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(holds_symbols, value))
     return isinstance(value, Traced)
+
+
+def is_python(value: Any) -> bool | None:
+    return value.python if isinstance(value, Traced) else type(value) in (bool, int, float)
+
+
+def promoted(recorder: Recorder, values: Any) -> list[Traced]:
+    """Return the values in the one dtype that NumPy would bring them to."""
+    dtype = np.result_type(*_kinds(recorder, values))
+    return [lifted(recorder, value).astype(dtype, copy=False) for value in values]
+
+
+def _kinds(recorder: Recorder, values: Any) -> list[Any]:
+    """Return real values of the same types. A Python number has less say than an array."""
+    dtypes = [lifted(recorder, value).dtype for value in values]
+    if None in map(is_python, values) and np.float32 in dtypes:
+        recorder.refuse("it mixes float32 with a number whose type depends on the values")
+    return [
+        np.ones(1, dtype).item() if is_python(value) else np.ones(1, dtype)
+        for value, dtype in zip(values, dtypes, strict=True)
+    ]
 
 
 def lifted(recorder: Recorder, value: Any) -> Traced:
@@ -249,13 +288,12 @@ def call(recorder: Recorder, function: Any, given: Any, options: dict[str, Any])
 
 
 def _elementwise(recorder: Recorder, ufunc: np.ufunc, given: Any) -> Traced:
-    operands = [lifted(recorder, each) for each in given]
-    # NumPy says what the type is. A Python number has less say in that than an array.
-    kinds = [
-        each if type(each) in (int, float) else np.ones(1, operand.dtype)
-        for each, operand in zip(given, operands, strict=True)
-    ]
+    operands, kinds = [lifted(recorder, each) for each in given], _kinds(recorder, given)
     dtype, name = ufunc(*kinds).dtype, ufunc.__name__
+    if recorder.narrow and np.result_type(*kinds) == np.float32:
+        operands = [operand.astype(np.float32, copy=False) for operand in operands]
+    if name == "power" and dtype == np.float32 and operands[0].ndim and _is_two(given[1]):
+        name, operands = "square", operands[:1]  # a scalar's square is the C library's `powf`
     if dtype.kind == "b":
         if name == "add" and not any(operand.ndim for operand in operands):
             # A symbol does not know whether it stands for Python's bool, of which two make 2.
@@ -266,11 +304,19 @@ def _elementwise(recorder: Recorder, ufunc: np.ufunc, given: Any) -> Traced:
     if name == "power" and dtype.kind == "i":
         recorder.require(recorder.apply(machine.LE, 0.0, operands[1].registers))
     registers = UFUNCS[name](recorder, *(operand.registers for operand in operands))
+    if dtype == np.float32 and recorder.narrow and name not in NEVER_ROUNDED:
+        if name not in ROUNDED_ONCE:
+            recorder.refuse(f"NumPy's {name} in float32 cannot be reproduced to the last bit")
+        registers = recorder.apply(machine.SINGLE, registers)
     return _result(recorder, registers.copy(), dtype)
 
 
+def _is_two(value: Any) -> bool:
+    return type(value) in (int, float) and value == 2
+
+
 def _result(recorder: Recorder, registers: Array, dtype: Any, checked: bool = True) -> Traced:
-    if dtype not in _EXACT:
+    if dtype not in _EXACT and not (dtype == np.float32 and recorder.narrow):
         recorder.refuse(f"it computes in {dtype}, and only float64, int64 and bool can be traced")
     if dtype.kind == "i" and checked:
         recorder.require(recorder.apply(machine.LE, recorder.apply(machine.FABS, registers), WHOLE))
@@ -289,7 +335,7 @@ def _plain(value: Any) -> Any:
         return value
     if (known := value.known()) is None:
         raise _Symbolic
-    return known
+    return known.item() if value.python else known
 
 
 def _wrapped(recorder: Recorder, value: Any) -> Any:

@@ -24,6 +24,15 @@ _DIRECT = {
     **{"arcsinh": m.ASINH, "arccosh": m.ACOSH, "arctanh": m.ATANH, "floor": m.FLOOR},
     **{"ceil": m.CEIL, "sign": m.SIGN, "copysign": m.COPYSIGN, "fmod": m.FMOD, "erf": m.ERF},
 }
+#: Rounding the float64 result of these to float32 gives just what NumPy computes in float32.
+ROUNDED_ONCE = {
+    *("add", "subtract", "multiply", "divide", "square", "reciprocal", "sqrt", "remainder"),
+}
+#: These give a float32 for float32 operands, with no rounding at all.
+NEVER_ROUNDED = {
+    *("negative", "positive", "absolute", "fabs", "maximum", "minimum", "fmax", "fmin", "clip"),
+    *("floor", "ceil", "trunc", "rint", "sign", "copysign", "fmod"),
+}
 #: What these ufuncs mean for bools.
 ON_BOOLS = {
     **{"add": "logical_or", "multiply": "logical_and", "bitwise_and": "logical_and"},

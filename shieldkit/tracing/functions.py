@@ -11,10 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from shieldkit.tracing.arrays import ARRANGING, COMPUTING, Traced, call, lifted
+from shieldkit.tracing.arrays import ARRANGING, COMPUTING, Traced, call, lifted, promoted
 from shieldkit.tracing.recorder import Recorder
 
 Rule = Callable[..., Any]
+
+# NumPy adds up fewer numbers than this one after another.
+_IN_TURN = 8
 
 
 def rule_for(table: dict[Any, Rule], *functions: Any) -> Callable[[Rule], Rule]:
@@ -123,15 +126,13 @@ def _take(r: Recorder, array: Any, indices: Any, axis: int | None = None) -> Any
 
 @rule_for(COMPUTING, np.where)
 def chosen_by(r: Recorder, condition: Any, chosen: Any, otherwise: Any) -> Traced:
-    sides = [lifted(r, side) for side in (chosen, otherwise)]
-    weak = zip((chosen, otherwise), sides, strict=True)
-    dtype = np.result_type(*(v if type(v) in (int, float) else side.dtype for v, side in weak))
-    registers = (side.astype(dtype, copy=False).registers for side in sides)
-    return Traced(r, r.where(lifted(r, condition).registers, *registers), dtype)
+    one, other = promoted(r, (chosen, otherwise))
+    return one.like(r.where(lifted(r, condition).registers, one.registers, other.registers))
 
 
 @rule_for(COMPUTING, np.select)
 def _select(r: Recorder, conditions: Any, choices: Any, default: Any = 0) -> Any:
+    *choices, default = promoted(r, [*choices, default])
     for condition, choice in reversed(list(zip(conditions, choices, strict=True))):
         default = chosen_by(r, condition, choice, default)
     return default
@@ -142,7 +143,8 @@ def _clip(r: Recorder, array: Any, a_min: Any = None, a_max: Any = None, **named
     low, high = named.pop("min", a_min), named.pop("max", a_max)
     if named:
         raise TypeError(f"it is given {next(iter(named))}=")
-    array = lifted(r, array).copy() if low is None else call(r, np.maximum, (array, low), {})
+    array = promoted(r, [array_of(r, array), *(end for end in (low, high) if end is not None)])[0]
+    array = array if low is None else call(r, np.maximum, (array, low), {})
     return array if high is None else call(r, np.minimum, (array, high), {})
 
 
@@ -150,9 +152,9 @@ def _clip(r: Recorder, array: Any, a_min: Any = None, a_max: Any = None, **named
 def _nan_to_num(
     r: Recorder, array: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
-    x, largest = lifted(r, array), float(np.finfo(np.float64).max)
-    if x.dtype.kind != "f":
+    if (x := lifted(r, array)).dtype.kind != "f":
         return x.copy()
+    largest = float(np.finfo(x.dtype).max)
     ends = largest if posinf is None else posinf, -largest if neginf is None else neginf
     return _select(r, [x != x, x == math.inf, x == -math.inf], [nan, *ends], x)
 
@@ -203,6 +205,9 @@ def _reduce(
     initial: Any = None,
 ) -> Any:
     slices, axes = _slices(r, ufunc, array, axis)
+    in_turn = len(slices) < _IN_TURN and len(axes) < 2 and initial is None
+    if slices.dtype == np.float32 and ufunc in (np.add, np.multiply) and not in_turn:
+        r.refuse(f"the order in which NumPy combines {len(slices)} float32 numbers is not known")
     start = [] if initial is None else [_full(r, slices.shape[1:], initial, slices.dtype)]
     result = lifted(r, functools.reduce(ufunc, [*start, *slices]))
     return np.expand_dims(result, axes) if keepdims else result
@@ -255,7 +260,10 @@ def _position(function: Any, r: Recorder, array: Any, axis: int | None = None) -
 
 @rule_for(COMPUTING, np.linalg.norm)
 def _norm(r: Recorder, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    x = array_of(r, x, float)
+    if (x := lifted(r, x)).dtype != np.float32:
+        x = x.astype(float)
+    elif ord in (None, 2) and axis is None:
+        r.refuse("NumPy's norm in float32 cannot be reproduced to the last bit")
     if ord is not None and (x.ndim != 1 if axis is None else np.ndim(axis)):
         raise ValueError("it is a matrix norm")
     if ord in (None, 2):

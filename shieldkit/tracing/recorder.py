@@ -50,8 +50,11 @@ class Recorder:
         layers: The vector and the fixed matrix of each large product.
         spare: Input registers that are free to stand for the results of such products.
         reached: The code of each function that the traced one could call.
+        narrow: Whether float32 is traced, as it is where the observation holds some.
         refusal: The first refusal. It voids the trace even if the function caught it.
     """
+
+    narrow = False
 
     def __init__(self, assembler: Assembler, limit: float = MAX_OPERATIONS) -> None:
         self.assembler, self._limit = assembler, limit

@@ -14,7 +14,7 @@ class Compilation:
         function: The function's part in it, such as "step".
         compiled: Whether it has a graph.
         defines: Whether that graph verifies actions in the function's place.
-        reason: Why it has none.
+        reason: Why it has none, or why a `static` function still verifies.
         line: The `file:line` that stopped the trace, if one did.
     """
 
@@ -27,8 +27,7 @@ class Compilation:
 
     def __str__(self) -> str:
         subject = f"constraint {self.constraint!r}: its {self.function}"
-        if self.compiled:
+        if self.reason is None:
             return f"{subject} is compiled" + ", and the graph is the definition" * self.defines
-        return f"{subject} is not compiled: {self.reason}" + (
-            f" ({self.line})" if self.line else ""
-        )
+        fate = "compiled, but still verifies" if self.compiled else "not compiled"
+        return f"{subject} is {fate}: {self.reason}" + (f" ({self.line})" if self.line else "")

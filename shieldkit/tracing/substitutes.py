@@ -14,7 +14,7 @@ import numpy as np
 
 from shieldkit.graphs import machine
 from shieldkit.tracing import algebra  # noqa: F401 (it registers its rules)
-from shieldkit.tracing.arrays import Traced, call, holds_symbols, lifted
+from shieldkit.tracing.arrays import Traced, call, holds_symbols, is_python, lifted, promoted
 from shieldkit.tracing.recorder import Recorder
 
 _SAME = "sin cos tan sinh cosh tanh exp expm1 log log1p log2 log10 sqrt fabs copysign fmod pow "
@@ -46,7 +46,7 @@ class _Cast(type):
     def __call__(cls, *given: Any) -> Any:
         if len(given) != 1 or not isinstance(value := given[0], Traced):
             return cls.original(*given)
-        return (value if issubclass(cls.original, np.generic) else value.item()).astype(cls.dtype)
+        return (value.astype if issubclass(cls.original, np.generic) else value.item)(cls.dtype)
 
     def __getattr__(cls, name: str) -> Any:
         return getattr(cls.original, name)
@@ -65,7 +65,7 @@ class _Joiner:
 
     def __getitem__(self, parts: Any) -> Any:
         listed = parts if type(parts) is tuple else (parts,)
-        return np.concatenate([np.atleast_1d(lifted(self._recorder, part)) for part in listed])
+        return np.concatenate([np.atleast_1d(part) for part in promoted(self._recorder, listed)])
 
 
 def substitutes(recorder: Recorder) -> dict[int, Any]:
@@ -84,9 +84,11 @@ def substitutes(recorder: Recorder) -> dict[int, Any]:
     for name in _SAME.split():
         replace(getattr(math, name), functools.partial(_mathematical, recorder, name))
     for name in ("floor", "ceil", "trunc"):
-        replace(getattr(math, name), lambda x, name=name: getattr(np, name)(x).astype(np.int64))
-    replace(math.erf, lambda x: Traced(recorder, recorder.apply(machine.ERF, x.item().registers)))
-    replace(math.dist, lambda p, q: np.linalg.norm(lifted(recorder, p) - lifted(recorder, q)))
+        replace(getattr(math, name), functools.partial(_whole, recorder, name))
+    replace(
+        math.erf, lambda x: Traced(recorder, recorder.apply(machine.ERF, x.item().registers)).item()
+    )
+    replace(math.dist, functools.partial(_distance, recorder))
     for original, ufunc in ((max, np.maximum), (min, np.minimum)):
         table[id(original)] = functools.partial(_extreme, recorder, original, ufunc)
     return table
@@ -94,7 +96,7 @@ def substitutes(recorder: Recorder) -> dict[int, Any]:
 
 def _mathematical(recorder: Recorder, name: str, *given: Any) -> Any:
     ufunc = getattr(np, name)
-    numbers = [lifted(recorder, each).item().astype(float) for each in given]
+    numbers = [lifted(recorder, each).item(float) for each in given]
     if len(numbers) != ufunc.nin and name != "hypot":
         recorder.refuse(f"math.{name} cannot be traced with {len(numbers)} arguments")
     result = functools.reduce(ufunc, numbers) if len(numbers) > 2 else ufunc(*numbers)
@@ -102,7 +104,16 @@ def _mathematical(recorder: Recorder, name: str, *given: Any) -> Any:
         recorder.require(lifted(recorder, np.isfinite(result)).registers)  # `math` would raise
     elif name in ("sqrt", "asin", "acos", "acosh", "fmod", "sin", "cos", "tan"):
         recorder.require(lifted(recorder, result == result).registers)
-    return result
+    return lifted(recorder, result).item()
+
+
+def _whole(recorder: Recorder, name: str, x: Any) -> Any:
+    return lifted(recorder, getattr(np, name)(x)).item(int)
+
+
+def _distance(recorder: Recorder, p: Any, q: Any) -> Any:
+    gaps = lifted(recorder, p).astype(float) - lifted(recorder, q)
+    return lifted(recorder, np.linalg.norm(gaps)).item()
 
 
 def _extreme(
@@ -112,6 +123,11 @@ def _extreme(
     values = list(given[0] if len(given) == 1 else given)
     if options or not holds_symbols(values) or any(np.ndim(value) for value in values):
         return original(values, **options)
-    result = lifted(recorder, functools.reduce(ufunc, values))
+    # The result is one of the values, with its own type.
+    dtypes, pythons = {lifted(recorder, v).dtype for v in values}, set(map(is_python, values))
+    if len(dtypes) > 1 and np.dtype(np.float32) in dtypes:
+        return original(values)
+    result = lifted(recorder, functools.reduce(ufunc, values)).copy()
     recorder.require(lifted(recorder, result == result).registers)
+    result.python = pythons.pop() if len(pythons) == len(dtypes) == 1 else None
     return result

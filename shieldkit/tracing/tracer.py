@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Space
+from gymnasium.spaces import Discrete, Space
 
 from shieldkit.errors import ConfigError
 from shieldkit.graphs.assembler import Assembler
@@ -48,13 +48,15 @@ def trace(
     static: bool,
     layers: bool = False,
     widened: bool = False,
+    narrow: bool = False,
 ) -> Trace:
     """Trace a function of an observation, or of that and an action. Raise `Untraceable` if not.
 
     The trace is checked against the function on seeded samples: against an isolated copy of it,
     so that it is not disturbed, unless it is `static` and so keeps nothing. With `layers`, large
     products are kept whole; such a trace has no `graph`. Unless observations are `widened`
-    for it, their integers keep their own type, in which sums may wrap round.
+    for it, their integers keep their own type, in which sums may wrap round. Their floats are
+    float64, unless the trace is `narrow`: then they have the space's dtypes, and NumPy's rounding.
     """
     try:
         layouts = [Layout(space, "a trace") for space in spaces]
@@ -63,11 +65,15 @@ def trace(
             {part: Stop("its arguments are not all numbers of a fixed shape")}
         ) from None
     try:
-        if sum(layout.size for layout in layouts) > MAX_INPUTS:
+        if sum(sizes := [layout.size for layout in layouts]) > MAX_INPUTS:
             raise Refusal(f"its arguments hold more than {MAX_INPUTS:,} numbers")
         with np.errstate(all="ignore"):
-            traced = _recorded(function, layouts, read, readings, batched, static, layers, widened)
-            _check(traced, function, layouts, read, batched, static)
+            recorder = Recorder(Assembler(sizes[0], _LAYER_UNITS * layers, sum(sizes[1:])))
+            recorder.narrow = narrow
+            traced = _recorded(
+                recorder, function, layouts, read, readings, batched, static, widened
+            )
+            _check(traced, function, layouts, read, batched, static, narrow)
     except Refusal as refusal:
         raise Untraceable({part: Stop(refusal.reason, refusal.line)}) from None
     except Exception as error:  # the function works untraced, so this must not stop a shield
@@ -76,17 +82,16 @@ def trace(
 
 
 def _recorded(
+    recorder: Recorder,
     function: Any,
     layouts: list[Layout],
     read: Reader,
     readings: Readings,
     batched: bool,
     static: bool,
-    layers: bool,
     widened: bool,
 ) -> Trace:
-    sizes = [layout.size for layout in layouts]
-    recorder = Recorder(assembler := Assembler(sizes[0], _LAYER_UNITS * layers, sum(sizes[1:])))
+    assembler = recorder.assembler
     recorder.spare, paths = assembler.inputs[1], 0
 
     def run() -> Array:
@@ -139,16 +144,22 @@ def _recorded(
 def _symbols(
     recorder: Recorder, layout: Layout, registers: list[int], batched: bool, wide: bool
 ) -> Any:
-    """Return a value of the space, or a batch of one. Its floats are float64."""
-    leaves = (
-        Traced(
-            recorder,
-            np.reshape(registers[layout.columns[path]], (1,) * batched + (leaf.shape or ())),
-            np.float64 if np.dtype(leaf.dtype).kind == "f" else np.int64 if wide else leaf.dtype,
+    """Return a value of the space, or a batch of one."""
+    leaves = []
+    for path, leaf in layout.leaves.items():
+        if np.dtype(leaf.dtype).kind == "f":
+            dtype: Any = leaf.dtype if recorder.narrow and not wide else np.float64
+        else:
+            dtype = np.int64 if wide else leaf.dtype
+        shape = (1,) * batched + (leaf.shape or ())
+        leaves.append(
+            value := Traced(recorder, np.reshape(registers[layout.columns[path]], shape), dtype)
         )
-        for path, leaf in layout.leaves.items()
-    )
-    return from_leaves(layout.space, leaves)
+        if isinstance(leaf, Discrete) and not batched:
+            leaves[-1] = value.item()
+        elif not shape and value.dtype.kind != "f":  # a row of a batch has a Python int here
+            value.python = None
+    return from_leaves(layout.space, iter(leaves))
 
 
 def samples(layout: Layout, generator: np.random.Generator, count: int = _SAMPLES) -> Array:
@@ -165,10 +176,24 @@ def samples(layout: Layout, generator: np.random.Generator, count: int = _SAMPLE
 
 
 def _check(
-    traced: Trace, function: Any, layouts: list[Layout], read: Reader, batched: bool, static: bool
+    traced: Trace,
+    function: Any,
+    layouts: list[Layout],
+    read: Reader,
+    batched: bool,
+    static: bool,
+    narrow: bool,
 ) -> None:
     generator = np.random.default_rng(0)
     rows = [samples(layout, generator) for layout in layouts]
+    seen = layouts[0]
+
+    def observed(rows: Array) -> Any:
+        batch = seen.unflatten(rows)
+        pairs = zip(seen.split(batch), seen.leaves.values(), strict=True)
+        return from_leaves(seen.space, (x.astype(to.dtype) for x, to in pairs)) if narrow else batch
+
+    rows[0] = seen.flatten(observed(rows[0]))
     whole = tape_of(traced.unguarded, *traced.sizes)
     outputs = whole(rows[0], NO_EXTRA, rows[1] if rows[1:] else NO_EXTRA)
     found, holds = outputs[:, :-1], outputs[:, -1] != 0
@@ -176,7 +201,10 @@ def _check(
     real = function if static else Isolation(recorder, Readings(), symbolic=False).of(function)
 
     def answers(index: Array) -> Array | None:
-        arguments = [layout.unflatten(r[index]) for layout, r in zip(layouts, rows, strict=True)]
+        arguments = [
+            observed(rows[0][index]),
+            *(each.unflatten(rows[1][index]) for each in layouts[1:]),
+        ]
         try:
             result = real(*(arguments if batched else (trees.row(each, 0) for each in arguments)))
             return np.array(read(result, len(index), np.asarray), np.float64)

@@ -45,6 +45,13 @@ class Trace:
         outputs = self.unguarded(observation, action)
         return outputs[:-1] + np.where(outputs[-1:] != 0, -0.0, math.nan)
 
+    def same_as(self, other: Trace) -> bool:
+        return self._bytes() == other._bytes()
+
+    def _bytes(self) -> list[bytes]:
+        arrays: list[Array] = [self._tape.code, self._tape.registers, *self._layers]
+        return [array.tobytes() for array in arrays]
+
     def unguarded(self, observation: Any, action: Any = None) -> Any:
         """Return the results, and then whether they hold."""
         outputs, _ = self._through(self._tape, [], observation, action)

@@ -109,9 +109,12 @@ class Upkeep(Generic[T]):
             self.built = self._readings = None
             self._stops = dict.fromkeys(self._functions, _CHANGING)
 
-    def reports(self, constraint: str, defines: bool) -> list[Compilation]:
+    def reports(
+        self, constraint: str, defines: bool, inexact: Stop | None = None
+    ) -> list[Compilation]:
         if self.current() is not None:
-            return [Compilation(constraint, part, True, defines) for part in self._functions]
+            why = inexact or (None, None)
+            return [Compilation(constraint, part, True, defines, *why) for part in self._functions]
         waiting = Stop(f"it could be, but only together with its {' and '.join(self._stops)}")
         return [
             Compilation(constraint, part, False, False, *self._stops.get(part, waiting))

@@ -10,6 +10,7 @@ from shieldkit.graphs.tape import NO_EXTRA
 from shieldkit.tracing import tracer
 from shieldkit.tracing.readings import Readings
 from shieldkit.tracing.traces import tape_of
+from shieldkit.tracing.upkeep import Untraceable
 
 SPACE = Box(-np.inf, np.inf, (3,), np.float64)
 TABLE = np.array([0.5, -2.0, np.inf])
@@ -47,12 +48,12 @@ def applied(templates, operands):
     )
 
 
-def expressions(depth):
-    leaves = st.sampled_from(["x", "a", "TABLE", "(x + 1)", "(2 * a)"])
-    return leaves if not depth else applied(EXACT, expressions(depth - 1) | leaves)
+def expressions(depth, templates=EXACT, leaves=("x", "a", "TABLE", "(x + 1)", "(2 * a)")):
+    leaf = st.sampled_from(leaves)
+    return applied(templates, expressions(depth - 1, templates, leaves) | leaf) if depth else leaf
 
 
-def run_both(source, monkeypatch):
+def run_both(source, monkeypatch, dtype=np.float64):
     """Return a trace's results and NumPy's. The tracer's own check would hide a mismatch."""
     monkeypatch.setattr(tracer, "_check", lambda *_: None)
     function = eval(f"lambda x, a: {source}", {"np": np, "TABLE": TABLE})
@@ -60,8 +61,9 @@ def run_both(source, monkeypatch):
     def read(result, size, as_array):
         return as_array(result).reshape(size, -1)
 
+    spaces, narrow = [Box(-np.inf, np.inf, (3,), dtype), SPACE], dtype != np.float64
     traced = tracer.trace(
-        "function", function, [SPACE] * 2, read, Readings(), batched=False, static=False
+        "function", function, spaces, read, Readings(), batched=False, static=False, narrow=narrow
     )
     generator = np.random.default_rng(0)
     usual = generator.normal(size=(2, 60, 3))
@@ -69,7 +71,9 @@ def run_both(source, monkeypatch):
         generator.random(usual.shape) < 0.5, generator.choice(SPECIAL, usual.shape), usual
     )
     with np.errstate(all="ignore"):
-        expected = np.array([np.ravel(function(*row)) for row in zip(x, a, strict=True)])
+        x = x.astype(dtype)
+        expected = np.array([np.ravel(function(*row)) for row in zip(x, a, strict=True)], float)
+    x = x.astype(np.float64)
     graph = traced.graph("function", lambda values: values)
     on_tape = tape_of(traced, 3, 3)(x, NO_EXTRA, a)
     return on_tape, graph.costs(x, NO_EXTRA, a), expected
@@ -80,6 +84,28 @@ def run_both(source, monkeypatch):
 def test_exact_programs_match_in_every_bit(source):
     with pytest.MonkeyPatch.context() as patch:
         on_tape, in_graph, expected = run_both(source, patch)
+    np.testing.assert_array_equal(on_tape, expected)
+    np.testing.assert_array_equal(in_graph, expected)
+
+
+# Python's numbers take the dtype of the array that they meet, and NumPy's own keep theirs.
+TYPED = [
+    *("({} * float({}[0]))", "({} + {}[1])", "({} - (0.1 + {}[2].item()))", "(({} > 0.1) * 0.3)"),
+    *("({} * np.abs(float({}[0])))", "np.where({} >= 0.7, {}, 0.1)", "np.clip({}, 0.1, {})"),
+    *("np.select([{} > 0, {} > 1], [{}, 0.1], {})", "np.full(3, np.r_[{}, {}, 0.1].sum())"),
+    *("({} * np.linalg.norm({}[None], axis=1))", "({} + {}.std())"),
+]
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(source=expressions(2, EXACT + 3 * TYPED, ("x", "(x / 3)", "(0.7 - x)", "a")))
+def test_a_narrow_trace_matches_float32_in_every_bit_or_stops(source):
+    with pytest.MonkeyPatch.context() as patch:
+        try:
+            on_tape, in_graph, expected = run_both(source, patch, np.float32)
+        except Untraceable:
+            assert any(inexact in source for inexact in ("//", "cross", "outer", "diff"))
+            return
     np.testing.assert_array_equal(on_tape, expected)
     np.testing.assert_array_equal(in_graph, expected)
 

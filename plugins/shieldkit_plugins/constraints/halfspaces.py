@@ -21,6 +21,7 @@ from shieldkit.spaces.layout import Layout
 from shieldkit.tracing.readings import Readings
 from shieldkit.tracing.reports import Compilation
 from shieldkit.tracing.upkeep import TURNED_OFF, Stop, Untraceable, Upkeep
+from shieldkit.tracing.variants import Variants
 
 if TYPE_CHECKING:
     from shieldkit.tracing.traces import Trace
@@ -55,7 +56,7 @@ class Halfspaces(LinearConstraint, ReadOnly):
         self.name = name
         self._function = fn if callable(fn) else None
         self._observations: Observations | None = None
-        self._traced: Upkeep[_Rows] | None = None
+        self._traced: Upkeep[Variants[_Rows]] | None = None
         check = OptionChecks("constraint", name)
         self.static = check.flag("static", static) or not callable(fn)
         self.trace = check.flag("trace", trace)
@@ -78,7 +79,7 @@ class Halfspaces(LinearConstraint, ReadOnly):
         state = self.__dict__ | {"_observations": context.observations, "_actions": box}
         if self._function is not None and isinstance(box, BoxActions):
             off = TURNED_OFF if not self.trace else None if self.static else _ONE_CALL
-            build = partial(_Rows, self._function, context.observations, box.size)
+            build = partial(_variants, self._function, context.observations, box.size)
             state["_traced"] = traced = Upkeep(["function"], build, off)
             state["on_device"] = self.on_device and traced.current() is None
         bound.__setstate__(state)
@@ -87,8 +88,8 @@ class Halfspaces(LinearConstraint, ReadOnly):
     def halfspaces(self, observations: Any) -> tuple[ArrayLike, ArrayLike]:
         if self._function is None:
             return self._fixed
-        rows = self._traced and self._traced.built
-        return (rows or self._function)(observations)
+        variants = self._traced and self._traced.built
+        return ((variants and variants.pick(observations)) or self._function)(observations)
 
     def step_graphs(self) -> StepGraphs:
         from shieldkit.tracing.traces import graph_of  # loads CasADi
@@ -97,7 +98,13 @@ class Halfspaces(LinearConstraint, ReadOnly):
         width, function = self._actions.size, self._function
         if function is not None and not self.trace:
             raise Untraceable({"function": TURNED_OFF})
-        traced = function and _traced(function, self._observations, width, Readings(), self.static)
+        traced, defines = None, self.static
+        if function is not None:
+            tracing = partial(
+                _traced, function, self._observations, width, Readings(), defines, False
+            )
+            variants = Variants(self._observations.space, tracing, lambda trace: trace)
+            traced, defines = variants.own or variants.wide, defines and not variants.stop
 
         def costs(observation: Any, action: Any) -> Any:
             if not traced:
@@ -109,7 +116,7 @@ class Halfspaces(LinearConstraint, ReadOnly):
             return sum((normals[:, at] * action[at] for at in range(width)), -0.0) - offsets
 
         graph = graph_of(costs, Layout(self._observations.space).size, width)
-        return StepGraphs(graph, defines=self.static)
+        return StepGraphs(graph, defines=defines)
 
     def compilations(self) -> list[Compilation]:
         return [] if self._traced is None else self._traced.reports(self.name, True)
@@ -124,12 +131,9 @@ class Halfspaces(LinearConstraint, ReadOnly):
 class _Rows:
     """A traced function of the user's. Where its trace does not hold, h is NaN."""
 
-    def __init__(
-        self, function: Any, observations: Observations, width: int, readings: Readings
-    ) -> None:
+    def __init__(self, observations: Observations, width: int, traced: Trace) -> None:
         from shieldkit.tracing.traces import tape_of  # loads CasADi
 
-        traced = _traced(function, observations, width, readings, static=True, layers=True)
         self._layout, self._tape = Layout(observations.space), tape_of(traced, *traced.sizes)
         count = traced.count // (width + 1)
         self._cut, self._shape = count * width, (-1, count, width)
@@ -141,13 +145,24 @@ class _Rows:
         return both[:, : self._cut].reshape(self._shape), both[:, self._cut :]
 
 
+def _variants(
+    function: Any, observations: Observations, width: int, readings: Readings
+) -> Variants[_Rows]:
+    tracing = partial(_traced, function, observations, width, readings, True, True)
+    variants = Variants(observations.space, tracing, partial(_Rows, observations, width))
+    if variants.stop is not None:
+        raise Untraceable({"function": variants.stop})
+    return variants
+
+
 def _traced(
     function: Any,
     observations: Observations,
     width: int,
     readings: Readings,
     static: bool,
-    layers: bool = False,
+    layers: bool,
+    narrow: bool,
 ) -> Trace:
     """Return the trace of the user's function. Its results are G, row after row, and then h."""
     from shieldkit.tracing.tracer import trace  # loads CasADi
@@ -161,10 +176,8 @@ def _traced(
         parts = normals, np.broadcast_to(offsets, (size, count))
         return np.hstack([part.astype(float) for part in parts])
 
-    spaces = [observations.space]
-    return trace(
-        "function", function, spaces, read, readings, batched=True, static=static, layers=layers
-    )
+    options = {"batched": True, "static": static, "layers": layers, "narrow": narrow}
+    return trace("function", function, [observations.space], read, readings, **options)
 
 
 def _compile(function: Any, observations: Observations) -> None:

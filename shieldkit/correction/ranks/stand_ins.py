@@ -180,7 +180,7 @@ class _LoosenedGraph(_Loosened):
     ) -> None:
         super().__init__(constraint, allowances, near)
         form: Any = constraint.form
-        self.graph, self._loosened = form.graph, graph
+        self.graph, self.graph_for, self._loosened = form.graph, form.graph_for, graph
 
     def loosen(self, extras: Array, index: Array) -> tuple[Graph, Array]:
         extras = np.broadcast_to(extras, (len(index), extras.shape[1]))
