@@ -128,6 +128,8 @@ class Constraint(ABC):
             later being available. It is bound after the rest, and gets them as `Context.others`.
         rolls_out: True if it looks ahead by rollouts that obey every other hard constraint. It is
             bound last.
+        composes: True if it looks ahead in another way, and keeps a way out that all the other hard
+            constraints allow. `shieldkit check` then does not warn of dead ends.
         watches: True if `observe` changes the state only after a surprise. A rollout expects none,
             so it can obey this constraint. Otherwise state that follows outcomes is refused there.
         certificate_size: How many numbers at the end of its state `certificate` may replace.
@@ -145,6 +147,7 @@ class Constraint(ABC):
     learns: bool = True
     looks_ahead: bool = False
     rolls_out: bool = False
+    composes: bool = False
     watches: bool = False
     certificate_size: int = 0
     on_device: bool = False
@@ -242,6 +245,14 @@ class Constraint(ABC):
     def unsafe_start(self, observation: Any) -> str | None:
         """Say why no guarantee holds from this first observation. `shieldkit check` asks."""
         return None
+
+    def measure(self, episodes: Sequence[tuple[Any, Any]]) -> Mapping[str, Any]:
+        """Return the options that would cover its model's errors, or none if the steps are too few.
+
+        `shieldkit check` asks, and prints them. Each episode, from its start, is a batch of T + 1
+        observations and one of the T executed actions. Values are numbers, or lists of them.
+        """
+        return {}
 
     def projector(self) -> Projector | None:
         """Return the projector that suits this constraint, if the default one does not."""

@@ -77,8 +77,14 @@ def shielded(env: Any, constraints: Any, options: dict[str, Any]) -> Iterator[Sh
             yield wrapped
 
 
-def play(env: ShieldWrapper, policy: Callable[[Any], Any], seed: int, limit: int) -> Episode:
-    """Play until the episode ends, the shield raises, or `limit` steps are taken."""
+def play(
+    env: ShieldWrapper,
+    policy: Callable[[Any], Any],
+    seed: int,
+    limit: int,
+    until: Callable[[Step], bool] | None = None,
+) -> Episode:
+    """Play until the episode ends, the shield raises, `limit` steps are taken, or `until` says."""
     episode = Episode(seed, names=env.shield.names)
 
     def propose(observation: Any) -> Any:
@@ -94,7 +100,7 @@ def play(env: ShieldWrapper, policy: Callable[[Any], Any], seed: int, limit: int
         try:
             for step in rollout(env, propose, limit, seed):
                 watch.stepped(step)
-                if step.terminated or step.truncated:
+                if step.terminated or step.truncated or (until is not None and until(step)):
                     break
         except ShieldError as error:
             undecided = len(episode.proposals) == len(episode.steps)

@@ -20,8 +20,7 @@ def declared(shield: Shield) -> Iterator[Finding]:
             yield Finding("fault", str(blame(label, error)))
         else:
             yield from (Finding("constraint", f"{label}: {text}") for text in told)
-    ahead = [constraint.name for constraint in shield.constraints if constraint.looks_ahead]
-    if len(ahead) > 1:
+    if len(ahead := _unaware(shield)) > 1:
         yield Finding(
             "composition",
             f"{' and '.join(map(repr, ahead))} each look ahead, and their guarantees do not "
@@ -32,7 +31,7 @@ def declared(shield: Shield) -> Iterator[Finding]:
 
 def caveats(shield: Shield) -> Iterator[str]:
     """Yield the notes on soft constraints that gave way, and on rules beside a look-ahead."""
-    ahead = [constraint.name for constraint in shield.constraints if constraint.looks_ahead]
+    ahead = _unaware(shield)
     others = [c.name for c in shield.constraints if not (c.looks_ahead or c.name in shield.soft)]
     if relaxed := shield.stats.by_status[Status.RELAXED]:
         yield (
@@ -41,9 +40,15 @@ def caveats(shield: Shield) -> Iterator[str]:
         )
     if ahead and others:
         yield (
-            f"{ahead[0]!r} counts on later actions that {', '.join(map(repr, others))} may block, "
-            "unless it plans around those rules; a conflict shows as a dead end"
+            f"{ahead[0]!r} counts on later actions that {', '.join(map(repr, others))} may block; "
+            "a conflict shows as a dead end"
         )
+
+
+def _unaware(shield: Shield) -> list[str]:
+    """Name the hard constraints that look ahead, unless one keeps a way out that suits all."""
+    ahead = [c for c in shield.constraints if c.looks_ahead and c.name not in shield.soft]
+    return [] if any(c.rolls_out or c.composes for c in ahead) else [c.name for c in ahead]
 
 
 def observed(shield: Shield) -> Iterator[Finding]:

@@ -17,7 +17,8 @@ from shieldkit.checking.adversaries import Persistent, Seeker, adversaries
 from shieldkit.checking.counterexample import Counterexample
 from shieldkit.checking.episodes import KINDS, Episode, play, shielded
 from shieldkit.checking.report import Finding, Report, Run, upper_bound
-from shieldkit.errors import ConfigError, UnsafeSetup
+from shieldkit.checking.survey import Survey
+from shieldkit.errors import ComponentError, ConfigError, UnsafeSetup
 from shieldkit.layers import layers
 from shieldkit.option_checks import OptionChecks, require_whole
 from shieldkit.rollout import random_policy
@@ -54,6 +55,8 @@ def check(
     **options: Any,
 ) -> Report:
     """Test a shield in a simulator. Shadow mode is turned off, and a config's log is left alone.
+
+    Constraints with a model also measure its errors, in episodes that no shield stops.
 
     Args:
         env: A single environment with no shield, or its id.
@@ -105,14 +108,17 @@ def check(
                 f"{trial.cut:,} episodes were cut at {limit:,} steps, for want of a time limit; "
                 "raise episode_steps to look further"
             )
+        same = {"allow_wrappers": wrapped.allow_wrappers} | shield.names.options()
+        if trial.survey.constraints:
+            with shielded(wrapped.env, [], same) as unshielded:
+                trial.measure(unshielded)
         if wrapped.violation is None:
             report.notes.append(
                 "no `violation` function was given, so harm was not looked for: this check cannot "
                 "say whether the constraints prevent it"
             )
         elif bare:
-            same = {"violation": wrapped.violation, "allow_wrappers": wrapped.allow_wrappers}
-            with shielded(wrapped.env, [], same | shield.names.options()) as unshielded:
+            with shielded(wrapped.env, [], same | {"violation": wrapped.violation}) as unshielded:
                 trial.drive("bare", Persistent(wrapped.action_space, seed), unshielded)
             if not report.runs["bare"].violating_episodes:
                 report.notes.append("`violation` never fired without the shield either; test it")
@@ -141,6 +147,7 @@ class _Trial:
         self.harms: Counter[str] = Counter()
         self.decisions = self.cut = 0
         self.shortest: dict[str, tuple[Counterexample, str]] = {}
+        self.survey = Survey(env.shield)
 
     def try_starts(self) -> None:
         """Take one step from each of many starts, since long episodes meet few."""
@@ -155,6 +162,7 @@ class _Trial:
             run.add(episode)
             if env is self.env:
                 self._note(name, episode)
+                self.survey.keep(name, episode)
                 if len(episode.steps) == self.limit:
                     self.cut += not (episode.steps[-1].terminated or episode.steps[-1].truncated)
             if isinstance(policy, Seeker):
@@ -162,6 +170,13 @@ class _Trial:
             if self.progress is not None:
                 self.progress((len(self.report.runs) + min(run.steps / self.steps, 1)) / self.runs)
         self.report.runs[name] = run
+
+    def measure(self, unshielded: ShieldWrapper) -> None:
+        try:
+            self.survey.explore(unshielded, self.steps, self.limit, self.seeds)
+        except ComponentError as error:  # it may well fail where the shield would never take it
+            self.report.notes.append(f"measuring without the shield was cut short, as {error}")
+        self.survey.measure(self.report)
 
     def bound(self) -> None:
         """Bound each run's risk, unless there was a fault: a judge that fails sees no harm."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -92,6 +93,7 @@ class Report:
         notes: What the check could not show. They do not fail it.
         runs: Each policy's totals, by name.
         max_risk: The chance of a violation in an episode that was taken as acceptable.
+        measured: For each constraint that measured its model, by name, the options to give it.
     """
 
     confidence: float
@@ -99,6 +101,7 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     runs: dict[str, Run] = field(default_factory=dict)
+    measured: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -116,11 +119,15 @@ class Report:
         return "\n".join(self.lines())
 
     def lines(self) -> list[str]:
-        """Return the findings, the notes and the verdict, in words."""
-        count = len(self.findings)
+        """Return the findings, the notes, what was measured and the verdict, in words."""
+        count, measured = len(self.findings), []
+        for name, options in self.measured.items():
+            measured.append(f"measured: give constraint {name!r} these values, which leave room")
+            measured += [f"    {key} = {json.dumps(value)}" for key, value in options.items()]
         return [
             *(f"{f.kind.replace('_', ' ')}: {f.message}" for f in self.findings),
             *(f"note: {note}" for note in self.notes),
+            *measured,
             f"{count or 'No'} finding{'' if count == 1 else 's'}.",
         ]
 
@@ -133,6 +140,7 @@ class Report:
                 for f in self.findings
             ],
             "notes": self.notes,
+            "measured": self.measured,
             "confidence": self.confidence,
             "max_risk": self.max_risk,
             "runs": [run.as_dict() for run in self.runs.values()],
