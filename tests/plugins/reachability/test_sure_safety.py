@@ -88,24 +88,13 @@ def no_exit(**options):
     return sk.allow(lambda state, action: (state, action) != (3, 0), name="no_exit", **options)
 
 
-def test_only_static_rules_are_counted_on():
+def test_a_static_rule_closes_a_corridor():
     corridor = Reachability(CORRIDOR, fell, starts=[0])
     folded = shield_for(corridor, no_exit(static=True))
     assert folded.mask(0).tolist() == [True, False]
     assert "4 steps away" in folded.filter(0, 1).details["reachability"]
     assert "reward 1 at state 0" in folded.constraints[0].findings()[0]
-
-    mixed = shield_for(corridor, no_exit())
-    assert mixed.mask(0).all() and corridor.findings() == []
-    with pytest.raises(sk.NoSafeAction):
-        mixed.filter(3, 1)
-
-
-def test_another_look_ahead_is_not_folded_in():
-    other = no_exit(static=True)
-    other.looks_ahead = True
-    assert Reachability.looks_ahead
-    assert shield_for(Reachability(CORRIDOR, fell), other).mask(0).all()
+    assert corridor.findings() == []
 
 
 def test_a_state_where_a_rule_allows_nothing_or_fails_is_a_dead_end():
@@ -124,7 +113,7 @@ def test_a_rule_that_always_fails_is_blamed():
 def test_a_rule_that_makes_the_start_unsafe_is_named():
     env, unsafe = lake()
     never_up = sk.allow(lambda state, action: action != 3, name="never_up", static=True)
-    with pytest.raises(sk.UnsafeSetup, match=r"unsafe start.*under the static rules \['never_up"):
+    with pytest.raises(sk.UnsafeSetup, match=r"unsafe start.*under the rules \['never_up"):
         sk.wrap(env, [Reachability(env, unsafe), never_up])
 
 

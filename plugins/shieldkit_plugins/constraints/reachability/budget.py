@@ -101,8 +101,14 @@ class Budget:
         caps = budget._of_state[:, 2]
         caps[:] = 1.0
         if starts is not None:
-            caps[starts] = self.opening[2]
+            # Later in an episode, what the rules remember may make a start state riskier.
+            caps[starts] = np.maximum(self.opening[2], self.least.of_state[starts])
         return budget
+
+    def keep(self, earlier: Budget) -> None:
+        """Take the figures of the states that an earlier game had, as accounts rest on them."""
+        self._of_state[: len(earlier._of_state)] = earlier._of_state
+        self._of_pair[: len(earlier._of_pair)] = earlier._of_pair
 
     def held(self, accounts: Array, states: Array) -> Array:
         return _all_held(accounts, states, self._of_state)
@@ -123,7 +129,7 @@ class Budget:
         most[starts] = self.opening[2]
         richer = starts
         while len(richer):
-            pairs = (richer[:, None] * width + np.arange(width)).ravel()
+            pairs = table.pairs_of(richer)
             pairs = pairs[game.usable[pairs] & (self._risk[pairs] <= most[pairs // width])]
             which, transitions = table.transitions_of(pairs)
             which, transitions = which[onward[transitions]], transitions[onward[transitions]]

@@ -12,17 +12,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shieldkit import ConfigError, Constraint, Context, Outcome, UnsafeSetup
+from shieldkit.foresight import Other
 from shieldkit.option_checks import OptionChecks
 from shieldkit.read_only import ReadOnly
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.constraints.reachability import environments
-from shieldkit_plugins.constraints.reachability.budget import SPENT, Account, Budget
+from shieldkit_plugins.constraints.reachability import environments, rules
+from shieldkit_plugins.constraints.reachability.budget import SPENT
 from shieldkit_plugins.constraints.reachability.danger import Danger
-from shieldkit_plugins.constraints.reachability.game import Game
-from shieldkit_plugins.constraints.reachability.least_risk import LeastRisk, least_risk
+from shieldkit_plugins.constraints.reachability.memory import Memory
 from shieldkit_plugins.constraints.reachability.outcomes import OutcomeMonitor
-from shieldkit_plugins.constraints.reachability.rules import static_masks
+from shieldkit_plugins.constraints.reachability.product import Product
+from shieldkit_plugins.constraints.reachability.solution import Situations, Solution, Task
 from shieldkit_plugins.constraints.reachability.starts import (
     plan_indices,
     require_safe_start,
@@ -30,15 +31,16 @@ from shieldkit_plugins.constraints.reachability.starts import (
     start_indices,
 )
 from shieldkit_plugins.constraints.reachability.table import TransitionTable
-from shieldkit_plugins.constraints.reachability.values import risk_equations
+
+_ACCOUNT = len(SPENT)  # under a budget, the state starts with its account
 
 
 class Reachability(Constraint, ReadOnly):
     """Keeps clear of unsafe transitions, and of every state from which they cannot be avoided.
 
     At `max_risk=0` it allows exactly the actions after which safety is certain for ever. Above 0,
-    no policy can make an episode unsafe with a greater probability than that. The shield's static
-    rules are taken into account, and an outcome that the table calls impossible is reported.
+    no policy can make an episode unsafe with a greater probability than that. It plans around the
+    shield's other hard constraints, and reports an outcome that the table calls impossible.
 
     Args:
         env: An environment or vector environment with a table `P`, which is copied; or a table of
@@ -54,10 +56,11 @@ class Reachability(Constraint, ReadOnly):
         name: The constraint's name in decisions and logs.
 
     Raises:
-        UnsafeSetup: `unsafe` matches nothing that can happen, or a start cannot meet `max_risk`.
+        UnsafeSetup: `unsafe` matches nothing that can happen, a start cannot meet `max_risk`, or
+            the shield has a hard constraint that cannot be planned around.
     """
 
-    looks_ahead = True
+    looks_ahead = composes = True
     learns = False
 
     def __init__(
@@ -78,7 +81,6 @@ class Reachability(Constraint, ReadOnly):
         wanted = "a probability, 0 or more and below 1"
         self.max_risk = check.number("max_risk", max_risk, wanted, lambda x: 0 <= x < 1)
         self.graded = self.max_risk > 0
-        self.static = not self.graded
         with self._named():
             self._plan = plan if plan is None or callable(plan) else copy.copy(plan)
             self._copied = isinstance(env, gym.Env | gym.vector.VectorEnv)
@@ -87,17 +89,23 @@ class Reachability(Constraint, ReadOnly):
             self._declared = starts is not None
             if starts is None and self._copied:
                 starts = environments.own_starts(env)
-            self._solve(Game(table, self._danger.label(table), {}))
+            self._unsafe = self._danger.label(table)
+            self._solve(table, {}, (), ())
             self._begin_at(starts)
 
     @property
+    def static(self) -> bool:  # type: ignore[override]
+        return not self.max_risk and self._memory is None
+
+    @property
     def table(self) -> TransitionTable:
-        return self._game.table
+        return self._table
 
     @property
     def safe_states(self) -> Array:
-        """The states from which safety is certain for ever."""
-        return np.flatnonzero(self._game.winning) + self.table.first_state
+        """The states from which safety is certain for ever, in an episode that starts there."""
+        solution = self._solution
+        return np.flatnonzero(solution.game.winning[solution.table.openings]) + self._first_state
 
     def bind(self, context: Context) -> Reachability:
         bound = copy.copy(self)
@@ -109,46 +117,58 @@ class Reachability(Constraint, ReadOnly):
                 self._require_same(table, context.env)
                 own = None if self._declared else environments.own_starts(context.env)
                 starts = starts if own is None else own
-            rules = static_masks(context, table)
-            if rules or self._game.rules or table is not self.table:
-                bound._solve(Game(table, self._game.unsafe, rules))
+            masks, remembering = rules.read(context, self, table)
+            peers = self._peers(context, table)
+            composed = masks or peers or remembering or self._solution.game.rules
+            if composed or table is not self.table:
+                bound._solve(table, masks | peers, tuple(peers), remembering)
             elif np.array_equal(start_indices(table, starts), self._starts):  # type: ignore[arg-type]
                 return bound
             bound._begin_at(starts)
         return bound
 
-    def initial_state(self) -> Account | None:
-        return None if self._budget is None else self._budget.opening
+    def initial_state(self) -> ArrayLike | None:
+        if self._solution.budget is not None:
+            return self._solution.budget.opening
+        return None if self._memory is None else ()
+
+    def borrows(self) -> Mapping[str, int]:
+        return {} if self._memory is None else self._memory.borrowed
 
     def cost(self, observations: Any, actions: Array) -> Array:
-        if self._budget is None:
-            costs: Array = self._costs.take(self.table.pair(observations, actions))
+        solution, states = self._locate(observations)
+        actions = actions - self._first_action if self._first_action else actions
+        if solution.budget is None:
+            costs: Array = solution.costs.take(states * self._table.action_count + actions)
             return costs
-        return self._budget.shortfalls(self.state, *self._indices(observations, actions))
+        return solution.budget.shortfalls(self._accounts(), states, actions)
 
     def lasting_cost(self, observations: Any, actions: Array) -> Array:
         """Where no action is sure, the lowest cost holds out longest."""
         return self.cost(observations, actions)
 
     def cost_all(self, observations: Any) -> Array:
-        states = observations - self._first_state
-        costs: Array = self._game.by_state(self._costs).take(states, axis=0)
-        return (
-            costs
-            if self._budget is None
-            else costs - self._budget.held(self.state, states)[:, None]
-        )
+        solution, states = self._locate(observations)
+        costs: Array = solution.game.by_state(solution.costs).take(states, axis=0)
+        if solution.budget is None:
+            return costs
+        return costs - solution.budget.held(self._accounts(), states)[:, None]
 
     def commit(self, observations: Any, actions: Array) -> Array | None:
-        if self._budget is None:
+        if not self.max_risk:
             return None
+        accounts = self._accounts()
         if observations.dtype.kind == "f":
             # A fallback acts even where the observation is NaN, at a risk that nobody knows.
             blind = np.isnan(observations)
-            self.state[blind] = 0.0
+            accounts[blind] = 0.0
             observations = np.where(blind, self._first_state, observations).astype(np.int64)
-        pairs = self._indices(observations, actions)
-        return self._budget.split(self._budget.shortfalls(self.state, *pairs), *pairs)
+        solution, states = self._locate(observations)
+        pairs = states, actions - self._first_action if self._first_action else actions
+        budget = solution.budget
+        assert budget is not None
+        accounts = budget.split(budget.shortfalls(accounts, *pairs), *pairs)
+        return accounts if self._memory is None else np.hstack([accounts, self._remembered()])
 
     def observe(self, outcome: Outcome) -> Array | None:
         fields = outcome.observation, outcome.action, outcome.next_observation, outcome.reward
@@ -159,67 +179,102 @@ class Reachability(Constraint, ReadOnly):
             going_on[row], error = self._monitor.judge(*seen)
             if error:
                 outcome.report(error, row)
-        if self._budget is None or going_on.all():
+        if not self.max_risk or going_on.all():
             return None
-        return np.where(going_on[:, None], self.state, SPENT)
+        self._accounts()[~going_on] = SPENT
+        return self.state
 
     def explain(self, observation: Any, action: Any) -> str | None:
-        pair = self.table.pair(observation, action)
-        if self._game.sure[pair]:
+        solution, states = self._locate(np.array([observation]))
+        game, choice = solution.game, action - self._first_action
+        pair = states.item() * game.table.action_count + choice
+        if game.sure[pair]:
             return None
-        threat = self._game.threat(pair)
-        if self._budget is None or not self._game.known[pair]:
+        threat = game.threat(pair)
+        if self._memory is not None and game.sure[self._table.pair(observation, action)]:
+            threat += f"; without {self._memory.names} there would be a way out"
+        if solution.budget is None or not game.known[pair]:
             return threat
-        held = self._budget.held(self.state, np.array([observation - self._first_state])).item()
+        held = solution.budget.held(self._accounts(), states).item()
         return (
-            f"its risk is {self._costs[pair]:.3g} under the safest play, and the episode has "
+            f"its risk is {solution.costs[pair]:.3g} under the safest play, and the episode has "
             f"{held:.3g} left; {threat}"
         )
 
     def findings(self) -> list[str]:
-        game, budget = self._game, self._budget
-        starts = np.flatnonzero(self._meets) if self._starts is None else self._starts
+        solution = self._solution
+        game, budget, openings = solution.game, solution.budget, solution.table.openings
+        starts = openings[solution.meets[openings] if self._starts is None else self._starts]
         allowed = game.sure if budget is None else budget.ever_allowed(game, starts)
         warning = game.lost_rewards(allowed, starts)
         return [] if warning is None else [f"at max_risk={self.max_risk:g}, {warning}"]
 
     def unsafe_start(self, observation: Any) -> str | None:
-        state = observation - self._first_state
-        if self._meets[state]:
-            return None
-        return shortfall(self._game, state, self.max_risk, self._least_risk())
+        state = self._solution.table.openings.item(observation - self._first_state)
+        return None if self._solution.meets[state] else shortfall(self._solution, state)
 
-    def _solve(self, game: Game) -> None:
-        table = game.table
-        self._game = game
+    def _solve(
+        self,
+        table: TransitionTable,
+        masks: Mapping[str, Array],
+        peers: tuple[str, ...],
+        remembering: Sequence[Other],
+    ) -> None:
+        self._table, self._memory = table, Memory(remembering) if remembering else None
         self._first_state, self._first_action = table.first_state, table.first_action
-        self._monitor = OutcomeMonitor(game, self._danger)
-        self._budget: Budget | None = None
-        self._least: LeastRisk | None = None
-        if self.max_risk:
-            self._budget = Budget(game, self.max_risk, plan_indices(table, self._plan))
-            self._least = self._budget.least
-            self._costs = np.where(game.known, self._least.of_pair, np.inf)
-            self._meets = self._least.of_state <= self.max_risk
-        else:
-            self._costs, self._meets = game.costs(), game.winning
-
-    def _least_risk(self) -> LeastRisk:
-        """At `max_risk=0` only messages need it, so it is solved when the first one does."""
-        if self._least is None:
-            self._least = least_risk(self._game, risk_equations(self._game))
-        return self._least
+        self._monitor = OutcomeMonitor(table, self._unsafe, self._danger)
+        plan = plan_indices(table, self._plan) if self.max_risk else None
+        task = Task(self._unsafe, masks, peers, self.max_risk, plan)
+        whole = table if self._memory is None else Product(table, self._memory, masks)
+        self._solution = Solution(task, whole)
 
     def _begin_at(self, starts: ArrayLike | None) -> None:
         self._starts = start_indices(self.table, starts)
-        require_safe_start(self._game, self._starts, self._meets, self.max_risk, self._least_risk)
-        if self._budget is not None:
-            self._budget = self._budget.beginning_at(self._starts)
+        self._solution = copy.copy(self._solution)
+        require_safe_start(self._solution, self._starts)
+        self._solution.cap_at(self._starts)
+        self._situations = Situations(self._solution, self._starts)
 
-    def _indices(self, states: Array, actions: Array) -> tuple[Array, Array]:
-        if self._first_state or self._first_action:
-            return states - self._first_state, actions - self._first_action
-        return states, actions
+    def _locate(self, observations: Array) -> tuple[Solution, Array]:
+        """Return the solution to read, and each row's state in it, by index."""
+        states = observations - self._first_state if self._first_state else observations
+        if self._memory is None:
+            return self._solution, states
+        return self._situations.locate(states, self._remembered())
+
+    def _accounts(self) -> Array:
+        return self.state if self._memory is None else self.state[:, :_ACCOUNT]
+
+    def _remembered(self) -> Array:
+        return self.state[:, _ACCOUNT if self.max_risk else 0 :]
+
+    def _peers(self, context: Context, table: TransitionTable) -> dict[str, Array]:
+        """Return for each other `Reachability` at `max_risk=0` the pairs with no harm at once.
+
+        One with a budget plans around this one, and so does a rollout.
+        """
+        masks = {}
+        for other in rules.looking_ahead(context, self):
+            why = None
+            if not isinstance(other, Reachability):
+                why = (
+                    "it looks ahead in a way of its own. Name its bad outcomes in `unsafe` instead"
+                )
+            elif other.max_risk and self.max_risk:
+                why = (
+                    "both have a budget of risk, and each may forbid what the other has saved up "
+                    "for. Name both dangers in one `unsafe`, or give one of them max_risk=0"
+                )
+            elif not other.max_risk:
+                theirs = other.table.within(table.states, table.actions)
+                if (place := table.disagreement(theirs)) is None:
+                    harmful = np.bincount(theirs.owners(), other._unsafe, len(theirs.offsets) - 1)
+                    masks[other.name] = harmful == 0
+                else:
+                    why = f"the two tables differ on what may follow {place}. Give both the same"
+            if why:
+                rules.refuse(context, self, other.name, why)
+        return masks
 
     def _require_same(self, table: TransitionTable, env: Any) -> None:
         """A copy must match the environment's own table. A user's table may well correct it."""

@@ -82,7 +82,7 @@ class Game:
     def dead_end(self, state: int) -> str:
         known = self.by_state(self.known)[state]
         names = [n for n, mask in self.rules.items() if (known & ~self.by_state(mask)[state]).any()]
-        place = f"state {state + self.table.first_state}"
+        place = f"state {self.table.state_at(state)}"
         if not names:
             return f"the table has no transitions from {place}"
         return f"no action in {place} gets past {' and '.join(map(repr, names))}"

@@ -6,8 +6,9 @@ from math import isclose, isnan
 
 import numpy as np
 
+from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.reachability.danger import Danger
-from shieldkit_plugins.constraints.reachability.game import Game
+from shieldkit_plugins.constraints.reachability.table import TransitionTable
 
 _LISTED = 6  # next states that a report names
 _ROUNDING = 2.0**-23  # of a reward that has passed through float32
@@ -20,8 +21,8 @@ class OutcomeMonitor:
     It is one if it makes unsafe a transition that the table has as safe.
     """
 
-    def __init__(self, game: Game, danger: Danger) -> None:
-        self._table, self._unsafe, self._danger = game.table, game.unsafe, danger
+    def __init__(self, table: TransitionTable, unsafe: Array, danger: Danger) -> None:
+        self._table, self._unsafe, self._danger = table, unsafe, danger
 
     def judge(
         self, state: float, action: int, reached: float, reward: float, done: bool

@@ -12,8 +12,7 @@ from shieldkit import ConfigError, InvalidInput, UnsafeSetup
 from shieldkit.errors import blame
 from shieldkit.spaces.numbers import numbers, outside, show
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.constraints.reachability.game import Game
-from shieldkit_plugins.constraints.reachability.least_risk import LeastRisk
+from shieldkit_plugins.constraints.reachability.solution import Solution
 from shieldkit_plugins.constraints.reachability.table import TransitionTable
 
 
@@ -34,42 +33,41 @@ def plan_indices(
     return None if plan is None else _indices(plan, (table.state_count,), table.actions, "plan")
 
 
-def require_safe_start(
-    game: Game, starts: Array | None, meets: Array, max_risk: float, least: Callable[[], LeastRisk]
-) -> None:
-    """Raise unless danger can be reached, and every start is a state that `meets` `max_risk`.
+def require_safe_start(solution: Solution, starts: Array | None) -> None:
+    """Raise unless danger can be reached, and `max_risk` can be met from every start.
 
-    If the starts are not known, some state must. `least` is asked only to word a refusal.
+    If the starts are not known, it must be from some state.
     """
-    if starts is not None and not (game.reachable(game.known, starts) & game.unsafe).any():
+    game, meets, openings = solution.game, solution.meets, solution.table.openings
+    if starts is None:
+        if not meets[openings].any():
+            state = openings.item(solution.least.of_state[openings].argmin())
+            raise UnsafeSetup(f"no state can meet max_risk; at best, {shortfall(solution, state)}")
+        return
+    starts = openings[starts]
+    if not (game.reachable(game.known, starts) & game.unsafe).any():
         raise UnsafeSetup(
             "`unsafe` matches only transitions that no episode can reach, such as one from "
             f"{game.table.place(game.table.owner(int(game.unsafe.argmax())))}, so the shield would "
             "protect nothing. Danger lies in the step into a bad state: test next_state or reward"
         )
-    if meets.any() if starts is None else meets[starts].all():
-        return
-    if starts is None:
-        state = int(least().of_state.argmin())
-        raise UnsafeSetup(
-            f"no state can meet max_risk; at best, {shortfall(game, state, max_risk, least())}"
-        )
-    failing = starts[~meets[starts]]
-    state = int(failing[least().of_state[failing].argmax()])
-    raise UnsafeSetup(f"unsafe start: {shortfall(game, state, max_risk, least())}")
+    if len(failing := starts[~meets[starts]]):
+        state = failing.item(solution.least.of_state[failing].argmax())
+        raise UnsafeSetup(f"unsafe start: {shortfall(solution, state)}")
 
 
-def shortfall(game: Game, state: int, max_risk: float, least: LeastRisk) -> str:
+def shortfall(solution: Solution, state: int) -> str:
     """Say how a state, by index, fails to meet `max_risk`."""
+    game, least, max_risk = solution.game, solution.least, solution.task.max_risk
     risk = least.of_state.item(state)
     figure = f"{risk:.6g}" if float(f"{risk:.6g}") > max_risk else repr(risk)
     bound = f"the least achievable risk is {figure}"
     if not least.tight:
         bound = f"the least achievable risk that could be proved is {figure}"
     if game.rules:
-        bound += f" under the static rules {list(game.rules)}"
+        bound += f" under the rules {list(game.rules)}"
     return (
-        f"max_risk={max_risk:g} cannot be met from state {state + game.table.first_state}: {bound} "
+        f"max_risk={max_risk:g} cannot be met from state {game.table.state_at(state)}: {bound} "
         f"({game.plight(state)}). Raise max_risk above that, or change the start or the rules"
     )
 

@@ -145,13 +145,26 @@ class TransitionTable:
     def actions(self) -> Discrete[Any]:
         return Discrete(self.action_count, start=self.first_action)
 
+    @property
+    def openings(self) -> Array:
+        """Each state's index as an episode starts."""
+        return np.arange(self.state_count)
+
+    def state_at(self, index: Any) -> Any:
+        """Return the state, as the environment numbers it, of an index or an array of them."""
+        return index + self.first_state
+
+    def pairs_of(self, indices: Array) -> Array:
+        """Return all the pairs of these states, by index, one state after another."""
+        return (indices[:, None] * self.action_count + np.arange(self.action_count)).ravel()
+
     def pair(self, state: Any, action: Any) -> Any:
         """Return the pair of a state and an action, or of arrays of them."""
         return (state - self.first_state) * self.action_count + (action - self.first_action)
 
     def unpair(self, pair: Any) -> tuple[Any, Any]:
         state, action = divmod(pair, self.action_count)
-        return state + self.first_state, action + self.first_action
+        return self.state_at(state), action + self.first_action
 
     def owners(self) -> Array:
         """Return each transition's pair."""
@@ -168,7 +181,7 @@ class TransitionTable:
         return which, np.arange(len(which)) + (ends - counts.cumsum())[which]
 
     def next_states(self, transitions: Any = slice(None)) -> Any:
-        return self.successor[transitions].astype(np.int64) + self.first_state
+        return self.state_at(self.successor[transitions].astype(np.int64))
 
     def expected(self, values: Array) -> Array:
         """Return each pair's mean of `values`, which has one number for each transition."""
@@ -196,6 +209,17 @@ class TransitionTable:
             if unequal.any():
                 pairs.append(self.owner(unequal.argmax()))
         return f"at {self.place(min(pairs))}" if pairs else None
+
+    def disagreement(self, other: TransitionTable) -> str | None:
+        """Name a pair whose next states or endings differ in a table of the same spaces."""
+        if self.difference(other) is None:
+            return None
+        ours, theirs = (
+            2 * (t.owners().astype(np.int64) * t.state_count + t.successor) + t.terminated
+            for t in (self, other)
+        )
+        odd = np.setxor1d(ours, theirs)
+        return self.place(odd[0] // (2 * self.state_count)) if len(odd) else None
 
     def place(self, pair: int) -> str:
         return "state {}, action {}".format(*self.unpair(int(pair)))
