@@ -54,7 +54,7 @@ class Survey:
         Free actions show the delay best. Steered ones go where the shield would let a policy go.
         """
         space, share = bare.action_space, min(-(-steps // 4), MAX_STEPS)
-        free = random_policy(space, next(seeds)), Persistent(space, next(seeds))
+        free: list[Any] = [random_policy(space, next(seeds)), Persistent(space, next(seeds))]
         for number, policy in enumerate([*free, *(_Steered(self._shield, p) for p in free)]):
             left = share
             while left > 0:

@@ -8,7 +8,7 @@ import numpy as np
 
 from shieldkit import Constraint, Context, UnsafeSetup
 from shieldkit.foresight import Other
-from shieldkit.kernel.isolation import failing_rows
+from shieldkit.kernel.isolation import Failures, failing_rows
 from shieldkit.rules.words.rule import Rule
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.reachability.table import TransitionTable
@@ -90,7 +90,7 @@ def in_parts(fill: Callable[[Array], None], count: int, stride: int, every_state
 
     A rule that fails in every state is itself broken, so that is raised.
     """
-    failures = {}
+    failures: Failures = {}
     for rows in np.array_split(np.arange(count), -(-count // max(stride, 1))):
         failures |= failing_rows(fill, rows, count)
     if every_state and len(failures) == count:

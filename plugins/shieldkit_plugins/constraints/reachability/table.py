@@ -156,7 +156,8 @@ class TransitionTable:
 
     def pairs_of(self, indices: Array) -> Array:
         """Return all the pairs of these states, by index, one state after another."""
-        return (indices[:, None] * self.action_count + np.arange(self.action_count)).ravel()
+        pairs: Array = indices[:, None] * self.action_count + np.arange(self.action_count)
+        return pairs.ravel()
 
     def pair(self, state: Any, action: Any) -> Any:
         """Return the pair of a state and an action, or of arrays of them."""
