@@ -4,6 +4,7 @@ Violations are counted by the environment. Run: python benchmarks/learned_linear
 """
 
 import sys
+import warnings
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -68,8 +69,10 @@ def trial(plant, seed, hostile_steps=HOSTILE, sensible_steps=SENSIBLE):
     for name in ("bare", "shielded"):
         env = make() if name == "bare" else sk.wrap(make(), [learned], fallback="least_unsafe")
         hostile = Hostile(env.action_space, seed)
-        results[f"hostile {name}"] = run(env, hostile, hostile_steps, seed + 100)
-        results[f"sensible {name}"] = run(env, controller, sensible_steps, seed + 100)
+        with warnings.catch_warnings(action="ignore", category=sk.ShieldWarning):
+            results[f"hostile {name}"] = run(env, hostile, hostile_steps, seed + 100)
+            results[f"sensible {name}"] = run(env, controller, sensible_steps, seed + 100)
+    results["log"]["model errors"] = env.shield.stats.model_errors
     return results
 
 
@@ -87,6 +90,7 @@ def main(seeds=5):
         print("  hostile violations, bare    ", each("hostile bare", "violations"))
         print("  hostile violations, shielded", each("hostile shielded", "violations"))
         print("  hostile steps with no safe action", each("hostile shielded", "fallbacks"))
+        print("  errors past the margin      ", each("log", "model errors"))
         for policy, steps in (("hostile", HOSTILE), ("sensible", SENSIBLE)):
             share = each(f"{policy} shielded", "interventions").mean() / steps
             print(f"  interventions, {policy}: {share:.2%}")

@@ -24,6 +24,10 @@ def _none_untried(actions: Array) -> Array:
     return np.zeros(len(actions), bool)
 
 
+def _is_count(value: Array) -> bool:
+    return bool(0 <= value < np.inf and value == int(value))
+
+
 @dataclass(frozen=True, eq=False)
 class Dynamics:
     """A `step` function, with what is known of its error. The defaults are an exact model's.
@@ -36,15 +40,35 @@ class Dynamics:
             each element.
         untried: `untried(actions)` gives bools [B], True where the model knows nothing.
         traceable: The same function as `step`, without the checks that would stop a trace of it.
+        delay: The steps before an action acts. The functions here are given the action that acts.
+        memory, remember: For a model that reads history: the size of a vector that starts each
+            episode as zeros, and `remember(observations, actions, memory)`, which gives the next.
+            `step`, `traceable` and `error_bound` then take it as a third argument.
+        error_bound: `error_bound(observations, actions)` bounds each element's error in one step,
+            [B, n], with the observation flattened.
+        lasting_share: The share of that bound which may persist from step to step. A rollout
+            allows for the whole bound in its first step, and for this share in each later one.
+        coverage: `coverage(observations, actions)` gives [B, d] coordinates, in each of which the
+            model's data spans -1 to 1. Rollouts may go only a small step beyond that.
+        error_growth: What is added to the bound for each unit of the furthest coordinate beyond 1.
+        horizon: The most steps that its predictions are worth; `Avoid` looks no further by default.
         observation_space, action_space: The spaces that the model serves, bounds aside.
     """
 
-    step: Callable[[Any, Array], Any]
+    step: Callable[..., Any]
     _: KW_ONLY
     error_margin: Callable[[Any, int, Any], ArrayLike] = _no_margin
     error_tolerance: ArrayLike | None = None
     untried: Callable[[Array], Any] = _none_untried
-    traceable: Callable[[Any, Array], Any] | None = None
+    traceable: Callable[..., Any] | None = None
+    delay: int = 0
+    memory: int = 0
+    remember: Callable[[Any, Any, Array], Any] | None = None
+    error_bound: Callable[..., Any] | None = None
+    lasting_share: ArrayLike = 1.0
+    coverage: Callable[[Any, Any], Any] | None = None
+    error_growth: ArrayLike = 0.0
+    horizon: int | None = None
     observation_space: Space[Any] | None = None
     action_space: Space[Any] | None = None
 
@@ -53,6 +77,26 @@ class Dynamics:
         check.function("step", self.step, "(observations, actions)")
         check.function("error_margin", self.error_margin, "(cost, horizon, backup)")
         check.function("untried", self.untried, "a batch of actions")
+        for name in ("error_bound", "coverage"):
+            if (function := getattr(self, name)) is not None:
+                check.function(name, function, "(observations, actions)")
+        for name in ("delay", "memory"):
+            check.number(name, getattr(self, name), "a whole number, 0 or more", _is_count)
+        if self.horizon is not None:
+            check.number(
+                "horizon", self.horizon, "a whole number above 0", lambda x: _is_count(x - 1)
+            )
+        if self.memory:
+            check.function("remember", self.remember, "(observations, actions, memory)")
+        check.numbers(
+            "lasting_share", self.lasting_share, "from 0 to 1", lambda x: (x >= 0) & (x <= 1)
+        )
+        check.numbers(
+            "error_growth",
+            self.error_growth,
+            "0 or more and finite",
+            lambda x: (x >= 0) & (x < np.inf),
+        )
 
     @property
     def knows_every_action(self) -> bool:

@@ -31,6 +31,7 @@ class LearnedLinear(Constraint, ReadOnly):
     With c the cost function, x the observation and u the action, the cost is
     `c(x) + b(x) + d(x) @ u + margin(x)`, where b and d are learned from a log. This is Eq. 17 of
     Ge et al. (2019), with a drift b and a conformal margin added. Make one with `fit` or `load`.
+    The margin grows with the distance from the log, and with the errors that a shield meets.
 
     Attributes:
         signal: The cost function.
@@ -76,7 +77,7 @@ class LearnedLinear(Constraint, ReadOnly):
 
         Raises:
             InvalidInput: The log is too short for the rate, its actions have no variety, or they
-                have no measurable effect on a signal within one step.
+                move a signal late, or not measurably within one step.
         """
         _require_log(log)
         _require_callable(cost)
@@ -115,6 +116,11 @@ class LearnedLinear(Constraint, ReadOnly):
         """The latest fit's quality on held-out episodes. Print it for a table."""
         return self.fitted.report
 
+    @property
+    def names(self) -> dict[str, Any]:
+        """The log's names and step length, as `sk.Shield(..., **names)` takes them."""
+        return self.fitted.names
+
     def miss_share(self, log: Transitions) -> float:
         """Return the share of a log's steps on which some signal came out above its bound."""
         self._require_like(log)
@@ -139,14 +145,16 @@ class LearnedLinear(Constraint, ReadOnly):
         """Return the bound on each signal after these actions, [B, k]."""
         fit = self.fitted
         context = Context(observation_set(fit.observation_space), action_set(fit.action_space))
-        batch = context.observations.many(observations, len(actions))
-        actions = context.actions.parse(actions, trees.size(batch), "the actions")
+        batch = context.observations.many(observations, context.actions.batch_size(actions))
+        actions = context.actions.flatten(actions, trees.size(batch), "the actions")
         return np.asarray(self.bind(context).cost(batch, actions))
 
     def bind(self, context: Context) -> Constraint:
         self._require_spaces(context.observations.space, context.actions.space, "the shield")
         if isinstance(self.fitted.model, np.ndarray):
             return bound.TableBound(self, context)
+        if context.actions.mixed:
+            return bound.MixedBound(self, context)
         if isinstance(context.actions, BoxActions):
             return bound.BoxBound(self, context)
         return bound.ChoiceBound(self, context)

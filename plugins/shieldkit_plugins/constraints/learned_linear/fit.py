@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,20 +11,20 @@ import numpy as np
 from gymnasium import spaces
 from pydantic import Field
 
-from shieldkit import Config, InvalidInput, ShieldWarning, Transitions
+from shieldkit import Config, InvalidInput, Transitions
 from shieldkit.spaces import Actions, DiscreteActions, action_set, trees
 from shieldkit.spaces.layout import Layout
 from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.learned_linear import refusals
 from shieldkit_plugins.constraints.learned_linear.report import (
     Report,
     SignalQuality,
     root_mean_square,
 )
-from shieldkit_plugins.constraints.learned_linear.signals import Cost, finite_signals
+from shieldkit_plugins.constraints.learned_linear.signals import Cost, finite_signals, probes_for
 from shieldkit_plugins.models.fitting.conformal import conformal_bound, held_out_size
-from shieldkit_plugins.models.fitting.features import action_features
-from shieldkit_plugins.models.fitting.spaces import require_unmixed
-from shieldkit_plugins.models.fitting.split import split_episodes
+from shieldkit_plugins.models.fitting.features import action_features, discrete_axes
+from shieldkit_plugins.models.fitting.split import holds_next_start, shows_dynamics, split_episodes
 from shieldkit_plugins.models.fitting.variety import require_variety
 
 if TYPE_CHECKING:
@@ -36,22 +35,17 @@ if TYPE_CHECKING:
 WIDENING = 1.25
 #: The share of the action's reach that is always added to the margin.
 RESERVE = 0.05
-#: Outside the log the networks err together, by many times their disagreement, so the margin is at
-#: least this multiple of it. The cap, a share of the reach, leaves the action room to retreat.
-CAUTION, CAUTION_CAP = 20.0, 0.5
-#: A signal is refused if the action's effect is no more than this share of its change.
-MIN_EFFECT = 0.05
+#: For each half of the log's range beyond it, the margin grows by this share of the reach. The cap
+#: leaves the action room to retreat.
+GROWTH, GROWTH_CAP = 0.25, 0.5
 #: An effect counts only if held-out steps bear it out, by this many standard errors.
 MIN_EVIDENCE = 2.0
 #: Bounds of which the logged actions span less than this share only stand in for infinite ones.
 MIN_SPAN = 0.01
-#: Fitting warns if a signal cannot be kept from rising in this share of the steps near its limit.
-MAX_UNSTOPPABLE = 0.2
 #: The most pairs of a `Discrete` observation and an action in a table.
 MAX_TABLE_PAIRS = 2**24
 #: The most steps times features that the networks are fitted to.
 MAX_NUMBERS = 2**29
-LOOK_AHEAD = "Use a constraint that looks ahead: BackupRollout or Barrier"
 
 
 class Settings(Config):
@@ -68,8 +62,8 @@ class Settings(Config):
 class Fit:
     """All that one fit gives. `model` is `Gains`, or a table [states, actions, k] of changes.
 
-    `probes` are a few observations and `probe_signals` their signals, by which a loaded model
-    recognises its cost function.
+    `probes` are a few made-up observations and `probe_signals` their signals, by which a loaded
+    model recognises its cost function.
     """
 
     observation_space: spaces.Space[Any]
@@ -79,6 +73,7 @@ class Fit:
     settings: Settings
     probes: Any
     probe_signals: Array
+    names: dict[str, Any]
 
     @cached_property
     def layout(self) -> Layout:
@@ -104,12 +99,20 @@ def fit_log(
     device: Any,
     progress: Callable[[int], None] | None,
 ) -> Fit:
-    require_unmixed(log.action_space, "LearnedLinear")
     held_out = held_out_size(len(log), settings.miss_rate)
-    train, held = split_episodes(log.episodes, held_out, settings.seed)
     before, after = (finite_signals(cost, x) for x in (log.observations, log.next_observations))
-    changes, actions = after - before, action_set(log.action_space)
-    if isinstance(log.observation_space, spaces.Discrete) and isinstance(actions, DiscreteActions):
+    actions, steps, names = action_set(log.action_space), len(log), getattr(log, "names", {})
+    tabled = isinstance(log.observation_space, spaces.Discrete) and isinstance(
+        actions, DiscreteActions
+    )
+    # An ending in harm is no reset, and must not be forgotten. A table needs its goals too.
+    kept = (shows_dynamics(log) | (after > 0).any(axis=1) | tabled) & ~holds_next_start(log)
+    if kept.sum() > held_out:
+        log, before, after = log[kept], before[kept], after[kept]
+    changes, (train, held) = after - before, split_episodes(log.episodes, held_out, settings.seed)
+    if tabled:
+        assert isinstance(log.observation_space, spaces.Discrete)
+        assert isinstance(actions, DiscreteActions)
         require_variety(log)
         judged = _table(log, log.observation_space, actions, changes, train, held, settings)
     else:
@@ -125,43 +128,15 @@ def fit_log(
         ((judged.least > 0) & near).sum(axis=0) / near.sum(axis=0),
     )
     qualities = tuple(SignalQuality(*column) for column in np.stack(figures, axis=1).tolist())
-    _require_control(qualities, warn=judged.kind != "table")
+    refusals.require_control(qualities, warn=judged.kind != "table")
     misses = int((changes[held] > judged.bounds).any(axis=1).sum())
-    report = Report(judged.kind, len(log), len(held), settings.miss_rate, misses, qualities)
-    spaced = np.linspace(0, len(log) - 1, 16).astype(int)
-    probes = np.unique(np.concatenate([spaced, after.argmin(axis=0), after.argmax(axis=0)]))
-    return Fit(
-        log.observation_space,
-        log.action_space,
-        judged.model,
-        report,
-        settings,
-        trees.take(log.next_observations, probes),
-        after[probes],
+    report = Report(
+        judged.kind, steps, len(held), settings.miss_rate, misses, qualities, steps - len(log)
     )
-
-
-def _require_control(qualities: tuple[SignalQuality, ...], warn: bool) -> None:
-    for index, signal in enumerate(qualities):
-        if not signal.change:
-            raise InvalidInput(
-                f"signal {index} never changes in the held-out steps, so the action has no "
-                "measurable effect on it; make the cost a distance to the limit, and not a flag"
-            )
-        if not signal.effect > MIN_EFFECT * signal.change:
-            raise InvalidInput(
-                f"the action has no measurable effect on signal {index} within one step: it "
-                f"accounts for {signal.effect / signal.change:.1%} of the change, so a one-step "
-                f"shield would act too late. {LOOK_AHEAD}. If noise hides it, log more steps"
-            )
-    for index, signal in enumerate(qualities):
-        if warn and signal.unstoppable > MAX_UNSTOPPABLE:
-            warnings.warn(
-                f"no action keeps signal {index} from rising in {signal.unstoppable:.0%} of the "
-                f"logged steps nearest its limit, so the shield will meet dead ends. {LOOK_AHEAD}",
-                ShieldWarning,
-                stacklevel=4,
-            )
+    probes = probes_for(cost, log.observation_space, log.next_observations)
+    return Fit(
+        log.observation_space, log.action_space, judged.model, report, settings, *probes, names
+    )
 
 
 def _networks(
@@ -184,15 +159,17 @@ def _networks(
             f"{MAX_NUMBERS:,} numbers; fit to a part, such as log[:{MAX_NUMBERS // breadth}]"
         )
     require_variety(log, settings.seed, device)
+    refusals.require_prompt_effect(log, changes)
     features = layout.flatten(log.observations)
     actions = action_features(space, log.actions)
     reach = np.stack([actions.min(axis=0), actions.max(axis=0)])
-    if isinstance(space, DiscreteActions):
-        _require_every_choice(space, log.actions[train])
-        # Gains count from the first choice, which may be one extreme, so they span twice the reach.
-        reach = np.outer([-0.5, 0.5], np.ones(actions.shape[1]))
-    elif (reach[1] - reach[0] >= MIN_SPAN * space.high - MIN_SPAN * space.low).all():
-        reach = np.stack([space.low, space.high])
+    refusals.require_every_choice(space, trees.take(log.actions, train))
+    chosen, amounts = sum(space.sizes) - len(space.sizes), ~discrete_axes(space)
+    # Gains count from the first choice, which may be one extreme, so they span twice the reach.
+    reach[:, :chosen] = [[-0.5], [0.5]]
+    low, high = space.low.ravel()[amounts], space.high.ravel()[amounts]
+    if (np.ptp(reach[:, chosen:], axis=0) >= MIN_SPAN * high - MIN_SPAN * low).all():
+        reach[:, chosen:] = low, high
     training = {"device": device, "progress": progress}
     training |= settings.model_dump(include={"hidden", "updates", "seed"})
     bare = fit_gains(features[train], actions[train], changes[train], reach, **training)
@@ -212,30 +189,14 @@ def _networks(
     expected = bare.with_margins(usual, 1.0).changes(unseen, taken) - predicted
     scores = ((changes[held] - predicted) / np.maximum(expected, usual)).max(axis=1)
     factor = WIDENING * max(0.0, conformal_bound(scores, settings.miss_rate))
-    model = bare.with_margins(factor * usual, factor, RESERVE, CAUTION, CAUTION_CAP)
+    model = bare.with_margins(factor * usual, factor, RESERVE, GROWTH, GROWTH_CAP)
 
     normals, offsets = bare.halfspaces(unseen)
-    if isinstance(space, DiscreteActions):
-        axes = np.split(normals, np.cumsum(np.array(space.sizes[:-1], int) - 1), axis=2)
-        least = sum(axis.min(axis=2, initial=0.0) for axis in axes) - offsets
-    else:
-        least = np.minimum(normals * reach[0], normals * reach[1]).sum(axis=2) - offsets
+    *axes, gains = np.split(normals, np.cumsum(np.array(space.sizes, int) - 1), axis=2)
+    least = np.minimum(gains * reach[0, chosen:], gains * reach[1, chosen:]).sum(axis=2) - offsets
+    least += sum(axis.min(axis=2, initial=0.0) for axis in axes)
     kind = "network" if len(model.first) else "linear"
     return _Judged(kind, model, predicted, model.changes(unseen, taken), effect, least)
-
-
-def _require_every_choice(space: DiscreteActions, actions: Array) -> None:
-    counts = np.split(
-        action_features(space, actions, skip=0).sum(axis=0), np.cumsum(space.sizes[:-1])
-    )
-    for axis, (first, count) in enumerate(zip(space.low.ravel(), counts, strict=True)):
-        if not count.all():
-            where = f" on axis {axis}" if len(counts) > 1 else ""
-            raise InvalidInput(
-                f"action {first + count.argmin()}{where} is never taken in the steps that are "
-                "trained on, so its effect is unknown; record with explore=0.3. If the actions are "
-                "amounts, and not choices, give the log a Box as its action_space"
-            )
 
 
 def _table(

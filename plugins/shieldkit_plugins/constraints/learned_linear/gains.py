@@ -16,6 +16,8 @@ from shieldkit_plugins.constraints.learned_linear.report import root_mean_square
 from shieldkit_plugins.models.fitting.features import standardised
 
 MEMBERS = 4
+#: For `evaluate`, to take no notes.
+NO_NOTES = np.zeros((0, 0, 0))
 # A linear fit that leaves less than this share of the change has left only rounding.
 _EXACT = 1e-4
 
@@ -32,6 +34,7 @@ class Gains(NamedTuple):
         third: [members, hidden + 1, terms].
         action_scale: [2, n]. The gains apply to `(action - action_scale[0]) * action_scale[1]`.
         margins: [5, k], the arguments of `with_margins`.
+        covered: [2, f], from `covered_by`.
     """
 
     linear: Array
@@ -40,6 +43,7 @@ class Gains(NamedTuple):
     third: Array
     action_scale: Array
     margins: Array
+    covered: Array
 
     def changes(self, features: Array, actions: Array) -> Array:
         """Return the predicted changes [B, k], margins included."""
@@ -49,18 +53,21 @@ class Gains(NamedTuple):
 
     def halfspaces(self, features: Array) -> tuple[Array, Array]:
         """Return G and h of the change alone, as if every signal were at its limit."""
-        return evaluate(features, np.zeros((len(features), self.margins.shape[1])), *self)
+        count = self.margins.shape[1]
+        return evaluate(
+            features, np.zeros((len(features), count)), np.zeros((2, count)), NO_NOTES, *self
+        )
 
     def with_margins(
-        self, fixed: Array, factor: float, reserve: float = 0, caution: float = 0, cap: float = 0
+        self, fixed: Array, factor: float, reserve: float = 0, growth: float = 0, cap: float = 0
     ) -> Gains:
-        """Return the model with a margin that is the larger of two.
+        """Return the model with a margin of `fixed + factor * doubt + share * reach`.
 
-        One is `fixed + factor * doubt + reserve * reach`, and the other is
-        `min(caution * doubt, cap * reach)`. Here doubt is the deviation among the networks, and
-        reach the most that one element of the action can move the signal, both at the observation.
+        Here doubt is the deviation among the networks, and reach the most that one element of the
+        action can move the signal, both at the observation. The share is
+        `reserve + min(growth * distance, cap)`, with the distance in halves of the log's range.
         """
-        margins = np.stack(np.broadcast_arrays(fixed, factor, reserve, caution, cap))
+        margins = np.stack(np.broadcast_arrays(fixed, factor, reserve, growth, cap))
         return self._replace(margins=np.ascontiguousarray(margins, np.float64))
 
     def require_consistent(self) -> None:
@@ -73,8 +80,24 @@ class Gains(NamedTuple):
             (members, hidden + 1, hidden),
             (members, hidden + 1, terms),
         )
-        if [array.shape for array in self] != [(inputs, terms), *layers, (2, width), (5, count)]:
+        if [array.shape for array in self] != [
+            (inputs, terms),
+            *layers,
+            (2, width),
+            (5, count),
+            (2, inputs - 1),
+        ]:
             raise ValueError("its arrays do not fit together")
+
+
+def covered_by(features: Array) -> Array:
+    """Return the middle of each feature's range, and the factor that takes its ends to ±1.
+
+    A constant feature has no influence on the prediction, and so has none on the margin.
+    """
+    half = np.ptp(features, axis=0) / 2
+    factor = np.divide(1.0, half, out=0 * half, where=standardised(features)[2] > 0)
+    return np.stack([features.min(axis=0) + half, factor])
 
 
 def fit_gains(
@@ -119,6 +142,7 @@ def fit_gains(
         third,
         action_scale,
         np.zeros((5, count)),
+        covered_by(features),
     )
 
 

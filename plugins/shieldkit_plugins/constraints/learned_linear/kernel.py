@@ -22,27 +22,33 @@ def _layer(weights: Array, inputs: Array, outputs: Array, rectify: bool) -> None
 
 
 @njit(inline="always")
-def _margin(terms: Array, doubt: float, reach: float) -> float:
-    """Return the margin that `Gains.with_margins` describes."""
-    calibrated: float = terms[0] + terms[1] * doubt + terms[2] * reach
-    cautious: float = min(terms[3] * doubt, terms[4] * reach)
-    return max(calibrated, cautious)
+def _distance(covered: Array, features: Array) -> float:
+    """Return how far the features are outside the log's range, in halves of that range."""
+    furthest = 1.0
+    for i in range(len(features)):
+        furthest = max(furthest, abs((features[i] - covered[0, i]) * covered[1, i]))
+    return furthest - 1.0
 
 
 @njit
 def evaluate(
     features: Array,
     signals: Array,
+    widened: Array,
+    notes: Array,
     linear: Array,
     first: Array,
     second: Array,
     third: Array,
     action_scale: Array,
     margins: Array,
+    covered: Array,
 ) -> tuple[Array, Array]:
     """Return G [B, k, n] and h [B, k], so that `G @ action - h` bounds the next signals.
 
-    The arguments after `signals` are the fields of `Gains`.
+    `widened` [2, k] is added to each margin, and to its growth with the distance from the log.
+    If `notes` [B, k, 4] has rows, it is filled with the margin within the log, the whole margin,
+    the reach and that distance. The later arguments are the fields of `Gains`.
     """
     size, count = signals.shape
     if features.shape != (size, len(linear) - 1) or count != margins.shape[1]:
@@ -53,6 +59,7 @@ def evaluate(
     lower, upper = np.empty(hidden), np.empty(hidden)
     for row in range(size):
         _layer(linear, features[row], terms[members], False)
+        distance = _distance(covered, features[row])
         for member in range(members):
             _layer(first[member], features[row], lower, False)
             _layer(second[member], lower, upper, True)
@@ -73,6 +80,12 @@ def evaluate(
                     normals[row, signal, j] = gain = term * action_scale[1, j]
                     bound -= gain * action_scale[0, j]
                     reach = max(reach, abs(term))
-            margin = _margin(margins[:, signal], np.sqrt(variance), reach)
+            fixed, factor, reserve = margins[0, signal], margins[1, signal], margins[2, signal]
+            within = fixed + factor * np.sqrt(variance) + reserve * reach + widened[0, signal]
+            margin = within + min(margins[3, signal] * distance, margins[4, signal]) * reach
+            margin += widened[1, signal] * distance
+            if len(notes):
+                notes[row, signal, 0], notes[row, signal, 1] = within, margin
+                notes[row, signal, 2], notes[row, signal, 3] = reach, distance
             offsets[row, signal] = -(bound + margin)
     return normals, offsets

@@ -40,6 +40,7 @@ class Report:
         model: `"linear"` (constant gains), `"network"` or `"table"`.
         misses: Held-out steps on which some signal rose by more than prediction and margin. These
             steps also set the margin, so `LearnedLinear.miss_share` on a new log is the real test.
+        left_out: Steps that end an episode, and whose outcome may be a reset.
     """
 
     model: str
@@ -48,6 +49,7 @@ class Report:
     miss_rate: float
     misses: int
     signals: tuple[SignalQuality, ...]
+    left_out: int = 0
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -61,6 +63,8 @@ class Report:
         ]
         for index, signal in enumerate(self.signals):
             lines.append(f"{index:<6}" + "".join(f"{getattr(signal, n):>13.3g}" for n in names))
+        if self.left_out:
+            lines.append(f"{self.left_out:,} steps were left out, since they end an episode")
         return "\n".join(lines)
 
 

@@ -10,12 +10,14 @@ import numpy as np
 from shieldkit import InvalidInput
 from shieldkit.errors import blame
 from shieldkit.spaces import tensors, trees
+from shieldkit.spaces.layout import Layout, Space
 from shieldkit.spaces.numbers import returned_numbers, show
 from shieldkit.spaces.trees import Array
 
 Cost = Callable[[Any], Any]
 
 _LABEL = "the cost function, which takes a batch of observations,"
+_PROBES = 32
 
 
 def signals(cost: Cost, observations: Any) -> Array:
@@ -27,6 +29,20 @@ def signals(cost: Cost, observations: Any) -> Array:
         raise blame(_LABEL, error)  # noqa: B904 (`blame` sets the cause)
     values = np.ascontiguousarray(tensors.moved(given, None))
     return values if values.ndim == 2 else values[:, None]
+
+
+def probes_for(cost: Cost, space: Space, observations: Any) -> tuple[Any, Array]:
+    """Return observations by which to recognise the cost function, and their signals.
+
+    They are drawn from the range of the given ones, so that a saved model holds no row of its log.
+    """
+    layout = Layout(space)
+    rows = layout.flatten(observations)
+    drawn = np.random.default_rng(0).uniform(rows.min(0), rows.max(0), (_PROBES, layout.size))
+    with np.errstate(all="ignore"):
+        values = signals(cost, layout.unflatten(np.vstack([rows.mean(axis=0), drawn])))
+    finite = np.isfinite(values).all(axis=1)
+    return layout.unflatten(np.vstack([rows.mean(axis=0), drawn])[finite]), values[finite]
 
 
 def finite_signals(cost: Cost, observations: Any) -> Array:

@@ -10,10 +10,18 @@ import numpy as np
 from gymnasium import spaces
 
 from shieldkit import InvalidInput, Transitions
-from shieldkit.spaces import Actions, DiscreteActions, action_set, observation_set
+from shieldkit.spaces import (
+    Actions,
+    DiscreteActions,
+    MixedActions,
+    action_set,
+    observation_set,
+    trees,
+)
 from shieldkit.spaces.layout import Layout, Space
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.models.fitting.features import action_features, standardised
+from shieldkit_plugins.models.fitting.features import action_features, discrete_axes, standardised
+from shieldkit_plugins.models.fitting.split import shows_dynamics
 
 # A value that lies this many of its element's usual ranges outside that range is refused.
 _WILD = 20
@@ -46,7 +54,7 @@ class Coding:
     def of(cls, log: Transitions, rows: Array) -> Coding:
         """Measure a log. Only `rows` set the range, so that the others can test it."""
         space = log.observation_space
-        layout, regular = Layout(space, one_hot=True), shows_dynamics(log.terminated)
+        layout, regular = Layout(space, one_hot=True), shows_dynamics(log)
         before, after = layout.flatten(log.observations), layout.flatten(log.next_observations)
         last = np.append(np.diff(log.episodes) > 0, True)
         states = np.concatenate([before, after[last & regular]])
@@ -108,34 +116,65 @@ class Coding:
 
     def controls(self, actions: Any, size: int) -> Array:
         """Check a batch of actions, and return their standardised features."""
-        actions = self.actions.parse(actions, size, "the actions")
+        nested = isinstance(actions, dict | tuple) or np.shape(actions)[1:] != self.actions.shape
+        actions = (self.actions.flatten if nested else self.actions.parse)(
+            actions, size, "the actions"
+        )
         if self._table is not None and actions.dtype.kind != "f":
             rows: Array = self._table[actions - self.actions.low]
             return rows
         return self.features(actions)
 
-    def features(self, actions: Array) -> Array:
+    def features(self, actions: Any) -> Array:
         """As `controls`, for actions that are known to be valid."""
         features = action_features(self.actions, actions, skip=0)
         scaled: Array = (features - self.action_mean) * self.action_factor
         return scaled
 
-    def beyond_tried(self, controls: Array) -> Array:
-        """Return by how many deviations each action is outside those of the log, [B]."""
-        outside = np.maximum(self.tried[0] - controls, controls - self.tried[1]).max(axis=1)
-        beyond: Array = np.where(outside > 1e-9, outside, 0.0)
-        return np.where(beyond > 0, np.inf, 0.0) if self.discrete else beyond
+    def beyond(self, states: Array) -> Array:
+        """Return by how many deviations each element is outside the range that the log covers."""
+        outside = np.maximum(self.least - states, states - self.most)
+        beyond: Array = np.maximum(outside, 0.0) / self.reach
+        return beyond
 
     @cached_property
-    def discrete(self) -> bool:
-        return isinstance(self.actions, DiscreteActions)
+    def reach(self) -> Array:
+        """Each element's deviation. One that never varied is far off once it has changed at all."""
+        return np.where(self.factor > 0, self.deviation, 1e-5 * (np.abs(self.mean) + 1e-3))
+
+    def beyond_tried(self, controls: Array) -> Array:
+        """Return by how many deviations each action is outside the log's; inf for a new choice."""
+        outside = np.maximum(self.tried[0] - controls, controls - self.tried[1])
+        beyond: Array = np.where(outside > 1e-9, np.where(self.choices, np.inf, outside), 0.0).max(
+            1
+        )
+        return beyond
+
+    def untried(self, actions: Any) -> Array:
+        """Return which actions hold a choice that the model was never trained on, [B]."""
+        return np.isinf(self.beyond_tried(self.controls(actions, trees.size(actions))))
+
+    @cached_property
+    def choices(self) -> Array:
+        """Which controls stand for a discrete choice, and not for an amount, [m]."""
+        return np.arange(len(self.action_mean)) < sum(self.actions.sizes)
+
+    @property
+    def lacks_a_choice(self) -> bool:
+        return bool((self.choices & (self.tried[0] == self.tried[1])).any())
 
     def actions_of(self, controls: Array) -> Array:
-        """Return the nearest actions to standardised features."""
+        """Return the nearest actions to standardised features. Mixed ones are flat."""
         space = self.actions
         features = self.action_mean + controls / self.action_factor
         if isinstance(space, DiscreteActions):
             return choices(space, features)
+        if isinstance(space, MixedActions):
+            flat, axes = np.empty((len(controls), space.size)), discrete_axes(space)
+            *scores, flat[:, ~axes] = np.hsplit(features, np.cumsum(space.sizes, dtype=int))
+            for axis, each in zip(np.flatnonzero(axes), scores, strict=True):
+                flat[:, axis] = space.low[axis] + each.argmax(axis=1)
+            return space.settle(flat, None)[0]
         actions: Array = features.clip(space.low, space.high).reshape(len(controls), *space.shape)
         return actions
 
@@ -176,12 +215,6 @@ def choices(space: DiscreteActions, scores: Array) -> Array:
     best = np.column_stack([axis.argmax(axis=1) for axis in axes])
     actions: Array = best.reshape(len(scores), *space.shape) + space.low
     return actions
-
-
-def shows_dynamics(terminated: Array) -> Array:
-    """Return which steps show the dynamics. What follows an ending is often a wreck or a reset."""
-    regular: Array = ~terminated | (terminated.mean() > 0.5)
-    return regular
 
 
 def state_size(space: Space) -> int:

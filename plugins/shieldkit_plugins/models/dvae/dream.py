@@ -10,16 +10,17 @@ import numpy as np
 
 from shieldkit import ConfigError, NotANumber, Transitions
 from shieldkit.envs.native_vector import NativeVectorEnv
+from shieldkit.errors import blame
 from shieldkit.option_checks import require_whole
 from shieldkit.spaces import BoxActions, trees
 from shieldkit.spaces.layout import from_leaves
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.dvae.error_sampler import ErrorSampler
-from shieldkit_plugins.models.dvae.margins import asked_columns
 from shieldkit_plugins.models.dvae.model import DVAE
 from shieldkit_plugins.models.dvae.plugin import fitted
 from shieldkit_plugins.models.dvae.predictor import History
+from shieldkit_plugins.models.dvae.steps import Steps
 from shieldkit_plugins.models.dvae.unseen import UnseenActions
 from shieldkit_plugins.models.fitting.spaces import require_fitted_spaces
 
@@ -45,7 +46,8 @@ class Dream(NativeVectorEnv):
         penalty: By default the largest held-out reward's size, and enough more that ending early
             does not pay where rewards are negative.
         false_alarm_rate: As for `Uncertainty`. None lets dreams go on where the model is unsure.
-        starts: A log whose observations begin the episodes. The default is the held-out steps.
+        starts: A log whose observations begin the episodes. The default is the held-out steps,
+            which a model has only if it was just fitted, or was saved with them.
     """
 
     def __init__(
@@ -65,11 +67,16 @@ class Dream(NativeVectorEnv):
         require_whole("Dream: horizon", horizon, 1, MAX_HORIZON)
         if reward is None and model.reward_unit is None:
             raise ConfigError("Dream: the log had no rewards; name their column, or give reward=")
+        if coding.actions.mixed:
+            raise ConfigError(
+                f"Dream takes discrete actions or a Box of floats, not {coding.action_space}"
+            )
         super().__init__(num_envs, coding.observation_space, coding.action_space)
         self.horizon, self._cost, self._reward = horizon, cost, reward
-        self._starts, self._errors = self._safe_starts(starts), ErrorSampler(model)
+        states, steps = self._examples(starts)
+        self._starts, self._errors = self._safe_starts(states), ErrorSampler(model, steps)
         self._threshold = 1e300 if false_alarm_rate is None else self._calibrated(false_alarm_rate)
-        self.penalty = self._default_penalty() if penalty is None else penalty
+        self.penalty = self._default_penalty(steps) if penalty is None else penalty
         if not isinstance(self.penalty, int | float) or not 0 <= self.penalty < np.inf:
             raise ConfigError(f"Dream: penalty must be 0 or more; got {show(penalty)}")
 
@@ -175,36 +182,60 @@ class Dream(NativeVectorEnv):
         if self._cost is None:
             return np.zeros(len(states), bool)
         observations = self.model.coding.observations(states.copy())
-        unsafe: Array = ~(asked_columns("cost", self._cost, len(states), observations).max(1) <= 0)
+        unsafe: Array = ~(_asked("cost", self._cost, len(states), observations).max(1) <= 0)
         return unsafe
 
     def _rewards(self, before: Array, actions: Array, after: Array) -> Array:
         assert self._reward is not None
         observed = self.model.coding.observations
         arguments = observed(before.copy()), actions.copy(), observed(after.copy())
-        rewards: Array = asked_columns("reward", self._reward, len(before), *arguments).sum(axis=1)
+        rewards: Array = _asked("reward", self._reward, len(before), *arguments).sum(axis=1)
         return rewards
 
-    def _safe_starts(self, log: Transitions | None) -> Array:
-        coding, states = self.model.coding, self.model.held_out.states
-        if log is not None:
-            if not isinstance(log, Transitions):
-                raise ConfigError(f"Dream: starts must be sk.Transitions; got {show(log)}")
-            require_fitted_spaces(
-                coding, log.observation_space, log.action_space, "the model", "starts"
-            )
-            states = coding.states(log.observations)
+    def _examples(self, log: Transitions | None) -> tuple[Array, Steps]:
+        """Return the states to start from, and the steps that show the model's errors."""
+        coding, held = self.model.coding, self.model.held_out
+        if log is None:
+            if held is None:
+                raise ConfigError(
+                    "Dream: a saved model holds no rows of its log to start from; give "
+                    "starts=log, or save the model with held_out=True"
+                )
+            return held.states, held
+        if not isinstance(log, Transitions):
+            raise ConfigError(f"Dream: starts must be sk.Transitions; got {show(log)}")
+        require_fitted_spaces(
+            coding, log.observation_space, log.action_space, "the model", "starts"
+        )
+        states = coding.states(log.observations)
+        latest = np.arange(len(log))[-self.model.report.held_out_steps :]
+        return states, Steps.of(log, coding, latest) if held is None else held
+
+    def _safe_starts(self, states: Array) -> Array:
         safe: Array = self._inside(states[~self._unsafe(states)])
         if not len(safe):
             raise ConfigError("Dream: cost is above 0 at every logged observation; <= 0 is safe")
         return safe
 
-    def _default_penalty(self) -> float:
-        held, coding = self.model.held_out, self.model.coding
-        rewards = held.rewards
+    def _default_penalty(self, held: Steps) -> float:
+        coding, rewards = self.model.coding, held.rewards
         if self._reward is not None:
             rewards = self._rewards(held.states, coding.actions_of(held.controls), held.following)
         rewards = rewards[np.isfinite(rewards)]
         if not len(rewards):
             return 1.0
         return float(np.abs(rewards).max() + _STEPS_ESCAPED * max(0.0, -rewards.mean())) or 1.0
+
+
+def _asked(name: str, function: Callable[..., Any], size: int, *arguments: Any) -> Array:
+    """Call a user's function on a batch, and return its numbers as [B, k]."""
+    try:
+        values = np.asarray(function(*arguments))
+    except Exception as error:
+        raise blame(f"{name}, given a batch of observations,", error)  # noqa: B904
+    if values.shape[:1] != (size,) or values.dtype.kind not in "fiu" or not values.size:
+        raise ConfigError(
+            f"{name} must return numbers of shape ({size},) or ({size}, k) for {size} "
+            f"observations; it returned {values.dtype} of shape {values.shape}"
+        )
+    return values.reshape(size, -1).astype(np.float64)

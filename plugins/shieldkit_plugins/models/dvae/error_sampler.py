@@ -10,6 +10,7 @@ import numpy as np
 
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.dvae.model import DVAE
+from shieldkit_plugins.models.dvae.steps import Steps
 
 _CANDIDATES = 256
 # Steps that pay differently are different events, whatever their states.
@@ -17,9 +18,9 @@ _REWARD_WEIGHT = 20.0
 
 
 class ErrorSampler:
-    def __init__(self, model: DVAE) -> None:
-        held, self._model = model.held_out, model
-        self._errors = model.held_out_errors[held.regular]
+    def __init__(self, model: DVAE, held: Steps) -> None:
+        self._model, predicted = model, model.predictor.forecast(held.states, held.controls).states
+        self._errors = (held.following - predicted)[held.regular]
         self._keys = self._key(held.states, held.rewards)[held.regular]
         self._sizes = np.square(self._keys).sum(axis=1)
 

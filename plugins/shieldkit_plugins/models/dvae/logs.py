@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from shieldkit import InvalidInput, Transitions
 from shieldkit.option_checks import require_whole
-from shieldkit.spaces import DiscreteActions, action_set
+from shieldkit.spaces import action_set
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.dvae import settings as limits
 from shieldkit_plugins.models.dvae.coding import state_size
 from shieldkit_plugins.models.fitting.conformal import HELD_OUT_SHARE
-from shieldkit_plugins.models.fitting.spaces import require_unmixed
 from shieldkit_plugins.models.fitting.split import split_episodes
 
 _VALIDATION_SHARE = 0.1
 # A log with fewer episodes than this has them cut into stretches, to be held out.
 _EPISODES, _STRETCH = 8, 125
-# The held-out steps stay with the model, to calibrate whatever is built on it. About this many.
+# About this many steps are held out at the most.
 _KEPT_STEPS, _KEPT_NUMBERS = 10_000, 2**22
 
 
@@ -35,10 +36,16 @@ def split_log(log: Transitions, seed: int) -> tuple[Array, Array, Array]:
     return rest[train], rest[validation], held
 
 
+def labelled(parts: tuple[Array, ...], size: int) -> tuple[Array, Array]:
+    """Return the parts' rows in order, and each one's part. A vast log gives only its first."""
+    parts = tuple(rows[: max(100, _KEPT_NUMBERS // size)] for rows in parts)
+    rows, labels = np.concatenate(parts), np.repeat(range(len(parts)), list(map(len, parts)))
+    return np.sort(rows), labels[np.argsort(rows)]
+
+
 def require_fittable(log: Any, seed: Any) -> None:
     if not isinstance(log, Transitions):
         raise InvalidInput(f"DVAE.fit needs sk.Transitions, as from sk.record; got {show(log)}")
-    require_unmixed(log.action_space, "a DVAE")
     require_whole("DVAE.fit: seed", seed, 0)
     if len(log) < limits.MIN_STEPS:
         raise InvalidInput(f"a DVAE needs {limits.MIN_STEPS} steps or more; this is {log}")
@@ -48,7 +55,7 @@ def require_fittable(log: Any, seed: Any) -> None:
             f"a DVAE takes up to {limits.MAX_STATE:,} numbers an observation, and "
             f"{limits.MAX_NUMBERS:,} a log; this has {size:,} in each of {len(log):,} steps"
         )
-    if isinstance(actions, DiscreteActions) and sum(actions.sizes) > limits.MAX_CHOICES:
+    if sum(actions.sizes) > limits.MAX_CHOICES:
         raise InvalidInput(
             f"a DVAE takes up to {limits.MAX_CHOICES:,} discrete choices; {actions.space} has more"
         )

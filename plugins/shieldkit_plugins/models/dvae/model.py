@@ -21,11 +21,13 @@ from shieldkit.spaces.trees import Array
 from shieldkit.transitions.layout import space_from
 from shieldkit_plugins.models.array_names import by_part, part_of
 from shieldkit_plugins.models.dvae import margins
+from shieldkit_plugins.models.dvae.calibration import Calibration
 from shieldkit_plugins.models.dvae.coding import Coding
-from shieldkit_plugins.models.dvae.logs import require_fittable, split_log
+from shieldkit_plugins.models.dvae.logs import labelled, require_fittable, split_log
 from shieldkit_plugins.models.dvae.predictor import Forecast, Predictor
 from shieldkit_plugins.models.dvae.report import Report, dream_errors
 from shieldkit_plugins.models.dvae.settings import DVAESettings
+from shieldkit_plugins.models.dvae.step_model import StepModel
 from shieldkit_plugins.models.dvae.steps import Steps
 from shieldkit_plugins.models.dvae.weights import (
     DECODERS,
@@ -35,16 +37,13 @@ from shieldkit_plugins.models.dvae.weights import (
     TERMINATION,
     shape_of,
 )
+from shieldkit_plugins.models.dynamics import Dynamics
 from shieldkit_plugins.models.fitting.conformal import conformal_bound, scores_needed
 from shieldkit_plugins.models.fitting.variety import require_variety
 
-KIND, FORMAT = "dvae", 1
+KIND, FORMAT = "dvae", 2
 # Up to this many elements, training is no quicker on several threads.
 _SMALL_STATE = 128
-# Being one deviation outside the log's range adds this many typical disagreements.
-_BEYOND = 10.0
-# However exact the model is, an error of this share of a step's change is no surprise.
-_NEGLIGIBLE = 0.01
 # Neighbouring steps are alike, so held-out ones say less than their number suggests of new
 # episodes. Thresholds are set at this much less than the rate that is asked for.
 _ALIKE = 4
@@ -71,20 +70,24 @@ class Prediction(NamedTuple):
 class DVAE:
     """A Dreaming Variational Autoencoder. Make one with `fit` or `load`.
 
-    `model(observations, actions)` predicts a batch of next observations, with no history, so the
-    model serves as the `step` of `BackupRollout` and `Barrier`.
+    `model(observations, actions)` is the network's prediction, with no history. As the `step` of
+    `Avoid`, `BackupRollout` or `Barrier`, the model gives its `dynamics`.
 
     Attributes:
-        held_out: The steps that it was not fitted to, from which thresholds are calibrated.
+        held_out: The steps that it was not fitted to. None if it was saved without them.
         reward_unit: The mean and the deviation of the logged rewards; None if there were none.
         report: Its quality on the held-out steps.
+        names: The log's names and step length, as `sk.Shield(..., **names)` takes them.
     """
 
     predictor: Predictor
     settings: DVAESettings
-    held_out: Steps
+    step_model: StepModel
+    calibration: Calibration
+    held_out: Steps | None
     reward_unit: tuple[float, float] | None
     report: Report
+    names: dict[str, Any]
 
     @classmethod
     def fit(
@@ -99,6 +102,7 @@ class DVAE:
         """Fit a model to a log whose actions vary. `settings` are those of `DVAESettings`."""
         options = validate(DVAESettings, settings, Path.cwd(), "DVAE.fit: ")
         require_fittable(log, seed)
+        from shieldkit_plugins.models.dvae.step_fit import fit_step_model  # loads SciPy
         from shieldkit_plugins.models.dvae.trainer import Trainer  # loads torch
         from shieldkit_plugins.models.fitting.optimiser import one_thread
 
@@ -117,7 +121,19 @@ class DVAE:
         predictor = _predictor(coding, trainer.weights(), options, place)
         errors = dream_errors(predictor, options.history, train, held)
         report = Report(len(log), len(held), errors, None, (0, 0), tuple(trainer.curve))
-        model = cls(predictor, options, held, unit, report)
+        rows, labels = labelled(parts, len(coding.mean))
+        stepped = fit_step_model(predictor, Steps.of(log, coding, rows), labels)
+        report = _with_timing(report, stepped)
+        model = cls(
+            predictor,
+            options,
+            stepped,
+            Calibration.of(predictor, held),
+            held,
+            unit,
+            report,
+            getattr(log, "names", {}),
+        )
 
         rewards, termination, _ = model.outcomes(held.states, held.controls)
         misses = (rewards - held.rewards)[np.isfinite(held.rewards)]
@@ -137,6 +153,11 @@ class DVAE:
     @property
     def action_space(self) -> Any:
         return self.coding.action_space
+
+    @cached_property
+    def dynamics(self) -> Dynamics:
+        """What a shield rolls out, with its delay, history, error bounds and known region."""
+        return self.step_model.dynamics()
 
     def __call__(self, observations: Any, actions: Any) -> Any:
         """Return the next observations, in NumPy."""
@@ -169,21 +190,22 @@ class DVAE:
     def surprise(self, observations: Any, actions: Any, next_observations: Any) -> Array:
         """Return Eq. 12, half the mean squared error, with each element in its usual error, [B]."""
         predicted = self.predictor.step(*self.inputs(observations, actions))
-        return self._surprise(self.coding.states(next_observations) - predicted)
+        return self.calibration.surprise(self.coding.states(next_observations) - predicted)
 
     def untried(self, actions: Array) -> Array:
         """Return which discrete actions hold a choice that the model was never trained on, [B]."""
-        return np.isinf(self.coding.beyond_tried(self.coding.controls(actions, len(actions))))
+        return self.coding.untried(actions)
 
     def error_margin(
         self, cost: Callable[[Any], Any], horizon: int, backup: Callable[[Any], Any] | None = None
     ) -> Array:
         """Return how far the model's errors may raise each cost, over a rollout of `backup`."""
+        assert self.held_out is not None
         return margins.error_margin(self.predictor, self.held_out, cost, horizon, backup)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model, with its held-out steps."""
-        save_model(path, KIND, FORMAT, *self.contents())
+    def save(self, path: str | os.PathLike[str], *, held_out: bool = True) -> None:
+        """Write the model. It holds no row of the log, unless `held_out` asks for those steps."""
+        save_model(path, KIND, FORMAT, *self.contents(held_out))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: Any = "cpu") -> DVAE:
@@ -191,21 +213,30 @@ class DVAE:
         with reading(path):
             return cls.from_contents(file.arrays, file.metadata, device)
 
-    def contents(self) -> tuple[dict[str, Array], dict[str, Any]]:
+    def contents(self, held_out: bool = True) -> tuple[dict[str, Array], dict[str, Any]]:
         """Return the arrays and the JSON that a file holds."""
-        arrays = by_part(weights=self.predictor.weights)
+        if held_out and self.held_out is None:
+            raise InvalidInput(
+                "this model was loaded without its held-out steps; it has none to save"
+            )
+        arrays = by_part(
+            weights=self.predictor.weights,
+            calibration=self.calibration._asdict(),
+            step=self.step_model.arrays(),
+            held_out=vars(self.held_out) if held_out else {},
+        )
         metadata = {
             "settings": self.settings.model_dump(),
+            "names": self.names,
             "reward_unit": self.reward_unit,
             "report": self.report.as_dict(),
         }
-        for part, record in (("coding", self.coding), ("held_out", self.held_out)):
-            for field in fields(record):
-                value = getattr(record, field.name)
-                if field.name.endswith("_space"):
-                    metadata[field.name] = describe_space(value)
-                else:
-                    arrays[f"{part}.{field.name}"] = value
+        for field in fields(self.coding):
+            value = getattr(self.coding, field.name)
+            if field.name.endswith("_space"):
+                metadata[field.name] = describe_space(value)
+            else:
+                arrays[f"coding.{field.name}"] = value
         return arrays, metadata
 
     @classmethod
@@ -216,12 +247,27 @@ class DVAE:
         given |= part_of(arrays, "coding")
         coding = Coding(**given)
         settings, unit = DVAESettings(**metadata["settings"]), metadata["reward_unit"]
-        return cls(
-            _predictor(coding, part_of(arrays, "weights"), settings, device),
-            settings,
-            Steps(**part_of(arrays, "held_out")),
-            unit and tuple(unit),
+        predictor = _predictor(coding, part_of(arrays, "weights"), settings, device)
+        report, rows = (
             TypeAdapter(Report).validate_python(metadata["report"]),
+            part_of(arrays, "held_out"),
+        )
+        if "calibration.doubts" in arrays:
+            held = Steps(**rows) if rows else None
+            stepped = StepModel.from_arrays(part_of(arrays, "step"), predictor)
+            calibration = Calibration(**part_of(arrays, "calibration"))
+        else:
+            held, stepped = _from_format_1(predictor, rows)
+            calibration, report = Calibration.of(predictor, held), _with_timing(report, stepped)
+        return cls(
+            predictor,
+            settings,
+            stepped,
+            calibration,
+            held,
+            unit and tuple(unit),
+            report,
+            dict(metadata.get("names", {})),
         )
 
     def __repr__(self) -> str:
@@ -249,26 +295,18 @@ class DVAE:
 
     def doubt(self, states: Array, controls: Array, forecast: Forecast) -> Array:
         """Return `uncertainty`, given the forecast."""
-        beyond = self.beyond(states).max(axis=1) + self.coding.beyond_tried(controls)
-        doubt: Array = np.sqrt(forecast.disagreement / self._typical) + _BEYOND * beyond
-        return doubt
-
-    def beyond(self, states: Array) -> Array:
-        """Return by how many deviations each element is outside the range that the log covers."""
-        outside = np.maximum(self.coding.least - states, states - self.coding.most)
-        beyond: Array = np.maximum(outside, 0.0) / self._reach
-        return beyond
+        return self.calibration.doubt(self.coding, states, controls, forecast)
 
     def threshold(self, false_alarm_rate: float) -> float:
         """Return the uncertainty that at most this share of steps like the log's exceed."""
         needed = scores_needed(false_alarm_rate, "false_alarm_rate")
-        if needed > len(self.held_out):
+        if needed > len(doubts := self.calibration.doubts):
             raise InvalidInput(
                 f"false_alarm_rate={false_alarm_rate:g} needs {needed:,} held-out steps, and this "
-                f"model has {len(self.held_out):,}; log more steps, or raise the rate"
+                f"model has {len(doubts):,}; log more steps, or raise the rate"
             )
-        rate = max(false_alarm_rate / _ALIKE, 1 / (len(self.held_out) + 1))
-        return min(max(conformal_bound(self.held_out_doubts, rate), 1e-300), 1e300)
+        rate = max(false_alarm_rate / _ALIKE, 1 / (len(doubts) + 1))
+        return min(max(conformal_bound(doubts, rate), 1e-300), 1e300)
 
     @cached_property
     def relevance(self) -> Array:
@@ -280,43 +318,21 @@ class DVAE:
         relevance: Array = outcome[:size] + outcome[size : 2 * size] + habit > 0
         return relevance
 
-    @cached_property
-    def held_out_doubts(self) -> Array:
-        return self.doubt(self.held_out.states, self.held_out.controls, self._held_out_forecast)
 
-    @cached_property
-    def held_out_surprises(self) -> Array:
-        return self._surprise(self.held_out_errors)
+def _with_timing(report: Report, stepped: StepModel) -> Report:
+    stepper, bounds = stepped.stepper, tuple(stepped.bounds.usual.tolist())
+    return replace(report, delay=stepper.delay, history=stepper.history, bounds=bounds)
 
-    @cached_property
-    def held_out_errors(self) -> Array:
-        errors = self.held_out.following - self._held_out_forecast.states
-        return np.where(self.held_out.regular[:, None], errors, 0.0)
 
-    @cached_property
-    def _held_out_forecast(self) -> Forecast:
-        return self.predictor.forecast(self.held_out.states, self.held_out.controls)
+def _from_format_1(predictor: Predictor, rows: dict[str, Array]) -> tuple[Steps, StepModel]:
+    """The first format has no error bounds, but it has the held-out steps to find them from."""
+    from shieldkit_plugins.models.dvae.step_fit import fit_step_model  # loads SciPy
 
-    @cached_property
-    def _typical(self) -> float:
-        return max(float(np.median(self._held_out_forecast.disagreement)), 1e-300)
-
-    @cached_property
-    def _reach(self) -> Array:
-        """Each element's deviation. One that never varied is far off once it has changed at all."""
-        coding = self.coding
-        return np.where(coding.factor > 0, coding.deviation, 1e-5 * (np.abs(coding.mean) + 1e-3))
-
-    @cached_property
-    def _usual_error(self) -> Array:
-        changes = _NEGLIGIBLE * (self.held_out.following - self.held_out.states)
-        sizes = np.sqrt(np.square([self.held_out_errors, changes]).mean(axis=1))
-        usual: Array = np.maximum(sizes.max(axis=0), 1e-4 * self._reach)
-        return usual
-
-    def _surprise(self, errors: Array) -> Array:
-        surprise: Array = 0.5 * np.square(errors / self._usual_error).mean(axis=1)
-        return surprise
+    ended = rows["terminated"]
+    held = Steps(**rows, regular=~ended | (ended.mean() > 0.5))
+    # In turns, two stretches train, one validates and two are held out.
+    labels = np.array([0, 2, 0, 1, 2])[np.arange(len(held)) * 20 // len(held) % 5]
+    return held, fit_step_model(predictor, held, labels)
 
 
 def _predictor(

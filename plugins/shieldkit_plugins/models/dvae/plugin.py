@@ -14,6 +14,8 @@ from shieldkit_plugins.models.fitting.spaces import require_fitted_spaces
 class UsesModel(ReadOnly):
     """Holds a fitted model, and refuses a shield whose spaces are not the log's."""
 
+    flat_actions = True
+
     def __init__(self, model: DVAE, name: str) -> None:
         self.name, self.model = name, fitted(model, type(self).__name__)
 

@@ -14,6 +14,7 @@ from shieldkit_plugins.models.dvae.predictor import Predictor
 from shieldkit_plugins.models.dvae.steps import Steps
 
 HORIZONS = (1, 10, 25, 50, 75, 100)
+_MOST_SHOWN = 24
 _MOST_DREAMS, _MOST_NUMBERS = 256, 2**19
 
 
@@ -43,6 +44,9 @@ class Report:
         reward_error: In the reward's own unit. None if the log has no rewards.
         terminations: How many the held-out steps have, and how many of those were foreseen.
         curve: The update and the validation loss at each check during training.
+        delay, history: After how many steps an action acts, and how many earlier steps a shield's
+            prediction reads.
+        bounds: The mean bound on each element's error in one step, within the log.
     """
 
     steps: int
@@ -51,6 +55,9 @@ class Report:
     reward_error: float | None
     terminations: tuple[int, int]
     curve: tuple[tuple[int, float], ...]
+    delay: int = 0
+    history: int = 0
+    bounds: tuple[float, ...] = ()
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -69,6 +76,13 @@ class Report:
             lines.append(f"reward error: {self.reward_error:.3g}")
         ended, foreseen = self.terminations
         lines.append(f"terminations foreseen: {foreseen:,} of {ended:,}")
+        if self.bounds:
+            shown = " ".join(f"{bound:.2g}" for bound in self.bounds[:_MOST_SHOWN])
+            lines += [
+                f"for a shield: actions act {self.delay} steps late, and {self.history} earlier "
+                "steps are read",
+                f"error bound of each element: {shown}{' ...' * (len(self.bounds) > _MOST_SHOWN)}",
+            ]
         return "\n".join(lines)
 
 

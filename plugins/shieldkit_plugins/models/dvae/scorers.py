@@ -61,8 +61,7 @@ class RiskDirected(UsesModel, RiskScorer):
                 raise ConfigError(
                     f"{name!r}: {option}= lists all actions, so they must be discrete"
                 )
-        rewards = np.abs(model.held_out.rewards)
-        self._largest_reward = float(rewards[np.isfinite(rewards)].max(initial=0.0))
+        self._largest_reward = float(model.calibration.largest_reward)
 
     def score(self, observations: Any, actions: Array, costs: Mapping[str, Array]) -> Array:
         aversion, weight = self.preset

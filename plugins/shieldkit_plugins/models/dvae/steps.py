@@ -9,7 +9,8 @@ import numpy as np
 from shieldkit import Transitions
 from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.models.dvae.coding import Coding, shows_dynamics
+from shieldkit_plugins.models.dvae.coding import Coding
+from shieldkit_plugins.models.fitting.split import ages, shows_dynamics
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Steps:
         states, following: Before and after each step, not standardised, [N, n].
         controls: The actions' standardised features.
         run: How many steps, from each row on, follow each other without a break.
+        regular: Which steps show the dynamics.
     """
 
     states: Array
@@ -28,6 +30,7 @@ class Steps:
     rewards: Array
     terminated: Array
     run: Array
+    regular: Array
 
     @classmethod
     def of(cls, log: Transitions, coding: Coding, rows: Array) -> Steps:
@@ -35,19 +38,21 @@ class Steps:
         ends, index = np.flatnonzero(np.append(broken, True)), np.arange(len(rows))
         return cls(
             coding.states(trees.take(log.observations, rows)),
-            coding.controls(log.actions[rows], len(rows)),
+            coding.controls(trees.take(log.actions, rows), len(rows)),
             coding.states(trees.take(log.next_observations, rows)),
             log.rewards[rows],
             log.terminated[rows],
             ends[np.searchsorted(ends, index)] - index + 1,
+            shows_dynamics(log)[rows],
         )
 
     def __len__(self) -> int:
         return len(self.run)
 
     @property
-    def regular(self) -> Array:
-        return shows_dynamics(self.terminated)
+    def age(self) -> Array:
+        """How many steps lead up to each without a break."""
+        return ages(np.arange(len(self)) + self.run)
 
     def windows(self, starts: Array, length: int) -> tuple[Array, Array]:
         """Return the rows [length, B] from each start on, and which come before a break."""

@@ -43,11 +43,11 @@ class Uncertainty(UsesModel, Constraint):
             "false_alarm_rate", false_alarm_rate, "between 0 and 1", lambda x: 0 < x < 1
         )
         self.threshold = model.threshold(self.false_alarm_rate)
-        self.cautious_threshold = min(self.threshold, conformal_bound(model.held_out_doubts, 0.5))
-        coding, held = model.coding, model.held_out.states
-        low, high = np.minimum(coding.least, held.min(0)), np.maximum(coding.most, held.max(0))
+        calibration = model.calibration
+        self.cautious_threshold = min(self.threshold, conformal_bound(calibration.doubts, 0.5))
+        low, high = calibration.seen
         self._covered = (low + high) / 2, np.where(high > low, (0.5 + _FAR) * (high - low), np.inf)
-        self._surprising = _SURPRISING**2 * float(np.quantile(model.held_out_surprises, 0.99))
+        self._surprising = _SURPRISING**2 * float(calibration.rare_surprise)
 
     def cost(self, observations: Any, actions: Array) -> Array:
         model, (middle, reach) = self.model, self._covered
@@ -89,7 +89,7 @@ class Uncertainty(UsesModel, Constraint):
             return UNTRIED
         if self.state[0, _DRIFTED]:
             words += " since the world drifted"
-        beyond = self.model.beyond(state)[0]
+        beyond = coding.beyond(state)[0]
         if beyond[at := int(beyond.argmax())] > 0:
             words += (
                 f"; element {at} of the observation is {state[0, at]:.4g}, and the log covers "

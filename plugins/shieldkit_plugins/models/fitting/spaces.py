@@ -11,20 +11,10 @@ from shieldkit.spaces import action_set
 from shieldkit.spaces.layout import Space, leaves_of
 
 
-def require_unmixed(actions: Space | None, who: str) -> None:
-    """Raise for the actions that only rules, and no model of the dynamics, can take."""
-    if actions is not None and action_set(actions).mixed:
-        raise ConfigError(
-            f"{who} takes discrete actions or a Box of floats, not {actions}; for Dict, Tuple and "
-            "integer Box actions, write the limits with sk.rule, sk.limit or sk.allow"
-        )
-
-
 def require_fitted_spaces(
     fitted: Any, observations: Any, actions: Any, who: str, other: str
 ) -> None:
     """Raise unless `fitted`, which has the two spaces as attributes, can serve `other`'s."""
-    require_unmixed(actions, who)
     for what, own, given in (
         ("observation", fitted.observation_space, observations),
         ("action", fitted.action_space, actions),

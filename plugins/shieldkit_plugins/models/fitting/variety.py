@@ -1,7 +1,8 @@
-"""Refusing a log whose action is a function of its observation.
+"""Refusing a log whose action follows from what came before it.
 
-No fit to such a log can tell what another action would do. To find out, a small network tries to
-imitate the log's policy, and is tested on steps that it has not seen.
+No fit to such a log can tell an action's effect from the controller's habits. To find out, a small
+network tries to imitate the log's policy, and is tested on steps that it has not seen. A controller
+may have a memory, as an integral term is, so the actions are also predicted from the recent past.
 """
 
 from __future__ import annotations
@@ -12,15 +13,19 @@ import numpy as np
 from gymnasium import spaces
 
 from shieldkit import InvalidInput, Transitions
-from shieldkit.spaces import DiscreteActions, action_set, trees
+from shieldkit.spaces import Actions, DiscreteActions, MixedActions, action_set, trees
 from shieldkit.spaces.layout import Layout
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.models.fitting.features import action_features, standardised
+from shieldkit_plugins.models.fitting.features import action_features, discrete_axes, standardised
+from shieldkit_plugins.models.fitting.lags import Series, find_timing
 
 #: In every direction, the imitation must miss by this share of a `Box` action's deviation.
 MIN_DEVIATION = 0.1
 #: On every discrete axis, this share of actions must be other than the imitation's.
 MIN_SURPRISES = 0.01
+#: The recent past must leave this share of the actions' deviation unforeseen. Below the second
+#: share, that part must also be seen to have an effect, or it may be only the logger's rounding.
+MIN_UNFORESEEN, AMPLE = 0.01, 0.3
 
 _REMEDY = (
     "A log teaches only what it varies: record with explore=0.3 (--explore 0.3), or add random "
@@ -35,30 +40,51 @@ _TIE_BREAK = 1e-6
 def require_variety(log: Transitions, seed: int = 0, device: Any = "cpu") -> None:
     """Raise `InvalidInput` unless the log's actions vary in ways that its observations do not."""
     space = action_set(log.action_space)
-    flat = log.actions.reshape(len(log), -1)
-    if isinstance(space, DiscreteActions):
-        free = np.array(space.sizes) > 1
-    else:
-        free = space.high > space.low
+    flat = space.layout.flatten(log.actions) if isinstance(space, MixedActions) else log.actions
+    flat, free = flat.reshape(len(log), -1), (space.high > space.low).ravel()
     for element in np.flatnonzero((np.ptp(flat, axis=0) == 0) & (free | ~free.any())):
         which = f"element {element} of the action" if flat.shape[1] > 1 else "the action"
         raise InvalidInput(f"{which} is always {flat[0, element]:g} in this log. {_REMEDY}")
 
     if isinstance(log.observation_space, spaces.Discrete) and isinstance(space, DiscreteActions):
         varied = all(_varies_in_a_state(log.observations, column) for column in flat.T[free])
-    elif isinstance(space, DiscreteActions):
-        taken, guessed = _imitate(log, action_features(space, log.actions, skip=0), seed, device)
-        axes = np.split(np.stack([taken, guessed]), np.cumsum(space.sizes[:-1]), axis=2)
-        surprises = np.array([np.not_equal(*axis.argmax(axis=2)).mean() for axis in axes])
-        varied = bool(surprises[free].min() >= MIN_SURPRISES)
     else:
-        taken, guessed = _imitate(log, standardised(flat[:, free].astype(float))[0], seed, device)
-        misses = taken - guessed
-        varied = np.linalg.eigvalsh(misses.T @ misses / len(misses))[0] >= MIN_DEVIATION**2
+        varied = _defies_imitation(log, space, flat, free, seed, device)
+        if varied and (series := Series.of(log)) is not None:
+            _require_unforeseen(series)
     if not varied:
         raise InvalidInput(
             "this log has no variety in its actions: they follow from the observation, or from "
             f"each other, so no fit can tell what another action would do. {_REMEDY}"
+        )
+
+
+def _defies_imitation(
+    log: Transitions, space: Actions, flat: Array, free: Array, seed: int, device: Any
+) -> bool:
+    discrete, count = discrete_axes(space), sum(space.sizes)
+    if (free & discrete).any():
+        chosen = action_features(space, log.actions, skip=0)[:, :count]
+        axes = np.split(
+            np.stack(_imitate(log, chosen, seed, device)), np.cumsum(space.sizes[:-1], dtype=int), 2
+        )
+        surprises = np.array([np.not_equal(*axis.argmax(axis=2)).mean() for axis in axes])
+        if surprises[free[discrete]].min() < MIN_SURPRISES:
+            return False
+    if (amounts := free & ~discrete).any():
+        targets = standardised(flat[:, amounts].astype(float))[0]
+        misses = np.subtract(*_imitate(log, targets, seed, device))
+        return bool(np.linalg.eigvalsh(misses.T @ misses / len(misses))[0] >= MIN_DEVIATION**2)
+    return True
+
+
+def _require_unforeseen(series: Series) -> None:
+    variety, delays = find_timing(series)
+    if variety < MIN_UNFORESEEN or (variety < AMPLE and (delays < 0).all()):
+        raise InvalidInput(
+            "this log cannot tell an action's effect from the controller's habits: earlier "
+            f"observations and actions foretell all but {variety:.1%} of the actions' deviation, "
+            f"and that is too little to show an effect. {_REMEDY}"
         )
 
 

@@ -1,0 +1,1 @@
+"""Shields from 5,000 logged steps, on eight plants."""
