@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -21,6 +21,7 @@ from shieldkit.foresight import Other
 from shieldkit.kernel.blueprint import Blueprint, BoundConstraint, read_constraint
 from shieldkit.softness import Soft, unmarked
 from shieldkit.spaces.numbers import show
+from shieldkit.spaces.parameters import Pin
 
 Component = TypeVar("Component", Constraint, Projector, RiskScorer)
 
@@ -37,11 +38,29 @@ def bind_components(
     scorers: Iterable[RiskScorer | str],
     fallback: Any,
     shadow: bool,
+    kept: Mapping[int, BoundConstraint],
+) -> Blueprint:
+    """Return the blueprint. The constraints at the positions in `kept` are bound already."""
+    parameters, readers = context.names.parameters, set[str]()
+    with Pin(parameters, parameters.seen) as pin:
+        blueprint = _blueprint(context, projector, scorers, fallback, shadow, kept, readers)
+    readers.update([""] if pin.reads else [])  # the projector or a scorer
+    return replace(blueprint, built_on_parameters=frozenset(readers))
+
+
+def _blueprint(
+    context: Context,
+    projector: Projector | str | None,
+    scorers: Iterable[RiskScorer | str],
+    fallback: Any,
+    shadow: bool,
+    kept: Mapping[int, BoundConstraint],
+    readers: set[str],
 ) -> Blueprint:
     spaces = replace(context, constraints=(), env=None)  # the environment is not kept
     marked = [isinstance(constraint, Soft) for constraint in context.constraints]
     context = _with_constraints(context, tuple(map(unmarked, context.constraints)), marked)
-    constraints = _bind_constraints(context, spaces, marked)
+    constraints = _bind_constraints(context, spaces, marked, kept, readers)
     bound = tuple(constraint.source for constraint in constraints)
     context = _with_constraints(context, bound, marked)
     if projector is None:
@@ -61,14 +80,20 @@ def bind_components(
     if context.soft or isinstance(fallback, str):
         relaxer.prepare(constraints)
     hard = tuple(constraint for constraint in constraints if not constraint.soft)
-    return Blueprint(spaces, constraints, corrector, declared, shadow, relaxer, hard, context.soft)
+    parts = corrector, declared, shadow, relaxer, hard, context.soft
+    return Blueprint(spaces, constraints, *parts, spaces.names.parameters.seen)
 
 
 def _bind_constraints(
-    context: Context, spaces: Context, soft: list[bool]
+    context: Context,
+    spaces: Context,
+    soft: list[bool],
+    kept: Mapping[int, BoundConstraint],
+    readers: set[str],
 ) -> tuple[BoundConstraint, ...]:
     """Bind those that look ahead last, since they must know the others. The order is kept."""
     given, read = context.constraints, dict[int, BoundConstraint]()
+    parameters = spaces.names.parameters
     ranks = [
         2 if getattr(c, "rolls_out", False) is True else getattr(c, "looks_ahead", False) is True
         for c in given
@@ -76,8 +101,13 @@ def _bind_constraints(
     for rank in sorted(set(ranks)):
         others = tuple(Other(read[at], spaces) for at in sorted(read) if not soft[at])
         for at in (at for at, its in enumerate(ranks) if its == rank):
-            bound = _bind(given[at], Constraint, replace(context, others=others))  # type: ignore[type-abstract]
-            read[at] = read_constraint(bound, spaces, soft[at])
+            if at in kept:
+                read[at] = kept[at]
+                continue
+            with Pin(parameters, parameters.seen) as pin:
+                bound = _bind(given[at], Constraint, replace(context, others=others))  # type: ignore[type-abstract]
+                read[at] = read_constraint(bound, spaces, soft[at])
+            readers.update([bound.name] if pin.reads else [])
         _require_distinct("constraint", [spaces.actions.limit, *(c.name for c in read.values())])
     return tuple(read[at] for at in sorted(read))
 

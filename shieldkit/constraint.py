@@ -133,6 +133,8 @@ class Constraint(ABC):
         watches: True if `observe` changes the state only after a surprise. A rollout expects none,
             so it can obey this constraint. Otherwise state that follows outcomes is refused there.
         certificate_size: How many numbers at the end of its state `certificate` may replace.
+        looks_back: Promises that so many of the latest steps, without their outcomes, give it its
+            state. It can then join a running shield, which takes it through those steps.
         on_device: True if `cost`, `cost_all`, `linearize`, `halfspaces` and `safe_action` take
             torch tensors when the shield is given tensors. Otherwise they get NumPy arrays, at one
             transfer a batch. `state` is always in NumPy.
@@ -150,6 +152,7 @@ class Constraint(ABC):
     composes: bool = False
     watches: bool = False
     certificate_size: int = 0
+    looks_back: int | None = None
     on_device: bool = False
     flat_actions: bool = False
 

@@ -11,18 +11,22 @@ class Countdown:
 
     Attributes:
         cut: Whether a search has been told to stop.
+        logged: How many of the call's decisions the log has marked as late.
     """
 
-    __slots__ = ("_asked", "_end", "_longest", "cut")
+    __slots__ = ("_asked", "_end", "_longest", "cut", "logged")
 
     def __init__(self, seconds: float) -> None:
         self._asked = perf_counter()
         self._end = self._asked + seconds
         self._longest = 0.0  # between two questions
-        self.cut = False
+        self.cut, self.logged = False, 0
 
     def left(self) -> float:
         return self._end - perf_counter()
+
+    def is_late(self) -> bool:
+        return self.cut or perf_counter() > self._end
 
     def is_up(self) -> bool:
         if not self.cut:
@@ -43,3 +47,8 @@ def time_is_up() -> bool:
     so, and the decision counts as late. It is always False where the shield has no `deadline`.
     """
     return (countdown := COUNTDOWN.get()) is not None and countdown.is_up()
+
+
+def was_cut() -> bool:
+    """Return whether `time_is_up` has said so in this decision. Asking this changes nothing."""
+    return (countdown := COUNTDOWN.get()) is not None and countdown.cut

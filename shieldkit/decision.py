@@ -48,8 +48,10 @@ class Decision:
         multipliers: The projector's Lagrange multipliers by constraint, if it has any.
         would_execute: In shadow mode, the action that a live shield would have released.
         error: Why nothing was verified, if the status is `FALLBACK` or `REFUSED`.
+        late: Whether the shield's deadline stopped a search, or passed before the call ended.
     """
 
+    late = False
     would_execute: Any = None
     error: ShieldError | None = None
     _unverified = _unchanged = False
@@ -128,6 +130,7 @@ class Decisions:
         scores: The replacements' risk scores by scorer, each [B], and 0 in other rows.
         multipliers: The projector's multipliers by constraint, each [B] or [B, k].
         would_execute: In shadow mode, what a live shield would have released, likewise.
+        late: Whether the call was late, as in a `Decision`. That holds for all its rows.
     """
 
     action: Array
@@ -137,6 +140,7 @@ class Decisions:
     scores: dict[str, Array] = field(default_factory=dict)
     multipliers: dict[str, Array] = field(default_factory=dict)
     would_execute: Array | None = None
+    late: bool = False
 
     def __post_init__(self) -> None:
         self._unverified = False  # whether any row fell back or was refused
@@ -204,6 +208,8 @@ class Decisions:
             status = _STATUSES[statuses[at]]
             cost = self._unjudged[row] if row in self._unjudged else {n: c[at] for n, c in costs}
             decision = Decision(actions[at], status, case.proposal, cost)
+            if self.late:
+                decision.late = True
             if self._value_one is not None:
                 decision.proposal = self._value_one(case.proposal)
             if shadowed is not None:

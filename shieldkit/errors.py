@@ -7,6 +7,8 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
+from shieldkit.deadline import COUNTDOWN
+
 if TYPE_CHECKING:
     from shieldkit.decision import Decision, Decisions
 
@@ -64,6 +66,8 @@ class NoSafeAction(ShieldError):
         They are sought when this or the message is first read, so that a fallback stays quick.
         """
         if callable(self._conflict):
+            if COUNTDOWN.get() is not None:  # nor may the search make a decision late
+                return ()
             self._conflict = self._conflict()
         return self._conflict
 
@@ -73,7 +77,7 @@ class NoSafeAction(ShieldError):
 
     def reworded(self, message: str) -> Self:
         error = super().reworded(message)
-        error._conflict, error._conflict_is_worded = self.conflict, True
+        error._conflict_is_worded, error._conflict = bool(self.conflict), self._conflict
         return error
 
     def __str__(self) -> str:

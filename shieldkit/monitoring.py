@@ -58,6 +58,11 @@ class Metrics(Collector):
         violations = counter("violations", "Steps that really were unsafe.")
         harms = counter("harms", "Steps that really did a named harm.", "harm")
         model_errors = counter("model_errors", "Outcomes that contradicted a constraint's model.")
+        late = counter(
+            "late_decisions", "Decisions that the deadline cut short, or that missed it."
+        )
+        overrides = counter("overrides", "Steps in which someone else acted.")
+        updates = counter("updates", "Updates of parameters or constraints.")
         latency = HistogramMetricFamily(
             "shieldkit_decision_duration_seconds",
             "The time to decide and log one proposal or one batch.",
@@ -74,9 +79,13 @@ class Metrics(Collector):
             for harm, count in stats.by_harm.copy().items():
                 harms.add_metric([name, _label(harm)], count)
             model_errors.add_metric([name], stats.model_errors)
+            late.add_metric([name], stats.late)
+            overrides.add_metric([name], stats.overrides)
+            updates.add_metric([name], stats.updates)
             buckets = list(zip(bounds, accumulate(timer.counts.copy()), strict=True))
             latency.add_metric([name], buckets, timer.seconds)
-        yield from (decisions, rejections, violations, harms, model_errors, latency)
+        yield from (decisions, rejections, violations, harms, model_errors)
+        yield from (late, overrides, updates, latency)
 
     def serve(self, port: int = 9464, host: str = "127.0.0.1") -> MetricsServer:
         """Serve these metrics, and no others, from a thread. Port 0 takes any that is free.
@@ -141,7 +150,7 @@ class _Timer:
         began = perf_counter()
         with self.gate.lock:
             try:
-                return Gate.release(self.gate, inputs, commit)
+                return type(self.gate).release(self.gate, inputs, commit)
             finally:
                 if commit:
                     seconds = perf_counter() - began

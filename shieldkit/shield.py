@@ -11,7 +11,9 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from shieldkit.allocator import LARGE_BATCH, keep_freed_memory
-from shieldkit.binding import bind_components
+from shieldkit.arguments import checked_row, checked_rows, checked_seed, listed
+from shieldkit.audit.encoding import plain
+from shieldkit.audit.redaction import redacted
 from shieldkit.constraint import Constraint, Context
 from shieldkit.correction.corrector import Corrector
 from shieldkit.correction.masks import safe_mask
@@ -22,10 +24,12 @@ from shieldkit.guard import Guard
 from shieldkit.kernel.gate import Gate
 from shieldkit.kernel.inputs import Batch, Case
 from shieldkit.layers import single_spaces
-from shieldkit.pickling import CloudPickled
+from shieldkit.running.operation import Operation
+from shieldkit.running.setup import Setup
+from shieldkit.running.timed_gate import TimedGate, checked_deadline
 from shieldkit.spaces import DiscreteActions, action_set, observation_set, tensors, trees
 from shieldkit.spaces.names import Names
-from shieldkit.spaces.numbers import numbers, outside, show
+from shieldkit.spaces.numbers import numbers, show
 from shieldkit.spaces.trees import Array
 from shieldkit.stats import Stats
 from shieldkit.tracing.reports import Compilation
@@ -33,11 +37,8 @@ from shieldkit.tracing.reports import Compilation
 if TYPE_CHECKING:
     from shieldkit.config.shield_config import ShieldConfig
 
-#: Environments are numbered below this.
-MAX_ENVIRONMENTS = 2**24
 
-
-class Shield(CloudPickled):
+class Shield(Operation):
     """Stands between a policy and an environment. Several threads may share it.
 
     Args:
@@ -61,6 +62,10 @@ class Shield(CloudPickled):
         parameters: Numbers that rules refer to by name, as in `{"cap": 80}`.
         step_seconds: How long a step lasts, so that a rule's window may be a duration.
         initial: The action before an episode's first: by name, as in `{"power": 30}`, or whole.
+        deadline: The seconds that one call may take. A search is stopped in time, and the best
+            action that it has verified is released.
+        history: How many of the latest steps to keep for timing rules that `update` adds. With
+            rules in words, the default is twice their longest window, and at least 1,024.
     """
 
     def __init__(
@@ -82,6 +87,8 @@ class Shield(CloudPickled):
         parameters: Mapping[str, Any] | None = None,
         step_seconds: float | None = None,
         initial: Any = None,
+        deadline: float | None = None,
+        history: int | None = None,
     ) -> None:
         if not isinstance(shadow, bool | np.bool_):
             raise ConfigError(f"shadow must be True or False; received {show(shadow)}")
@@ -90,19 +97,23 @@ class Shield(CloudPickled):
         sides = observation_set(observation_space), action_set(action_space)
         said = observation_names, action_names, parameters, step_seconds, initial
         self.names = Names(observation_space, action_space, *said)
-        context = Context(*sides, _listed(constraints), env, names=self.names)
-        self.observations, self.actions = context.observations, context.actions
-        seed = _seed(seed, ConfigError)
-        blueprint = bind_components(context, projector, _listed(scorers), fallback, bool(shadow))
-        self._spaces = blueprint.spaces
-        self._gate = Gate(blueprint, seed)
+        self.observations, self.actions = sides
+        seed, self.deadline = checked_seed(seed, ConfigError), checked_deadline(deadline)
+        values = self.names.parameters.in_force
+        components = listed(constraints), projector, listed(scorers), fallback
+        noted = redacted(plain(metadata or {}))
+        setup = Setup(*components, bool(shadow), noted, values, history).beside(env)
+        blueprint = setup.bind(Context(*sides, names=self.names), values, env, {})
+        timed = self.deadline
+        gate = Gate(blueprint, seed) if timed is None else TimedGate(blueprint, seed, timed)
+        gate.standing.keep_history(setup.history_for(blueprint))
+        fixed = {"shadow": shadow, "seed": seed, "deadline": timed, "history": history}
+        super().__init__(gate, setup, fixed)
         if audit is not None:
             from shieldkit.audit.write.recorder import Recorder  # loads structlog
 
-            self._gate.log = log = Recorder(
-                audit, blueprint, self._gate.standing.clock, env, metadata
-            )
-            self._gate.write(log.start)
+            gate.log = log = Recorder(audit, blueprint, gate.standing.clock, env, noted, fixed)
+            gate.write(log.start)
 
     @classmethod
     def from_config(
@@ -132,18 +143,8 @@ class Shield(CloudPickled):
         return tuple(constraint.source for constraint in self._gate.blueprint.constraints)
 
     @property
-    def soft(self) -> frozenset[str]:
-        """The names of the constraints that may give way."""
-        return self._gate.blueprint.soft
-
-    @property
     def projector(self) -> Projector:
         return cast(Corrector, self._gate.blueprint.corrector).projector
-
-    @property
-    def observes(self) -> bool:
-        """Whether any constraint learns from outcomes. If none does, `observe` can be skipped."""
-        return bool(self._gate.monitors.observers)
 
     @property
     def harmless_outcomes(self) -> Set[tuple[int, int, int, float, bool]]:
@@ -200,7 +201,7 @@ class Shield(CloudPickled):
                 raise InvalidInput(f"draw must be in [0, 1); received {show(draw)}")
             case.draw = float(draw)
         if row is not None:
-            case.row = _row(row)
+            case.row = checked_row(row)
         decision: Decision = (
             self._release(case, commit) if mixed else self._gate.release(case, commit)
         )
@@ -228,7 +229,10 @@ class Shield(CloudPickled):
             keep_freed_memory()
         seen = self.observations.many_in_place(observations, size)
         batch = Batch(
-            self._spaces, seen, space.flatten(actions, size, "the actions"), _rows(rows, size)
+            self._spaces,
+            seen,
+            space.flatten(actions, size, "the actions"),
+            checked_rows(rows, size),
         )
         if values is not None:
             batch.values = space.parse_values(values, size)
@@ -240,6 +244,28 @@ class Shield(CloudPickled):
         if (device := trees.device_of(observations) or trees.device_of(actions)) is not None:
             decisions.move(device)
         return decisions
+
+    def rehearse(self, observation: Any, action: Any, **options: Any) -> Decision:
+        """As `filter(commit=False)`, but also try whether every state could follow the result.
+
+        If one could not, return what a committed call would then have decided. Nothing is stored.
+        """
+        gate = self._gate
+        with gate.lock:
+            decision = self.filter(observation, action, commit=False, **options)
+            chosen = decision.would_execute if self.shadow else decision.action
+            if chosen is None or not gate.monitors.committers:
+                return decision
+            case = self._executed(observation, chosen, options.get("row"))
+            gate.standing.locate(case)
+            failure = gate.monitors.after_commit(case, case.proposal)[1].get(0)
+            if failure is None or case.row in gate.standing.doubts:
+                return decision
+            try:
+                gate.standing.doubts[case.row] = failure
+                return self.filter(observation, action, commit=False, **options)
+            finally:
+                del gate.standing.doubts[case.row]
 
     def mask(
         self,
@@ -266,14 +292,17 @@ class Shield(CloudPickled):
         inputs: Case | Batch
         if size is not None:
             seen = self.observations.many_in_place(observation, size)
-            inputs = Batch(self._spaces, seen, np.zeros(size, np.int8), _rows(rows, size))
+            inputs = Batch(self._spaces, seen, np.zeros(size, np.int8), checked_rows(rows, size))
         elif device is None:
-            row = None if rows is None else _row(np.squeeze(rows))
+            row = None if rows is None else checked_row(np.squeeze(rows))
             inputs = Case(self._spaces, self.observations.one(observation), 0, row)
         else:  # only a batch takes tensors to the constraints
             seen = trees.moved(self.observations.lift(self.observations.one(observation)), device)
             inputs = Batch(
-                self._spaces, seen, np.zeros(1), _rows(rows if rows is None else np.ravel(rows), 1)
+                self._spaces,
+                seen,
+                np.zeros(1),
+                checked_rows(rows if rows is None else np.ravel(rows), 1),
             )
         if mask is not None:
             own = actions.parse_mask(mask, size)
@@ -292,7 +321,9 @@ class Shield(CloudPickled):
 
         After `filter(row=...)` for several environments, `row` says whose outcome this is.
         """
-        self._gate.observe(None if row is None else _row(row), next_observation, reward, done)
+        self._gate.observe(
+            None if row is None else checked_row(row), next_observation, reward, done
+        )
 
     def reset(self, rows: ArrayLike | None = None, *, seed: int | None = None) -> None:
         """Begin new episodes: in all environments, or those given by index or by a bool mask.
@@ -301,8 +332,8 @@ class Shield(CloudPickled):
         """
         if rows is not None:
             given = np.atleast_1d(numbers(rows, None, "rows"))
-            rows = np.flatnonzero(given) if given.dtype == bool else _rows(given, len(given))
-        self._gate.reset(rows, None if seed is None else _seed(seed, InvalidInput))
+            rows = np.flatnonzero(given) if given.dtype == bool else checked_rows(given, len(given))
+        self._gate.reset(rows, None if seed is None else checked_seed(seed, InvalidInput))
 
     def compilations(self) -> list[Compilation]:
         """Return which of the constraints' functions run as graphs, and what stopped the others."""
@@ -312,25 +343,6 @@ class Shield(CloudPickled):
     def guard(self, controller: Callable[..., Any]) -> Guard:
         """Return `controller` with this shield behind it, for use with no environment."""
         return Guard(self, controller)
-
-    def report_violation(
-        self, fields: Mapping[str, Any], row: int = 0, error: ShieldError | None = None
-    ) -> None:
-        """Count and log that the environment's last step really was unsafe.
-
-        `fields` go into the record. A list of names under `"harms"` is counted by name too.
-        With an `error`, nobody could tell, which never counts as no harm. The error is logged too,
-        and is then raised unless there is a fallback or the shield is in shadow mode.
-        """
-        fields = fields if error is None else {**fields, "error": str(error)}
-        gate = self._gate
-        with gate.lock:
-            gate.standing.grow(_row(row) + 1)
-            gate.stats.add_violation(fields.get("harms", ()))
-            if gate.log is not None:
-                gate.write(gate.log.event, "violation", row, fields)
-        if error is not None:
-            gate.tolerate(error)
 
     def close(self) -> None:
         """Close the log. In shadow mode, raise if a write to it has failed."""
@@ -355,38 +367,3 @@ class Shield(CloudPickled):
 
     def __repr__(self) -> str:
         return f"Shield({[c.name for c in self.constraints]}, projector={self.projector.name!r})"
-
-
-def _rows(rows: Any, size: int) -> Array | None:
-    """Validate the `rows` argument: the environment of each of `size` rows."""
-    if rows is None:
-        return None
-    index = numbers(rows, (size,), "rows")
-    if size and (
-        index.dtype.kind not in "iu"
-        or outside(index, 0, MAX_ENVIRONMENTS - 1) is not None
-        or len(set(index.tolist())) < size
-    ):
-        raise InvalidInput(
-            f"rows must be distinct integers from 0 to {MAX_ENVIRONMENTS - 1:,}; received "
-            f"{show(index)}"
-        )
-    return index.astype(np.int64)
-
-
-def _row(row: Any) -> int:
-    if type(row) is int and 0 <= row < MAX_ENVIRONMENTS:
-        return row
-    return int(cast(Array, _rows([row], 1))[0])
-
-
-def _seed(seed: Any, error: type[ShieldError]) -> int:
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise error(f"seed must be a whole number, 0 or more; received {show(seed)}")
-    return int(seed) % 2**63
-
-
-def _listed(components: Any) -> tuple[Any, ...]:
-    if isinstance(components, Iterable) and not isinstance(components, str):
-        return tuple(components)
-    return (components,)

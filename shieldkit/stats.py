@@ -46,6 +46,8 @@ class Stats:
         violations: Steps that a wrapper's `violation` function flagged.
         by_harm: Those that it named, by name. One step may count twice.
         model_errors: Outcomes that a constraint reported as contradicting its model.
+        late: Decisions in which the deadline stopped a search, or that ended after it.
+        overrides, updates: The calls of the shield's methods of those names.
     """
 
     def __init__(self, names: Iterable[str]) -> None:
@@ -53,7 +55,7 @@ class Stats:
         self.by_constraint = dict.fromkeys(names, 0)
         self.violations = 0
         self.by_harm: dict[str, int] = {}
-        self.model_errors = 0
+        self.model_errors = self.late = self.overrides = self.updates = 0
 
     @property
     def by_status(self) -> dict[Any, int]:
@@ -84,6 +86,9 @@ class Stats:
             "violations": self.violations,
             "by_harm": dict(self.by_harm),
             "model_errors": self.model_errors,
+            "late": self.late,
+            "overrides": self.overrides,
+            "updates": self.updates,
         }
 
     def add(self, decided: Decision | Decisions) -> None:

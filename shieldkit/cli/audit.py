@@ -108,6 +108,9 @@ def replay(
         bool,
         typer.Option("--check", help="Exit with 1 on any change, or an incomplete or broken log."),
     ] = False,
+    updates: Annotated[
+        bool, typer.Option(help="Make the logged updates to the config's shield too.")
+    ] = True,
     as_json: AsJson = False,
 ) -> None:
     """Show what another config would newly block or allow."""
@@ -115,7 +118,9 @@ def replay(
         raise typer.BadParameter("--env-arg needs --env")
     with ExitStack() as stack, progress("Reading") as advance:
         env = None if env_id is None else stack.enter_context(make_env(env_id, env_arguments))
-        result = tools.replay(logs, config, env, run=run, top=top, progress=advance)
+        result = tools.replay(
+            logs, config, env, run=run, top=top, updates=updates, progress=advance
+        )
     _show(result, as_json, _print_replay)
     if check and (result.changed or not result.complete):
         raise typer.Exit(1)
@@ -231,8 +236,9 @@ def _print_summary(result: Summary, top: int) -> None:
         passed = f"{result.violations_passed:,} after a proposal that passed"
         rows.append(["violations", result.violations, passed])
         rows += [[f"  {harm}", count, ""] for harm, count in [*result.by_harm.items()][:top]]
-    if result.model_errors:
-        rows.append(["model errors", result.model_errors, ""])
+    for label in ("model errors", "late", "overrides", "updates"):
+        if count := getattr(result, label.replace(" ", "_")):
+            rows.append([label, count, ""])
     if result.first and result.last:
         print(printable(f"From {moment(result.first)} to {moment(result.last)}"), end="\n\n")
     print_table(rows)

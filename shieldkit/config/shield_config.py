@@ -33,6 +33,7 @@ from shieldkit.softness import soft
 from shieldkit.spaces import names
 from shieldkit.spaces.labels import name_and_unit
 from shieldkit.spaces.numbers import show
+from shieldkit.spaces.parameters import Parameters
 
 FORMAT = 1
 #: The largest config file that is read.
@@ -90,7 +91,8 @@ def _violation(value: Any, info: ValidationInfo) -> Any:
 def _require_above(keys: Iterable[str], where: str) -> None:
     """TOML puts a key into the table above it, where an option would be lost."""
     for key in keys:
-        if key in _File.model_fields:
+        # A plugin or a parameter may well have one of these two names for something else.
+        if key in _File.model_fields and key not in ("deadline", "history"):
             raise ConfigError(f"{where}{key!r} belongs above the first [table] of the file")
 
 
@@ -108,6 +110,8 @@ class _File(Config):
     audit: Annotated[AuditConfig, _table("path")] | None = None
     shadow: StrictBool = False
     seed: int = Field(0, ge=0)
+    deadline: float | None = Field(None, gt=0, allow_inf_nan=False)
+    history: int | None = Field(None, ge=0)
     penalty: float = Field(0.0, ge=0, allow_inf_nan=False)
     violation: Annotated[Any, BeforeValidator(_violation)] = None
     env_mask: bool = True
@@ -193,6 +197,8 @@ class ShieldConfig:
             "audit": self.audit,
             "shadow": file.shadow,
             "seed": file.seed,
+            "deadline": file.deadline,
+            "history": file.history,
             **{key: getattr(file, key) for key in names.OPTIONS},
             **overrides,
             "metadata": source | dict(overrides.get("metadata") or {}),
@@ -205,7 +211,7 @@ class ShieldConfig:
 
     def _merged(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """Return the config's parameters with some values changed or added. Units are kept."""
-        known = names.Parameters(self._file.parameters)
+        known = Parameters(self._file.parameters)
         texts = {name: f"{name} [{unit}]" for name, unit in known.units.items()}
         values, words = dict(known), set(re.findall(r"\w+", repr(self.data)))
         for text, value in changes.items():

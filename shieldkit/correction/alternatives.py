@@ -18,6 +18,7 @@ from shieldkit.constraint import offered
 from shieldkit.correction.corrector import Corrector
 from shieldkit.correction.problem import Problem
 from shieldkit.correction.projector import Projection
+from shieldkit.deadline import time_is_up, was_cut
 from shieldkit.kernel.blueprint import Blueprint, BoundConstraint
 from shieldkit.kernel.inputs import Case
 from shieldkit.spaces.trees import Array
@@ -55,7 +56,9 @@ class EachWay(Corrector):
 
     def offer_one(self, blueprint: Blueprint, case: Case) -> tuple[Any, dict[str, Any] | None]:
         _, actions, prices = self.project(Problem(blueprint, case.as_batch(), np.zeros(1, int)))
-        return Projection(actions, None, prices).only_row() if len(actions) else (None, None)
+        if len(actions):
+            return Projection(actions, None, prices).only_row()
+        return self._last_resort_one(blueprint, case) if was_cut() else (None, None)
 
     def project(self, problem: Problem) -> tuple[Array | None, Array, dict[str, Array]]:
         blueprint, size = problem._blueprint, len(problem)
@@ -65,7 +68,9 @@ class EachWay(Corrector):
         ]
         best = np.zeros((size, *blueprint.spaces.actions.shape))
         ranks, prices = np.full((2, size), np.inf), dict[str, Array]()
-        for constraints in itertools.product(*options):
+        for number, constraints in enumerate(itertools.product(*options)):
+            if number and time_is_up():
+                break
             narrowed = copy.copy(problem)
             narrowed._blueprint = replace(blueprint, constraints=constraints)
             found, actions, priced = super().project(narrowed)

@@ -9,6 +9,7 @@ import numpy as np
 
 from shieldkit.correction.problem import Problem, SingleProblem
 from shieldkit.correction.projector import Projector, RiskScorer
+from shieldkit.deadline import was_cut
 from shieldkit.errors import ComponentError, blame
 from shieldkit.kernel.blueprint import Blueprint
 from shieldkit.kernel.inputs import Batch, Case
@@ -39,6 +40,8 @@ class Corrector:
     def offer_one(self, blueprint: Blueprint, case: Case) -> tuple[Any, dict[str, Any] | None]:
         try:
             offered, multipliers = self.projector.project_one(SingleProblem(blueprint, case))
+            if offered is None and was_cut():
+                return self._last_resort_one(blueprint, case)
             if offered is not None:
                 offered = blueprint.spaces.actions.parse_one(offered, "its action")
                 if type(offered) is not int and not trees.is_finite(offered):
@@ -67,6 +70,10 @@ class Corrector:
             found, actions, multipliers = self.project(Problem(blueprint, batch, rows))
             if len(actions):
                 yield rows if found is None else rows[found], actions, multipliers
+            if found is not None and was_cut():
+                rest = np.delete(rows, found)
+                for at, safe in _last_resorts(Problem(blueprint, batch, rest)):
+                    yield rest[at], safe, {}
 
     def project(self, problem: Problem) -> tuple[Array | None, Array, dict[str, Array]]:
         """Return which rows have a finite action (None for all), and those rows' answers."""
@@ -94,6 +101,10 @@ class Corrector:
         except Exception as error:
             raise blame(self._label, error)  # noqa: B904
 
+    def _last_resort_one(self, blueprint: Blueprint, case: Case) -> tuple[Any, None]:
+        found = _last_resorts(Problem(blueprint, case.as_batch(), np.zeros(1, int)))
+        return next((trees.row(actions, 0) for _, actions in found), None), None
+
     def scores(
         self, inputs: Case | Batch, index: Array | None, actions: Any, costs: Mapping[str, Any]
     ) -> dict[str, Any]:
@@ -117,3 +128,19 @@ class Corrector:
                 raise blame(label, error)  # noqa: B904
             scores[scorer.name] = risk
         return scores
+
+
+def _last_resorts(problem: Problem) -> Iterator[tuple[Array, Array]]:
+    """Yield positions and safe actions for rows whose search was stopped before it had any.
+
+    They are those that constraints offer, or else the action that is nearest to zero.
+    """
+    space, left = problem._blueprint.spaces.actions, np.arange(len(problem))
+    neutral = space.neutral()[None].repeat(len(problem), axis=0)
+    for actions in (*problem.safe_actions(), neutral) if len(left) else ():
+        if trees.is_finite(actions := actions[left]):
+            safe = problem.take(left).is_safe(actions)
+            if safe.any():
+                yield left[safe], space.parse(actions[safe], int(safe.sum()), "a safe action")
+            if not len(left := left[~safe]):
+                return

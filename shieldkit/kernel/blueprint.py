@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from gymnasium.spaces import Discrete
 
@@ -19,6 +19,7 @@ from shieldkit.kernel.forms import Form, RowForm, TableForm
 from shieldkit.kernel.inputs import Batch, Case
 from shieldkit.lent_state import first_state
 from shieldkit.spaces import BoxActions, DiscreteActions
+from shieldkit.spaces.parameters import Pin, Values
 from shieldkit.spaces.trees import Array
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 #: The most (observation, action) pairs for which a static constraint is precomputed.
 MAX_TABLE_ENTRIES = 2**18
 
+T = TypeVar("T")
 Method = Callable[..., Any] | None
 
 
@@ -119,6 +121,16 @@ class Blueprint:
     #: The constraints that are not soft, and the names of those that are.
     hard: tuple[BoundConstraint, ...]
     soft: frozenset[str]
+    #: The values that it decides by, and the constraints that read some as they were bound.
+    parameters: Values
+    built_on_parameters: frozenset[str] = frozenset()
+
+    def looking_back(self, question: Callable[..., T], *arguments: Any) -> T:
+        """Ask about one of its decisions under its own parameters, whatever they are by now."""
+        if not self.parameters.columns:
+            return question(*arguments)
+        with Pin(self.spaces.names.parameters, self.parameters):
+            return question(*arguments)
 
     @cached_property
     def searching(self) -> tuple[BoundConstraint, ...]:

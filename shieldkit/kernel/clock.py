@@ -78,6 +78,26 @@ class Clock:
         """Return the episode, and the step within it, of the environment's next decision."""
         return self._episodes.item(row), self.tick[row] - self._starts.item(row)
 
+    def positions(self) -> tuple[Array, Array]:
+        """As `position`, for every environment."""
+        steps = (self.ticks - self._starts).astype(np.int64)
+        return self._episodes[: self.size].copy(), steps[: self.size]
+
+    def arrays(self) -> dict[str, Array]:
+        """Return the arrays themselves, which with the `seeds` are all that there is to save."""
+        names = "ticks", "episodes", "starts", "origins"
+        return dict(
+            zip(names, (self.ticks, self._episodes, self._starts, self._origins), strict=True)
+        )
+
+    @property
+    def seeds(self) -> tuple[int, ...]:
+        return self.seed, self._latest_seed
+
+    @seeds.setter
+    def seeds(self, seeds: tuple[int, ...]) -> None:
+        self.seed, self._latest_seed = seeds
+
     def draw(self, row: int) -> float:
         """Return a uniform number in [0, 1) for the environment's next decision."""
         self.drawn = True

@@ -8,11 +8,13 @@ refused to the fallback. A refusal is returned, not raised.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from shieldkit.deadline import was_cut
 from shieldkit.decision import Decision, Decisions, Status
 from shieldkit.errors import ShieldError
 from shieldkit.kernel import faults, violations
@@ -60,7 +62,7 @@ def _correct_one(blueprint: Blueprint, case: Case, costs: dict[str, float]) -> D
         if offered is not None:
             action, verified, status = verify(blueprint, case, None, offered, _RELAXED)
     if offered is None:
-        raise faults.none_found(blueprint, case, costs)
+        raise faults.none_found(blueprint, was_cut(), case, costs)
     if status is _REFUSED:
         raise faults.rejected_offer(blueprint, case, offered, verified)
     decision = Decision(action, status, case.proposal, costs)
@@ -87,10 +89,15 @@ def _fall_back_one(
             decision.action = trees.row(blueprint.fallback(blueprint, case.as_batch()), 0)
             decision.status = _FALLBACK
             chosen = trees.copy(decision.action)
-            decision._broken = partial(violations.of_case, blueprint, case, chosen)
+            decision._broken = partial(_judge(blueprint), case, chosen)
         except ShieldError as second:
             decision.error = faults.fallback_failed(error, second)
     return decision
+
+
+def _judge(blueprint: Blueprint) -> Callable[..., dict[str, float]]:
+    """Return what finds a fallback's violations when they are first read."""
+    return partial(blueprint.looking_back, violations.of_case, blueprint)
 
 
 def decide_batch(blueprint: Blueprint, batch: Batch, doubts: Failures) -> Decisions:
@@ -102,7 +109,7 @@ def decide_batch(blueprint: Blueprint, batch: Batch, doubts: Failures) -> Decisi
     errors = failing_rows(attempt, None, batch.size, faults.rows_not_numbers(batch) | doubts)
     decisions = parts[0][1] if len(parts) == 1 and not errors else _joined(batch, parts)
     decisions._cases, decisions._explain = batch.cases, partial(explain, blueprint)
-    decisions._none_found = partial(faults.none_found, blueprint)
+    decisions._none_found = partial(faults.none_found, blueprint, was_cut())
     for row, error in errors.items():
         decisions._refuse(row, error, faults.costs_of(blueprint, error))
 
@@ -112,7 +119,7 @@ def decide_batch(blueprint: Blueprint, batch: Batch, doubts: Failures) -> Decisi
         fall_back = partial(_fall_back, blueprint, batch, decisions)
         for row, second in failing_rows(fall_back, refused, batch.size).items():
             decisions._refuse(row, faults.fallback_failed(decisions[row].error, second))
-        decisions._fallbacks = decisions.action.copy(), partial(violations.of_case, blueprint)
+        decisions._fallbacks = decisions.action.copy(), _judge(blueprint)
     return decisions
 
 

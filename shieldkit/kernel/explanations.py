@@ -23,11 +23,13 @@ def explain(blueprint: Blueprint, case: Case, costs: Mapping[str, float]) -> dic
         if (constraint.explain or constraint.linear) and costs.get(constraint.name, 0.0) > 0:
             action = space.settle_one(case.proposal, None)[0]
             if not constraint.tabled:
-                text = _ask(constraint, case, action)
+                text = blueprint.looking_back(_ask, constraint, case, action)
             else:
                 assert isinstance(space, DiscreteActions)
                 if (key := (case.observation, space.index_one(action))) not in constraint.explained:
-                    constraint.explained[key] = _ask(constraint, case, action)
+                    constraint.explained[key] = blueprint.looking_back(
+                        _ask, constraint, case, action
+                    )
                 text = constraint.explained[key]
             if text:
                 details[constraint.name] = text

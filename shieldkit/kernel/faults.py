@@ -21,6 +21,7 @@ _REMEDY = (
     "; a constraint must block the step that leads here (see BackupRollout and Reachability), or "
     "declare a fallback"
 )
+_LATE_REMEDY = "; allow more time, give the constraint a safe_action, or declare a fallback"
 
 
 def not_a_number(case: Case) -> NotANumber | None:
@@ -65,12 +66,17 @@ def nan_cost(case: Case, costs: Costs) -> NotANumber:
     return NotANumber(f"constraint {name!r} gave a cost of NaN for {_place(case)}")
 
 
-def none_found(blueprint: Blueprint, case: Case, costs: Costs) -> NoSafeAction:
+def none_found(blueprint: Blueprint, cut: bool, case: Case, costs: Costs) -> NoSafeAction:
+    if cut:
+        return NoSafeAction(
+            f"no safe action in time: {_rejecting(costs)} blocked {_place(case)}, and the deadline "
+            f"stopped the search{'' if blueprint.fallback else _LATE_REMEDY}"
+        )
     error = NoSafeAction(
         f"no safe action: {_rejecting(costs)} blocked {_place(case)}, and projector "
         f"{blueprint.corrector.name!r} found no other{'' if blueprint.fallback else _REMEDY}"
     )
-    error._conflict = partial(blueprint.relaxer.conflict, blueprint, case)
+    error._conflict = partial(blueprint.looking_back, blueprint.relaxer.conflict, blueprint, case)
     return error
 
 

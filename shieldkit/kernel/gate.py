@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,6 +15,7 @@ from shieldkit.decision import Decision, Decisions, Status
 from shieldkit.errors import AuditError, ComponentError, ShieldError, ShieldWarning
 from shieldkit.kernel.blueprint import Blueprint
 from shieldkit.kernel.certificates import certify
+from shieldkit.kernel.clock import Clock
 from shieldkit.kernel.decide import decide_batch, decide_one
 from shieldkit.kernel.inputs import Batch, Case
 from shieldkit.kernel.monitors import Monitors, Report
@@ -30,12 +33,20 @@ class Log(Protocol):
     """The audit log. Every method but `reset` raises `AuditError` if it cannot write."""
 
     every_step: bool
+    path: Path | None
+    options: Any
 
     @property
     def head(self) -> str | None: ...
     def decisions(self, rows: Sequence[tuple[Case, Decision]]) -> None: ...
     def outcomes(self, rows: Any, followed: tuple[Any, ...], reports: list[Report]) -> None: ...
     def event(self, name: str, row: int, fields: Mapping[str, Any]) -> None: ...
+    def override(self, case: Case) -> None: ...
+    def update(self, blueprint: Blueprint, metadata: Any, changes: Mapping[str, Any]) -> None: ...
+    def restored(self, blueprint: Blueprint, fields: Mapping[str, Any]) -> None: ...
+    def note(self, name: str, fields: Mapping[str, Any]) -> None: ...
+    def counts(self) -> list[int]: ...
+    def follow(self, clock: Clock) -> None: ...
     def reset(self, rows: Array, seeded: bool) -> None: ...
     def close(self) -> None: ...
 
@@ -44,6 +55,7 @@ class Gate:
     """Holds what a shield is and where it stands. A decision that raises commits nothing."""
 
     def __init__(self, blueprint: Blueprint, seed: int) -> None:
+        self.id = os.urandom(8).hex()
         self.blueprint = blueprint
         self.standing = Standing(blueprint, seed)
         self.stats = Stats(constraint.name for constraint in blueprint.constraints)
@@ -96,6 +108,27 @@ class Gate:
                 raise
         return decided
 
+    def override(self, case: Case) -> None:
+        """Commit an action that someone else executed. Nothing is verified, or released."""
+        with self.lock:
+            standing = self.standing
+            width = standing.locate(case)
+            states, failures = self.monitors.after_commit(case, case.proposal)
+            try:
+                if self.log is not None:
+                    self.write(self.log.override, case)
+            finally:  # the plant has moved, whatever becomes of the record
+                try:
+                    standing.advance(case, case.proposal, width)
+                    standing.slide(case.row, states)
+                    standing.update(case.row, states, failures)
+                except BaseException as error:
+                    self._doubt_if_interrupted(case, error)
+                    raise
+                self.stats.overrides += 1
+            for failure in failures.values():
+                self.tolerate(failure)
+
     def observe(self, row: int | None, after: Any, reward: Any, done: Any) -> None:
         """Tell the monitors what followed an awaited decision, and act on what they report."""
         with self.lock:
@@ -129,7 +162,7 @@ class Gate:
                 self.log.reset(ending, seed is not None)
             self.standing.reset(rows, seed)
 
-    def swap(self, blueprint: Blueprint, recalled: Standing | None = None) -> None:
+    def swap(self, blueprint: Blueprint, recalled: Mapping[str, Standing] = _NOTHING) -> None:
         """Decide by another blueprint from now on.
 
         Each constraint takes the state of its name in `recalled`, or else keeps the one it had.
@@ -141,6 +174,11 @@ class Gate:
             for constraint in blueprint.constraints:
                 self.stats.by_constraint.setdefault(constraint.name, 0)
             self.blueprint, self.standing, self.monitors = blueprint, standing, monitors
+            blueprint.spaces.names.parameters.in_force = blueprint.parameters
+
+    def is_busy_here(self) -> bool:
+        """Return whether this thread is in the middle of a decision or an outcome."""
+        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
 
     def close(self) -> None:
         with self.lock:

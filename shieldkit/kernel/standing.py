@@ -10,6 +10,7 @@ import numpy as np
 from shieldkit.errors import InvalidInput, ShieldError
 from shieldkit.kernel.blueprint import Blueprint
 from shieldkit.kernel.clock import Clock
+from shieldkit.kernel.history import History
 from shieldkit.kernel.inputs import Batch, Case, Index
 from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
@@ -26,6 +27,7 @@ class Standing:
         doubts: By environment, why nothing can be verified there until it is reset.
         awaited: Single decisions by environment, or one batch under None.
         width: The size of the calls so far that did not name their rows, if there is state.
+        history: The latest steps, if they are kept for constraints that may join later.
     """
 
     def __init__(self, blueprint: Blueprint, seed: int) -> None:
@@ -33,6 +35,7 @@ class Standing:
         self.doubts: dict[int, ShieldError] = {}
         self.awaited: dict[int | None, Awaited] = {}
         self.width: int | None = None
+        self.history: History | None = None
         self._observed = any(constraint.observe for constraint in blueprint.constraints)
         self._initial = {c.name: c.initial for c in blueprint.constraints if c.initial is not None}
         self._states = {name: initial[None].copy() for name, initial in self._initial.items()}
@@ -44,18 +47,30 @@ class Standing:
 
                 self._windows[c.name] = Windows(c.windows, c.initial, c.form.label)
 
-    def under(self, blueprint: Blueprint, recalled: Standing | None) -> Standing:
+    def under(self, blueprint: Blueprint, recalled: Mapping[str, Standing]) -> Standing:
         """Return the same standing for other constraints, with each state taken by its name."""
         new = Standing(blueprint, self.clock.seed)
         new.clock, new.doubts, new.width = self.clock, self.doubts, self.width
-        new.awaited = self.awaited if new._observed else {}
-        for name in new._states:
-            source = recalled if recalled is not None and name in recalled._states else self
+        new.awaited, new.history = self.awaited if new._observed else {}, self.history
+        for name in (name for name, states in new._states.items() if states.size):
+            source = recalled.get(name, self)
             new._states[name] = source._states[name]
             if name in new._windows:
                 new._windows[name] = source._windows[name]
         new.grow(self.clock.size)
         return new
+
+    def keep_history(self, wanted: History | None) -> None:
+        """Keep at least as many steps as this empty history would, from now on."""
+        if wanted is not None:
+            self.history = self.history or wanted
+            self.history.steps = max(self.history.steps, wanted.steps)
+            self.history.grow(len(self.clock.ticks))
+
+    def arrays_of(self, name: str) -> dict[str, Array]:
+        """Return the arrays themselves that hold a constraint's state, by environment."""
+        windows = {"windows": self._windows[name].memory} if name in self._windows else {}
+        return {"state": self._states[name], **windows} if name in self._states else {}
 
     def locate(self, inputs: Case | Batch) -> int | None:
         """Give the inputs their rows, states and clock. Return their size, if rows are unnamed."""
@@ -113,6 +128,8 @@ class Standing:
             if key is None or None in self.awaited:
                 self.awaited.clear()
             self.awaited[key] = inputs, action if type(action) is int else trees.copy(action), None
+        if self.history is not None:
+            self.history.add(inputs, action)
         self.width = width or self.width
 
     def take_outcome(self, row: int | None, after: Any, reward: Any, done: Any) -> tuple[Any, Any]:
@@ -167,6 +184,8 @@ class Standing:
                 self._states[name] = np.concatenate([states, fresh])
         for windows in self._windows.values():
             windows.grow(len(self.clock.ticks))
+        if self.history is not None:
+            self.history.grow(len(self.clock.ticks))
 
     def _lent(self, name: str, states: dict[str, Array], rows: int | Array) -> Array:
         """Return a constraint's own state, followed by what it borrows."""

@@ -163,6 +163,7 @@ class _Bounded(_Rule):
     """Its cost is how far the function's values lie past their bounds."""
 
     _kinds = "fiu"
+    _SETTINGS = "at_most", "at_least", "equals", "tolerance"  # beside those of the constructor
     _needs = "sk.limit needs a number or a vector of numbers; for True or False, use sk.allow"
 
     _traced: Upkeep[Graph] | None = None

@@ -9,73 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from shieldkit.errors import ConfigError, InvalidInput, suggest
-from shieldkit.spaces.labels import Label, describe, labels_of, name_and_unit
+from shieldkit.errors import ConfigError, suggest
+from shieldkit.spaces.labels import Label, describe, labels_of
 from shieldkit.spaces.layout import Layout, Path, Space
-from shieldkit.spaces.numbers import numbers, show
+from shieldkit.spaces.numbers import show
+from shieldkit.spaces.parameters import Parameters, known_numbers
 from shieldkit.spaces.trees import Array
 
 #: The options of `Shield`, of `wrap` and of a config that `Names` takes.
 OPTIONS = ("observation_names", "action_names", "parameters", "step_seconds", "initial")
-#: The most numbers in all the parameters together.
-MAX_PARAMETERS = 2**16
-
-
-class Parameters(Mapping[str, Any]):
-    """Named numbers and arrays. Their values may be replaced; their names and shapes may not.
-
-    Attributes:
-        flat: All the values as one read-only vector. Rules read it afresh for each decision.
-        columns: Each parameter's indices into `flat`, in the parameter's own shape.
-        units: Each parameter's unit, or an empty string.
-    """
-
-    def __init__(self, given: Mapping[str, Any] | None = None) -> None:
-        if not isinstance(given, Mapping | None):
-            raise ConfigError(
-                f"parameters must map names to numbers, as in {{'cap': 80}}; received {show(given)}"
-            )
-        self.columns: dict[str, Array] = {}
-        self.units: dict[str, str] = {}
-        values, size = {}, 0
-        for text, value in (given or {}).items():
-            name, unit = name_and_unit(text, "parameters")
-            if name in values:
-                raise ConfigError(f"parameters gives the name {name!r} twice")
-            values[name] = array = _numbers(value, f"parameter {name!r}")
-            self.columns[name] = np.arange(size, size := size + array.size).reshape(array.shape)
-            self.units[name] = unit
-            if size > MAX_PARAMETERS:
-                raise ConfigError(f"parameters hold over the limit of {MAX_PARAMETERS:,} numbers")
-        self.flat: Array = np.zeros(size)
-        self.replace(values)
-
-    def replace(self, values: Mapping[str, Any]) -> None:
-        """Give some parameters new values, all at once. If one is refused, none changes."""
-        flat = self.flat.copy()
-        for name, value in values.items():
-            if name not in self.columns:
-                raise ConfigError(f"unknown parameter {show(name)}; {suggest(str(name), self)}")
-            array, columns = _numbers(value, f"parameter {name!r}"), self.columns[name]
-            if array.shape != columns.shape:
-                raise ConfigError(
-                    f"parameter {name!r} must have shape {columns.shape}; received {show(value)}"
-                )
-            flat[columns] = array
-        flat.flags.writeable = False
-        self.flat = flat
-
-    def __getitem__(self, name: str) -> Any:
-        return self.flat[self.columns[name]].tolist()
-
-    def __iter__(self) -> Any:
-        return iter(self.columns)
-
-    def __len__(self) -> int:
-        return len(self.columns)
-
-    def __repr__(self) -> str:
-        return repr(dict(self))
 
 
 class Names:
@@ -101,18 +43,21 @@ class Names:
         self.observation = labels_of(observation_space, observation_names, "observation_names")
         self.action = labels_of(action_space, action_names, "action_names")
         self.parameters = Parameters(parameters)
-        for label in (*self.observation, *self.action):
-            if label.name in self.parameters.columns:
-                raise ConfigError(
-                    f"{label.name!r} names both a parameter and a part of the observation or the "
-                    "action; rename the parameter"
-                )
+        for name in self.parameters:
+            self.require_free(name)
         self.step_seconds = None if step_seconds is None else _seconds(step_seconds)
         self._actions = Layout(action_space)
         self.initial: Array = np.full(self._actions.size, np.nan)
         if initial is not None:
             self._start_from(initial)
         self.initial.flags.writeable = False
+
+    def require_free(self, parameter: str) -> None:
+        if any(label.name == parameter for label in (*self.observation, *self.action)):
+            raise ConfigError(
+                f"{parameter!r} names both a parameter and a part of the observation or the "
+                "action; rename the parameter"
+            )
 
     def action_before_first(self) -> Array:
         """Return `initial`, and where nobody said, the value in the space that is nearest to 0."""
@@ -184,7 +129,7 @@ class Names:
                 self._start_part(Label(f"{label.name}[{key!r}]", "", (*label.place, key)), part)
             return
         leaf, columns = found
-        array = _numbers(value, what)
+        array = known_numbers(value, what)
         if array.size not in (1, columns.size):
             raise ConfigError(f"{what} must be {columns.size} number(s); received {show(value)}")
         columns, array = columns.ravel(), array.ravel()
@@ -207,14 +152,6 @@ def locate(layout: Layout, place: Path) -> tuple[Space, Array] | None:
             columns = np.arange(span.start, span.stop).reshape(leaf.shape or ())
             return leaf, np.asarray(columns[place[depth:]])
     return None
-
-
-def _numbers(value: Any, what: str) -> Array:
-    with suppress(InvalidInput):
-        array = numbers(value, None, what).astype(np.float64)
-        if array.size and not np.isnan(array).any():
-            return array
-    raise ConfigError(f"{what} must be a number or a list of numbers; received {show(value)}")
 
 
 def _seconds(value: Any) -> float:

@@ -54,6 +54,7 @@ class Judge:
 
     def __init__(self, violation: Violation, shield: Shield) -> None:
         self._shield, self.harms = shield, list[str]()
+        self._episodes: dict[int, int] = {}
         self._function = violation if callable(violation) else None
         listed = [] if callable(violation) else violation
         self._rules = [HarmRule(rule, shield._spaces) for rule in listed]
@@ -97,7 +98,9 @@ class Judge:
 
     def _ask_rules(self, step: Step, row: int) -> bool:
         # The shield's clock hears of every reset, so the rules need not.
-        first, errors = self._shield._gate.standing.clock.position(row)[1] <= 1, []
+        episode, steps = self._shield._gate.standing.clock.position(row)
+        first, errors = steps <= 1 or self._episodes.get(row) != episode, []
+        self._episodes[row] = episode  # an override may have taken its first step
         for rule in self._rules:
             try:
                 if rule.is_broken(step, row, first):

@@ -37,7 +37,6 @@ class Shielded(CloudPickled):
         self.shield = shield = recipe.build(env, self._beneath.action_space)
         self._judge = None if recipe.violation is None else Judge(recipe.violation, shield)
         self._watches = [] if shield.shadow else self._beneath.watches
-        self._observes = shield.observes
         self._observation: Any = None
         self._proposal: Any = None
         self._advice: tuple[ArrayLike | None, ArrayLike | None] | None = None
@@ -78,7 +77,12 @@ class Shielded(CloudPickled):
         """`action_masks`, for an outer shield to find. It is absent in shadow mode."""
         if self.shield.shadow:
             raise AttributeError("a shield in shadow mode enforces nothing")
-        return self.action_masks
+        return self._masks_for_outer_shield
+
+    def _masks_for_outer_shield(self) -> Array:
+        if self.shield.soft:  # an update has added some since the outer shield was built
+            raise _overruled("has soft constraints, which could replace a verified action")
+        return self.action_masks()
 
     @property
     def enforced_soft(self) -> frozenset[str]:
@@ -103,6 +107,11 @@ class Shielded(CloudPickled):
             self.env.close(**options)
         finally:
             self.shield.close()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if hasattr(self.shield, "_setup"):  # else the shield is still being unpickled
+            self.shield._setup = self.shield._setup.beside(self.env)
 
     def _current(self) -> Any:
         if self._observation is None:

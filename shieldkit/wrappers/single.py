@@ -35,7 +35,6 @@ class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         self.decision: Decision | None = None
         self.violation_error: ComponentError | None = None
         self._penalty = self.penalty
-        self._soft = bool(self.shield.soft)
         self._harmless = self.shield.harmless_outcomes
         self._mask: Any = None
         self._mask_in_observation = self._masked and in_observation(env.observation_space)
@@ -82,14 +81,14 @@ class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
             if self._nested:
                 executed = self._executed_beneath(executed, info)
             report = {"status": decision.status, "action": executed}
-            if self._soft:
+            if shield.soft:
                 report["replaced"] = decision.replaced
             if self._judge is not None:
                 step = Step(
                     before, executed, observation, float(reward), terminated, truncated, info
                 )
                 report["violation"], self.violation_error = self._judge(step, 0)
-            if self._observes:
+            if shield.observes:
                 done, harmless = bool(terminated or truncated), self._harmless
                 seen = type(observation) is int and (before, sent, observation, float(reward), done)
                 if not (harmless and seen in harmless):

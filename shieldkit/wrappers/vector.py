@@ -138,7 +138,7 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
             turned_down[judged] = tensors.moved(self.decisions.replaced, None)
             report["replaced"] = tensors.moved(turned_down, self._device)
         restarted = done if same_step else idle
-        if self._recipe.violation is not None or self._observes:
+        if self._recipe.violation is not None or self.shield.observes:
             after, unseen = trees.moved(self._observation, None), np.zeros(len(done), bool)
             if same_step and np.count_nonzero(done):
                 if (final := column(infos, "final_obs")[0]) is None:
@@ -152,7 +152,7 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
             if unseen is done:
                 self.shield.reset(unseen)  # now, so that no outcome is awaited there
                 restarted = idle
-            if self._observes:
+            if self.shield.observes:
                 self._observe(judged, after, rewards, done)
         if np.count_nonzero(restarted):
             self.shield.reset(restarted)

@@ -24,7 +24,7 @@ def lines(log, shield_for):
 
 def test_a_log_of_format_1_still_opens(records, tmp_path):
     events = {record["event"] for record in records(FIXTURE)}
-    assert events == set(audit.schema()["properties"]["event"]["enum"])
+    assert len(events) == 8 and events < set(audit.schema()["properties"]["event"]["enum"])
     result = audit.summary(FIXTURE)
     assert (result.decisions, result.interventions, result.damage.count) == (5, 2, 0)
     assert (result.violations, result.violations_passed, result.model_errors) == (1, 1, 1)
@@ -38,7 +38,9 @@ def test_a_log_of_format_1_still_opens(records, tmp_path):
 def test_a_log_of_format_2_still_opens_and_verifies(records, tmp_path, monkeypatch):
     path = FIXTURE.with_name("audit-format-2.jsonl")
     listed = records(path)
-    assert {r["event"] for r in listed} == set(audit.schema()["properties"]["event"]["enum"])
+    running = records(FIXTURE.with_name("audit-format-2-updates.jsonl"))
+    events = {record["event"] for record in listed + running}
+    assert events == set(audit.schema()["properties"]["event"]["enum"])
     assert {"follows", "previous", "failed", "names", "broken", "harms"} <= set().union(*listed)
     monkeypatch.setenv("AUDIT_KEY", "the key of the format 2 fixture")
     head = "c36d26ef7669:5:c0f9534853fdbda71df565cd68112477520d68e5317df7164e12185faa3eccc3"

@@ -25,21 +25,26 @@ from shieldkit.kernel import (
     gate,
     graphs,
     halfspaces,
+    history,
     inputs,
     isolation,
     monitors,
     standing,
     verify,
 )
+from shieldkit.running import recall, restarts, state_files, updates
+from shieldkit.spaces.parameters import Pin
 
 GUARDS = [
     *(verify, decide, isolation, gate, standing, monitors, forms, halfspaces, graphs, inputs),
     *(masks, fallback, corrector, faults.not_a_number, faults.rows_not_numbers),
+    *(history, recall, updates, restarts, state_files, Pin),
 ]
 TESTS = [
     *(f"tests/core/test_{name}.py" for name in ("faults", "state", "shield", "rules")),
     "tests/kernel/test_boundaries.py",
     "tests/kernel",
+    "tests/running",
     "tests/audit/test_recorder.py",
     "tests/audit/test_summarizing.py",
     "tests/ranks",

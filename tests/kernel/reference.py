@@ -135,6 +135,23 @@ class Reference:
         self.write([(row, "outcome") for row in awaited if self.every_step] + reports)
         self.tolerate(fault)
 
+    def override(self, row, observation, action):
+        """The plant has moved, so the state follows even if the record cannot be written."""
+        fault = None
+        try:
+            pairs = zip(self.rules, self.states[row], strict=True)
+            self.states[row] = [rule.commit(observation, action, state) for rule, state in pairs]
+        except Broken:
+            self.doubts.setdefault(row, fault := "ComponentError")
+        self.awaited = {row: (observation, action)}
+        self.write([(row, "override")])
+        self.tolerate(fault)
+
+    def update(self, rules):
+        """Rules keep the state of their place. Without a record, nothing changes."""
+        self.write([("update",)])
+        self.rules = rules
+
     def reset(self, row):
         for table in (self.states, self.doubts, self.awaited):
             table.pop(row, None)

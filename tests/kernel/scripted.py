@@ -185,8 +185,10 @@ class Disk(logging.Handler):
         if self.full:
             raise OSError("No space left on device")
         fields = json.loads(record.getMessage())
-        if fields["event"] in ("outcome", "model_error"):
+        if fields["event"] in ("outcome", "model_error", "override"):
             self.records.append((fields["env"], fields["event"]))
+        elif fields["event"] == "update":
+            self.records.append(("update",))
         elif fields["event"] in ("step", "intervention"):
             executed = fields["executed"] and float(np.ravel(fields["executed"])[0])
             self.records.append((fields["env"], sk.Status[fields["status"].upper()], executed))

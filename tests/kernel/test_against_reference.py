@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import tempfile
 import warnings
 from math import inf, nan
 
@@ -27,6 +28,10 @@ REWARD = st.sampled_from(
 ANY_OBSERVATION = st.sampled_from([*range(STATES)] * 3 + [nan])
 ANY_ACTION = st.sampled_from([*range(ACTIONS)] * 4 + [ACTIONS, nan, inf])
 MASK = st.lists(st.sampled_from([True, True, False]), min_size=ACTIONS, max_size=ACTIONS)
+CEILINGS = st.lists(
+    st.sampled_from([3, 3, 3, 2, 1, 0, -1, nan, None]), min_size=STATES, max_size=STATES
+)
+SOFT = st.sampled_from([(False, False)] * 2 + [(True, False), (False, True), (True, True)])
 SOME_ROWS = st.lists(st.integers(0, ROWS - 1), min_size=1, unique=True)
 
 
@@ -50,9 +55,7 @@ class Compared(RuleBasedStateMachine):
     """Builds a shield and its reference, and compares their answers, counts, logs and state."""
 
     @initialize(
-        ceilings=st.lists(
-            st.sampled_from([3, 3, 3, 2, 1, 0, -1, nan, None]), min_size=STATES, max_size=STATES
-        ),
+        ceilings=CEILINGS,
         form=st.sampled_from(["batched", "on device", "by row", "table", "linear", "mixed"]),
         lying=st.booleans(),
         style=st.sampled_from(["returned", "in place", "assigned"]),
@@ -60,37 +63,41 @@ class Compared(RuleBasedStateMachine):
         fallback=st.sampled_from([None, "fixed", "function"]),
         shadow=st.sampled_from([False, False, True]),
         every_step=st.booleans(),
-        soft=st.sampled_from([(False, False)] * 2 + [(True, False), (False, True), (True, True)]),
+        soft=SOFT,
     )
     def build(self, ceilings, form, lying, style, blind, fallback, shadow, every_step, soft):
         self.mixed, form = form == "mixed", "linear" if form == "mixed" else form
         self.box, self.trap = form == "linear", scripted.Trap()
-        if self.box:  # a NaN limit is the solver's business
-            ceilings = [3 if ceiling != ceiling else ceiling for ceiling in ceilings]
         lying = lying and form not in ("table", "linear")
 
-        def rules(trap):
+        def rules(ceilings, soft, trap):
+            if self.box:  # a NaN limit is the solver's business
+                ceilings = [3 if ceiling != ceiling else ceiling for ceiling in ceilings]
             return (
                 scripted.Ceiling(ceilings, lying, trap, soft[0]),
                 scripted.Tank(blind, trap, soft[1]),
             )
 
+        def constraints(ceilings, soft):
+            ceiling, tank = rules(ceilings, soft, self.trap)
+            both = scripted.ceiling_as(form, ceiling), scripted.tank_as(style, tank, self.box)
+            return [sk.soft(one) if mark else one for one, mark in zip(both, soft, strict=True)]
+
+        self.rules, self.constraints, self.setup = rules, constraints, (ceilings, soft)
         options = fallback and 1, shadow, every_step
-        self.reference = Reference(rules(scripted.Trap()), range(ACTIONS), *options)
+        self.reference = Reference(rules(*self.setup, scripted.Trap()), range(ACTIONS), *options)
         self.disk, logger = scripted.Disk(self.trap), logging.Logger("audit")
         logger.addHandler(self.disk)
-        ceiling, tank = rules(self.trap)
-        both = scripted.ceiling_as(form, ceiling), scripted.tank_as(style, tank, self.box)
         one = self.spelt(1)
         box = gym.spaces.Box(0, ACTIONS - 1, (1,), np.int8 if self.mixed else np.float32)
-        self.attach(
-            box if self.box else gym.spaces.Discrete(ACTIONS),
-            [sk.soft(each) if marked else each for each, marked in zip(both, soft, strict=True)],
-            scorers=[scripted.PrefersLarge(self.trap)],
-            fallback={"fixed": one, "function": lambda observation: one}.get(fallback),
-            shadow=shadow,
-            audit=sk.Audit(logger, every_step=every_step),
-        )
+        self.actions = box if self.box else gym.spaces.Discrete(ACTIONS)
+        self.options = {
+            "scorers": [scripted.PrefersLarge(self.trap)],
+            "fallback": {"fixed": one, "function": lambda observation: one}.get(fallback),
+            "shadow": shadow,
+            "audit": sk.Audit(logger, every_step=every_step),
+        }
+        self.attach(self.actions, constraints(*self.setup), **self.options)
 
     def spelt(self, action):
         return np.array([action], np.float32) if self.box else action
@@ -132,6 +139,19 @@ class Compared(RuleBasedStateMachine):
     @rule(point=st.sampled_from([None, "cost", "score", "commit", "log", "observe", "step"]))
     def set_a_trap(self, point):
         self.trap.point = point
+
+    @rule(ceilings=CEILINGS, soft=SOFT, bad=st.sampled_from([False, False, False, True]))
+    def update(self, ceilings, soft, bad):
+        given = self.constraints(ceilings, soft)
+
+        def expected():
+            if bad:
+                raise Raised("ConfigError")
+            self.reference.update(self.rules(ceilings, soft, scripted.Trap()))
+            self.setup = ceilings, soft
+
+        # An interrupt, as a table is filled or the record is written, must change nothing.
+        self.compare(lambda: self.shield.update(constraints=given + given[: int(bad)]), expected)
 
     @invariant()
     def counts_and_log_agree(self):
@@ -215,6 +235,30 @@ class Bare(Compared):
         )
         self.compare(observe, lambda: self.reference.observe(rewards))
         self.doubt_if_interrupted_at("observe", awaited)
+
+    @rule(row=st.integers(0, ROWS - 1), observation=OBSERVATION, action=ACTION, reward=REWARD)
+    def override(self, row, observation, action, reward):
+        self.trap.point = None
+        self.compare(
+            lambda: self.shield.override(observation, self.spelt(action), row=row),
+            lambda: self.reference.override(row, observation, action),
+        )
+        if reward == 1.0:  # with its outcome still awaited
+            self.restart()
+        self.compare(
+            lambda: self.shield.observe(0, reward, False, row=row),
+            lambda: self.reference.observe({row: reward}),
+        )
+
+    @rule()
+    def restart(self):
+        """The reference never stops. Only the counts start again."""
+        self.trap.point, self.disk.full, self.reference.log_works = None, False, True
+        with tempfile.TemporaryDirectory() as folder:
+            self.shield.save_state(f"{folder}/state")
+            self.attach(self.actions, self.constraints(*self.setup), **self.options)
+            self.shield.load_state(f"{folder}/state")
+        self.reference.counts.clear()
 
     def would_release(self, cases):
         trial = copy.deepcopy(self.reference)

@@ -234,9 +234,9 @@ def test_parameters_are_read_at_run_time_and_a_bad_change_changes_nothing():
         options = {"parameters": {"cap": 3, "ramps": ramps}}
         shield = sk.Shield(spaces.Discrete(2), spaces.Discrete(6), rules, **options)
         assert shield.mask(0).sum() == 4
-        shield.names.parameters.replace({"cap": 1})
+        shield.update(parameters={"cap": 1})
         with pytest.raises(sk.ConfigError, match="did you mean 'ramps'"):
-            shield.names.parameters.replace({"cap": 5, "ramp": 1})
+            shield.update(parameters={"cap": 5, "ramp": 1})
         assert shield.mask(np.zeros(2, int)).sum() == 4
 
 

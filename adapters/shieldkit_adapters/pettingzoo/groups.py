@@ -28,7 +28,6 @@ class Group:
         self.members = members
         self._rows = _AgentRows(env, inner, members)
         self.wrapper = sk.wrap(self._rows, source, **naming(members, options))
-        self._rows.watched = self.wrapper.violation is not None or self.wrapper.shield.observes
         self._actions = action_set(self._rows.single_action_space)
         self._filler = self._actions.value_one(self._actions.neutral())
 
@@ -40,6 +39,7 @@ class Group:
 
     def step(self, actions: ByAgent) -> Results:
         self._rows.pending = actions
+        self._rows.watched = self.wrapper.violation is not None or self.wrapper.shield.observes
         proposals = [actions.get(agent, self._filler) for agent in self.members]
         try:
             if isinstance(space := self._actions, MixedActions):

@@ -31,6 +31,7 @@ class ActionRate(LinearConstraint, ReadOnly):
     """
 
     flat_actions = True
+    looks_back = 1
     _limits: Array
     _both_limits: Array  # upward, then downward
     _start: Array

@@ -16,6 +16,7 @@ from shieldkit import (
     Projection,
     Projector,
     SingleProblem,
+    time_is_up,
 )
 from shieldkit.constraint import is_linear
 from shieldkit.option_checks import OptionChecks
@@ -124,9 +125,11 @@ class FewestSwitches(Projector, ReadOnly):
         """Try the combinations that change no switch, then one, until each row has an action."""
         starts = self._space.settle(problem.proposals, None)[0]
         actions, found = starts.copy(), np.zeros(len(starts), bool)
-        for shifts in self._switches.levels:
+        for level, shifts in enumerate(self._switches.levels):
             pending, stride = np.flatnonzero(~found), max(1, _AT_ONCE // len(shifts))
             for at in range(0, len(pending), stride):
+                if (level or at) and time_is_up():
+                    return actions, found
                 rows = pending[at : at + stride]
                 owners = rows.repeat(len(shifts))
                 each = problem.take(owners)

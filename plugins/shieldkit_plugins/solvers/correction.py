@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from shieldkit import Linearization, Problem
+from shieldkit import Linearization, Problem, time_is_up
 from shieldkit.correction.graphs import OfferedGraph
+from shieldkit.deadline import COUNTDOWN
 from shieldkit.spaces import BoxActions
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.solvers.descents import Descents, Programmes, Reached
 from shieldkit_plugins.solvers.rows import Halfspaces, of_rows, stacked
+
+_POINTS_AT_ONCE = 12  # for each row
+
+
+class OutOfTime(Exception):
+    """Ends a search wherever it is. What it has found so far is in `Correction.best`."""
+
+
+def stop_if_late() -> None:
+    if time_is_up():
+        raise OutOfTime
 
 
 class Correction:
@@ -55,6 +67,8 @@ class Correction:
         targets: Array | None = None,
     ) -> Reached:
         """Descend in these rows or in all, perhaps with other bounds, half-spaces or targets."""
+        if rows is not None:  # the first descent is always begun
+            stop_if_late()
         programmes, graphs = self._programmes(rows), self._graphs(rows)
         problem = self.problem if rows is None else self.problem.take(rows)
         if limits is not None:
@@ -78,6 +92,7 @@ class Correction:
 
     def projected(self, rows: Array, points: Array) -> Array:
         """Return the nearest points that meet the bounds and the linear constraints."""
+        stop_if_late()
         programmes = self._programmes(rows)._replace(targets=points)
         graphs = self._graphs(rows) if self.graphs_are_linear() else {}
         return self.descents.run(programmes, points, graphs).points
@@ -98,7 +113,11 @@ class Correction:
 
     def costs(self, rows: Array, points: Array) -> dict[str, Array]:
         """Return the real worst costs of executable points."""
-        return self.problem.take(rows).costs(points.reshape(-1, *self.box.shape))
+        actions = points.reshape(-1, *self.box.shape)
+        parts = [self.problem.take(rows[at]).costs(actions[at]) for at in self._shares(rows)]
+        if len(parts) == 1:
+            return parts[0]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def allows(self, rows: Array, points: Array, smooth: bool = True) -> Array:
         """Return where the yes/no rules hold, and with `smooth` the other nonlinear ones too."""
@@ -117,6 +136,19 @@ class Correction:
         """Verify points, keep each row's nearest if it is the best so far, and say which hold."""
         if not len(rows):
             return np.zeros(0, bool)
+        return np.concatenate([self._offer(rows[at], points[at]) for at in self._shares(rows)])
+
+    def _shares(self, rows: Array) -> Iterator[slice]:
+        """Under a deadline, the real functions get a few points at a time."""
+        most = _POINTS_AT_ONCE * len(self.problem)
+        if COUNTDOWN.get() is None or len(rows) <= most:
+            yield slice(None)
+            return
+        for start in range(0, len(rows), most):
+            stop_if_late()
+            yield slice(start, start + most)
+
+    def _offer(self, rows: Array, points: Array) -> Array:
         if (safe := self.accepts(rows, points)).any():
             rows, points = rows[safe], self.executable(rows[safe], points[safe])
             at = least_by_row(rows, self.distances(rows, points))

@@ -12,9 +12,10 @@ import numpy as np
 from shieldkit import Constraint, Problem, Projection, SingleProblem
 from shieldkit.constraint import is_linear
 from shieldkit.correction.masks import all_hold
+from shieldkit.deadline import was_cut
 from shieldkit.spaces import BoxActions
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.solvers.correction import Correction
+from shieldkit_plugins.solvers.correction import Correction, OutOfTime
 from shieldkit_plugins.solvers.descents import Descents, Programmes, Reached
 from shieldkit_plugins.solvers.rows import by_name, of_rows, stacked
 from shieldkit_plugins.solvers.search.stages import search
@@ -86,7 +87,9 @@ class Nearest:
         halfspaces = stacked(pairs, box.size) if pairs else self._no_rows
         programmes = Programmes(target, *self._limits, halfspaces, metric)
         points, status, prices, counts = self._descents.run(programmes, target, graphs)
-        if (reached := status.item()) != NEAREST:
+        if (reached := status.item()) != NEAREST and was_cut():
+            return (points.reshape(box.shape) if reached <= SAFE else None), None
+        if reached != NEAREST:
             certain = reached >= STUCK and all(offer.defines for offer in graphs.values())
             linked = self._descents.linked(tuple([offer.graph for offer in graphs.values()]))
             if not (certain and linked.linear):
@@ -140,8 +143,9 @@ class Nearest:
                 # A function that works in float32 may be a hair off its graph.
                 missed = safe & ~all_hold([costs[name] for name in hints], safe.shape)
                 if len(rows := missed.nonzero()[0]):
-                    points[rows], status[rows] = correction.descend(rows, points[rows])[:2]
-                    costs = correction.problem.costs(points.reshape(-1, *box.shape))
+                    with suppress(OutOfTime):
+                        points[rows], status[rows] = correction.descend(rows, points[rows])[:2]
+                        costs = correction.problem.costs(points.reshape(-1, *box.shape))
                 else:
                     correction.graphs = graphs
             safe = all_hold(costs.values(), safe.shape) & (status != IMPOSSIBLE)
@@ -152,7 +156,8 @@ class Nearest:
                 unfinished &= status != STUCK
             correction.best[safe], correction.found[safe] = points[safe], True
             if len(rows := unfinished.nonzero()[0]):
-                search(correction, rows, points[rows], status[rows], not self._all_graded)
+                with suppress(OutOfTime):
+                    search(correction, rows, points[rows], status[rows], not self._all_graded)
             # Multipliers that priced a point that was not taken say nothing.
             reached.prices[(correction.best != points).any(axis=1)] = 0
             points, safe = correction.best, correction.found

@@ -46,6 +46,7 @@ class Replay:
             would be newly allowed if the constraints that keep state cost what the log says.
         violations: The real violations in the log.
         violations_blocked: Those at whose step the config would have executed something else.
+        updates: The logged updates that were made to the new shield too.
         complete: Whether every decision of every run was logged, read and decided again.
         chain: The `status` of a `Verification` without a key. A broken log is not complete.
         changes: The first few changes of each kind.
@@ -63,6 +64,7 @@ class Replay:
     allowed_if_unchanged: int = 0
     violations: int = 0
     violations_blocked: int = 0
+    updates: int = 0
     complete: bool = True
     chain: str = "unchained"
     changes: list[Change] = field(default_factory=list)

@@ -24,17 +24,17 @@ class Comparison:
         strayed: With a stateful constraint, whether another action would ever have been executed.
     """
 
-    def __init__(self, result: Replay, top: int | None, stateful: bool) -> None:
-        self._result, self._top, self._stateful = result, top, stateful
+    def __init__(self, result: Replay, top: int | None) -> None:
+        self._result, self._top = result, top
         self.blocked_by: Counter[str] = Counter()
         self.allowed_by: Counter[str] = Counter()
         self.strayed = False
 
-    def add(self, step: LoggedStep, decision: Decision) -> None:
+    def add(self, step: LoggedStep, decision: Decision, stateful: bool) -> None:
         result, record = self._result, step.record
         result.replayed += 1
         before, after = record["status"], STATUSES[decision.status]
-        if step.violated or (self._stateful and not self.strayed):
+        if step.violated or (stateful and not self.strayed):
             strays = not _same(decision.would_execute, record["executed"])
             result.violations_blocked += step.violated and strays
             self.strayed |= strays

@@ -10,13 +10,14 @@ from typing import Any
 from shieldkit.audit.encoding import Record
 from shieldkit.audit.read.log import Damage, Log, Progress
 from shieldkit.audit.read.naming import Naming
-from shieldkit.audit.read.phrases import brief, harms_in, mapping, moment, place, verdict
+from shieldkit.audit.read.phrases import brief, change, harms_in, mapping, moment, place, verdict
 from shieldkit.audit.read.selection import Selection
 from shieldkit.audit.read.setups import described
 from shieldkit.audit.read.sources import Source, named
 from shieldkit.errors import AuditError, InvalidInput, printable
 
 _DECISIONS = ("intervention", "step")
+_STEPS = (*_DECISIONS, "override")
 _AFTERMATH = ("violation", "model_error")
 _LIVE = {
     "passed": "Every constraint allowed it, so it was executed.",
@@ -45,8 +46,9 @@ class Explanation:
         file, line: Where the record is.
         damage: The damaged lines that were met on the way.
         cut: Whether the step's decision may be in a part of the log that was not read.
-        constraints: What each constraint was as the run began, by name.
-        naming: The run's names, units and parameters.
+        constraints: What each constraint was at that step, by name.
+        naming: The run's names and units, and its parameters at that step.
+        updated: The record of the latest update before it, if there was one.
     """
 
     record: Record
@@ -57,6 +59,7 @@ class Explanation:
     cut: bool = False
     constraints: dict[str, str] = field(default_factory=dict)
     naming: Naming = field(default_factory=Naming)
+    updated: Record | None = None
 
     def as_dict(self) -> dict[str, Any]:
         fields = {key: value for key, value in asdict(self).items() if key != "naming"}
@@ -71,7 +74,10 @@ class Explanation:
         yield f"({self.file} line {self.line})"
         yield ""
         if record["event"] in _DECISIONS:
-            yield from _decision(record, self.constraints, self.naming)
+            yield from _decision(record, self.constraints, self.naming, self.updated)
+        elif record["event"] == "override":
+            yield f"At observation {self.naming.observed(record['observation'])}"
+            yield f"someone else executed {self.naming.acted(record['executed'])}, unjudged."
         elif self.cut:
             yield "This step's decision is not here. Look in an earlier file, or on a damaged line."
         else:
@@ -104,18 +110,19 @@ def explain(
         records.keep_to(_one_file(log, records))
     picky = selection.status is not None or selection.constraint is not None
     passes = line is not None or step is not None or selection.status == "passed"
-    latest: dict[tuple[str, int], Explanation] = {}
-    found = None
+    latest: dict[tuple[str, int], tuple[Explanation, Record | None]] = {}
+    found = found_setup = None
     for record in records:
         event = record["event"]
-        if event not in _DECISIONS and event not in _AFTERMATH:
+        if event not in _STEPS and event not in _AFTERMATH:
             continue
         track = record["run"], record["env"]
-        known = latest.get(track)
-        if event in _DECISIONS or known is None or known.record["decision"] != record["decision"]:
+        known, setup = latest.get(track, (None, None))
+        if event in _STEPS or known is None or known.record["decision"] != record["decision"]:
             if found is not None and found is known:
                 break
-            known = latest[track] = Explanation(record, str(records.file), records.line)
+            known = Explanation(record, str(records.file), records.line)
+            latest[track] = known, (setup := records.setups.get(record["run"]))
         if event in _AFTERMATH:
             known.aftermath.append(record)
         if (
@@ -123,16 +130,17 @@ def explain(
             and line in (None, records.line)
             and step in (None, record["step"])
             and selection.covers(record)
-            and (passes or event != "step")
+            and (passes or event not in ("step", "override"))
             and (selection.matches(record) if event in _DECISIONS else not picky)
         ):
-            found = known
+            found, found_setup = known, setup
     if found is None:
         selection.require_known(records)
         raise AuditError(_none_found(records, selection.given() | {"line": line, "step": step}))
     found.damage, found.cut = records.damage, _is_cut(records, found.record)
-    if start := records.starts.get(found.record["run"]):
-        found.constraints, found.naming = described(start), Naming.of(start)
+    if setup := found_setup or records.starts.get(found.record["run"]):
+        found.constraints, found.naming = described(setup), Naming.of(setup)
+        found.updated = setup.get("updated")
     return found
 
 
@@ -150,7 +158,9 @@ def aftermath(event: Record, naming: Naming) -> str:
     )
 
 
-def _decision(record: Record, constraints: dict[str, str], naming: Naming) -> Iterator[str]:
+def _decision(
+    record: Record, constraints: dict[str, str], naming: Naming, updated: Record | None
+) -> Iterator[str]:
     yield f"At observation {naming.observed(record['observation'])}"
     yield f"the policy proposed {naming.acted(record['proposed'])}."
     shadow = "would_execute" in record
@@ -166,6 +176,8 @@ def _decision(record: Record, constraints: dict[str, str], naming: Naming) -> It
         )
     if shadow:
         yield "The shield was in shadow mode, so the proposal was executed."
+    if record.get("late"):
+        yield "The decision was late: the deadline stopped its search, or passed before it ended."
     if "error" in record:
         yield f"The cause: {record['error']}"
     blocking = {reason["constraint"]: reason["cost"] for reason in record["reasons"]}
@@ -181,10 +193,13 @@ def _decision(record: Record, constraints: dict[str, str], naming: Naming) -> It
             yield f"  {name:{names}}  {cost:>{numbers}}  {said}{why}"
     if known := [name for name in blocking if name in constraints]:
         yield ""
-        yield "What blocked it, as set up when the run began:"
+        since = f"since {moment(updated['time'])}" if updated else "when the run began"
+        yield f"What blocked it, as set up {since}:"
         yield from (f"  {name}: {constraints[name]}" for name in known)
         if parameters := naming.settings():
             yield f"The parameters: {parameters}"
+        if updated:
+            yield f"The last update: {change(updated)}"
     labels = {
         "scores": "The replacement's risk scores",
         "multipliers": "The projector's multipliers",
@@ -198,7 +213,7 @@ def _decision(record: Record, constraints: dict[str, str], naming: Naming) -> It
 
 def _is_cut(log: Log, record: Record) -> bool:
     run, env = record["run"], record["env"]
-    if record["event"] in _DECISIONS:
+    if record["event"] in _STEPS:
         return False
     if run not in log.starts or log.logs_passes(run) or log.damage.count:
         return True

@@ -39,6 +39,7 @@ _DECISION = itemgetter(
     "env", "episode", "step", "decision", "reasons", "observation", "proposed", "executed"
 )
 _EVENTS = {status: "step" if status == "passed" else "intervention" for status in STATUSES}
+_CHANGING = ("config", "names", "metadata")
 _PLACE: dict[str, type] = {"env": int, "episode": int, "step": int, "decision": int}
 _FIELDS: dict[str, dict[str, type]] = {
     "start": {"every_step": bool, "config": dict, "observation_space": dict, "action_space": dict},
@@ -47,6 +48,10 @@ _FIELDS: dict[str, dict[str, type]] = {
     "outcome": _PLACE | {"next_observation": object, "reward": object, "done": object},
     "violation": _PLACE,
     "model_error": _PLACE | {"constraint": str, "message": str},
+    "override": _PLACE | {"observation": object, "executed": object},
+    "late": _PLACE | {"count": int},
+    "update": {"decisions": list, "changes": dict},
+    "restored": {"decisions": list, "changes": dict},
 }
 
 
@@ -74,6 +79,9 @@ class Log:
     Attributes:
         files: The files, in the order that they are read.
         starts: The start record of each run met so far.
+        setups: Each run's start record as its updates have changed it so far. The record of the
+            latest change is under `"updated"`.
+        constraints: The names of all the constraints met so far, as keys.
         damage: The lines passed over so far.
         verification: What the hash chains show, once all the records have been read.
         file, line: Where the latest record is.
@@ -88,6 +96,8 @@ class Log:
         self.files = log_files(self._source)
         self._heads: dict[Path, bytes | None] = {}
         self.starts: dict[str, Record] = {}
+        self.setups: dict[str, Record] = {}
+        self.constraints: dict[str, None] = {}
         self.damage = Damage()
         self.file, self.line = self.files[0], 0
         self._order = 0  # that of `file` among the files
@@ -98,6 +108,7 @@ class Log:
 
     def __iter__(self) -> Iterator[Record]:
         self.starts, self.damage, self._begun = {}, Damage(), {}
+        self.setups, self.constraints = {}, {}
         found, only = False, self._run
         chains = Chains(self._place)
         for line, record in self._parsed(chains):
@@ -207,12 +218,22 @@ class Log:
             raise TypeError
         if not all(type(count) is int and count >= 0 for count in record.get("decisions", ())):
             raise TypeError
-        if event == "start":
-            if not all(type(c["name"]) is str for c in record["config"]["constraints"]):
+        if event in ("start", "update", "restored"):
+            listed = record["config"]["constraints"] if "config" in record else []
+            if not all(type(constraint["name"]) is str for constraint in listed):
                 raise TypeError
             if self._run in (None, record["run"]):
-                self._require_new(record)
-                self.starts.setdefault(record["run"], record)
+                self._note_setup(event, record)
+                self.constraints.update((constraint["name"], None) for constraint in listed)
+
+    def _note_setup(self, event: str, record: Record) -> None:
+        run, news = record["run"], {key: record[key] for key in _CHANGING if key in record}
+        if event == "start":
+            self._require_new(record)
+            self.starts.setdefault(run, record)
+            self.setups[run] = self.setups.get(run, record) | news
+        elif run in self.setups and news:
+            self.setups[run] = self.setups[run] | news | {"updated": record}
 
     def _require_new(self, start: Record) -> None:
         key = start["run"], f"{start['time']} {start.get('seq')}"

@@ -7,6 +7,7 @@ from typing import Any
 
 from shieldkit.audit.encoding import Record
 from shieldkit.audit.read.phrases import brief, mapping
+from shieldkit.rules.words.rule import Rule
 from shieldkit.spaces.labels import Label, describe
 from shieldkit.spaces.numbers import numbers
 
@@ -40,7 +41,7 @@ class Naming:
         return describe(self.action, action, brief)
 
     def settings(self) -> str:
-        """Return the parameters as the run began, or an empty string if it has none."""
+        """Return the parameters, or an empty string if there are none."""
         return ", ".join(describe([label], value, brief)[1:-1] for label, value in self.parameters)
 
 
@@ -55,6 +56,14 @@ def logged_options(start: Record) -> dict[str, Any]:
     }
     first = {"initial": numbers(names["initial"], None, "initial")} if "initial" in names else {}
     return {key: value for key, value in options.items() if value} | first
+
+
+def logged_rule(entry: Record) -> Rule | None:
+    """Return the rule in words that an entry of a run's constraints stands for, if it is one."""
+    settings = mapping(entry.get("settings"))
+    if entry.get("class") not in ("BoundRule", "ParameterisedRule") or "holds" not in settings:
+        return None
+    return Rule(settings["holds"], settings.get("when"), entry["name"])
 
 
 def _numbers(value: Any) -> Any:

@@ -8,6 +8,7 @@ from shieldkit.audit.observations import is_shrunk
 
 _MOST_ITEMS = 12
 _MOST_CHARACTERS = 400
+_KINDS = ("added", "removed", "changed")
 
 
 def brief(value: Any, depth: int = 0) -> str:
@@ -58,3 +59,26 @@ def harms_in(record: dict[str, Any]) -> list[str]:
     """Return the names that a violation's record gives to the harm."""
     harms = record.get("harms")
     return [brief(harm) for harm in harms] if isinstance(harms, list) else []
+
+
+def changed_names(changes: dict[str, Any]) -> list[list[str]]:
+    """Return the constraints that an update added, removed and changed."""
+    listed = (changes.get(key) for key in _KINDS)
+    return [list(map(str, names)) if isinstance(names, list) else [] for names in listed]
+
+
+def change(record: dict[str, Any]) -> str:
+    """Return what an update or a restored state changed, in words."""
+    changes = mapping(record.get("changes"))
+    said = ["state restored"] * (record["event"] == "restored")
+    for name, values in mapping(changes.get("parameters")).items():
+        was, now = map(mapping(values).get, ("from", "to"))
+        said.append(f"{name} {'' if was is None else f'from {exact(was)} '}to {exact(now)}")
+    for kind, names in zip(_KINDS, changed_names(changes), strict=True):
+        said += [f"{kind} {', '.join(names)}"] * bool(names)
+    return brief("; ".join(said) or "the same constraints and parameters")
+
+
+def exact(value: Any) -> str:
+    """A threshold is not rounded, since the reader may be about to change it by a little."""
+    return repr(value) if isinstance(value, float) else brief(value)

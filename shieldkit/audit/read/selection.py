@@ -61,8 +61,14 @@ class Selection:
         return (
             (self.env is None or record["env"] == self.env)
             and (self.episode is None or record["episode"] == self.episode)
-            and (self.since is None or record["time"] >= self.since)
-            and (self.until is None or record["time"] < self.until)
+            and self.spans(record)
+        )
+
+    def spans(self, record: Record) -> bool:
+        """Return whether the record lies in the chosen time."""
+        time = record["time"]
+        return (self.since is None or time >= self.since) and (
+            self.until is None or time < self.until
         )
 
     def matches(self, record: Record) -> bool:
@@ -74,16 +80,10 @@ class Selection:
 
     def require_known(self, log: Log, seen: Iterable[str] = ()) -> None:
         """Raise if the constraint is misspelt, which would pass for one that never blocked."""
-        known = {*seen, *constraint_names(log), "bounds", "action_mask"}
+        known = {*seen, *log.constraints, "bounds", "action_mask"}
         if self.constraint is not None and self.constraint not in known:
             hint = suggest(self.constraint, known)
             raise InvalidInput(f"{log} has no constraint {self.constraint!r}; {hint}")
-
-
-def constraint_names(log: Log) -> list[str]:
-    """Return the constraints of the runs that have been read."""
-    listed = (c for start in log.starts.values() for c in start["config"]["constraints"])
-    return list(dict.fromkeys(constraint["name"] for constraint in listed))
 
 
 def _stamp(time: Any, name: str) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from shieldkit.audit.encoding import Record
 from shieldkit.audit.read.log import Log, Progress
-from shieldkit.audit.read.phrases import brief, mapping
+from shieldkit.audit.read.phrases import brief, exact, mapping
 from shieldkit.audit.read.sources import Source
 from shieldkit.errors import AuditError
 
@@ -51,14 +51,9 @@ def described(start: Record) -> dict[str, str]:
         ]
     texts = {}
     for constraint, table in zip(constraints, tables, strict=True):
-        options = [f"{k} = {_exact(v)}" for k, v in table.items() if k not in ("type", "name")]
+        options = [f"{k} = {exact(v)}" for k, v in table.items() if k not in ("type", "name")]
         texts[constraint["name"]] = ", ".join([brief(table.get("type")), *options])
     return texts
-
-
-def _exact(value: Any) -> str:
-    """A threshold is not rounded, since the reader may be about to change it by a little."""
-    return repr(value) if isinstance(value, float) else brief(value)
 
 
 def _config(start: Record) -> dict[str, Any]:

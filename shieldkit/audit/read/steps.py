@@ -36,7 +36,8 @@ def rebuilt_step(
     """Raises `NotWhole`, or one of `MISFITS`. `masked` keeps the environment's own mask."""
     options: dict[str, Any] = {}
     observation = _observation(shield, record, "observation")
-    proposed, executed = (_action(shield, record[key]) for key in ("proposed", "executed"))
+    executed = _action(shield, record["executed"])
+    proposed = executed if record["event"] == "override" else _action(shield, record["proposed"])
     if "draw" in record:
         options["draw"] = float(record["draw"])
     if "values" in record and isinstance(shield.actions, DiscreteActions):

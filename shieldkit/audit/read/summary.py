@@ -12,12 +12,12 @@ from typing import Any
 from shieldkit.audit.encoding import STATUSES, Record
 from shieldkit.audit.read.log import Damage, Log, Progress
 from shieldkit.audit.read.phrases import harms_in
-from shieldkit.audit.read.selection import Selection, constraint_names
+from shieldkit.audit.read.selection import Selection
 from shieldkit.audit.read.sources import Source
 from shieldkit.errors import InvalidInput
 from shieldkit.stats import count_harms
 
-_STEP_EVENTS = frozenset({"intervention", "step", "violation", "model_error"})
+_STEP_EVENTS = frozenset({"intervention", "step", "violation", "model_error", "override", "late"})
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,9 @@ class Summary:
         violations: Steps that the `violation` function flagged.
         by_harm: How often each name was given to one, the most frequent first.
         violations_passed: Those of them whose proposal every constraint had allowed.
+        late: The decisions that a deadline cut short, or that missed it.
+        overrides, updates: The steps in which someone else acted, which are no decisions, and the
+            changes to running shields.
         shadow_runs: How many runs were in shadow mode, where an intervention changes nothing.
         first, last: The times of the earliest and the latest record that was counted.
         chain: The `status` of a `Verification` without a key, such as `"broken"`.
@@ -56,6 +59,9 @@ class Summary:
     by_harm: dict[str, int]
     violations_passed: int
     model_errors: int
+    late: int
+    overrides: int
+    updates: int
     shadow_runs: int
     first: str | None
     last: str | None
@@ -98,10 +104,11 @@ class _Track:
     covered: int = 0  # logged decisions that the filters on place and time let through
     interventions: int = 0
     violations: int = 0
+    overrides: int = 0  # each takes a number, as a decision does
     blocked: int = -1  # the latest decision that was an intervention
     episode: int | None = None
     episode_begin: int = 0
-    before: tuple[int, int, int] = (0, 0, 0)  # the three counts as the episode began
+    before: tuple[int, ...] = (0, 0, 0, 0)  # the four counts as the episode began
 
 
 class Tally:
@@ -130,7 +137,7 @@ class Tally:
         self._constraints: dict[str, list[Any]] = {}  # interventions, worst cost
         self._broken: dict[str, dict[str, Any]] = {}
         self._model_errors: Counter[str] = Counter()
-        self._violations_passed = 0
+        self._violations_passed = self._late = self._overrides = self._updates = 0
         self._harms: Counter[str] = Counter()
         self._episodes: list[tuple[Any, ...]] = []  # a heap of the worst
         self._finished = 0
@@ -156,6 +163,8 @@ class Tally:
             track.blocked = decision
             if decision < track.begin:  # its files are out of order
                 track.begin = decision
+        elif event == "override":
+            track.blocked, track.overrides = decision, track.overrides + 1
         if self._filters_place_or_time and not self._selection.covers(record):
             return False
         time = record["time"]
@@ -163,6 +172,8 @@ class Tally:
             self._last = time
         if time < self._first:
             self._first = time
+        if "late" in record:
+            self._late += 1
 
         if event == "intervention":
             track.covered += 1
@@ -182,6 +193,10 @@ class Tally:
                     counts[1] = cost
         elif event == "step":
             track.covered += 1
+            return False
+        elif event in ("override", "late"):
+            self._overrides += event == "override"
+            self._late += record["count"] if event == "late" else 0
             return False
         elif event == "violation":
             track.violations += 1
@@ -218,6 +233,9 @@ class Tally:
             by_harm=dict(self._harms.most_common()),
             violations_passed=self._violations_passed,
             model_errors=self._model_errors.total(),
+            late=self._late,
+            overrides=self._overrides,
+            updates=self._updates,
             shadow_runs=shadow,
             first=self._first if self._last else None,
             last=self._last or None,
@@ -252,7 +270,7 @@ class Tally:
                 counts = {
                     "decisions": track.covered
                     if self._filters_episode_or_time
-                    else track.end - track.begin,
+                    else track.end - track.begin - track.overrides,
                     "unknown": run not in self._log.starts
                     or (self._filters_episode_or_time and not self._log.logs_passes(run)),
                     "interventions": track.interventions,
@@ -268,7 +286,8 @@ class Tally:
             track.end = max(track.end, record["decision"])
             if track.episode == record["episode"]:
                 self._finish_episode(track)
-        elif event in ("start", "end"):
+        elif event in ("start", "end", "update", "saved"):
+            self._updates += event == "update" and self._selection.spans(record)
             begins = event == "start" and run not in self._runs and run not in self._ends
             self._runs.setdefault(run, {})
             for env, count in enumerate(record.get("decisions", ())):
@@ -281,16 +300,17 @@ class Tally:
                 self._ends[run] = array("Q", record["decisions"])
 
     def _finish_episode(self, track: _Track) -> None:
-        counts = track.covered, track.interventions, track.violations
+        counts = track.covered, track.interventions, track.violations, track.overrides
         episode, before, track.episode, track.before = track.episode, track.before, None, counts
-        if episode is None or counts == before or self._top == 0:
+        if episode is None or counts[:3] == before[:3] or self._top == 0:
             return
         self._finished += 1
         rank = counts[2] - before[2], counts[1] - before[1], -self._finished
         full = self._top is not None and len(self._episodes) >= self._top
         if full and rank < self._episodes[0]:
             return
-        decisions: int | None = track.end - max(track.begin, track.episode_begin)
+        begin = max(track.begin, track.episode_begin)
+        decisions: int | None = track.end - begin - (counts[3] - before[3])
         if self._filters_time:
             decisions = counts[0] - before[0] if self._log.logs_passes(track.run) else None
         place = {"run": track.run, "env": track.env, "episode": episode}
@@ -298,7 +318,7 @@ class Tally:
         (heapq.heapreplace if full else heapq.heappush)(self._episodes, entry)
 
     def _by_constraint(self, decisions: int | None) -> dict[str, dict[str, Any]]:
-        names = [*self._constraints, *constraint_names(self._log), *self._model_errors]
+        names = [*self._constraints, *self._log.constraints, *self._model_errors]
         rows: dict[str, dict[str, Any]] = {}
         for name in names:
             count, worst = self._constraints.get(name, (0, 0.0))

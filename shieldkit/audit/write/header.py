@@ -22,6 +22,25 @@ _MOST_NUMBERS = 16  # in one setting
 
 
 def describe_shield(blueprint: Blueprint, seed: int, env: Any, metadata: Any) -> Record:
+    header = {
+        "env_id": getattr(getattr(env, "spec", None), "id", None),
+        "seed": seed,
+        "observation_space": describe_space(blueprint.spaces.observations.space),
+        "action_space": describe_space(blueprint.spaces.actions.space),
+        "grid": _grid(env, blueprint.spaces.observations.space),
+        "versions": _versions(),
+    }
+    described: Record = plain(header) | describe_setup(blueprint, metadata)
+    return described
+
+
+def describe_names(blueprint: Blueprint) -> Record:
+    names = blueprint.looking_back(blueprint.spaces.names.as_dict)
+    return {"names": plain(names)} if names else {}
+
+
+def describe_setup(blueprint: Blueprint, metadata: Any) -> Record:
+    """Return the part that an update can change."""
     corrector = cast(Corrector, blueprint.corrector)
     fallback = blueprint.fallback and cast(Fallback, blueprint.fallback).declared
     if callable(fallback):
@@ -39,26 +58,15 @@ def describe_shield(blueprint: Blueprint, seed: int, env: Any, metadata: Any) ->
         }
         for bound in blueprint.constraints
     ]
-    header = {
-        "env_id": getattr(getattr(env, "spec", None), "id", None),
-        "seed": seed,
-        "config": {
-            "constraints": constraints,
-            "projector": corrector.name,
-            "scorers": [scorer.name for scorer in corrector.scorers],
-            "fallback": fallback,
-            "shadow": blueprint.shadow,
-        },
-        "observation_space": describe_space(blueprint.spaces.observations.space),
-        "action_space": describe_space(blueprint.spaces.actions.space),
-        "grid": _grid(env, blueprint.spaces.observations.space),
-        "versions": _versions(),
-        "metadata": redacted(plain(metadata or {})),
+    config = {
+        "constraints": constraints,
+        "projector": corrector.name,
+        "scorers": [scorer.name for scorer in corrector.scorers],
+        "fallback": fallback,
+        "shadow": blueprint.shadow,
     }
-    if names := blueprint.spaces.names.as_dict():
-        header["names"] = names
-    described: Record = plain(header)
-    return described
+    setup = {"config": plain(config), "metadata": redacted(plain(metadata or {}))}
+    return setup | describe_names(blueprint)
 
 
 def _settings(constraint: Constraint) -> dict[str, Any]:

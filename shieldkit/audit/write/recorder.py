@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
@@ -14,13 +15,15 @@ from shieldkit.audit.chain import KEYS, read_key
 from shieldkit.audit.encoding import STATUSES, Record, plain
 from shieldkit.audit.observations import ObservationWriter
 from shieldkit.audit.options import Audit
-from shieldkit.audit.write.header import describe_shield
+from shieldkit.audit.write.header import describe_names, describe_setup, describe_shield
 from shieldkit.audit.write.run import Run, now
-from shieldkit.audit.write.sinks import open_sink
+from shieldkit.audit.write.sinks import FileSink, open_sink
+from shieldkit.deadline import COUNTDOWN, Countdown
 from shieldkit.decision import Decision, Status
+from shieldkit.errors import AuditError
 from shieldkit.kernel.blueprint import Blueprint
 from shieldkit.kernel.clock import Clock
-from shieldkit.kernel.explanations import can_explain
+from shieldkit.kernel.explanations import can_explain, explain
 from shieldkit.kernel.inputs import Case
 from shieldkit.kernel.monitors import Report
 from shieldkit.spaces import trees
@@ -40,18 +43,23 @@ class Recorder:
         clock: Clock,
         env: Any,
         metadata: Mapping[str, Any] | None,
+        running: Mapping[str, Any],
     ) -> None:
         audit = audit if isinstance(audit, Audit) else Audit(audit)
-        self.every_step = audit.every_step
-        self._details = audit.details and can_explain(blueprint)
+        self.every_step, self._deadline = audit.every_step, running["deadline"]
+        sink = open_sink(audit)
+        self.path = sink.file.path if isinstance(sink, FileSink) else None
+        self.options = replace(audit, to=self.path or "a logger")  # which may not pickle
+        self._describe(blueprint)
         self._clock = clock
         self._refusals: dict[int, tuple[int, int]] = {}  # by row, a tick and how many it had
         self._shadow = blueprint.shadow
         self._observations = ObservationWriter(blueprint.spaces.observations.space, audit)
         header = describe_shield(blueprint, clock.seed, env, metadata)
         header = {"every_step": audit.every_step} | header
+        header |= {key: running[key] for key in ("deadline", "history") if running[key]}
         key = read_key(audit.key_file, audit.key_env)
-        self._run = Run(open_sink(audit), clock, header, key, [])
+        self._run = Run(sink, clock, header, key, [])
         weakref.finalize(self, self._run.abandon)
 
     @property
@@ -65,6 +73,8 @@ class Recorder:
     def decisions(self, rows: Sequence[tuple[Case, Decision]]) -> None:
         """Log, in one write, decisions that are about to be committed or were refused."""
         run, time = self._run, now()
+        if self._deadline is not None and (countdown := COUNTDOWN.get()) is not None:
+            self._hurry(rows, countdown)
         if len(rows) == 1:
             case, decision = rows[0]
             run.write((self._decision(case, decision, time),))
@@ -105,6 +115,36 @@ class Recorder:
         """Log something about the environment's last committed step."""
         self._run.write([self._event(name, row, fields)])
 
+    def override(self, case: Case) -> None:
+        """Log a step that someone else took, before the clock counts it."""
+        run, row, space = self._run, case.row, case.spaces.actions
+        episode, step = self._clock.position(row)
+        place = {"env": row, "episode": episode, "step": step, "decision": run.count(row)}
+        executed = plain(space.value_one(case.proposal))
+        record = run.record("override", place, observation=case.observation, executed=executed)
+        self._observations.enter(record)
+        run.logged.add(row)
+        run.write([record])
+
+    def update(self, blueprint: Blueprint, metadata: Any, changes: Mapping[str, Any]) -> None:
+        """Log an update that is about to take effect. Later start records describe its result."""
+        self._change("update", blueprint, describe_setup(blueprint, metadata), {"changes": changes})
+
+    def restored(self, blueprint: Blueprint, fields: Mapping[str, Any]) -> None:
+        self._change("restored", blueprint, describe_names(blueprint), fields)
+
+    def note(self, name: str, fields: Mapping[str, Any]) -> None:
+        """Log something about the whole shield."""
+        self._run.write([self._run.record(name, plain(fields))])
+
+    def counts(self) -> list[int]:
+        return self._run.counts()
+
+    def follow(self, clock: Clock) -> None:
+        """Go on counting from where the run is, under a clock that was restored."""
+        self._clock, self._refusals = clock, {}
+        self._run.follow(clock)
+
     def reset(self, rows: Array, seeded: bool) -> None:
         """Note that these environments' episodes end. Call it before the clock is reset."""
         self._run.reset(rows, seeded)
@@ -113,6 +153,47 @@ class Recorder:
 
     def close(self) -> None:
         self._run.close()
+
+    def _change(
+        self, event: str, blueprint: Blueprint, setup: Record, fields: Mapping[str, Any]
+    ) -> None:
+        header = self._run.header
+        news = {key: value for key, value in setup.items() if header.get(key) != value}
+        try:
+            self.note(event, {"decisions": self.counts(), **fields, **news})
+        except AuditError:
+            if self._shadow:  # where the change is made all the same
+                self._describe(blueprint, news)
+            raise
+        self._describe(blueprint, news)
+
+    def _describe(self, blueprint: Blueprint, news: Record | None = None) -> None:
+        if news:
+            self._run.header = self._run.header | news
+        self._blueprint = blueprint
+        self._details = self.options.details and can_explain(blueprint)
+        # Nothing bounds the time of other people's code.
+        self._quick = {
+            c.name
+            for c in blueprint.constraints
+            if getattr(c.explain, "__module__", "shieldkit.").startswith("shieldkit.")
+        }
+
+    def _hurry(self, rows: Sequence[tuple[Case, Decision]], countdown: Countdown) -> None:
+        """Mark late decisions. Their words are left to whoever reads the `Decision` itself."""
+        self._countdown = countdown
+        if countdown.is_late():
+            countdown.logged += len(rows)
+            for _, decision in rows:
+                decision.late = True
+
+    def _words(self, case: Case, decision: Decision) -> dict[str, str]:
+        """Under a deadline, return only quick explanations, and only with time to spare."""
+        assert self._deadline is not None
+        if decision.late or self._countdown.left() < self._deadline / 2:
+            return {}
+        costs = {name: cost for name, cost in decision.costs.items() if name in self._quick}
+        return explain(self._blueprint, case, costs)
 
     def _decision(self, case: Case, decision: Decision, time: str) -> Record:
         """Build a decision's record. Nothing else does."""
@@ -147,14 +228,19 @@ class Recorder:
         }
         if case.draw is not None or clock.drawn:
             record["draw"] = clock.draw(row) if case.draw is None else case.draw
-        if self._details and status and (details := decision.details):
-            record["details"] = details
+        timed = self._deadline is not None
+        if self._details and status:
+            details = self._words(case, decision) if timed else decision.details
+            if details:
+                record["details"] = details
+        if timed and decision.late:
+            record["late"] = True
         if type(observation) is not int:
             self._observations.enter(record)
         if decision.error is not None:
             # Naming a conflict takes a search, which a fallback must not wait for.
             record["error"] = decision.error.brief if status is _FALLBACK else str(decision.error)
-        if status > 1 and (broken := decision.broken):
+        if status > 1 and not (timed and status is _FALLBACK) and (broken := decision.broken):
             record["broken"] = broken
         if self._shadow:
             chosen = decision.would_execute

@@ -44,6 +44,7 @@ class Run:
     A copy, by pickling or by a fork, is a new run that counts from zero.
 
     Attributes:
+        header: What its start records say of the shield.
         offsets: By environment, its decisions in this run minus the clock's ticks.
         logged: The environments whose current episode has a record.
     """
@@ -56,7 +57,7 @@ class Run:
     ) -> None:
         self._sink = sink
         self._clock = clock
-        self._header = header
+        self.header = header
         self._key = key
         self._begin(ticks)
         _RUNS.add(self)
@@ -102,6 +103,15 @@ class Run:
     def count(self, row: int) -> int:
         """Return how many decisions this environment has had."""
         return self._clock.tick[row] + self.offsets.get(row, 0)
+
+    def counts(self) -> list[int]:
+        return [self.count(row) for row in range(self._clock.size)]
+
+    def follow(self, clock: Clock) -> None:
+        counts = dict(enumerate(self.counts()))
+        clock.grow(len(counts))
+        self.offsets = {row: counts.get(row, 0) - clock.tick[row] for row in range(clock.size)}
+        self._clock, self.header = clock, self.header | {"seed": clock.seed}
 
     def record(self, event: str, fields: Record, **more: Any) -> Record:
         return {"event": event, "time": now(), "run": self.id, **fields, **more}
@@ -183,18 +193,15 @@ class Run:
     def _start(self, last: Head | None) -> Record:
         fields: Record = {"format": FORMAT, "process": os.getpid()}
         if self._started:
-            fields["decisions"] = self._counts()
+            fields["decisions"] = self.counts()
         if self._chain.next:
             fields["previous"] = [digest.decode() for digest in self._chain.hashes]
         if last is not None and last.run != self.id:
             fields["follows"] = str(last)
-        return self.record("start", fields | self._header)
-
-    def _counts(self) -> list[int]:
-        return [self.count(row) for row in range(self._clock.size)]
+        return self.record("start", fields | self.header)
 
     def _ending(self) -> list[Record]:
-        counts = self._counts()
+        counts = self.counts()
         if counts == self._ended_at or not (self._started or any(counts)):
             return []
         return [self.record("end", {"decisions": counts})]
@@ -211,7 +218,7 @@ class Run:
         self._begin(self._clock.ticks.tolist())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Run, (self._sink, self._clock, self._header, self._key, self._clock.ticks.tolist())
+        return Run, (self._sink, self._clock, self.header, self._key, self._clock.ticks.tolist())
 
 
 def _after_fork() -> None:

@@ -20,6 +20,7 @@ from shieldkit.correction.corrector import Corrector
 from shieldkit.correction.problem import Problem
 from shieldkit.correction.ranks import stand_ins
 from shieldkit.correction.ranks.ranking import Ranking, accepted_offers, groups
+from shieldkit.deadline import time_is_up
 from shieldkit.kernel.blueprint import Blueprint, BoundConstraint
 from shieldkit.kernel.inputs import Batch
 from shieldkit.kernel.violations import violation
@@ -69,9 +70,12 @@ class Search:
         """Return actions [B, ...], and which rows have one."""
         rows = np.flatnonzero(self.require(ranking.required))
         for constraint in ranking.ranked:
+            # Each action that is kept meets what is settled so far, so it can stop at any rank.
+            if len(rows) and constraint is not ranking.ranked[0] and time_is_up():
+                break
             self._settle(constraint, rows)
         for name, tie_break in ranking.tie_breaks.items():
-            if len(broken := rows[self.allowances[name][rows] > 0]):
+            if len(broken := rows[self.allowances[name][rows] > 0]) and not time_is_up():
                 self._constraints.append(tie_break)
                 self.allowances[tie_break.name] = np.full(len(self._batch), np.inf)
                 self._settle(tie_break, broken)
@@ -99,6 +103,8 @@ class Search:
 
         live, floor = rows[amounts[rows] > 0], np.zeros_like(amounts)
         for probe in range(_PROBES if constraint.graded else 0):
+            if not len(live) or time_is_up():
+                break
             self._descend(constraint, live, amounts, rounding)
             less = np.minimum(amounts, _HUGE) * (1 - _WORTH_ASKING) - 2 * rounding
             live = live[(amounts[live] > 0) & ((floor[live] == 0) | (less[live] > floor[live]))]
@@ -124,6 +130,8 @@ class Search:
         gains = np.zeros(len(amounts))
         for _ in range(_DESCENT_STEPS):
             live = live[(amounts[live] > 0) & (reach[live] > _SETTLED)]
+            if len(live) and time_is_up():
+                break
             for rows, problem in self._problems(live, self._batch):
                 found = step(problem, constraint, self.actions[rows], reach[rows])
                 goals[rows], gains[rows], rounding[rows] = found
@@ -157,6 +165,8 @@ class Search:
     ) -> Array:
         """Write the projector's actions for these rows `into` an array, and return those found."""
         batch, found = self._batch, [rows[:0]]
+        if not len(rows) or time_is_up():
+            return rows[:0]
         if targets is not None:
             batch = copy.copy(batch)
             batch.proposal, batch.metric = targets, None

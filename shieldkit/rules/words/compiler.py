@@ -47,6 +47,7 @@ class Compiled:
         alternatives: As `Constraint.alternatives`.
         following: The state after a step, which starts as zeros. None if the rule keeps none.
         windows: As `Constraint.window_sums`.
+        looks_back: As `Constraint.looks_back`.
         parameters: Which elements of `Parameters.flat` it reads.
         signals: As `Vocabulary.signals`.
         acts: Whether the candidate action can change the verdict.
@@ -56,6 +57,7 @@ class Compiled:
     alternatives: tuple[Graph, ...]
     following: Graph | None
     windows: dict[int, int]
+    looks_back: int
     parameters: Array
     signals: tuple[Hashable, ...]
     graded: bool
@@ -92,6 +94,7 @@ def compile_rule(
             tuple(Graph(inputs, costs, valid) for costs in ways),
             Graph(inputs, history.following) if history.state else None,
             history.windows,
+            history.looks_back,
             np.array([*vocabulary.parameters], np.intp),
             tuple(vocabulary.signals),
             rule.graded,
@@ -120,6 +123,7 @@ class _Reader:
     step_seconds: float | None
     source: Source
     before: bool = False
+    looks_back: int = 0  # how far back the operators around this node look
 
     def condition(self) -> Terms:
         tree = self.source.tree
@@ -268,7 +272,10 @@ class _Reader:
 
     def _over_time(self, name: str, operand: ast.expr, steps: int) -> Terms:
         algebra, history = self.algebra, self.history
-        now, doubt = self._operand(name, operand)
+        own = {"held": steps, "count": steps - 1, "total": steps - 1}.get(name, 1)
+        inner = replace(self, looks_back=self.looks_back + own)
+        history.looks_back = max(history.looks_back, inner.looks_back)
+        now, doubt = inner._operand(name, operand)
         if name == "held":
             return each(partial(history.held, doubt=doubt, steps=steps), now)
         if name in ("count", "total"):

@@ -71,6 +71,7 @@ class History:
         state: A symbol for each number in the state.
         following: What each of them is once this step's action has been executed.
         windows: Each sum's place in the state and its length, as `Constraint.window_sums` says.
+        looks_back: How many steps back its operators look, one within another.
     """
 
     def __init__(self, algebra: Algebra) -> None:
@@ -78,6 +79,7 @@ class History:
         self.state: list[Any] = []
         self.following: list[Any] = []
         self.windows: dict[int, int] = {}
+        self.looks_back = 0
         self._begun: Any = None
 
     def previous(self, now: Term, doubt: Any, first: Term, first_doubt: Any) -> Term:

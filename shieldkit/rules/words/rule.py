@@ -70,6 +70,10 @@ class BoundRule(Rule):
         self.graded, self.static = compiled.graded, not compiled.costs.sizes[1]
         self._compiled, self._parameters = compiled, context.names.parameters
 
+    @property
+    def looks_back(self) -> int:  # type: ignore[override]
+        return self._compiled.looks_back
+
     def cost(self, observations: Any, actions: Array) -> Array:
         return self._compiled.costs.costs(*self._inputs(observations, actions))
 

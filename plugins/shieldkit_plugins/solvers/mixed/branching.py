@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from shieldkit import time_is_up
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.solvers.quadratic.batch import project
 
@@ -53,7 +54,7 @@ def whole_points(
 
     boxes += relaxed(bounds)
     for opened in range(2 * MAX_BOXES):
-        if not boxes:
+        if not boxes or (opened and time_is_up()):
             return
         if opened == MAX_BOXES:
             boxes.sort(reverse=True)

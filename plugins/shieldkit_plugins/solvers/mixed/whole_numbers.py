@@ -11,7 +11,8 @@ import math
 
 import numpy as np
 
-from shieldkit import Problem
+from shieldkit import Problem, time_is_up
+from shieldkit.deadline import was_cut
 from shieldkit.spaces import MixedActions
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.solvers.mixed.branching import whole_points
@@ -45,8 +46,10 @@ class WholeNumbers:
         warm(np.float64)  # at once, unless this copy was unpickled in a new process
         best, found = actions.copy(), np.zeros(len(actions), bool)
         for row, start in enumerate(actions):
+            if row and time_is_up():
+                break
             search = _Search(self, problem.take(np.array([row])), start)
-            if not search.by_planes():
+            if not (search.by_planes() or time_is_up()):
                 search.one_by_one()
                 search.from_afar()
             if search.action is not None:
@@ -85,6 +88,8 @@ class _Search:
                     return len(cuts) == 1 and all_graded
                 point = self.space.settle_one(point, None)[0]
                 self._try(point[None])
+                if time_is_up():
+                    return False
                 there, seen = self._linearized(point, covered), True
                 if not any(_alike(there, cut) for cut in cuts):
                     cuts.append(there)
@@ -92,7 +97,7 @@ class _Search:
                 if (rejections := rejections + 1) > _REJECTIONS:
                     return False
             else:
-                if len(cuts) > 1:
+                if len(cuts) > 1 or was_cut():
                     return False
                 if seen:
                     return self.action is not None and all_graded
@@ -131,7 +136,7 @@ class _Search:
         least = distances(self.problem, space, near)
         order = np.argsort(least, kind="stable")
         done = 0
-        while len(some := order[done : min(2 * done + 8, most)]):
+        while len(some := order[done : min(2 * done + 8, most)]) and not time_is_up():
             done += len(some)
             if (plain or pure) and not len(some := some[least[some] < self.distance]):
                 done = len(order)
@@ -141,7 +146,7 @@ class _Search:
 
     def from_afar(self) -> None:
         """Start from any safe action that can be found, and bisect toward the proposal."""
-        if self.exhaustive:
+        if self.exhaustive or time_is_up():
             return
         space, start = self.space, self.start
         if self.action is None:
@@ -149,11 +154,11 @@ class _Search:
             self._try(self._settled(seeds[np.isfinite(seeds).all(axis=1)]))
         everything = np.ones(space.size, bool)
         for moved in (everything, *(np.arange(space.size) == c for c in self.solver.columns[:16])):
-            if self.action is None:
+            if self.action is None or time_is_up():
                 return
             blocked = np.where(moved, start, self.action)
             self._try(blocked[None])
-            while np.abs(blocked - self.action)[self.solver.columns].max() > 1:
+            while np.abs(blocked - self.action)[self.solver.columns].max() > 1 and not time_is_up():
                 middle = self._settled((self.action / 2 + blocked / 2)[None])
                 if not self._try(middle):
                     blocked = middle[0]

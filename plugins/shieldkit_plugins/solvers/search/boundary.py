@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from shieldkit import time_is_up
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.solvers.correction import Correction
+from shieldkit_plugins.solvers.correction import Correction, stop_if_late
 
 #: `holds(rows, points)` says which points are on the safe side.
 Test = Callable[[Array, Array], Array]
@@ -31,7 +32,7 @@ def crossing(holds: Test, rows: Array, inside: Array, outside: Array, unit: Arra
         if done >= _HALVINGS:
             wide = (np.abs(far - near) > 1e-6 * np.maximum(np.abs(near), unit)).any(axis=1)
             live, near, far = live[wide], near[wide], far[wide]
-        if not len(live):
+        if not len(live) or time_is_up():
             break
         points = near[:, None] + shares * (far - near)[:, None]
         verdicts = holds(rows[live].repeat(2**depth - 1), points[:, 1:-1].reshape(-1, len(unit)))
@@ -49,6 +50,7 @@ def approach(task: Correction, rows: Array, goals: Array) -> None:
     for again in range(min(n, 2)):
         moved = np.zeros(len(rows), bool)
         for axis in range(n if n > 1 else 0):
+            stop_if_late()
             trials = task.best[rows]
             apart = trials[:, axis] != goals[:, axis]
             trials[:, axis] = goals[:, axis]
@@ -61,6 +63,7 @@ def approach(task: Correction, rows: Array, goals: Array) -> None:
 
 def may_slide(task: Correction, rows: Array, goals: Array, first: bool) -> Array:
     """Return in which rows sliding along the edge would lead nearer, as far as probes can tell."""
+    stop_if_late()
     best, (size, n) = task.best[rows], goals.shape
     rest = goals - best
     length = np.linalg.norm(rest, axis=1)[:, None, None]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.solvers.correction import Correction
+from shieldkit_plugins.solvers.correction import Correction, stop_if_late
 from shieldkit_plugins.solvers.search.boundary import approach, may_slide
 from shieldkit_plugins.solvers.search.pieces import Scan
 from shieldkit_plugins.solvers.search.planes import follow_planes
@@ -18,6 +18,7 @@ _SLIDES = 3
 
 def search(task: Correction, rows: Array, reached: Array, status: Array, yes_no: bool) -> None:
     """Improve `task.best` in these rows, whose descents ended at `reached` with this status."""
+    stop_if_late()
     lost = (status != NEAREST) & (status != AT_GAP)
     # Where the descent failed, it may have stopped anywhere: aim at the proposal instead.
     goals = reached.copy()
@@ -36,8 +37,10 @@ def search(task: Correction, rows: Array, reached: Array, status: Array, yes_no:
     if not len(rows):
         return
 
+    stop_if_late()
     scan = Scan(task, rows, goals)
     if scan.split.any():
+        stop_if_late()
         follow_planes(task, rows[scan.split], scan.pieces(), scan.base[scan.split], yes_no)
     at = np.arange(len(rows) if yes_no else 0)
     for attempt in range(_SLIDES):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.solvers.correction import Correction
+from shieldkit_plugins.solvers.correction import Correction, stop_if_late
 from shieldkit_plugins.solvers.sequential.state import SAFE
 
 _SAMPLES = 64
@@ -86,7 +86,9 @@ def _spread(task: Correction, rows: Array, goals: Array) -> tuple[Array, Array]:
     offsets = (unit[:_SAMPLES:4] - 0.5) * np.linspace(0, 1, _SAMPLES // 4)[:, None]
     points[:, :_SAMPLES:4] = corners.mean(axis=1)[:, None] + offsets * np.diff(corners, axis=1)
     each = rows.repeat(len(unit))
-    return each, task.projected(each, points.reshape(-1, n))
+    points = task.projected(each, points.reshape(-1, n))
+    stop_if_late()
+    return each, points
 
 
 def _even(n: int, count: int) -> Array:
