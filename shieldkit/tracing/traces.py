@@ -37,6 +37,7 @@ class Trace:
     def __init__(self, tape: Tape, count: int, layers: Sequence[Array]) -> None:
         self._tape, self.count, self._layers = tape, count, layers
         self.sizes = tape.sizes[0], tape.sizes[2]
+        self.units = sum(matrix.shape[1] for matrix in layers)
         #: Roughly how many single operations one evaluation is worth.
         self.weight = len(tape) + sum(matrix.size for matrix in layers) // 6
 
@@ -114,10 +115,11 @@ class Trace:
         inputs = observation.registers.tolist() + [assembler.constant(0)] * self._tape.sizes[1]
         inputs += [] if action is None else action.registers.tolist()
         read, written = self.count + 1, self.sizes[0]
+        multiply = observation.recorder.layer if observation.recorder.spare else assembler.product
         outputs = assembler.inline(tape, before + inputs)
         for matrix in self._layers:
             rows, columns = matrix.shape
-            inputs[written : written + columns] = assembler.product(outputs[read:][:rows], matrix)
+            inputs[written : written + columns] = multiply(outputs[read:][:rows], matrix)
             read, written = read + rows, written + columns
             outputs = assembler.inline(tape, before + inputs)
         return outputs, inputs
@@ -129,6 +131,17 @@ def tape_of(function: Callable[[Any, Any], Any], first: int, second: int = 0) ->
     with np.errstate(all="ignore"):
         result = function(*(Traced(recorder, each) for each in assembler.inputs[::2]))
     return assembler.tape(lifted(recorder, result).registers.ravel().tolist())
+
+
+def composed(function: Callable[[Any, Any], Any], first: int, second: int, units: int) -> Trace:
+    """Return the trace of our own NumPy code, which may apply traces with `units` in their layers."""
+    recorder = Recorder(assembler := Assembler(first, units, second), math.inf)
+    recorder.spare = assembler.inputs[1]
+    with np.errstate(all="ignore"):
+        result = function(*(Traced(recorder, each) for each in assembler.inputs[::2]))
+    results = [*lifted(recorder, result).registers.ravel().tolist(), assembler.constant(1.0)]
+    tape = assembler.tape(results + [each for vector, _ in recorder.layers for each in vector])
+    return Trace(tape, len(results) - 1, [matrix for _, matrix in recorder.layers])
 
 
 def graph_of(function: Callable[[Any, Any], Any], observed: int, acted: int) -> Graph:
@@ -147,13 +160,18 @@ class Program(Graph):
     Args:
         write: `write(observation, action, slopes)` takes flat symbols, and returns the costs
             [count] and with `slopes` their gradients [count, n].
+        extras: How many extra numbers it reads. `write` gets them at the end of the observation.
     """
 
     def __init__(
-        self, write: Callable[[Any, Any, bool], tuple[Any, Any]], sizes: tuple[int, int], count: int
+        self,
+        write: Callable[[Any, Any, bool], tuple[Any, Any]],
+        sizes: tuple[int, int],
+        count: int,
+        extras: int = 0,
     ) -> None:
         self._write, self.count, self.equality = write, count, False
-        self.sizes = sizes[0], 0, sizes[1]
+        self.sizes = sizes[0], extras, sizes[1]
         self.fixed, self.linear = np.zeros(sizes[1], bool), np.zeros(count, bool)
         self.smooth = self, np.arange(count)
 
@@ -168,7 +186,7 @@ class Program(Graph):
     ) -> tuple[Registers, Registers]:
         recorder = Recorder(assembler, math.inf)
         with np.errstate(all="ignore"):
-            observation, action = (Traced(recorder, each) for each in inputs[::2])
-            costs, gradients = self._write(observation, action, slopes)
+            given = Traced(recorder, inputs[0] + inputs[1]), Traced(recorder, inputs[2])
+            costs, gradients = self._write(*given, slopes)
         flat = lifted(recorder, gradients).registers.ravel().tolist() if slopes else []
         return lifted(recorder, costs).registers.tolist(), flat

@@ -80,7 +80,7 @@ class Barrier(Predictive):
         if compiled is not None and self.static:
             return self._defined(compiled.graph, states, actions)
         with np.errstate(all="ignore"):
-            following = model.advance(states, actions.copy())
+            following = model.advance(states, actions)
             if compiled is not None and size:
                 probes = compiled.probes(states, _NOTHING, following)
                 costs = model.costs(probes.reshape(-1, states.shape[1])).reshape(size, -1)
@@ -108,9 +108,9 @@ class Barrier(Predictive):
         model = self._model
         space = model.actions.space
         states = model.layout.flatten(self._samples(_SAMPLES), _SAMPLES)
-        actions = model.executable(self._drawn(space, _SAMPLES))
-        now, first, _ = self._tried(states, actions.copy())
-        _, second, _ = self._tried(states, actions[::-1].copy())
+        actions = model.actions.flatten(self._drawn(space, _SAMPLES), _SAMPLES, "a sample")
+        now, first, _ = self._tried(states, actions)
+        _, second, _ = self._tried(states, actions[::-1])
         helpless = (first == second).all(axis=0) & (first > now).any(axis=0)
         return [
             f"no action affects {self._label(column, len(helpless))} at the next step, so a "

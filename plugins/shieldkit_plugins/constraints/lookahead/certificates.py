@@ -28,59 +28,79 @@ _GROSS = 1e-7
 # With more operations than this in one step of all the rows, NumPy's batches are the quicker.
 _MOST_OPERATIONS = 60_000
 _MOST_ROWS = 200  # past which NumPy is the quicker, however light the model
-_FIRST_NOTES, _MOST_NOTES = 2**13, 2**22
+_MOST_NOTES = 2**22
 
 
 class Certificates:
-    """Judges actions by a tape that notes its steps, as `symbolic.roll` lays them out.
+    """Judges actions by a tape that notes its steps, as `loops.roll` lays them out.
 
     Args:
-        tape: Gives the costs, the rounding of each, the states that probed it and their costs.
-        width: How many columns `cost` has.
+        tape: Gives the costs and their reserves, the rounding of each, the states that probed it
+            and their costs.
+        width: How many columns `Course.costs` has.
+        asks: Whether the recovery is the user's code, and so must be confirmed too. Otherwise it is
+            enough that the actions which the tape took are safe.
     """
 
-    def __init__(self, rollouts: Rollouts, tape: Tape, width: int, weight: int) -> None:
-        self._rollouts, self._tape, self._width = rollouts, tape, width
+    def __init__(self, rollouts: Rollouts, tape: Tape, width: int, weight: int, asks: bool) -> None:
+        self._rollouts, self._tape, self._width, self._asks = rollouts, tape, width, asks
+        course = rollouts.course
+        model, n, m = course.model, course.noted, tape.sizes[2]
+        self._count = width + rollouts.ends
+        self._columns = 2 * (n + m) + width + 2
         self._most_rows = min(_MOST_ROWS, max(2, _MOST_OPERATIONS // weight))
-        model = rollouts.model
-        n, m = tape.sizes[::2]
-        self._count = width + (rollouts.terminal is not None)
-        probes = (tape.outputs - self._count - width) // (n + width)
-        self._probes = slice(self._count + width, self._count + width + probes * n)
-        self._state, self._action = slice(1, 1 + n), slice(1 + n + m, 1 + n + 2 * m)
+        if not course.plain:  # NumPy is never the quicker there
+            self._most_rows = max(1, _MOST_NOTES // (rollouts.horizon * self._columns))
+        self._room = min(_MOST_NOTES, rollouts.horizon * self._columns)
+        probes = (tape.outputs - 2 * self._count - width) // (course.judged + width)
+        first = 2 * self._count + width
+        self._probes = slice(first, first + probes * course.judged)
+        self._state, self._asked = slice(1, 1 + n), slice(1 + n, 1 + n + m)
+        self._action = slice(1 + n + m, 1 + n + 2 * m)
         self._next = slice(self._action.stop, self._action.stop + n)
-        self._columns = self._next.stop + width + 1
         # What is let pass stays within the share of the reserve that is set aside for it.
         self._residual = min(_RESIDUAL, RESIDUAL_SHARE * model.rounding)
-        self._units = np.concatenate([model.unit, getattr(model.actions, "unit", np.zeros(m))])
+        real = getattr(model.actions, "unit", 0.0) * ~model.executable.whole
+        self._units = np.concatenate([model.unit, np.ones(n - model.size), real])
 
-    def costs(self, states: Array, actions: Array) -> tuple[Array | None, bool]:
-        """Return the costs if they are confirmed, and whether the trace has proved stale."""
-        if not 0 < len(states) <= self._most_rows:
+    def path(self, start: Array, action: Array) -> Array:
+        """Return the states that the tape notes in one rollout. They are not confirmed."""
+        steps = self._noted(start, action)[1]
+        return self._rollouts.path(start, action) if steps is None else steps[:, self._next]
+
+    def judged(self, starts: Array, actions: Array) -> tuple[Array | None, bool]:
+        """Return the costs beside their reserves if confirmed, and whether the trace is stale."""
+        course, size = self._rollouts.course, len(starts)
+        if size > self._most_rows and not course.plain:
+            cuts = range(0, size, most := self._most_rows)
+            parts = [self.judged(starts[at : at + most], actions[at : at + most]) for at in cuts]
+            if len(found := [costs for costs, _ in parts if costs is not None]) == len(parts):
+                return np.concatenate(found), False
+            return None, any(stale for _, stale in parts)
+        if not 0 < size <= self._most_rows:
             return None, False
-        given = states, NO_EXTRA, np.ascontiguousarray(actions, float).reshape(len(states), -1)
-        outputs, count = self._tape.noting(*given, notes := np.empty(_FIRST_NOTES))
-        if count > _MOST_NOTES or _holds_nan(outputs, self._count):
+        outputs, steps = self._noted(starts, actions)
+        if steps is None or _holds_nan(outputs, self._count):
             return None, False  # the real functions will say what is wrong, if anything is
-        if count > len(notes):
-            self._tape.noting(*given, notes := np.empty(count))
-        steps = notes[:count].reshape(-1, self._columns)
-        rollouts, model = self._rollouts, self._rollouts.model
         before, after = steps[:, self._state], steps[:, self._next]
-        taken = steps[:, self._action].astype(model.actions.argument_dtype)
-        probes = outputs[:, self._probes].reshape(-1, before.shape[1])
+        probes = outputs[:, self._probes].reshape(-1, course.judged)
         try:
-            following = model.advance(before, taken.reshape(-1, *model.actions.shape))
-            asked = rollouts.asked(before).astype(np.float64).reshape(taken.shape)
-            costs = model.costs(np.concatenate([after, probes]))
-            away = steps[:, -1].copy() if rollouts.terminal is None else rollouts.away(after)
+            following = course.advance(before, steps[:, self._action])
+            asked = course.asked(before) if self._asks else steps[:, self._asked]
+            costs = course.costs(np.concatenate([after[:, : course.judged], probes]))
+            away = course.away(after) if self._rollouts.ends else steps[:, -1]
         except ComponentError:
             return None, False
         if costs.shape[1] != self._width:
             return None, True
         real = following, asked, costs, away
-        verdict = _compare(steps, outputs, self._count, *real, self._units, self._residual)
-        return (outputs[:, : self._count] if verdict == CONFIRMED else None), verdict == STALE
+        verdict = _compare(steps, outputs, 2 * self._count, *real, self._units, self._residual)
+        return (outputs[:, : 2 * self._count] if verdict == CONFIRMED else None), verdict == STALE
+
+    def _noted(self, starts: Array, actions: Array) -> tuple[Array, Array | None]:
+        notes = np.empty(min(len(starts) * self._room, _MOST_NOTES))
+        outputs, count = self._tape.noting(starts, NO_EXTRA, actions, notes)
+        return outputs, notes[:count].reshape(-1, self._columns) if count <= len(notes) else None
 
 
 @subroutine
@@ -134,10 +154,10 @@ def _compare(
             noted = step[1 + n + 2 * m + i]
             verdict = max(verdict, _gap(noted, following[at, i], residual * scale, scale))
         for i in range(m):
-            noted, real, taken = step[1 + n + i], asked[at, i], step[1 + n + m + i]
-            if step[0]:  # only the backup's very own action may spend the reserve
-                verdict = max(verdict, int((noted == taken) != (real == taken)))
-            elif units[n + i]:
+            noted, real = step[1 + n + i], asked[at, i]
+            if step[0]:  # the first action is given
+                continue
+            if units[n + i]:
                 # One float32 may round to the next, which is no sign of a change.
                 scale = max(abs(real), units[n + i])
                 verdict = max(verdict, _gap(noted, real, residual * scale, 4 * scale))
@@ -151,7 +171,7 @@ def _compare(
     for row in range(len(outputs)):
         for probe in range(probes):
             for i in range(k):
-                noted = outputs[row, count + k + probes * n + probe * k + i]
+                noted = outputs[row, outputs.shape[1] - (probes - probe) * k + i]
                 real = costs[len(steps) + row * probes + probe, i]
                 allowed = RESIDUAL_SHARE * outputs[row, count + i] + residual * abs(real)
                 verdict = max(verdict, _gap(noted, real, allowed, 1.0 + abs(real)))

@@ -1,18 +1,19 @@
-"""The user's `step` and `cost`: called with copies, their results checked, their error bounded."""
+"""The user's functions: called with copies, their results checked, their error bounded."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from shieldkit import ComponentError, Context
+from shieldkit import ComponentError, Context, InvalidInput
 from shieldkit.spaces import BoxActions
 from shieldkit.spaces.layout import Layout
 from shieldkit.spaces.numbers import largest, show
 from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.lookahead.executable import Executable
 
 # Rounding is allowed for as this many units in the last place, since a step amplifies it.
 _ULPS = 32
@@ -25,7 +26,10 @@ class BadResult(ComponentError):
 
 
 class Model:
-    """A dynamics function and a cost, over states [B, n].
+    """A plant's functions, over states [B, size] and actions that are flat or in their own shape.
+
+    Args:
+        functions: `step` and `cost`, and perhaps `backup` and `terminal`.
 
     Attributes:
         rounding: The relative error of an observation that is put down to floating point.
@@ -33,23 +37,23 @@ class Model:
 
     def __init__(
         self,
-        step: Callable[[Any, Array], Any],
-        cost: Callable[[Any], Any],
+        functions: Mapping[str, Callable[..., Any]],
         context: Context,
         label: str,
         rounding: float | None,
         width: int,
     ) -> None:
         self._width = width  # how many costs the margins and labels are for
-        self.step, self.cost, self.label = step, cost, label
-        self.actions = context.actions
+        self.functions, self.label = functions, label
+        self.actions, self.executable = context.actions, Executable(context.actions)
         self.layout = layout = Layout(context.observations.space, label)
+        self.size = layout.size
         # A typical magnitude for each element, at most 1.
         self.unit = np.where(layout.real, np.minimum(np.abs(layout.bounds).max(axis=0), 1.0), 1.0)
         if rounding is None:
             dtypes = [
                 *(np.dtype(leaf.dtype) for leaf in layout.leaves.values()),
-                self.actions.dtype,
+                getattr(self.actions, "precision", self.actions.dtype),
             ]
             coarsest = max((float(np.finfo(d).eps) for d in dtypes if d.kind == "f"), default=0.0)
             rounding = min(max(_ULPS * coarsest, 1e-9), 4e-3)
@@ -59,10 +63,10 @@ class Model:
         chosen = np.arange(layout.size) % count == np.arange(-1, count * bool(rounding))[:, None]
         self._probes = (rounding * (chosen & layout.real))[:, None]
 
-    def call(self, name: str, function: Callable[..., Any], states: Array, *more: Array) -> Any:
+    def call(self, name: str, states: Array, *more: Any) -> Any:
         """Call a function of the user's on the observations that these states stand for."""
         try:
-            return function(self.layout.unflatten(states), *more)
+            return self.functions[name](self.layout.unflatten(states), *more)
         except Exception as error:
             raise ComponentError(
                 f"{self.label} raised {type(error).__name__} in {name}, which is given a batch "
@@ -75,8 +79,9 @@ class Model:
         return BadResult(f"{self.label} returned {got} from {name}; {expected}")
 
     def advance(self, states: Array, actions: Array) -> Array:
-        """Return the states that follow these actions, which `step` is free to edit."""
-        result = self.call("step", self.step, states, actions)
+        """Return the states that follow these actions."""
+        space = self.actions
+        result = self.call("step", states, space.argument(actions.reshape(-1, *space.shape)))
         try:
             return self.layout.flatten(result, len(states))
         except ValueError as error:
@@ -84,7 +89,48 @@ class Model:
 
     def costs(self, states: Array) -> Array:
         """Return [B, k]. A state that holds NaN has costs of NaN, whatever `cost` says."""
-        return self.columns("cost", self.call("cost", self.cost, states), states)
+        return self.columns("cost", self.call("cost", states), states)
+
+    def backup(self, states: Array) -> Array:
+        """Return the backup's flat actions. Discrete ones may still lie outside the space."""
+        result, space, size = self.call("backup", states), self.actions, len(states)
+        if space.mixed:
+            try:
+                return self.executable(space.flatten(result, size, "each action"))
+            except InvalidInput as error:
+                raise self.bad("backup", result, error) from None
+        actions, shape, real = (
+            np.asarray(result),
+            (size, *space.shape),
+            isinstance(space, BoxActions),
+        )
+        if actions.shape != shape or actions.dtype.kind not in ("fiu" if real else "iub"):
+            expected = f"expected shape {shape}, an action of {space.space} for each row"
+            raise self.bad("backup", result, expected)
+        flat = actions.reshape(size, self.executable.size)
+        return self.executable(flat) if real else flat.astype(np.float64)
+
+    def require_members(self, actions: Array) -> None:
+        """Raise if the backup's flat actions are discrete, and not all in the space."""
+        if not isinstance(space := self.actions, BoxActions):
+            try:
+                space.parse(
+                    actions.reshape(-1, *space.shape).astype(np.int64), len(actions), "each"
+                )
+            except InvalidInput as error:
+                wrong = f"{self.label} returned a wrong action from backup: {error}"
+                raise BadResult(wrong) from None
+
+    def away(self, states: Array) -> Array:
+        """Return the terminal set's worst cost, [B]; `<= 0` is inside."""
+        result = self.call("terminal", states)
+        if np.asarray(result).dtype == bool:
+            result = np.where(result, -np.inf, 1.0)
+        return across(np.maximum, self.columns("terminal", result, states))
+
+    def observed(self, states: Array) -> Array:
+        """Return the flat observations in these states, which here are the states themselves."""
+        return states
 
     def columns(self, name: str, result: Any, states: Array) -> Array:
         """Return a function's result as new costs [B, k]."""
@@ -104,42 +150,43 @@ class Model:
             costs[np.isnan(states).any(axis=1)] = np.nan
         return costs
 
-    def costs_and_rounding(self, states: Array) -> tuple[Array, Array]:
-        """Return the costs, and how far rounding of the states could move them, each [B, k].
-
-        It is measured, so that it suits any unit of cost.
-        """
-        probes = self.probes(states)
-        costs = self.costs(probes.reshape(-1, states.shape[1]))
-        costs = costs.reshape(len(probes), len(states), -1)
-        return costs[0], rounding_of(costs)
-
     def probes(self, states: Array) -> Array:
         """Return the states, and then copies of them with elements rounded, [P, B, n]."""
         nudged = states + self._probes * np.maximum(np.abs(states), self.unit)
         return np.where(self._probes != 0, nudged, states)
 
-    def amplified_rounding(self, state: Array, action: Array) -> Array:
-        """Return how far rounding of one state could move each element of the next, [n].
+    def amplified(self, state: Array, action: Array, errors: Array) -> Array:
+        """Return how far rounding and other errors [n] in one state could move the next, [n].
 
-        Stiff dynamics, and a switch such as a contact, make far more of it than `rounding`.
+        Stiff dynamics, and a switch such as a contact, make far more of them than they are.
         """
-        nudges = self._probes[:, 0] * np.maximum(np.abs(state), self.unit)
+        count = min(self.size, _PROBES)
+        errors = errors + self.rounding * np.maximum(np.abs(state), self.unit) * self.layout.real
+        nudges = errors * (np.arange(self.size) % count == np.arange(-1, count)[:, None])
         probes = state + np.concatenate([nudges, -nudges])
         following = self.advance(probes, np.repeat([action], len(probes), axis=0))
         moved = np.abs(following - following[0]).reshape(2, -1, len(state)).max(axis=0).sum(axis=0)
         return np.where(moved < np.inf, moved, 0.0)
 
-    def executable(self, actions: Array) -> Array:
-        """Return actions as the environment would receive them, in float64 or int64."""
-        space = self.actions
-        if isinstance(space, BoxActions):
-            low, high = space.low.reshape(space.shape), space.high.reshape(space.shape)
-            actions = np.minimum(np.maximum(actions, low), high).astype(space.dtype, copy=False)
-        return actions.astype(space.argument_dtype, copy=False)
+
+def costs_and_rounding(source: Any, states: Array) -> tuple[Array, Array]:
+    """Return a model's or a course's costs, and how far rounding could move them, each [B, k].
+
+    It is measured, so that it suits any unit of cost.
+    """
+    probes = source.probes(states)
+    costs = source.costs(probes.reshape(-1, probes.shape[2]))
+    costs = costs.reshape(len(probes), len(states), costs.shape[1])
+    return costs[0], rounding_of(costs)
 
 
 def rounding_of(probed: Array) -> Array:
     """Return how far the costs of `Model.probes`, [P, ..., k], lie from the first, in all."""
     moved = np.abs(probed[1:] - probed[0]).sum(axis=0)
     return np.where(moved < np.inf, moved, 0.0)
+
+
+def across(combine: np.ufunc, values: Array) -> Array:
+    """Reduce the last axis. NumPy is slow at a short last axis, and quick at the first."""
+    combined: Array = combine.reduce(values.T.copy()).T
+    return combined

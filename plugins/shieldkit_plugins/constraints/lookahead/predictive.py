@@ -1,9 +1,9 @@
-"""What `BackupRollout` and `Barrier` share: a model, its margins, and noticing that it is wrong."""
+"""What the constraints with a model share: its options, its errors and its pending actions."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,12 +15,13 @@ from numpy.typing import ArrayLike
 from shieldkit import ComponentError, ConfigError, Constraint, Context, Outcome
 from shieldkit.option_checks import OptionChecks
 from shieldkit.read_only import ReadOnly
-from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit.tracing.readings import Readings
 from shieldkit.tracing.reports import Compilation
 from shieldkit.tracing.upkeep import TURNED_OFF, Stop, Untraceable, Upkeep
+from shieldkit_plugins.constraints.lookahead.errors import Errors
 from shieldkit_plugins.constraints.lookahead.model import BadResult, Model
+from shieldkit_plugins.constraints.lookahead.watching import Watch
 from shieldkit_plugins.models.dynamics import Dynamics
 from shieldkit_plugins.models.fitting.spaces import require_fitted_spaces
 
@@ -29,16 +30,21 @@ if TYPE_CHECKING:
     from shieldkit_plugins.constraints.lookahead.symbolic import SymbolicModel
 
 BATCH = "a batch of observations"
+MAX_DELAY = 100
 
 
 class Predictive(Constraint, ReadOnly):
-    """A constraint that judges actions by the observations that `step` predicts."""
+    """A constraint that judges actions by the observations that `step` predicts.
 
-    looks_ahead = True
-    horizon = 1
+    If it has state, that begins with the last `delay + 1` actions that were released, oldest first.
+    """
+
+    looks_ahead = watches = flat_actions = True
+    horizon: Any = 1
     _backup: Any = None
     _terminal: Any = None
     _model: Model
+    _errors: Errors
     _compiled: Upkeep[Any]
 
     def __init__(
@@ -52,16 +58,20 @@ class Predictive(Constraint, ReadOnly):
         name: str,
         static: bool,
         trace: bool,
+        delay: int = 0,
+        disturbance: ArrayLike = 0.0,
+        noise: ArrayLike = 0.0,
+        max_disturbance: ArrayLike | None = None,
     ) -> None:
         self.name = name
         check = OptionChecks("constraint", name)
         self._dynamics = Dynamics.of(check.function("step", step, f"{BATCH} and actions"))
         self.static, self.trace = check.flag("static", static), check.flag("trace", trace)
         # Which actions a fitted model knows is no part of a graph, so `cost` must add that.
-        self.graph_defines = static and self._dynamics.knows_every_action
+        self.graph_defines = static and self._dynamics.knows_every_action and not self.rolls_out
         self._cost = check.function("cost", cost, BATCH)
         if margin is None:
-            margin = self._dynamics.error_margin(cost, self.horizon, self._backup)
+            margin = self._dynamics.error_margin(cost, self.horizon or 1, self._backup)
         wanted = "0 or more and finite: a number, or one for each cost"
         self.margin = check.numbers(
             "margin", margin, wanted, lambda x: x.size and x.ndim < 2 and (x >= 0) & (x < np.inf)
@@ -75,6 +85,16 @@ class Predictive(Constraint, ReadOnly):
         if labels is not None and not (labels := check.names("labels", labels, "the costs")):
             raise check.refusal("labels", "a name for each cost", [])
         self.tolerance, self._rounding, self.labels = tolerance, rounding, labels
+        self.delay = whole_steps(check, "delay", delay, 0, MAX_DELAY)
+        bounds = {"disturbance": disturbance, "noise": noise, "max_disturbance": max_disturbance}
+        self.disturbance, self.noise, self.max_disturbance = (
+            None
+            if bound is None and option == "max_disturbance"
+            else check.numbers(
+                option, bound, "0 or more and finite", lambda x: (x >= 0) & (x < np.inf)
+            )
+            for option, bound in bounds.items()
+        )
 
     def bind(self, context: Context) -> Self:
         bound = object.__new__(type(self))
@@ -104,50 +124,81 @@ class Predictive(Constraint, ReadOnly):
     def compilations(self) -> list[Compilation]:
         return self._compiled.reports(self.name, self.static)
 
+    def initial_state(self) -> Array | None:
+        return self._recent if self.delay else None
+
+    def commit(self, observations: Any, actions: Array) -> Array:
+        state, flat = self.state, self._flat(actions)
+        end = len(self._recent)
+        state[:, :end] = np.concatenate([state[:, flat.shape[1] : end], flat], axis=1)
+        return state
+
     def observe(self, outcome: Outcome) -> None:
-        model, size = self._model, len(outcome.action)
-        before = model.layout.flatten(outcome.observation, size)
-        seen = model.layout.flatten(outcome.next_observation, size)
+        before = self._model.layout.flatten(outcome.observation, len(outcome.done))
+        acting = self._flat(outcome.action)
+        if self._first is None:
+            self._first = before[:1]
         with np.errstate(all="ignore"):
-            actions = model.executable(outcome.action)
-            predicted = model.advance(before, actions.copy())
-            told = self._strays(before, actions, predicted, seen)
-            if self.margin.any():
-                told |= self._overruns(predicted, seen)
-            for row, message in sorted(told.items()):
-                action = outcome.action[row]
-                # A plant may or may not clip an action outside its bounds, as in shadow mode.
-                if (
-                    (action.ravel() < model.actions.low) | (action.ravel() > model.actions.high)
-                ).any():
-                    continue
-                # An episode's last observation may show a wreck or a reset, and not the dynamics.
-                if outcome.done[row] and not self._harmed_unforeseen(predicted[row], seen[row]):
-                    continue
-                outcome.report(f"after action {show(action)}, {message}", row)
+            acting = self.state[:, : acting.shape[1]] if self.delay else acting
+            self._watch(outcome, before, acting, self._can_act)
+
+    def learnt(self) -> dict[str, Array]:
+        return self._errors.learnt()
+
+    def relearn(self, learnt: Mapping[str, Array]) -> None:
+        self._errors.relearn(learnt)
 
     def unsafe_start(self, observation: Any) -> str | None:
         with np.errstate(all="ignore"):
-            costs = self._model.costs(self._lifted(observation))
-        for _, at in _worst_entries(costs):
-            return (
-                f"{self._label(at, costs.shape[1])} is violated already (cost {costs[0, at]:.3g}), "
-                "and the guarantee needs a start with every cost at or below 0"
-            )
-        return None
+            costs = self._model.costs(self._lifted(observation))[0]
+        if not (costs > 0).any():
+            return None
+        at = int(np.nanargmax(costs))
+        return (
+            f"{self._label(at, len(costs))} is violated already (cost {costs[at]:.3g}), and the "
+            "guarantee needs a start with every cost at or below 0"
+        )
 
     def _fit(self, context: Context) -> None:
         """Set up a fresh copy for one shield."""
+        self._model = model = self._modelled(context)
+        self._observations = context.observations
+        for other in context.constraints:
+            if isinstance(other, Predictive) and other.delay != self.delay:
+                raise ConfigError(
+                    f"constraint {self.name!r} has a delay of {self.delay} and {other.name!r} one of "
+                    f"{other.delay}, but a plant has one delay"
+                )
+        first = context.names.initial.ravel()
+        self._recent = np.tile(
+            np.where(first == first, first, model.executable.neutral), self.delay + 1
+        )
+        self._first: Array | None = None  # the first state that it saw an outcome of
+        cap = None if self.max_disturbance is None else self._per_element("max_disturbance")
+        errors = Errors(self._per_element("disturbance"), self._per_element("noise"), cap)
+        if hasattr(self, "_errors"):  # it is bound again, as by an update
+            errors.relearn(self.learnt())
+        self._errors, margins = errors, self._margins if self.margin.any() else None
+        self._watch = Watch(model, errors, self._per_element("tolerance"), margins)
+
+    def _modelled(self, context: Context) -> Model:
         label = f"constraint {self.name!r}"
         spaces = context.observations.space, context.actions.space
         require_fitted_spaces(self._dynamics, *spaces, f"the model of {label}", "the shield")
+        functions = self._functions() | {"step": self._dynamics.step}
         width = max(self.margin.size, len(self.labels or ()))
-        self._model = Model(self._dynamics.step, self._cost, context, label, self._rounding, width)
-        self._observations = context.observations
-        size = self._model.layout.size
-        if self.tolerance is not None and self.tolerance.size not in (1, size):
+        return Model(functions, context, label, self._rounding, width)
+
+    def _per_element(self, option: str) -> Array:
+        value, size = getattr(self, option), self._model.layout.size
+        if value is not None and value.size not in (1, size):
             wanted = f"a number, or {size} of them like an observation"
-            raise OptionChecks("constraint", self.name).refusal("tolerance", wanted, self.tolerance)
+            raise OptionChecks("constraint", self.name).refusal(option, wanted, value)
+        return np.zeros(size) + (0.0 if value is None else value.ravel())
+
+    def _can_act(self) -> bool:
+        """Return whether it would verify some action at `_first`, under the bounds in force."""
+        return False
 
     def _graph(self) -> Graph | None:
         compiled = self._compiled.current() if self.static else self._compiled.fresh()
@@ -166,9 +217,6 @@ class Predictive(Constraint, ReadOnly):
 
     def _why_not(self) -> Stop | None:
         """Return why the functions are not to be traced, if so."""
-        actions = self._model.actions
-        if actions.mixed:
-            return Stop(f"looking ahead is not compiled for actions in {actions.space}")
         return None if self.trace else TURNED_OFF
 
     def _traced(self, readings: Readings) -> Any:
@@ -187,10 +235,9 @@ class Predictive(Constraint, ReadOnly):
 
     def _warm(self) -> None:
         """Call each function once, to compile it and to meet a wrong shape before any step."""
-        actions = self._model.actions
-        self.cost(
-            self._samples(3), np.repeat(self._model.executable(actions.neutral()[None]), 3, 0)
-        )
+        space = self._model.actions
+        actions = np.repeat(space.neutral()[None], 3, 0).astype(space.argument_dtype)
+        self.cost(self._samples(3), actions)
 
     def _samples(self, count: int) -> Any:
         """Return a seeded batch of observations, near zero where the space has no real bounds."""
@@ -207,18 +254,28 @@ class Predictive(Constraint, ReadOnly):
         batch: Any = create_empty_array(space, count)
         return concatenate(space, drawn, batch)
 
+    def _flat(self, actions: Array) -> Array:
+        size = self._model.executable.size
+        return np.ascontiguousarray(actions, np.float64).reshape(len(actions), size)
+
     def _defined(self, graph: Graph, states: Array, actions: Array) -> Array:
-        flat = np.ascontiguousarray(actions, np.float64).reshape(len(states), graph.sizes[2])
-        return self._vouched(graph.costs(states, np.zeros((1, 0)), flat), actions)
+        return self._vouched(graph.costs(states, np.zeros((1, 0)), self._flat(actions)), actions)
 
     def _vouched(self, costs: Array, actions: Array) -> Array:
         """Return the costs, made infinite for actions that a fitted `step` knows nothing of."""
         if not self._dynamics.knows_every_action:
-            costs[self._dynamics.untried(actions)] = np.inf
+            space = self._model.actions
+            costs[self._dynamics.untried(space.argument(actions.reshape(-1, *space.shape)))] = (
+                np.inf
+            )
         return costs
 
     def _lifted(self, observation: Any) -> Array:
-        return self._model.layout.flatten(self._observations.lift(observation), 1)
+        return self._states(self._observations.lift(observation), 1)
+
+    def _states(self, observations: Any, size: int) -> Array:
+        """Return the model's states at a batch of observations."""
+        return self._model.layout.flatten(observations, size)
 
     def _margins(self, width: int) -> Array:
         """Return the margin of each of `width` costs."""
@@ -235,44 +292,7 @@ class Predictive(Constraint, ReadOnly):
             return f"the limit on {self.labels[column]}"
         return "the limit" if width == 1 else f"limit {column}"
 
-    def _strays(
-        self, before: Array, actions: Array, predicted: Array, seen: Array
-    ) -> dict[int, str]:
-        """Describe the rows where an element is further from its prediction than is tolerated."""
-        if self.tolerance is None and self.margin.any():
-            return {}  # a margin says that errors are expected
-        real = self._model.layout.real
-        scale = (np.maximum(np.abs(before), np.abs(seen)) * real).max(axis=1, keepdims=True)
-        allowed = self._model.rounding * np.maximum(scale, self._model.unit) * real
-        if self.tolerance is not None:
-            allowed += self.tolerance.ravel()
-        errors = np.abs(seen - predicted)
-        for row, _ in _worst_entries(errors - allowed):
-            allowed[row] += self._model.amplified_rounding(before[row], actions[row])
-        return {
-            row: f"element {at} of the observation was {seen[row, at]:.8g}, where step predicted "
-            f"{predicted[row, at]:.8g}; correct the model, or allow for its error with margin="
-            for row, at in _worst_entries(errors - allowed)
-        }
 
-    def _overruns(self, predicted: Array, seen: Array) -> dict[int, str]:
-        """Describe the rows where one step's error has used up more than the margin."""
-        both, rounding = self._model.costs_and_rounding(np.concatenate([predicted, seen]))
-        (expected, costs), width = np.split(both, 2), both.shape[1]
-        allowed = expected + rounding[: len(seen)] + self._margins(width)
-        allowed[expected == -np.inf] = 0  # a limit that comes into view need only hold
-        return {
-            row: f"the cost of {self._label(at, width)} was {costs[row, at]:.6g}, where step "
-            f"predicted {expected[row, at]:.6g}; that is more than the margin allows for"
-            for row, at in _worst_entries(costs - allowed)
-        }
-
-    def _harmed_unforeseen(self, predicted: Array, seen: Array) -> bool:
-        expected, costs = self._model.costs(np.array([predicted, seen]))
-        return bool((costs > 0).any() and not (expected > 0).any())
-
-
-def _worst_entries(excess: Array) -> list[tuple[int, int]]:
-    """Return the row and column of the highest entry of each row that has one above zero."""
-    rows = np.flatnonzero((excess > 0).any(axis=1)).tolist()
-    return [(row, int(np.nanargmax(excess[row]))) for row in rows]
+def whole_steps(check: OptionChecks, option: str, value: Any, least: int, most: int) -> int:
+    wanted = f"a whole number from {least} to {most:,}"
+    return int(check.number(option, value, wanted, lambda x: least <= x <= most and x == int(x)))

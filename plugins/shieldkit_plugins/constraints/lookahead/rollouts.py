@@ -1,16 +1,16 @@
-"""Following the backup controller through the model, for many states at once."""
+"""Following a course in NumPy, for many states at once."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from shieldkit import InvalidInput
 from shieldkit.spaces import BoxActions
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.constraints.lookahead.model import BadResult, Model
+from shieldkit_plugins.constraints.lookahead.course import Course
+from shieldkit_plugins.constraints.lookahead.model import across, costs_and_rounding
 
 # Costs are asked for a stretch of steps at once, of about this many elements: enough to spread
 # the cost of a call, and few enough to stay in the cache.
@@ -21,6 +21,8 @@ _FIRST_STRETCH = 4
 #: A compiled rollout may differ from the real one by this share of the allowance for rounding, at
 #: each step. The allowance is larger by as much.
 RESIDUAL_SHARE = 2.0**-10
+# Unstable dynamics amplify rounding along a rollout, so it gets this many more allowances.
+_AMPLIFIED = 4
 
 
 class Peaks(NamedTuple):
@@ -40,38 +42,86 @@ class Peaks(NamedTuple):
 
 
 class Rollouts:
-    """Rollouts of `horizon` states, which end early where they reach the terminal set."""
+    """Rollouts of `horizon` states, which end early where they reach the terminal set.
 
-    def __init__(
-        self,
-        model: Model,
-        backup: Callable[[Any], Any],
-        terminal: Callable[[Any], Any] | None,
-        horizon: int,
-    ) -> None:
-        self.model, self.backup, self.terminal, self.horizon = model, backup, terminal, horizon
-        self._smooth = isinstance(model.actions, BoxActions)
-        self._kinds = "fiu" if self._smooth else "iub"
+    A *hasty* one also ends at its first harm, and 1 is added to that cost for each step that was
+    left. With discrete actions, where there is no slope to find, all are hasty.
 
-    def peaks(self, states: Array) -> Peaks:
+    Args:
+        margins: Gives the margin of each of so many costs of the harm.
+    """
+
+    def __init__(self, course: Course, horizon: int, margins: Callable[[int], Array]) -> None:
+        self.course, self.horizon, self._margins = course, horizon, margins
+        self.smooth = isinstance(course.model.actions, BoxActions)
+        self.ends = bool(course.recovery.dwell)
+
+    def judged(self, starts: Array, actions: Array, hasty: bool = False) -> tuple[Array, Array]:
+        """Return the costs of rollouts, and how far below zero they are to stay if they need room.
+
+        The columns are those of `Course.costs`, and then the terminal set's if there is one.
+        """
+        peaks = self.peaks(self.course.advance(starts, actions), hasty or not self.smooth)
+        reserve = self.reserve(peaks.steps, costs_and_rounding(self.course, peaks.states)[1])
+        if not self.ends:
+            return peaks.costs, reserve
+        return np.concatenate([peaks.costs, peaks.away[:, None]], axis=1), reserve
+
+    def reserve(self, steps: Array, rounding: Array) -> Array:
+        # The allowance for rounding grows with each step ahead, so a continuous action that was
+        # verified at the very edge leaves some room to the next one.
+        allowances, rules = (steps + _AMPLIFIED) * (1 + RESIDUAL_SHARE), bool(self.course.rules)
+        margins = np.zeros(rounding.shape[-1])
+        margins[: len(margins) - rules] = self._margins(len(margins) - rules)
+        reserve: Array = allowances * rounding + margins
+        if not self.ends:
+            return reserve
+        return np.concatenate([reserve, np.zeros((*reserve.shape[:-1], 1))], axis=-1)
+
+    def own(self, starts: Array) -> Array:
+        """Return the recovery's own first actions."""
+        actions = self.course.asked(starts)
+        self.course.model.require_members(actions[np.isfinite(actions).all(axis=1)])
+        return actions
+
+    def allowed(self, starts: Array, wanted: Array) -> Array:
+        return self.course.allowed(starts, wanted)
+
+    def run(self, starts: Array, stops: Array) -> tuple[Array, Array]:
+        """Let the recovery act until harm, arrival or the turns `stops` [B, 1].
+
+        Returns:
+            The last states, and their worst costs.
+        """
+        states, worst = starts.copy(), np.zeros(len(starts))
+        live, here = np.arange(len(starts)), starts
+        while len(live):
+            here, costs, goes_on = turn_of(self.course, here, stops[live])
+            if not goes_on.all():
+                states[live[~goes_on]], worst[live[~goes_on]] = here[~goes_on], costs[~goes_on]
+                live, here = live[goes_on], here[goes_on]
+        return states, worst
+
+    def peaks(self, states: Array, hasty: bool) -> Peaks:
         """Roll out from these states, which count as the first step."""
-        live, path, costs = np.arange(len(states)), states[None], self.model.costs(states)[None]
+        course = self.course
+        live, path, costs = np.arange(len(states)), states[None], course.costs(states)[None]
         shape = costs.shape[1:]
         peaks = Peaks(
             np.full(shape, -np.inf), np.full(len(states), -np.inf), np.ones(shape), states.copy()
         )
         left = self.horizon - 1
         stretch = _FIRST_STRETCH
-        if self._smooth and self.terminal is None:
+        if not (hasty or self.ends):
             stretch = left
         while True:
             states = path[-1]
-            ends = self._ends(path, costs, left, peaks.away, live)
+            ends = self._ends(path, costs, left, peaks.away, live, hasty)
             if ends is not None:
                 costs[1:][ends[:-1]] = -np.inf
             before = peaks.costs[live]
             peaks.costs[live] = highest = _highest(before, costs)
-            if self._smooth and (rose := highest > before).any():
+            if self.smooth and (rose := highest > before).any():
                 _locate(peaks, live, path, costs == highest, rose, self.horizon - left - len(path))
             if ends is not None:
                 live, states = live[~ends[-1]], states[~ends[-1]]
@@ -80,89 +130,66 @@ class Rollouts:
             count = min(left, stretch, max(1, _STRETCH_ELEMENTS // states.size))
             left, stretch = left - count, 2 * stretch
             path = self.follow(states, count)
-            costs = self.model.costs(path.reshape(-1, path.shape[2])).reshape(count, len(live), -1)
+            costs = course.costs(path.reshape(-1, path.shape[2])).reshape(count, len(live), -1)
         if (unknown := np.isnan(peaks.away)).any():
             peaks.away[unknown & (peaks.costs > 0).any(axis=1)] = -np.inf
         return peaks
 
-    def _ends(self, path: Array, costs: Array, left: int, away: Array, live: Array) -> Array | None:
+    def _ends(
+        self, path: Array, costs: Array, left: int, away: Array, live: Array, hasty: bool
+    ) -> Array | None:
         """Return which rollouts have ended by each step of a stretch, [T, B], or None if none has.
 
         It edits `costs` and `away` to what the endings make them.
         """
         ends = None
-        if self.terminal is not None:
-            distances = self.away(path.reshape(-1, path.shape[2])).reshape(len(path), -1)
+        if self.ends:
+            distances = self.course.away(path.reshape(-1, path.shape[2])).reshape(len(path), -1)
             ends = distances <= 0
-        if not self._smooth and (over := costs > 0).any():
-            # With no slope to find, harm ends a rollout. Harm that comes sooner ranks as worse.
+        if hasty and (over := costs > 0).any():
             costs += over * np.arange(left + len(path) - 1, left - 1, -1)[:, None, None]
-            harmed = _across(np.logical_or, over)
+            harmed = across(np.logical_or, over)
             ends = harmed if ends is None else ends | harmed
         if ends is not None:
             ends = np.logical_or.accumulate(ends)
-            if self.terminal is not None and not left:
+            if self.ends and not left:
                 away[live] = np.where(ends[:-1].any(axis=0), -np.inf, distances[-1])
         return ends
 
     def follow(self, states: Array, count: int) -> Array:
-        """Return the next `count` states under the backup, [count, B, n]."""
-        model, start = self.model, states
+        """Return the next `count` states under the recovery, [count, B, size]."""
+        course, start = self.course, states
         path = np.empty((count, *states.shape))
-        taken = np.empty((count, len(states), *model.actions.shape), model.actions.argument_dtype)
+        taken = np.empty((count, len(states), course.model.executable.size))
         for index in range(count):
-            taken[index] = actions = self.asked(states)
-            path[index] = states = model.advance(states, actions)
-        if not self._smooth:
-            flat = taken.reshape(-1, *taken.shape[2:])
-            if not np.isfinite(path).all():  # where the model has diverged, any action will do
-                before = np.concatenate([start[None], path[:-1]])
-                flat = taken[np.isfinite(before).all(axis=2)]
-            self._require_members(flat)
+            taken[index] = actions = course.asked(states)
+            path[index] = states = course.advance(states, actions)
+        if not self.smooth:
+            # Where the model has diverged, any action will do.
+            before = np.concatenate([start[None], path[:-1]])[..., course.plant]
+            course.model.require_members(taken[across(np.logical_and, np.isfinite(before))])
         return path
 
-    def trace(self, state: Array) -> tuple[Array, bool]:
-        """Return one rollout's costs [T, k] at least to its first harm, and whether it arrived."""
-        stretches, path, done = [], state, 0
+    def path(self, start: Array, action: Array) -> Array:
+        """Return one rollout's states, [T, size], to its end or at least to its first harm."""
+        course = self.course
+        stretches, done = [path := course.advance(start, action)], 0
         while True:
-            inside = np.flatnonzero(self.terminal is not None and self.away(path) <= 0)
-            stretches.append(self.model.costs(path[: inside[0] + 1] if len(inside) else path))
+            if len(inside := np.flatnonzero(self.ends and course.away(path) <= 0)):
+                return np.concatenate(stretches)[: done + inside[0] + 1]
             done += len(path)
-            if len(inside) or done == self.horizon or (stretches[-1] > 0).any():
-                return np.concatenate(stretches), bool(len(inside))
+            if done == self.horizon or (course.costs(path) > 0).any():
+                return np.concatenate(stretches)
             path = self.follow(path[-1:], min(self.horizon - done, _FIRST_STRETCH * done))[:, 0]
+            stretches.append(path)
 
-    def actions(self, states: Array) -> Array:
-        """Return the backup's actions as they would be executed."""
-        actions = self.asked(states)
-        self._require_members(actions)
-        return actions
 
-    def away(self, states: Array) -> Array:
-        """Return the terminal set's worst cost, [B]; `<= 0` is inside."""
-        assert self.terminal is not None
-        result = self.model.call("terminal", self.terminal, states)
-        if np.asarray(result).dtype == bool:
-            result = np.where(result, -np.inf, 1.0)
-        return _across(np.maximum, self.model.columns("terminal", result, states))
-
-    def asked(self, states: Array) -> Array:
-        """As `actions`, with no check that a discrete action is in the space."""
-        model = self.model
-        result = model.call("backup", self.backup, states)
-        actions, shape = np.asarray(result), (len(states), *model.actions.shape)
-        if actions.shape != shape or actions.dtype.kind not in self._kinds:
-            expected = f"expected shape {shape}, an action of {model.actions.space} for each row"
-            raise model.bad("backup", result, expected)
-        return model.executable(actions.copy())
-
-    def _require_members(self, actions: Array) -> None:
-        if not self._smooth:
-            try:
-                self.model.actions.parse(actions, len(actions), "each")
-            except InvalidInput as error:
-                label = self.model.label
-                raise BadResult(f"{label} returned a wrong action from backup: {error}") from None
+def turn_of(course: Course, states: Array, stops: Array) -> tuple[Array, Array, Array]:
+    """Take one step of `Rollouts.run`. Return the states, their worst costs, and which go on."""
+    states = course.advance(states, course.asked(states))
+    worst = course.costs(states).max(axis=1)
+    goes_on = (worst <= 0) & (states[:, course.turn] < stops)[:, 0]
+    return states, worst, goes_on & (course.away(states) > 0) if course.recovery.dwell else goes_on
 
 
 def _highest(so_far: Array, costs: Array) -> Array:
@@ -185,9 +212,3 @@ def _locate(peaks: Peaks, live: Array, path: Array, top: Array, rose: Array, don
     column = peaks.costs[live].argmax(axis=1)
     rows = np.flatnonzero(rose[np.arange(len(live)), column])
     peaks.states[live[rows]] = path[steps[rows, column[rows]], rows]
-
-
-def _across(combine: np.ufunc, values: Array) -> Array:
-    """Reduce the last axis. NumPy is slow at a short last axis, and quick at the first."""
-    combined: Array = combine.reduce(values.T.copy()).T
-    return combined

@@ -1,17 +1,16 @@
-"""The user's model as traces, and its rollouts as a loop on a tape. Importing this loads CasADi."""
+"""The user's model as traces. Importing this loads CasADi."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from shieldkit.graphs import machine
 from shieldkit.spaces import BoxActions
-from shieldkit.spaces.trees import Array
-from shieldkit.tracing.arrays import Traced, lifted
+from shieldkit.spaces.layout import Layout
+from shieldkit.tracing.arrays import Traced
 from shieldkit.tracing.readings import Readings
 from shieldkit.tracing.tracer import trace
 from shieldkit.tracing.traces import MAX_GRADIENT_OPERATIONS, TOO_STEEP, Trace
@@ -66,15 +65,13 @@ class SymbolicModel:
         costs = self.traces[part](self._seen(state))
         return costs + np.where((state != state).any(keepdims=True), math.nan, -0.0)
 
-    def action(self, state: Any) -> Any:
+    def backup(self, state: Any) -> Any:
         """Return the backup's action as it would be executed."""
         action = self.traces["backup"](self._seen(state))
-        if self.model.actions.dtype != np.float32:
-            return action
-        return action.like(action.recorder.apply(machine.SINGLE, action.registers))
+        return self.model.executable(action) if self.smooth else action
 
     def probed(self, state: Any) -> tuple[Any, Any, Any]:
-        """Return the probes of `Model.costs_and_rounding`, their costs, and that rounding."""
+        """Return the probes of `costs_and_rounding`, their costs, and that rounding."""
         probes = self.model.probes(state[None])[:, 0]
         costs: Any = np.stack([self.traces["cost"].unguarded(self._seen(p))[:-1] for p in probes])
         moved: Any = np.zeros_like(costs[0])
@@ -102,11 +99,7 @@ class SymbolicModel:
         return state if real.all() else np.where(real, state, np.rint(np.nan_to_num(state)))
 
     def _read_step(self, result: Any, size: int, as_array: Callable[[Any], Any]) -> Any:
-        layout = self.model.layout
-        blocks = [as_array(part) for part in layout.split(result)]
-        for block, leaf in zip(blocks, layout.leaves.values(), strict=True):
-            _require(block.shape == (size, *(leaf.shape or ())), "the next observations")
-        return np.concatenate([block.reshape(size, -1).astype(float) for block in blocks], axis=1)
+        return _rows(self.model.layout, result, size, as_array, "fiub", "the next observations")
 
     def _read_cost(self, result: Any, size: int, as_array: Callable[[Any], Any]) -> Any:
         costs = as_array(result)
@@ -120,118 +113,24 @@ class SymbolicModel:
         return self._read_cost(distances, size, as_array).max(axis=1, keepdims=True)
 
     def _read_backup(self, result: Any, size: int, as_array: Callable[[Any], Any]) -> Any:
-        space, actions = self.model.actions, as_array(result)
-        smooth, low, high = isinstance(space, BoxActions), space.low.ravel(), space.high.ravel()
-        _require(actions.shape == (size, *space.shape), "an action")
-        _require(actions.dtype.kind in ("fiu" if smooth else "iub"), "an action")
-        actions = actions.reshape(size, -1).astype(float)
-        if smooth:
-            return np.minimum(np.maximum(actions, low), high)
-        return np.where((low <= actions) & (actions <= high), actions, math.nan)
+        space, kinds = self.model.executable, "fiub" if self.smooth else "iub"
+        actions = _rows(
+            Layout(self.model.actions.space), result, size, as_array, kinds, "an action"
+        )
+        if self.smooth:
+            return actions
+        return np.where((space.low <= actions) & (actions <= space.high), actions, math.nan)
+
+
+def _rows(
+    layout: Layout, result: Any, size: int, as_array: Callable[[Any], Any], kinds: str, what: str
+) -> Any:
+    blocks = [as_array(part) for part in layout.split(result)]
+    for block, leaf in zip(blocks, layout.leaves.values(), strict=True):
+        _require(block.shape == (size, *(leaf.shape or ())) and block.dtype.kind in kinds, what)
+    return np.concatenate([block.reshape(size, -1).astype(float) for block in blocks], axis=1)
 
 
 def _require(holds: Any, what: str) -> None:
     if not holds:
         raise ValueError(f"expected {what} for each observation")
-
-
-class Rolled(NamedTuple):
-    """What `Rollouts.peaks` finds, for one rollout, and what else the loop leaves behind.
-
-    Attributes:
-        costs: The highest of each cost, and then the terminal set's if there is one.
-        own: Whether the first action was the backup's.
-        gradients: Those of `costs`, [k, d], if they were asked for.
-    """
-
-    costs: Any
-    steps: Any
-    state: Any
-    own: Any
-    gradients: Any
-
-
-def roll(
-    model: SymbolicModel, horizon: int, start: Any, first: Any, slopes: bool, noting: bool
-) -> Rolled:
-    """Write the loop of one rollout, as `Rollouts.peaks` defines it.
-
-    With `noting`, each step is noted as: whether it is the first, the state, the backup's action,
-    the action taken, the next state, its costs, and its distance from the terminal set.
-    """
-    recorder, width, ends = start.recorder, model.width, "terminal" in model.traces
-    before: dict[str, Any] = {"state": start, "top": start, "own": 0.0, "away": 0.0}
-    before |= {"peaks": np.full(width, -math.inf), "steps": np.ones(width), "highest": -math.inf}
-    before |= {"harmed": 0.0, "unknown": 0.0}
-    if slopes:
-        before["moves"], unit = model.first_tangents(start, first)
-        before |= {
-            "slopes": np.zeros((len(first), width)),
-            "away_slopes": np.zeros((len(first), 1)),
-        }
-    shapes = {name: np.shape(value) for name, value in before.items()}
-
-    def packed(values: Mapping[str, Any]) -> list[int]:
-        return [
-            r for name in shapes for r in lifted(recorder, values[name]).registers.ravel().tolist()
-        ]
-
-    def unpacked(registers: list[int]) -> dict[str, Any]:
-        cuts = np.cumsum([math.prod(shape) for shape in shapes.values()])
-        parts = zip(shapes.items(), np.split(np.array(registers), cuts[:-1]), strict=True)
-        return {name: Traced(recorder, part.reshape(shape)) for (name, shape), part in parts}
-
-    def one_step(registers: list[int], counter: int) -> tuple[list[int], int]:
-        old, turn = unpacked(registers), Traced(recorder, counter)
-        opening, asked = turn == 1, model.action(old["state"])
-        action = np.where(opening, first, asked)
-        state = model.advance(old["state"], action)
-        costs = model.costs(state)
-        away = model.costs(state, "terminal")[0] if ends else lifted(recorder, math.inf)
-        if noting:
-            for noted in (opening, old["state"], asked, action, state, costs, away):
-                recorder.assembler.note(noted.registers.ravel().tolist())
-
-        over, worst = costs > 0, costs.max()
-        harmed = np.logical_or(old["harmed"], over.any())
-        unknown = (worst != worst) & ~harmed  # a model may diverge once things have gone wrong
-        if not model.smooth:
-            costs = costs + over * (horizon - turn)
-        rose = costs > old["peaks"]
-        peaks = np.where(rose, costs, old["peaks"])
-        highest = peaks.max()
-        new = {
-            "state": state,
-            "top": np.where(
-                opening | (model.smooth & (highest > old["highest"])), state, old["top"]
-            ),
-            "own": np.where(opening, (asked == first).all(), old["own"]),
-            "away": np.where(turn == horizon, away, -math.inf),
-            "peaks": peaks,
-            "steps": np.maximum(old["steps"], rose * turn) if model.smooth else old["steps"],
-            "highest": highest,
-            "harmed": harmed,
-            "unknown": unknown,
-        }
-        if slopes:
-            turns = np.where(opening, unit, model.tangents("backup", old["state"], old["moves"]))
-            new["moves"] = moves = model.tangents("step", old["state"], old["moves"], action, turns)
-            new["slopes"] = np.where(rose, model.tangents("cost", state, moves), old["slopes"])
-            new["away_slopes"] = (
-                model.tangents("terminal", state, moves) if ends else old["away_slopes"]
-            )
-        stops = unknown | (away <= 0) | (harmed & (not model.smooth))
-        return packed(new), (~stops).registers.item()
-
-    last = unpacked(recorder.assembler.repeat(packed(before), one_step, horizon))
-    costs = np.where(last["unknown"], math.nan, last["peaks"])
-    if ends:
-        away = last["away"]
-        costs = np.append(costs, np.where((away != away) & (last["harmed"] != 0), -math.inf, away))
-    gradients = None
-    if slopes:
-        away_slopes = np.where(last["away"] > -math.inf, last["away_slopes"], 0.0)
-        gradients = np.hstack([last["slopes"], *[away_slopes] * ends]).T
-        gradients = np.where(np.isfinite(gradients), gradients, 0.0)
-    steps: Array = last["steps"] if model.smooth else np.ones(width)
-    return Rolled(costs, steps, last["top"], last["own"] != 0, gradients)

@@ -1,0 +1,202 @@
+"""One step of a rollout: the plant, its pending actions, the other rules and the recovery.
+
+A rollout's state is one flat vector, and everything here works on a batch of them, whether they
+hold numbers or symbols. With no delay, errors, other rules or plan, it is the observation alone.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.lookahead.model import Model
+from shieldkit_plugins.constraints.lookahead.rules import Rules, obeyed
+
+# A move that a rule cuts short leaves this share unused. A rollout that must have room leaves more,
+# so that the recovery can later do a little better than was counted on.
+_SLACK, _SLACK_WITH_ROOM = 1e-9, 1e-3
+
+
+class Recovery(Protocol):
+    """What acts after a rollout's first step.
+
+    Attributes:
+        plan_size: How many numbers its plan has.
+        dwell: For how many steps it must stay in its terminal set, after its plan. 0 if it has none.
+        latest: The last step at which a rollout that must have room may arrive there.
+    """
+
+    plan_size: int
+    dwell: int
+    latest: float
+
+    def wanted(self, model: Model, states: Array, plans: Array, turns: Array) -> Array:
+        """Return executable actions, given the plant's states once the pending actions are done."""
+
+    def distance(self, model: Model, states: Array) -> Array:
+        """Return [B]; `<= 0` is inside the terminal set."""
+
+    def busy(self, plans: Array) -> Any:
+        """Return how many steps the plans take, [B, 1]."""
+
+
+class Course:
+    """The slices name the parts of a rollout's state, in their order. Any may be empty.
+
+    Args:
+        erring: Whether the state has room for a `push` and a `misreading`.
+        parameters: How many parameters the shield has.
+
+    Attributes:
+        plant: The plant's true state.
+        breach: The worst cost that the other rules gave the step which led here.
+        dwell: For how many steps it has been in the terminal set. It is below 0 during the plan.
+        turn: How many steps have been taken.
+        room: 1 if the rollout must have room to spare, and 0 if it is the recovery's own.
+        recent: The last `delay + 1` actions that were released, oldest first.
+        memory: That of the other rules.
+        push: The error that each step adds to the plant's state.
+        misreading: The error with which that state is observed.
+        judged, moving, noted: How much of the state `costs` and `away` read; how much the first
+            action moves smoothly; and how much `advance` reads, where it has numbers.
+        judges_first: Whether the other rules count at the first step, which the shield judges.
+    """
+
+    judges_first = False
+
+    def __init__(
+        self,
+        model: Model,
+        recovery: Recovery,
+        rules: Rules,
+        delay: int,
+        erring: bool,
+        parameters: int,
+    ) -> None:
+        self.model, self.recovery, self.rules, self.delay = model, recovery, rules, delay
+        self.erring, self.size = erring, 0
+        self.plain = not (rules or delay or erring or recovery.plan_size)
+        self.remembers = bool(delay or rules.borrowed or recovery.plan_size)
+        n, m = model.size, model.executable.size
+        self.plant = self._part(n)
+        self.breach, self.dwell, self.turn, self.room = (self._part(not self.plain) for _ in "1234")
+        self.judged = self.size
+        self.recent = self._part(self.remembers * (delay + 1) * m)
+        self.moving = self.size + rules.state_size
+        self.memory = self._part(len(rules.order))
+        self.push, self.misreading = self._part(erring * n), self._part(erring * n)
+        self.noted = self.size
+        self._parameters = self._part(bool(rules) * parameters)
+        self.plan = self._part(recovery.plan_size)
+
+    def with_parts(self, model: Any, rules: Sequence[Any]) -> Course:
+        """Return the same course through twins of the model and the rules, as on symbols."""
+        other = copy.copy(self)
+        other.model, other.rules = model, copy.copy(self.rules)
+        other.rules.rules = list(rules)
+        return other
+
+    def begin(self, states: Array, lent: Array, room: Any) -> Array:
+        """Return where rollouts start, with no errors.
+
+        Args:
+            lent: The recent actions, the plan, whatever else the constraint stores, what it
+                borrows, and the parameters.
+        """
+        if self.plain:
+            return states
+        size, recent = len(states), self.recent.stop - self.recent.start
+        end = lent.shape[1] - (self._parameters.stop - self._parameters.start)
+        plans = lent[:, recent : recent + self.recovery.plan_size]
+        zero = np.zeros((size, 1))
+        parts = [states, zero - np.inf, zero - self.recovery.busy(plans), zero, zero + room]
+        parts += [lent[:, :recent], lent[:, self.rules.order + (end - len(self.rules.order))]]
+        parts += [np.zeros((size, self.noted - self.push.start)), lent[:, end:], plans]
+        return np.concatenate(parts, axis=1)
+
+    def advance(self, states: Array, actions: Array) -> Array:
+        if self.plain:
+            return self.model.advance(states, actions)
+        after, acting, m = states.copy(), actions, actions.shape[1]
+        if self.remembers:
+            after[:, self.recent] = np.concatenate([states[:, self.recent][:, m:], actions], axis=1)
+            acting = after[:, self.recent][:, :m]
+        plant = self.model.advance(states[:, self.plant], acting)
+        after[:, self.plant] = plant = plant + states[:, self.push] if self.erring else plant
+        after[:, self.turn] = states[:, self.turn] + 1
+        if self.rules:
+            seen = self.model.observed(self._seen(states))
+            given = seen, states[:, self.memory], actions, states[:, self._parameters]
+            breach = self.rules.costs(*given).max(axis=1, keepdims=True)
+            counts = self.judges_first or states[:, self.turn] > 0
+            after[:, self.breach] = np.where(counts, breach, -np.inf)
+            after[:, self.memory] = self.rules.following(*given)
+        if self.recovery.dwell:
+            dwell, inside = states[:, self.dwell], self.recovery.distance(self.model, plant) <= 0
+            after[:, self.dwell] = np.where(inside[:, None] | (dwell < 0), dwell + 1, 0.0)
+        return after
+
+    def asked(self, states: Array) -> Array:
+        """Return the recovery's actions."""
+        if self.plain:
+            return self.recovery.wanted(self.model, states, states, states)
+        m, foreseen = self.model.executable.size, self._seen(states)
+        for start in range(self.recent.start + m, self.recent.stop, m):
+            foreseen = self.model.advance(foreseen, states[:, start : start + m])
+        plans, turns = states[:, self.plan], states[:, self.turn]
+        return self.allowed(states, self.recovery.wanted(self.model, foreseen, plans, turns))
+
+    def allowed(self, states: Array, wanted: Array) -> Array:
+        """Return actions as near to those wanted as the other rules are found to allow."""
+        if not self.rules:
+            return wanted
+        seen, memory = self.model.observed(self._seen(states)), states[:, self.memory]
+        space = self.model.executable
+        last = states[:, self.recent][:, -space.size :] if self.rules.borrowed else None
+        sparing = (states[:, self.room] != 0) & (states[:, self.turn] > 0)
+        return obeyed(
+            lambda actions: self.rules.costs(seen, memory, actions, states[:, self._parameters]),
+            last,
+            wanted,
+            np.where(sparing, _SLACK_WITH_ROOM, _SLACK),
+            space,
+        )
+
+    def costs(self, states: Array) -> Array:
+        """Return the harm's costs, and then one for the other rules if there are any."""
+        costs = self.model.costs(states[:, self.plant])
+        if not self.rules:
+            return costs
+        # A rule that is just met must not look like a limit that a correction is up against.
+        breach = states[:, self.breach]
+        return np.concatenate([costs, np.where(breach <= 0, -np.inf, breach)], axis=1)
+
+    def away(self, states: Array) -> Array:
+        """Return [B]; `<= 0` means that the rollout has arrived."""
+        recovery = self.recovery
+        distance = recovery.distance(self.model, states[:, self.plant])
+        if self.plain:
+            return distance
+        left = np.maximum(recovery.dwell - states[:, self.dwell.start], distance)
+        late = (states[:, self.room.start] != 0) & (states[:, self.turn.start] > recovery.latest)
+        return np.where(distance <= 0, np.where(late, 1.0, left), distance)
+
+    def probes(self, states: Array) -> Array:
+        """As `Model.probes`, for the part of the states that is `judged`."""
+        probes = self.model.probes(states[:, self.plant])
+        if self.plain:
+            return probes
+        rest = states[None, :, self.plant.stop : self.judged]
+        return np.concatenate([probes, np.repeat(rest, len(probes), axis=0)], axis=2)
+
+    def _seen(self, states: Array) -> Array:
+        plant = states[:, self.plant]
+        return plant + states[:, self.misreading] if self.erring else plant
+
+    def _part(self, width: int) -> slice:
+        self.size += width
+        return slice(self.size - width, self.size)

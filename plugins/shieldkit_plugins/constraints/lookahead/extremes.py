@@ -1,0 +1,70 @@
+"""Judging rollouts against bounded errors, by rolling out the extreme cases.
+
+In each case every element errs as far as it may, in one direction throughout, and the sensors hide
+that. With a few such elements every combination of directions is tried. With more, the directions
+are those that raise the most pressing costs, as found by moving one element at a time. Errors that
+change direction in step with an oscillation can do more, so the result is an estimate.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.lookahead.course import Course
+from shieldkit_plugins.constraints.lookahead.errors import Errors
+
+#: `judged(starts, actions)`, as `Rollouts.judged`.
+Judged = Callable[[Array, Array], tuple[Array, Array]]
+
+# An action that must have room is judged against wider bounds, so that the recovery's own will pass
+# under the plain ones at every later step. The truth is within one noise bound of this reading, the
+# later reading within one of the truth, and the states that are judged then within one of that.
+_NOISE_WITH_ROOM, _DISTURBANCE_WITH_ROOM = 3.0, 1.25
+_MOST_COMBINED, _PRESSING = 3, 3
+
+
+def worst_case(
+    course: Course, errors: Errors, starts: Array, actions: Array, judged: Judged, guide: Judged
+) -> tuple[Array, Array]:
+    """Return the highest costs of any case, and the reserves. Only the exact one must arrive.
+
+    `guide` may stand in for `judged` where it only chooses the directions.
+    """
+    size, erring = len(starts), np.flatnonzero(errors.disturbance + errors.noise)
+
+    def tried(how: Judged, signs: Array) -> tuple[Array, Array]:
+        cases = in_error(course, errors, starts, erring, signs)
+        costs, reserves = how(cases.reshape(-1, course.size), actions.repeat(signs.shape[1], 0))
+        return costs.reshape(size, signs.shape[1], -1), reserves.reshape(size, signs.shape[1], -1)
+
+    exact = np.zeros((size, 1, len(erring)))
+    if len(erring) <= _MOST_COMBINED:
+        signs = exact + np.array(list(itertools.product((-1.0, 1.0), repeat=len(erring))))
+    else:
+        singly = tried(guide, exact + np.eye(len(erring) + 1, len(erring), -1))[0]
+        singly = np.nan_to_num(singly[..., : singly.shape[2] - bool(course.recovery.dwell)])
+        rises = (singly[:, 1:] - singly[:, :1]).swapaxes(1, 2)
+        pressing = np.argsort(-singly[:, 0] - abs(rises).sum(axis=2), axis=1)[:, :_PRESSING]
+        signs = np.where(np.take_along_axis(rises, pressing[..., None], axis=1) < 0, -1.0, 1.0)
+        signs = np.concatenate([signs, -signs], axis=1)
+    costs, reserves = tried(judged, np.concatenate([exact, signs], axis=1))
+    if course.recovery.dwell:
+        costs[:, 1:, -1] = -np.inf
+    return costs.max(axis=1), reserves.max(axis=1)
+
+
+def in_error(course: Course, errors: Errors, starts: Array, erring: Array, signs: Array) -> Array:
+    """Return the starts of cases, [B, cases, size], given each one's direction for the `erring`."""
+    directions = np.zeros((*signs.shape[:2], len(errors.noise)))
+    directions[..., erring] = signs
+    cases = starts[:, None].repeat(signs.shape[1], axis=1)
+    room, noise = cases[..., course.room] != 0, directions * errors.noise
+    cases[..., course.plant] += noise * np.where(room, _NOISE_WITH_ROOM, 1.0)
+    cases[..., course.misreading] = -noise
+    scale = np.where(room, _DISTURBANCE_WITH_ROOM, 1.0)
+    cases[..., course.push] = directions * errors.disturbance * scale
+    return cases

@@ -1,0 +1,88 @@
+"""Comparing each outcome with its prediction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from shieldkit import Outcome
+from shieldkit.spaces.numbers import show
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.lookahead.errors import Errors
+from shieldkit_plugins.constraints.lookahead.model import Model, costs_and_rounding
+
+
+class Watch:
+    """Reports the outcomes that break the bounds, and widens those.
+
+    Args:
+        tolerance: For each element, the error that the margins are there for.
+        margins: Gives the margin of each of so many costs, or is None if all are zero.
+    """
+
+    def __init__(
+        self, model: Model, errors: Errors, tolerance: Array, margins: Callable[[int], Array] | None
+    ) -> None:
+        self._model, self._errors, self._tolerance = model, errors, tolerance
+        self._margins = margins if tolerance[tolerance < np.inf].any() else None
+
+    def __call__(
+        self, outcome: Outcome, before: Array, actions: Array, can_act: Callable[[], bool]
+    ) -> None:
+        """Judge an outcome of the flat `actions`, which under a delay are earlier ones."""
+        model, errors, space = self._model, self._errors, self._model.executable
+        seen = model.layout.flatten(outcome.next_observation, len(before))
+        predicted = model.advance(before, executed := space(actions))
+        errors.expect(abs(predicted - before))
+        scale = (np.maximum(abs(before), abs(seen)) * model.layout.real).max(axis=1, keepdims=True)
+        rounding = model.rounding * np.maximum(scale, model.unit) * model.layout.real
+        tolerance = self._tolerated(predicted, seen)
+        excess = abs(seen - predicted) - rounding - errors.noise
+        beyond = excess - tolerance > errors.lasting
+        for row in np.flatnonzero(beyond.any(axis=1)).tolist():
+            # A plant may or may not clip an action outside its bounds, as in shadow mode.
+            if ((actions[row] < space.low) | (actions[row] > space.high)).any():
+                continue
+            # An episode's last observation may show a wreck or a reset, and not the dynamics.
+            if outcome.done[row] and not self._harmed_unforeseen(predicted[row], seen[row]):
+                continue
+            error = excess[row] - model.amplified(before[row], executed[row], errors.noise)
+            unexplained = error - np.broadcast_to(tolerance, excess.shape)[row]
+            if not (wrong := unexplained > errors.lasting).any():
+                continue
+            bound = errors.disturbance
+            covered = errors.cover(np.where(wrong, error, 0.0), can_act)
+            if (broke := wrong & (error > bound)).any():
+                at = int(np.where(broke, error - errors.cap, -np.inf).argmax())
+                told = (
+                    f"after action {show(actions[row].reshape(model.actions.shape))}, element {at} "
+                    f"of the observation was {seen[row, at]:.8g}, where step predicted "
+                    f"{predicted[row, at]:.8g}; "
+                )
+                outcome.report(told + self._remedy(covered, error[at], at), row, covered=covered)
+
+    def _remedy(self, covered: bool, error: float, at: int) -> str:
+        if covered:
+            return f"the disturbance that it allows for is now {show(self._errors.disturbance)}"
+        cap = self._errors.cap[at]
+        why = f"is beyond the cap of {cap:.3g}" if error > cap else "would leave no safe action"
+        return (
+            f"such an error {why}. Correct the model, or give it the `delay`, `disturbance` and "
+            "`noise` that `shieldkit check` measures"
+        )
+
+    def _tolerated(self, predicted: Array, seen: Array) -> Array:
+        """Return the tolerance, which is void in a row whose error has used up a whole margin."""
+        if self._margins is None:
+            return self._tolerance
+        both, rounding = costs_and_rounding(self._model, np.concatenate([predicted, seen]))
+        expected, costs = np.split(both, 2)
+        allowed = expected + rounding[: len(seen)] + self._margins(both.shape[1])
+        allowed[expected == -np.inf] = 0  # a limit that comes into view need only hold
+        overrun = (costs > allowed).any(axis=1, keepdims=True)
+        return np.where(overrun & (self._tolerance < np.inf), 0.0, self._tolerance)
+
+    def _harmed_unforeseen(self, predicted: Array, seen: Array) -> bool:
+        expected, costs = self._model.costs(np.array([predicted, seen]))
+        return bool((costs > 0).any() and not (expected > 0).any())
