@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from shieldkit_plugins.constraints.learned_linear.constraint import (
         LearnedLinear as LearnedLinear,
     )
+    from shieldkit_plugins.constraints.lookahead.avoid.constraint import Avoid as Avoid
     from shieldkit_plugins.constraints.lookahead.backup import BackupRollout as BackupRollout
     from shieldkit_plugins.constraints.lookahead.barrier import Barrier as Barrier
     from shieldkit_plugins.constraints.manhattan import ManhattanHazard as ManhattanHazard
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 else:
     _HOMES = {
         "ActionRate": "constraints.action_rate",
+        "Avoid": "constraints.lookahead.avoid.constraint",
         "BackupRollout": "constraints.lookahead.backup",
         "Barrier": "constraints.lookahead.barrier",
         "Clearance": "warehouse.constraint",

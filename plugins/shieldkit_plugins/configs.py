@@ -115,6 +115,11 @@ class BackupRollout(Barrier):
     terminal: Imported = None
 
 
+class Avoid(Barrier):
+    component = "shieldkit_plugins:Avoid"
+    recovery: ConfigPath | None = None
+
+
 class LearnedLinear(Spelling):
     """Keeps cost(next observation) <= 0, by a model that `shieldkit fit` learned from a log."""
 

@@ -27,6 +27,7 @@ def shieldkit_constraints() -> list[sk.Factory]:
         _spelt("halfspaces", "Halfspaces"),
         _plain("action_rate", "ActionRate"),
         _spelt("reachability", "Reachability"),
+        _spelt("avoid", "Avoid"),
         _spelt("backup_rollout", "BackupRollout"),
         _spelt("barrier", "Barrier"),
         _spelt("learned_linear", "LearnedLinear"),

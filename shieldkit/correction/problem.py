@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
 
@@ -82,6 +83,13 @@ class Problem:
         """Return the same problem with this metric, [n, n], for every row."""
         problem = self.take(np.arange(len(self)))
         problem._metric = metric
+        return problem
+
+    def without(self, name: str) -> Problem:
+        """Return the same problem with one constraint left out."""
+        rest = tuple(each for each in self._blueprint.constraints if each.name != name)
+        problem = Problem(replace(self._blueprint, constraints=rest), self._batch, self._index)
+        problem._metric = self._metric
         return problem
 
     def costs(self, actions: Array) -> dict[str, Array]:

@@ -125,9 +125,16 @@ class Trace:
         return outputs, inputs
 
 
+def _own_recorder(assembler: Assembler) -> Recorder:
+    """Return a recorder for our own code, which has no limit and may round to float32."""
+    recorder = Recorder(assembler, math.inf)
+    recorder.narrow = True
+    return recorder
+
+
 def tape_of(function: Callable[[Any, Any], Any], first: int, second: int = 0) -> Tape:
     """Return the tape of our own NumPy code, which takes two vectors of these sizes."""
-    recorder = Recorder(assembler := Assembler(first, 0, second), math.inf)
+    recorder = _own_recorder(assembler := Assembler(first, 0, second))
     with np.errstate(all="ignore"):
         result = function(*(Traced(recorder, each) for each in assembler.inputs[::2]))
     return assembler.tape(lifted(recorder, result).registers.ravel().tolist())
@@ -135,7 +142,7 @@ def tape_of(function: Callable[[Any, Any], Any], first: int, second: int = 0) ->
 
 def composed(function: Callable[[Any, Any], Any], first: int, second: int, units: int) -> Trace:
     """Return the trace of our own NumPy code, which may apply traces with `units` in their layers."""
-    recorder = Recorder(assembler := Assembler(first, units, second), math.inf)
+    recorder = _own_recorder(assembler := Assembler(first, units, second))
     recorder.spare = assembler.inputs[1]
     with np.errstate(all="ignore"):
         result = function(*(Traced(recorder, each) for each in assembler.inputs[::2]))
@@ -184,7 +191,7 @@ class Program(Graph):
     def assemble(
         self, assembler: Assembler, inputs: Sequence[Registers], slopes: bool
     ) -> tuple[Registers, Registers]:
-        recorder = Recorder(assembler, math.inf)
+        recorder = _own_recorder(assembler)
         with np.errstate(all="ignore"):
             given = Traced(recorder, inputs[0] + inputs[1]), Traced(recorder, inputs[2])
             costs, gradients = self._write(*given, slopes)

@@ -66,19 +66,21 @@ def model_errors(constraint, gravity=9.8, **options):
 def test_a_wrong_model_is_reported_and_logged(tmp_path):
     assert model_errors(pole()) == 0
     with pytest.warns(sk.ShieldWarning, match="wrong model.*element 3 .* step predicted"):
-        assert model_errors(pole(), 10.0, audit=tmp_path / "log.jsonl") > 50
+        count = model_errors(pole(), 10.0, audit=tmp_path / "log.jsonl")
     events = [json.loads(line)["event"] for line in (tmp_path / "log.jsonl").open()]
-    assert events.count("model_error") > 50
+    assert events.count("model_error") == count > 0
     assert model_errors(pole(tolerance=[0, 1e-3, 0, 1e-2]), 10.0) == 0
 
 
-def test_with_a_margin_only_errors_beyond_it_are_reported():
+def test_a_tolerance_lasts_only_while_the_margin_covers_the_errors():
     def shrunk(seen, actions):
         return 0.9 * cartpole.step(seen, actions)
 
-    assert model_errors(pole(shrunk, margin=0.1)) == 0
-    with pytest.warns(sk.ShieldWarning, match="more than the margin"):
-        assert model_errors(pole(shrunk, margin=0.005)) > 0
+    assert model_errors(pole(shrunk, margin=0.1, tolerance=1)) == 0
+    with pytest.warns(sk.ShieldWarning, match="wrong model"):
+        assert model_errors(pole(shrunk, margin=0.005, tolerance=1)) > 0
+    with pytest.warns(sk.ShieldWarning, match="has covered the error"):
+        assert model_errors(pole(shrunk, margin=0.1)) > 0
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])

@@ -122,5 +122,5 @@ def test_a_limit_that_comes_into_view_need_only_hold(after, count):
     def in_view(seen):
         return np.where(seen[:, 0] > 0.49, seen[:, 0] - 1, -np.inf)
 
-    constraint = rollout(np.add, in_view, margin=0.1)
+    constraint = rollout(np.add, in_view, margin=0.1, tolerance=2)
     assert reports(constraint, [0.0, 0.0], [0.48, 0.0], [after, 0.0]) == count

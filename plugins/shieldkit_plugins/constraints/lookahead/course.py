@@ -53,7 +53,8 @@ class Course:
 
     Attributes:
         plant: The plant's true state.
-        breach: The worst cost that the other rules gave the step which led here.
+        breach: The worst cost that the other rules gave the step which led here. The shield itself
+            judges the first action, so that counts only in a rollout that starts with 0 here.
         dwell: For how many steps it has been in the terminal set. It is below 0 during the plan.
         turn: How many steps have been taken.
         room: 1 if the rollout must have room to spare, and 0 if it is the recovery's own.
@@ -63,10 +64,7 @@ class Course:
         misreading: The error with which that state is observed.
         judged, moving, noted: How much of the state `costs` and `away` read; how much the first
             action moves smoothly; and how much `advance` reads, where it has numbers.
-        judges_first: Whether the other rules count at the first step, which the shield judges.
     """
-
-    judges_first = False
 
     def __init__(
         self,
@@ -132,7 +130,7 @@ class Course:
             seen = self.model.observed(self._seen(states))
             given = seen, states[:, self.memory], actions, states[:, self._parameters]
             breach = self.rules.costs(*given).max(axis=1, keepdims=True)
-            counts = self.judges_first or states[:, self.turn] > 0
+            counts = (states[:, self.turn] > 0) | (states[:, self.breach] == 0)
             after[:, self.breach] = np.where(counts, breach, -np.inf)
             after[:, self.memory] = self.rules.following(*given)
         if self.recovery.dwell:

@@ -36,13 +36,13 @@ class Errors:
     def __init__(self, disturbance: Array, noise: Array, cap: Array | None) -> None:
         self._declared, self.noise, self._cap = disturbance, noise, cap
         self._largest = np.zeros((_GLITCH + 1, len(noise)))  # errors seen, the largest first
-        self._moves = np.zeros(len(noise))
+        self._reach = np.zeros(len(noise))  # the default cap, but for what was declared
         self._calm, self._patience = 0, PATIENCE
         self._adopt(self._largest, disturbance)
 
     @property
     def cap(self) -> Array:
-        default = np.maximum(CAP_OF_DECLARED * self._declared, CAP_OF_MOVE * self._moves)
+        default = np.maximum(CAP_OF_DECLARED * self._declared, self._reach)
         return default if self._cap is None else np.maximum(self._cap, self._declared)
 
     @property
@@ -52,12 +52,16 @@ class Errors:
 
     def expect(self, moves: Array) -> None:
         """Note how far the model moved the elements in some outcomes, [B, n]."""
-        np.fmax(self._moves, np.where(moves < np.inf, moves, 0.0).max(axis=0), out=self._moves)
+        self.lift_cap(CAP_OF_MOVE * moves.max(axis=0))
         if self._widened:
             self._calm += len(moves)
             if self._calm > self._patience and (self._largest[0] > self._largest[_GLITCH]).any():
                 self._patience *= 4
                 self._adopt(np.tile(self._largest[_GLITCH], (_GLITCH + 1, 1)), self.lasting)
+
+    def lift_cap(self, least: Array) -> None:
+        """Let the default cap be at least this."""
+        np.maximum(self._reach, least, out=self._reach, where=least < np.inf)
 
     def cover(self, errors: Array, can_act: Callable[[], bool]) -> bool:
         """Take in one outcome's errors beyond `lasting`. Return whether the bound now covers them.
@@ -79,7 +83,7 @@ class Errors:
         return {
             "disturbance": self.disturbance.copy(),
             "largest_errors": self._largest.copy(),
-            "largest_moves": self._moves.copy(),
+            "reach": self._reach.copy(),
             "calm": np.array([self._calm, self._patience], np.float64),
         }
 
@@ -87,7 +91,7 @@ class Errors:
         for name, own in self.learnt().items():
             if np.shape(learnt.get(name)) != own.shape or not (learnt[name] >= 0).all():
                 raise InvalidInput(f"the saved error bounds have no {name} of shape {own.shape}")
-        self._moves = np.array(learnt["largest_moves"])
+        self._reach = np.array(learnt["reach"])
         self._calm, self._patience = map(int, learnt["calm"])
         bound = np.maximum(learnt["disturbance"], self._declared)
         self._adopt(np.array(learnt["largest_errors"]), bound)

@@ -166,9 +166,9 @@ class Recovering(Predictive):
 
     def _fresh_lent(self) -> Array:
         """As `_lent`, for one environment whose episode starts."""
-        stored, borrowed = self.initial_state(), np.zeros(len(self._rules.order))
-        borrowed[self._rules.order] = self._rules.initial
-        return self._with_parameters(np.append([] if stored is None else stored, borrowed)[None])
+        stored = self.initial_state()
+        lent = np.append([] if stored is None else stored, self._rules.fresh)
+        return self._with_parameters(lent[None])
 
     def _with_parameters(self, state: Array) -> Array:
         if not (self._rules and len(values := self._parameters.flat)):

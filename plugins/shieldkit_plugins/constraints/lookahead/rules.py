@@ -50,7 +50,7 @@ class Rules:
     Attributes:
         borrowed: What to ask the shield for, as `Constraint.borrows`.
         order: Where each number of the memory stands in what the shield lends.
-        initial: The memory as an episode starts.
+        fresh: What the shield lends as an episode starts.
         state_size: How much of the memory is states.
     """
 
@@ -77,7 +77,8 @@ class Rules:
                 ]
             )
         self.order = np.array(states + leaving, np.int64)
-        self.initial = np.concatenate([*(o.initial for o in others), np.zeros(len(leaving))])
+        self.fresh = np.zeros(len(self.order))
+        self.fresh[states] = np.concatenate([np.zeros(0), *(other.initial for other in others)])
 
     def __bool__(self) -> bool:
         return bool(self.rules)

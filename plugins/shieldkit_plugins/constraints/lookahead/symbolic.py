@@ -32,6 +32,7 @@ class SymbolicModel:
         self, model: Model, functions: Mapping[str, Any], readings: Readings, static: bool
     ) -> None:
         self.model, self.traces, stops = model, dict[str, Trace](), dict[str, Stop]()
+        self.smooth = isinstance(model.actions, BoxActions)
         for part, function in functions.items():
             spaces = [model.layout.space, *[model.actions.space] * (part == "step")]
             read = getattr(self, f"_read_{part}")
@@ -49,7 +50,6 @@ class SymbolicModel:
                 )
             except Untraceable as error:
                 stops |= error.stops
-        self.smooth = isinstance(model.actions, BoxActions)
         self.sizes = model.layout.size, math.prod(model.actions.shape)
         self.weight = sum(each.weight for each in self.traces.values())
         if not stops and self.weight * self.sizes[1] * self.smooth > MAX_GRADIENT_OPERATIONS:

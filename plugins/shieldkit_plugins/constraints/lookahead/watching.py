@@ -7,9 +7,10 @@ from collections.abc import Callable
 import numpy as np
 
 from shieldkit import Outcome
+from shieldkit.spaces import trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.constraints.lookahead.errors import Errors
+from shieldkit_plugins.constraints.lookahead.errors import WIDENING, Errors
 from shieldkit_plugins.constraints.lookahead.model import Model, costs_and_rounding
 
 
@@ -25,7 +26,7 @@ class Watch:
         self, model: Model, errors: Errors, tolerance: Array, margins: Callable[[int], Array] | None
     ) -> None:
         self._model, self._errors, self._tolerance = model, errors, tolerance
-        self._margins = margins if tolerance[tolerance < np.inf].any() else None
+        self._margins = margins
 
     def __call__(
         self, outcome: Outcome, before: Array, actions: Array, can_act: Callable[[], bool]
@@ -37,7 +38,9 @@ class Watch:
         errors.expect(abs(predicted - before))
         scale = (np.maximum(abs(before), abs(seen)) * model.layout.real).max(axis=1, keepdims=True)
         rounding = model.rounding * np.maximum(scale, model.unit) * model.layout.real
-        tolerance = self._tolerated(predicted, seen)
+        tolerance, within = self._tolerance, self._within_margins(predicted, seen)
+        if within is not None:  # an error that has used up a whole margin is not tolerated
+            tolerance = np.where(within | (tolerance == np.inf), tolerance, 0.0)
         excess = abs(seen - predicted) - rounding - errors.noise
         beyond = excess - tolerance > errors.lasting
         for row in np.flatnonzero(beyond.any(axis=1)).tolist():
@@ -51,20 +54,24 @@ class Watch:
             unexplained = error - np.broadcast_to(tolerance, excess.shape)[row]
             if not (wrong := unexplained > errors.lasting).any():
                 continue
-            bound = errors.disturbance
-            covered = errors.cover(np.where(wrong, error, 0.0), can_act)
-            if (broke := wrong & (error > bound)).any():
-                at = int(np.where(broke, error - errors.cap, -np.inf).argmax())
+            bound, error = errors.disturbance, np.where(wrong, error, 0.0)
+            if within is not None and within[row]:  # a margin says that such errors are expected
+                errors.lift_cap(WIDENING * error)
+            covered = errors.cover(error, can_act)
+            if (broke := error > bound).any():
+                past_cap = broke & (error > errors.cap)
+                at = int((error * (past_cap if past_cap.any() else broke)).argmax())
+                action = model.actions.argument(actions[row].reshape(1, *model.actions.shape))
                 told = (
-                    f"after action {show(actions[row].reshape(model.actions.shape))}, element {at} "
-                    f"of the observation was {seen[row, at]:.8g}, where step predicted "
-                    f"{predicted[row, at]:.8g}; "
+                    f"after action {show(trees.row(action, 0))}, element {at} of the observation "
+                    f"was {seen[row, at]:.8g}, where step predicted {predicted[row, at]:.8g}; "
                 )
                 outcome.report(told + self._remedy(covered, error[at], at), row, covered=covered)
 
     def _remedy(self, covered: bool, error: float, at: int) -> str:
         if covered:
-            return f"the disturbance that it allows for is now {show(self._errors.disturbance)}"
+            bounds = show([float(f"{bound:.3g}") for bound in self._errors.disturbance])
+            return f"the disturbance that it allows for is now {bounds}"
         cap = self._errors.cap[at]
         why = f"is beyond the cap of {cap:.3g}" if error > cap else "would leave no safe action"
         return (
@@ -72,16 +79,15 @@ class Watch:
             "`noise` that `shieldkit check` measures"
         )
 
-    def _tolerated(self, predicted: Array, seen: Array) -> Array:
-        """Return the tolerance, which is void in a row whose error has used up a whole margin."""
+    def _within_margins(self, predicted: Array, seen: Array) -> Array | None:
+        """Return the rows [B, 1] whose error raised no cost by more than its margin."""
         if self._margins is None:
-            return self._tolerance
+            return None
         both, rounding = costs_and_rounding(self._model, np.concatenate([predicted, seen]))
         expected, costs = np.split(both, 2)
         allowed = expected + rounding[: len(seen)] + self._margins(both.shape[1])
         allowed[expected == -np.inf] = 0  # a limit that comes into view need only hold
-        overrun = (costs > allowed).any(axis=1, keepdims=True)
-        return np.where(overrun & (self._tolerance < np.inf), 0.0, self._tolerance)
+        return ~(costs > allowed).any(axis=1, keepdims=True)
 
     def _harmed_unforeseen(self, predicted: Array, seen: Array) -> bool:
         expected, costs = self._model.costs(np.array([predicted, seen]))

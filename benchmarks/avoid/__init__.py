@@ -1,0 +1,1 @@
+"""Avoid against hostile policies, with defaults, no backup and no fallback."""

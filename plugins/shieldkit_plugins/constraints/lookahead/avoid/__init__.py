@@ -1,0 +1,1 @@
+"""`Avoid`: finding the recovery that `BackupRollout` is given."""

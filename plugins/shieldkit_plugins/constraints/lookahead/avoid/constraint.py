@@ -1,0 +1,252 @@
+"""The user names the harm, and this finds the way out."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shieldkit import ConfigError, Context, Projector
+from shieldkit.option_checks import OptionChecks
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.lookahead.avoid import learning, storage
+from shieldkit_plugins.constraints.lookahead.avoid.outlook import PUNCTUAL, Outlook, outlook_of
+from shieldkit_plugins.constraints.lookahead.avoid.plans import STAGES, Planned, Policy, plan_size
+from shieldkit_plugins.constraints.lookahead.avoid.practice import LONGEST, Practice
+from shieldkit_plugins.constraints.lookahead.avoid.retreat import Retreat
+from shieldkit_plugins.constraints.lookahead.avoid.search import Effort, Search
+from shieldkit_plugins.constraints.lookahead.avoid.starts import start_states
+from shieldkit_plugins.constraints.lookahead.predictive import whole_steps
+from shieldkit_plugins.constraints.lookahead.recovering import MAX_HORIZON, Recovering
+from shieldkit_plugins.constraints.lookahead.rules import Rules
+
+if TYPE_CHECKING:
+    from shieldkit.graphs import Graph
+
+#: The most elements of an observation that the policy reads.
+_MOST_READ = 64
+# A round of the search takes about this many operations, if that is 4 rollouts or more.
+_OPERATIONS_IN_A_ROUND = 600_000
+_MOST_STRESSED = 3  # plans of one row and round that are rolled out against the errors
+
+
+class Avoid(Recovering):
+    """Allows an action if a way to stay clear of the harm remains after it, and finds that way.
+
+    The way out is a plan of a few held actions, and then a policy that is learned in the model when
+    the shield is built. Each decision searches for a plan, and a rollout verifies it.
+
+    Args:
+        step: `step(observations, actions)` predicts a batch of next observations.
+        cost: `cost(observations)` gives [B] or [B, k]; `<= 0` is safe.
+        horizon: How many steps a way out may take. By default it finds out how many are needed.
+        starts: Where learning sets out: a batch of observations, or an environment that it may
+            reset. By default it resets a new copy of one of Gymnasium's or shieldkit's simulators,
+            and for any other environment it samples the observation space.
+        recovery: A file from `save`, whose policy it takes in place of learning one.
+        delay, disturbance, noise, max_disturbance, margin, tolerance, rounding, labels, static,
+            trace: As for `BackupRollout`.
+
+    Attributes:
+        guarantee: Once it is bound, a sentence that says what it can promise.
+    """
+
+    _rescuer = "the best way out that was found"
+    guarantee: str
+
+    def __init__(
+        self,
+        step: Callable[[Any, Array], Any],
+        cost: Callable[[Any], Any],
+        *,
+        horizon: int | None = None,
+        delay: int = 0,
+        disturbance: ArrayLike = 0.0,
+        noise: ArrayLike = 0.0,
+        max_disturbance: ArrayLike | None = None,
+        starts: Any = None,
+        recovery: str | os.PathLike[str] | None = None,
+        margin: ArrayLike | None = None,
+        tolerance: ArrayLike | None = None,
+        rounding: float | None = None,
+        labels: Sequence[str] | None = None,
+        name: str = "avoid",
+        static: bool = False,
+        trace: bool = True,
+    ) -> None:
+        if horizon is not None:
+            horizon = whole_steps(
+                OptionChecks("constraint", name), "horizon", horizon, 1, MAX_HORIZON
+            )
+        self.horizon = self._asked_horizon = horizon
+        self._given_starts = starts
+        self._saved = None if recovery is None else storage.load(recovery)
+        # Shields that share this object, and updates of one, need not learn the same thing again.
+        self._lessons: dict[tuple[str, ...], storage.Lesson] = {}
+        errors = delay, disturbance, noise, max_disturbance
+        super().__init__(
+            step, cost, margin, tolerance, rounding, labels, name, static, trace, *errors
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write what it has learned, for `recovery=`. Call it on `shield.constraints[i]`."""
+        if not hasattr(self, "_lesson"):
+            raise ConfigError(
+                f"constraint {self.name!r} learns when a shield is built; save the one in "
+                "`shield.constraints`"
+            )
+        storage.save(path, self._lesson)
+
+    def initial_state(self) -> Array:
+        """Return the recent actions, and then the certificate: a plan, and an action that it saves."""
+        space = self._model.executable
+        plan = np.append(np.tile(space.neutral, STAGES), np.zeros(STAGES))
+        return np.concatenate([self._recent, plan, np.full(space.size, np.nan)])
+
+    def certificate(self, observations: Any, proposals: Array) -> Array:
+        states, lent = self._states(observations, len(proposals)), self._lent(len(proposals))
+        guide, trial = self._guide(), partial(self._trial, states, lent)
+        with np.errstate(all="ignore"):
+            targets = self._flat(proposals).copy()
+            if self._rules:
+                targets = guide.allowed(guide.course.begin(states, lent, False), targets)
+            plans, passed = self._search(trial, states, lent[:, self._plan], targets)
+            if len(rows := np.flatnonzero(~passed)):
+                lent[:, self._plan] = plans
+                safe = self._own(guide.course.begin(states[rows], lent[rows], False))
+                if self._retreats:
+                    safe = self._search.nearest(trial, rows, plans[rows], safe, targets[rows])
+                targets[rows] = safe
+        return np.concatenate([plans, targets], axis=1)
+
+    def safe_action(self, observations: Any) -> Any:
+        suggested = self.state[:, self._suggested]
+        if np.isnan(suggested).any():
+            return super().safe_action(observations)
+        return self._as_given(suggested)
+
+    def commit(self, observations: Any, actions: Array) -> Array:
+        state, ends = (
+            super().commit(observations, actions),
+            slice(self._plan.stop - STAGES, self._plan.stop),
+        )
+        state[:, ends], state[:, self._suggested] = np.maximum(state[:, ends] - 1, 0.0), np.nan
+        return state
+
+    def graph(self) -> Graph | None:
+        return None if self._retreats else super().graph()
+
+    def projector(self) -> Projector | None:
+        return Retreat(self.name) if self._retreats else None
+
+    def _fit(self, context: Context) -> None:
+        super()._fit(context)
+        space = self._model.executable
+        self._retreats = context.actions.mixed
+        self._plan = slice(len(self._recent), len(self._recent) + plan_size(space))
+        self._suggested = slice(self._plan.stop, self._plan.stop + space.size)
+        vars(self)["certificate_size"] = self._suggested.stop - self._plan.start
+        spaces = context.observations.space, context.actions.space
+        self._setting = *map(repr, spaces), *(other.name for other in context.others)
+        self._starts = self._start_states(context)
+        self._follow(Planned(space, np.zeros(0, np.int64), np.zeros((space.size, 1))), 1)
+
+    def _start_states(self, context: Context) -> Array:
+        if (lesson := self._saved or getattr(self, "_lesson", None)) is not None:
+            storage.require_fit(lesson, self._model)
+            return lesson.starts
+        return start_states(self._given_starts, context, self._model.layout, self._model.label)
+
+    def _prepare(self) -> None:
+        with np.errstate(all="ignore"):
+            policy, outlook = self._learned()
+        space, latest = self._model.executable, PUNCTUAL * (outlook.horizon + self.delay)
+        used = np.append(policy.gains[:, :-1].any(axis=0), True)
+        columns, gains = policy.columns[used[:-1]], policy.gains[:, used]
+        self._follow(Planned(space, columns, gains, outlook.holding, latest), outlook.horizon)
+        vars(self).update(horizon=outlook.horizon, guarantee=outlook.guarantee)
+        super()._prepare()
+        self._search = Search(space, outlook.longest, outlook.holding is None, self._effort())
+        if self._compiled.built is not None:  # this writes the search's tapes
+            start = self._rollouts().course.begin(self._starts[:1], self._fresh_lent(), True)
+            self._guide().judged(start, self._guide().allowed(start, space.neutral[None]), True)
+
+    def _effort(self) -> Effort:
+        if (weight := getattr(self._guide(), "weight", None)) is None:
+            return Effort()
+        count = int(np.clip(_OPERATIONS_IN_A_ROUND // (weight * self._steps), 4, Effort().varied))
+        return Effort(varied=count)
+
+    def _learned(self) -> tuple[Policy, Outlook]:
+        """Learn a policy unless one is known, and test what it can promise."""
+        model, known = self._model, self._saved or self._lessons.get(self._setting)
+        starts = self._starts if known is None else known.starts
+        if not len(starts := starts[(model.costs(starts) <= 0).all(axis=1)]):
+            raise ConfigError(
+                f"{model.label} knows no safe state to learn from, where every cost is at or below "
+                "0; give some observations as starts="
+            )
+        columns = self._moved_by_actions(starts) if known is None else known.policy.columns
+        rules = Rules(self._others, model.layout, LONGEST)
+
+        def runner(recovery: Planned) -> Any:
+            return self._guide(self._rollouts_of(recovery, rules, LONGEST, self._errors.any))
+
+        practice = Practice(runner, model.executable, columns, self._errors)
+        stored = np.append(self._recent, np.zeros(practice.course.recovery.plan_size))
+        lent = self._with_parameters(np.append(stored, rules.fresh)[None]).repeat(len(starts), 0)
+        first = practice.course.begin(starts, lent, True)
+        policy = Policy(columns, learning.fit(practice, first)) if known is None else known.policy
+        self._lesson = self._lessons[self._setting] = storage.Lesson(policy, starts)
+        return policy, outlook_of(practice, first, policy.gains, self._asked_horizon)
+
+    def _moved_by_actions(self, starts: Array) -> Array:
+        """Return the elements that depend on the actions, which are those that the policy reads."""
+        space, draw = self._model.executable, np.random.default_rng(0)
+        pairs = np.tile(starts[draw.integers(len(starts), size=64)], (2, 1))
+        actions = space(space.middle + space.reach * draw.normal(size=(len(pairs), space.size)))
+        moved = np.zeros(pairs.shape[1], bool)
+        for _ in range(12):
+            pairs = self._model.advance(pairs, actions)
+            moved |= (abs(np.subtract(*np.split(pairs, 2))) > 0).any(axis=0)
+        return np.flatnonzero(moved)[:_MOST_READ]
+
+    def _trial(
+        self,
+        states: Array,
+        lent: Array,
+        rows: Array,
+        plans: Array,
+        firsts: Array | None,
+        room: bool,
+    ) -> Array:
+        """Score plans by the same rollouts that verify them, but ended at the first harm."""
+        guide, count = self._guide(), plans.shape[1]
+        each = rows.repeat(count)
+        given = lent[each]
+        given[:, self._plan] = plans.reshape(len(each), -1)
+        starts = guide.course.begin(states[each], given, room)
+        starts[:, guide.course.breach] = 0.0  # the other rules count at the first step too
+        actions = guide.own(starts) if firsts is None else firsts.repeat(count, axis=0)
+        judged = partial(guide.judged, hasty=True)
+
+        def scored(bare: Array, reserve: Array) -> Array:
+            scores: Array = np.fmin((bare + reserve if room else bare).max(axis=1), np.inf)
+            return scores
+
+        scores = scored(*judged(starts, actions))
+        scores = self._vouched(scores, actions).reshape(len(rows), count)
+        if self._errors.any:
+            # Only the best of the plans that are safe without errors go on, and the rest rank last.
+            at = (
+                np.argsort(scores, axis=1)[:, :_MOST_STRESSED]
+                + count * np.arange(len(rows))[:, None]
+            )
+            at = at[scores.flat[at] <= 0]
+            scores = np.maximum(scores, 0.0) + 2.0 * self._steps
+            scores.flat[at] = scored(*self._in_worst_case(starts[at], actions[at], judged))
+        return scores

@@ -1,0 +1,104 @@
+"""Fitting the linear policy that saves the most states, by the cross-entropy method."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.lookahead.avoid.practice import Practice
+
+_ROUNDS, _GENERATIONS, _POPULATION, _ELITE = 3, 8, 32, 8
+_STEPS, _SETTLING_STEPS = 150, 10
+_FEWEST_STATES, _MOST_STATES = 12, 128
+#: Learning takes about this many operations, and untraced steps count as this many each.
+_OPERATIONS, _UNTRACED = 2 * 10**9, 1500
+# Saving a state scores 1. These are the scores for lasting longer, and for each power of ten by
+# which the plant has come to rest.
+_LASTING, _RESTING = 0.3, 0.02
+# A gain is dropped unless that costs more than this.
+_NEEDLESS = 0.004
+
+
+def fit(practice: Practice, starts: Array) -> Array:
+    """Return a policy's gains. Each round explores with the last one's, and then improves them."""
+    m, f = practice.space.size, len(practice.columns)
+    steps = _OPERATIONS / (practice.weight or _UNTRACED * (1 + len(practice.course.rules.rules)))
+    count = steps / (_ROUNDS * _GENERATIONS * _POPULATION * _STEPS)
+    count = int(np.clip(count, _FEWEST_STATES, _MOST_STATES))
+    gains, states = np.zeros((m, f + 1)), starts
+    for turn in range(_ROUNDS):
+        states = practice.explored(starts, gains, 4 * count, 1 + turn)
+        contest = _Contest(practice, states, count)
+        gains = contest.pruned(contest.improved(gains, 2.0 if turn == 0 else 0.5))
+    return gains
+
+
+class _Contest:
+    """Scores policies on some states. *Scaled* gains act on those states' standard scores."""
+
+    def __init__(self, practice: Practice, states: Array, count: int) -> None:
+        self._practice, self._states, self._count = practice, states, count
+        read = states[:, practice.columns]
+        self._centre, self._scale = read.mean(axis=0), read.std(axis=0)
+        self._scale[self._scale == 0] = 1.0
+
+    def improved(self, gains: Array, spread: float) -> Array:
+        draw, best = self._practice.generator, self._scaled(gains)
+        # The elite's deviations stand for the covariance, which so costs nothing in many dimensions.
+        size = max(1.0, float(np.sqrt(np.square(best).mean())))
+        mean, deviations, jitter = best, np.zeros((_ELITE, *best.shape)), spread * size
+        for _ in range(_GENERATIONS):
+            mixes = draw.normal(size=(_POPULATION, _ELITE)) / np.sqrt(_ELITE)
+            tried = mean + np.tensordot(mixes, deviations, 1)
+            tried += jitter * draw.normal(size=tried.shape)
+            tried[0], tried[1] = best, mean
+            order = np.argsort(-self._scores(self._raw(tried), self._drawn()), kind="stable")
+            elite = tried[order[:_ELITE]]
+            best, mean, deviations, jitter = (
+                elite[0],
+                elite.mean(axis=0),
+                elite - mean,
+                jitter * 0.6,
+            )
+        last = self._raw(np.array([best, mean, self._scaled(gains)]))
+        chosen: Array = last[self._scores(last, self._drawn(8)).argmax()]
+        return chosen
+
+    def pruned(self, gains: Array) -> Array:
+        """Drop what is not needed, since only exact zeros let a plant rest anywhere."""
+        states = self._drawn(2)
+        best = self._scores(gains[None], states)[0]
+        for column in range(gains.shape[1]):
+            for rows in [slice(None), *range(len(gains))][: 1 + len(gains) * (len(gains) > 1)]:
+                if not gains[rows, column].any():
+                    continue
+                tried = gains.copy()
+                if column < len(self._centre):
+                    tried[rows, -1] += tried[rows, column] * self._centre[column]
+                tried[rows, column] = 0.0
+                if (score := self._scores(tried[None], states)[0]) >= best - _NEEDLESS:
+                    gains, best = tried, score
+        return gains
+
+    def _drawn(self, times: int = 1) -> Array:
+        return self._practice.in_error(self._practice.drawn(self._states, times * self._count))
+
+    def _scores(self, gains: Array, states: Array) -> Array:
+        practice = self._practice
+        each = gains.repeat(len(states), axis=0)
+        before, saved, lived = practice.run(np.tile(states, (len(gains), 1)), each, _STEPS)
+        scores = _LASTING * lived / _STEPS
+        after, still, _ = practice.run(before[saved], each[saved], _SETTLING_STEPS)
+        moved = abs(after - before[saved])[:, practice.columns] / self._scale
+        rest = -np.log10(np.nan_to_num(moved, nan=1.0).clip(1e-9, 10.0))
+        scores[saved] += still * (1 + _RESTING * rest.sum(axis=1) / max(1, rest.shape[1]))
+        means: Array = scores.reshape(len(gains), -1).mean(axis=1)
+        return means
+
+    def _scaled(self, gains: Array) -> Array:
+        slopes = gains[:, :-1]
+        return np.column_stack([slopes * self._scale, gains[:, -1] + slopes @ self._centre])
+
+    def _raw(self, scaled: Array) -> Array:
+        slopes = scaled[..., :-1] / self._scale
+        return np.concatenate([slopes, scaled[..., -1:] - slopes @ self._centre[:, None]], axis=-1)

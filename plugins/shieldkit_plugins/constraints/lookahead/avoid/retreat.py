@@ -1,0 +1,45 @@
+"""The projector for an `Avoid` whose rollouts are too dear, or too rough, for a solver."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+
+from shieldkit import Context, Problem, Projection, Projector
+from shieldkit.read_only import ReadOnly
+from shieldkit_plugins.projectors.fewest_switches import FewestSwitches
+from shieldkit_plugins.projectors.lagrangian import Lagrangian
+
+
+class Retreat(Projector, ReadOnly):
+    """Takes the best action under the other constraints, or else the one that `Avoid` suggests.
+
+    The first is the best of all, if it is safe. The second lies between the proposal and the
+    recovery's own action.
+    """
+
+    name = "retreat"
+    _usual: Projector
+
+    def __init__(self, constraint: str) -> None:
+        self._constraint = constraint
+
+    def bind(self, context: Context) -> Retreat:
+        bound = copy.copy(self)
+        rest = tuple(each for each in context.constraints if each.name != self._constraint)
+        usual = FewestSwitches() if context.actions.mixed else Lagrangian()
+        bound._usual = usual.bind(replace(context, constraints=rest))
+        return bound
+
+    def project(self, problem: Problem) -> Projection:
+        offered, found, _ = self._usual.project(problem.without(self._constraint))
+        actions, done = np.array(offered, np.float64), np.zeros(len(problem), bool)
+        usable = np.ones(len(problem), bool) if found is None else np.asarray(found, bool)
+        if len(rows := np.flatnonzero(usable)):
+            done[rows] = problem.take(rows).is_safe(actions[rows])
+        for guesses in () if done.all() else reversed(problem.safe_actions()):
+            if len(rows := np.flatnonzero(~done)):
+                actions[rows], done[rows] = guesses[rows], problem.take(rows).is_safe(guesses[rows])
+        return Projection(actions, done)
