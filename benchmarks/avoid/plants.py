@@ -23,7 +23,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 class Job(NamedTuple):
-    """`make()` gives one environment, `shield()` the options of `sk.wrap`, `hostile(seed)` a policy."""
+    """`make()` gives an environment, `shield()` the options of `sk.wrap`, `hostile` a policy."""
 
     make: Callable
     shield: Callable
@@ -176,7 +176,7 @@ def pendulum_cost(seen):
 
 
 class LatePendulum(Plant):
-    """Its wind blows toward the fall or flips at random, and its sensors lie in one of four ways."""
+    """Its wind blows toward the fall or flips at random, and its sensors lie in four ways."""
 
     observation_space, action_space = unbounded(2), Box(-2, 2, (1,))
     furthest = 0.0

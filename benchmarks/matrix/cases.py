@@ -195,7 +195,11 @@ CASES = [
 ]
 
 #: The built-ins whose own scripts time them, since they need names or mixed actions.
-TIMED_ELSEWHERE = {("constraint", "rule"), ("projector", "fewest_switches")}
+TIMED_ELSEWHERE = {
+    ("constraint", "avoid"),
+    ("constraint", "rule"),
+    ("projector", "fewest_switches"),
+}
 
 
 def without_a_case(cases=CASES):

@@ -141,7 +141,7 @@ def tape_of(function: Callable[[Any, Any], Any], first: int, second: int = 0) ->
 
 
 def composed(function: Callable[[Any, Any], Any], first: int, second: int, units: int) -> Trace:
-    """Return the trace of our own NumPy code, which may apply traces with `units` in their layers."""
+    """Return the trace of our own NumPy code, which may apply traces of so many `units`."""
     recorder = _own_recorder(assembler := Assembler(first, units, second))
     recorder.spare = assembler.inputs[1]
     with np.errstate(all="ignore"):

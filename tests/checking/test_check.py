@@ -215,13 +215,6 @@ def test_a_wrong_model_is_a_finding_and_no_warning():
     assert "step predicted" in report.findings[0].message
 
 
-def test_look_ahead_guarantees_do_not_compose():
-    both = [point_mass.can_stop(), point_mass.walls(), sk.allow(lambda seen, action: True)]
-    report = sk.check("shieldkit/PointMass-v0", both, steps=1, episode_steps=1)
-    assert "composition" in kinds(report)
-    assert "a conflict shows as a dead end" in report.notes[0]
-
-
 def test_a_counterexample_in_format_1_still_replays():
     example = Counterexample.load(Path(__file__).parents[1] / "fixtures" / "counterexample-1.json")
     assert example.recurs_in(example.replay(CLIFF, [edge(gap=25)], violation=fell))

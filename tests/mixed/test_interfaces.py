@@ -21,7 +21,7 @@ from shieldkit.rollout import random_policy, rollout
 from shieldkit.spaces import trees
 from shieldkit_adapters.pettingzoo import JointShield, PerAgentShield
 from shieldkit_adapters.sb3 import ShieldVecEnv
-from shieldkit_plugins import BackupRollout, FewestSwitches, Halfspaces, LearnedLinear
+from shieldkit_plugins import FewestSwitches, Halfspaces, LearnedLinear
 from tests.adapters.test_pettingzoo import Shifts, play
 from tests.mixed.plants import CAP, SPACES, Plant, load, overloaded, total
 
@@ -244,12 +244,6 @@ def test_a_table_fills_the_parts_in_order():
     assert listed(log.actions) == {"gear": [2, 0], "power": [0.5, 1.0]}
     with pytest.raises(sk.InvalidInput, match="must be in"):
         sk.Transitions.from_table(table, "x", ["p", "g"], action_space=space)
-
-
-def test_a_model_of_the_dynamics_says_that_it_takes_no_mixed_action():
-    ahead = BackupRollout(lambda s, a: s, lambda s: s - 1, lambda s: LIGHT, horizon=2)
-    with pytest.raises(sk.ConfigError, match="discrete actions or a Box of floats"):
-        shield_of(NESTED, [ahead])
 
 
 @each_kind

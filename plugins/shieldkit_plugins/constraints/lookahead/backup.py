@@ -57,7 +57,7 @@ class BackupRollout(Recovering):
             actions. The backup is given the observation that is predicted for that moment.
         disturbance: A bound on each element's error in one step: a number, or one for each.
         noise: A bound on each element's error as it is observed.
-        max_disturbance: How far outcomes may widen the disturbance before the model counts as wrong.
+        max_disturbance: How far outcomes may widen the disturbance before the model is wrong.
         margin: How far below zero the costs are to stay along a rollout: a number, or one for each
             cost. Only the backup's own action may use this reserve.
         tolerance: How far an observation may be from its prediction with no effect on the bounds: a

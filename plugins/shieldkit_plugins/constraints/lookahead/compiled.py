@@ -58,7 +58,7 @@ class CompiledRollouts:
         return self.certificates.path(start, action)
 
     def graph(self, extras: int) -> Graph:
-        """Return the costs as a graph of the observation, what `Course.begin` is lent, the action."""
+        """Return the costs as a graph, whose extras are what `Course.begin` is lent."""
         if self._graph is None:
             sizes = self.course.model.size, self._sizes[1]
             self._graph = Program(self._written, sizes, self._count, extras)

@@ -26,7 +26,7 @@ class Recovery(Protocol):
 
     Attributes:
         plan_size: How many numbers its plan has.
-        dwell: For how many steps it must stay in its terminal set, after its plan. 0 if it has none.
+        dwell: How many steps it must stay in its terminal set, after its plan. 0 if it has none.
         latest: The last step at which a rollout that must have room may arrive there.
     """
 

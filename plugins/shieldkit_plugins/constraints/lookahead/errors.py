@@ -89,7 +89,11 @@ class Errors:
 
     def relearn(self, learnt: Mapping[str, Array]) -> None:
         for name, own in self.learnt().items():
-            if np.shape(learnt.get(name)) != own.shape or not (learnt[name] >= 0).all():
+            if (
+                name not in learnt
+                or learnt[name].shape != own.shape
+                or not (learnt[name] >= 0).all()
+            ):
                 raise InvalidInput(f"the saved error bounds have no {name} of shape {own.shape}")
         self._reach = np.array(learnt["reach"])
         self._calm, self._patience = map(int, learnt["calm"])

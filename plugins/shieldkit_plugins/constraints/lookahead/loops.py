@@ -60,7 +60,8 @@ class SymbolicRule:
 
     def _applied(self, graph: Graph, seen: Any, state: Any, actions: Any, parameters: Any) -> Any:
         read = parameters[:, np.array(self.graphs.parameters, np.int64)]
-        inputs = np.concatenate([seen, state, read, actions], axis=1).registers.ravel().tolist()
+        joined: Any = np.concatenate([seen, state, read, actions], axis=1)
+        inputs = joined.registers.ravel().tolist()
         return Traced(seen.recorder, [seen.recorder.assembler.inline(graph.tape, inputs)])
 
 

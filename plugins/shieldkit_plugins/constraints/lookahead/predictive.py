@@ -45,6 +45,8 @@ class Predictive(Constraint, ReadOnly):
     _terminal: Any = None
     _model: Model
     _errors: Errors
+    _watch: Watch
+    _first: Array | None  # the first state that it saw an outcome of
     _compiled: Upkeep[Any]
 
     def __init__(
@@ -166,14 +168,14 @@ class Predictive(Constraint, ReadOnly):
         for other in context.constraints:
             if isinstance(other, Predictive) and other.delay != self.delay:
                 raise ConfigError(
-                    f"constraint {self.name!r} has a delay of {self.delay} and {other.name!r} one of "
-                    f"{other.delay}, but a plant has one delay"
+                    f"constraint {self.name!r} has a delay of {self.delay} and {other.name!r} one "
+                    f"of {other.delay}, but a plant has one delay"
                 )
         first = context.names.initial.ravel()
         self._recent = np.tile(
             np.where(first == first, first, model.executable.neutral), self.delay + 1
         )
-        self._first: Array | None = None  # the first state that it saw an outcome of
+        self._first = None
         cap = None if self.max_disturbance is None else self._per_element("max_disturbance")
         errors = Errors(self._per_element("disturbance"), self._per_element("noise"), cap)
         if hasattr(self, "_errors"):  # it is bound again, as by an update

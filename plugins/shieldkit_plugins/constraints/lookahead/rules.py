@@ -114,7 +114,8 @@ class Rules:
         ]
 
     def _inside(self, seen: Array) -> Array:
-        return np.minimum(np.maximum(seen, self._bounds[0]), self._bounds[1])
+        inside: Array = np.minimum(np.maximum(seen, self._bounds[0]), self._bounds[1])
+        return inside
 
 
 def rules_of(context: Context, layout: Layout, name: str) -> list[Rule]:

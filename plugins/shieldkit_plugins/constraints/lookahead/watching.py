@@ -87,7 +87,8 @@ class Watch:
         expected, costs = np.split(both, 2)
         allowed = expected + rounding[: len(seen)] + self._margins(both.shape[1])
         allowed[expected == -np.inf] = 0  # a limit that comes into view need only hold
-        return ~(costs > allowed).any(axis=1, keepdims=True)
+        within: Array = ~(costs > allowed).any(axis=1, keepdims=True)
+        return within
 
     def _harmed_unforeseen(self, predicted: Array, seen: Array) -> bool:
         expected, costs = self._model.costs(np.array([predicted, seen]))

@@ -35,6 +35,8 @@ class Uncertainty(UsesModel, Constraint):
         false_alarm_rate: The share of steps like the log's that may be blocked.
     """
 
+    watches = True
+
     def __init__(
         self, model: DVAE, false_alarm_rate: float = 0.01, name: str = "uncertainty"
     ) -> None:

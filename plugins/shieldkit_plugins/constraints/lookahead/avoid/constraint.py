@@ -102,7 +102,7 @@ class Avoid(Recovering):
         storage.save(path, self._lesson)
 
     def initial_state(self) -> Array:
-        """Return the recent actions, and then the certificate: a plan, and an action that it saves."""
+        """Return the recent actions, and then the certificate: a plan and an action it saves."""
         space = self._model.executable
         plan = np.append(np.tile(space.neutral, STAGES), np.zeros(STAGES))
         return np.concatenate([self._recent, plan, np.full(space.size, np.nan)])

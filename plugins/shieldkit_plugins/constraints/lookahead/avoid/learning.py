@@ -44,7 +44,7 @@ class _Contest:
 
     def improved(self, gains: Array, spread: float) -> Array:
         draw, best = self._practice.generator, self._scaled(gains)
-        # The elite's deviations stand for the covariance, which so costs nothing in many dimensions.
+        # The elite's deviations stand for the covariance, at no cost in many dimensions.
         size = max(1.0, float(np.sqrt(np.square(best).mean())))
         mean, deviations, jitter = best, np.zeros((_ELITE, *best.shape)), spread * size
         for _ in range(_GENERATIONS):

@@ -85,7 +85,7 @@ def _sets(
     centre, dwell = (low + high) / 2, _DWELL + practice.course.delay
     rounding = model.rounding * np.maximum(abs(centre), model.unit[columns])
     radius = np.maximum(0.75 * (high - low), rounding)
-    # Where an element may be anywhere, as a position at rest, only true rest keeps it from creeping.
+    # Where an element may be anywhere, as a position, only true rest keeps it from creeping.
     if len(columns) and drawn_in.all():
         yield Holding(columns, centre, np.maximum(radius, spread / 20), dwell)
     if drawn_in.any():

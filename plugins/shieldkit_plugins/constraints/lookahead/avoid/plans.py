@@ -39,7 +39,7 @@ def plan_size(space: Executable) -> int:
 
 
 class Planned:
-    """A `Recovery`. A policy with no gains reads them from the end of each plan, to try them out."""
+    """A `Recovery`. With no gains it reads them from the end of each plan, to try them out."""
 
     def __init__(
         self,

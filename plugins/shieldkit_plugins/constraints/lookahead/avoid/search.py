@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import zlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -80,7 +80,7 @@ class Search:
     def nearest(
         self, trial: Trial, rows: Array, plans: Array, safe: Array, targets: Array
     ) -> Array:
-        """Move safe actions toward the targets: each whole number, and then the real ones together."""
+        """Move safe actions toward the targets: each whole number, then the real ones together."""
         space, safe = self._space, safe.copy()
 
         def take(goals: Array) -> Array:
@@ -110,7 +110,7 @@ class Search:
         room: bool,
         rounds: int,
     ) -> tuple[Array, Array]:
-        """Try the known plans, then held actions, then variations, until each row has a safe one."""
+        """Try the known plans, then held actions, then variations, until each row is safe."""
         live, best = np.arange(len(rows)), known[0].copy()
         scores = trial(rows, best[:, None], firsts, room)[:, 0]
 
@@ -150,12 +150,12 @@ class Search:
 
 
 def _extremes(space: Executable) -> Array:
-    """Return actions worth holding: rest, the corners and edges of few elements, or else each axis."""
+    """Return actions worth holding: every mix of rest and the ends, or else each end by itself."""
     low, high = space.middle - space.reach, space.middle + space.reach
     if space.size == 1 and space.whole[0] and high[0] - low[0] < _MOST_LISTED:
         return np.arange(low[0], high[0] + 1)[:, None]
     if space.size <= 2:
-        actions = list(itertools.product(*zip(space.neutral, low, high, strict=True)))
+        actions: list[Any] = list(itertools.product(*zip(space.neutral, low, high, strict=True)))
     else:
         alone = np.eye(space.size, dtype=bool)[:_MOST_LISTED]
         ends = np.where(space.whole, high, space.neutral), low, high

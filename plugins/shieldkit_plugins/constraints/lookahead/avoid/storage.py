@@ -42,6 +42,6 @@ def require_fit(lesson: Lesson, model: Model) -> None:
     theirs = lesson.starts.shape[1], len(lesson.policy.gains)
     if theirs != (ours := (model.size, model.executable.size)):
         raise ConfigError(
-            f"{model.label} was given a recovery for {theirs[0]} observed numbers and {theirs[1]} of "
-            f"the action, but the shield has {ours[0]} and {ours[1]}"
+            f"{model.label} was given a recovery for {theirs[0]} observed numbers and {theirs[1]} "
+            f"of the action, but the shield has {ours[0]} and {ours[1]}"
         )
