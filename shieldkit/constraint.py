@@ -132,6 +132,9 @@ class Constraint(ABC):
             constraints allow. `shieldkit check` then does not warn of dead ends.
         watches: True if `observe` changes the state only after a surprise. A rollout expects none,
             so it can obey this constraint. Otherwise state that follows outcomes is refused there.
+        reads_environment: True if it reads the real environments, and not only their observations.
+            It is lent each row's number as the last element of its state, which must be a vector.
+            A log does not hold what it read, so its decisions cannot be replayed.
         certificate_size: How many numbers at the end of its state `certificate` may replace.
         looks_back: Promises that so many of the latest steps, without their outcomes, give it its
             state. It can then join a running shield, which takes it through those steps.
@@ -151,6 +154,7 @@ class Constraint(ABC):
     rolls_out: bool = False
     composes: bool = False
     watches: bool = False
+    reads_environment: bool = False
     certificate_size: int = 0
     looks_back: int | None = None
     on_device: bool = False

@@ -68,6 +68,8 @@ class BoundConstraint:
     #: The others' states that it is lent, and the hint that searches for its certificate.
     borrows: Mapping[str, int] = field(default_factory=dict)
     certificate: Method = None
+    #: Whether it is lent its row's number too.
+    reads_environment: bool = False
 
 
 class Corrector(Protocol):
@@ -173,6 +175,7 @@ def read_constraint(constraint: Constraint, spaces: Context, soft: bool = False)
         lasting_cost=offered(constraint, "lasting_cost", describing="cost"),
         borrows=dict(constraint.borrows()),
         certificate=offered(constraint, "certificate"),
+        reads_environment=constraint.reads_environment,
     )
 
 
@@ -215,7 +218,8 @@ def _initial_state(constraint: Constraint) -> tuple[Array | None, tuple[Any, ...
         raise ConfigError(f"{label}: initial_state must give numbers: {error}") from error
     if offered(constraint, "commit") and not offered(constraint, "initial_state"):
         raise ConfigError(f"{label} has `commit` but no `initial_state`, so it is never called")
-    if (constraint.borrows() or offered(constraint, "certificate")) and not (
+    borrows = constraint.borrows() or constraint.reads_environment
+    if (borrows or offered(constraint, "certificate")) and not (
         initial is not None and initial.ndim == 1 and constraint.certificate_size <= len(initial)
     ):
         raise ConfigError(f"{label} needs a vector of state, to borrow or to hold a certificate")

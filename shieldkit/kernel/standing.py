@@ -39,7 +39,9 @@ class Standing:
         self._observed = any(constraint.observe for constraint in blueprint.constraints)
         self._initial = {c.name: c.initial for c in blueprint.constraints if c.initial is not None}
         self._states = {name: initial[None].copy() for name, initial in self._initial.items()}
-        self._borrowed = {c.name: c.borrows for c in blueprint.constraints if c.borrows}
+        self._borrowed = {
+            c.name: c for c in blueprint.constraints if c.borrows or c.reads_environment
+        }
         self._windows = {}
         for c in blueprint.constraints:
             if c.windows:
@@ -190,10 +192,12 @@ class Standing:
     def _lent(self, name: str, states: dict[str, Array], rows: int | Array) -> Array:
         """Return a constraint's own state, followed by what it borrows."""
         parts = [states[name]]
-        for other, steps in self._borrowed[name].items():
+        for other, steps in self._borrowed[name].borrows.items():
             parts.append(states[other].reshape(len(parts[0]), self._initial[other].size))
             if other in self._windows:
                 parts += self._windows[other].leaving(rows, steps)
+        if self._borrowed[name].reads_environment:
+            parts.append(np.reshape(rows, (-1, 1)))
         return np.concatenate(parts, axis=1)
 
     def _admit(self, width: int) -> None:

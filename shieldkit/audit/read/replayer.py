@@ -23,6 +23,7 @@ from shieldkit.errors import InvalidInput
 _NOT_WHOLE = "the observation was not logged whole"
 _NO_HISTORY = "a constraint keeps state, and earlier steps or outcomes are not in the log"
 _MISSING = "their records are missing from these files"
+_UNLOGGED = "they are not replayable, as a constraint reads a simulator's state, which no log holds"
 _LATE = "they were late, and how far a search gets by a deadline cannot be repeated"
 
 
@@ -100,6 +101,9 @@ class Replayer:
             self._skipped[self._lost[record["run"]]] += 1
             return
         stand_in = self._stand_ins.of(record["run"])
+        if any(constraint.reads_environment for constraint in stand_in.shield.constraints):
+            self._skipped[_UNLOGGED] += 1
+            return
         step = self._rebuilt(stand_in, record)
         if step and stand_in.observes and track.expects(record):
             self._find_outcome(track, step)
