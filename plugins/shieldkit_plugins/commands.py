@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,12 +11,15 @@ import typer
 
 from shieldkit import Transitions
 from shieldkit.cli.arguments import AsJson, EnvArguments, keywords, make_env
-from shieldkit.cli.output import print_json, progress
+from shieldkit.cli.output import print_json, print_table, progress
 from shieldkit.config.imports import import_callable
 from shieldkit.config.options import validate
 from shieldkit.errors import suggest
+from shieldkit.spaces.labels import labels_of
+from shieldkit.transitions.datasets import HDF5
 
 _KINDS = ("learned_linear", "dvae")
+_TABLES = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".xlsx")
 
 
 def _fit_learned_linear(
@@ -37,17 +41,22 @@ def _fit_dvae(log: Transitions, given: dict[str, Any], seed: int, device: str) -
         return DVAE.fit(log, seed, device, progress=advance, **settings)
 
 
-def _columns(meaning: str, metavar: str = "COLUMN") -> Any:
-    return typer.Option(metavar=metavar, help=f"For a table: {meaning}.")
+def _for_tables(meaning: str, metavar: str = "COLUMN") -> Any:
+    return typer.Option(metavar=metavar, help=f"{meaning}.", rich_help_panel="For tables")
 
 
 def fit(
-    logs: Annotated[list[Path], typer.Argument(help="Logs: npz files, or CSV tables.")],
-    out: Annotated[Path, typer.Option(help="The safetensors file to write.")],
+    logs: Annotated[
+        list[Path],
+        typer.Argument(help="Tables (CSV, Parquet), npz or HDF5 files, Minari or LeRobot folders."),
+    ],
+    out: Annotated[Path | None, typer.Option(help="The safetensors file to write.")] = None,
     cost: Annotated[
         str | None, typer.Option(help="module:attribute of cost(observations); <= 0 is safe.")
     ] = None,
-    kind: Annotated[str, typer.Option(help=f"One of: {', '.join(_KINDS)}.")] = "learned_linear",
+    kind: Annotated[
+        str | None, typer.Option(help="learned_linear if there is a --cost, and else dvae.")
+    ] = None,
     miss_rate: Annotated[
         float | None, typer.Option(help="The share of steps that may exceed the margin: 0.001.")
     ] = None,
@@ -57,41 +66,77 @@ def fit(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="For a dvae: a setting; repeatable."),
     ] = None,
-    observation: Annotated[str | None, _columns("the columns observed", "A,B")] = None,
-    action: Annotated[str | None, _columns("the columns of the action", "A,B")] = None,
-    next_observation: Annotated[str | None, _columns("the outcome, if rows hold it", "A,B")] = None,
-    episode: Annotated[str | None, _columns("the label of each run")] = None,
-    time: Annotated[str | None, _columns("numbers or ISO dates, to sort by")] = None,
-    reward: Annotated[str | None, _columns("what the action earned")] = None,
-    terminated: Annotated[str | None, _columns("whether it ended the episode")] = None,
-    truncated: Annotated[str | None, _columns("whether the episode was cut short")] = None,
-    decimal: Annotated[str, typer.Option(help="For a table: its decimal mark.")] = ".",
+    observation: Annotated[str | None, _for_tables("The columns observed", "A,B")] = None,
+    action: Annotated[str | None, _for_tables("The columns of the action", "A,B")] = None,
+    next_observation: Annotated[
+        str | None, _for_tables("The outcome, if rows hold it", "A,B")
+    ] = None,
+    episode: Annotated[str | None, _for_tables("The label of each run")] = None,
+    time: Annotated[str | None, _for_tables("Numbers or dates; or DATE,TIME")] = None,
+    reward: Annotated[str | None, _for_tables("What the action earned")] = None,
+    terminated: Annotated[str | None, _for_tables("Whether it ended the episode")] = None,
+    truncated: Annotated[str | None, _for_tables("Whether the episode was cut short")] = None,
+    decimal: Annotated[str, _for_tables("The decimal mark", "MARK")] = ".",
+    thousands: Annotated[str | None, _for_tables("The thousands mark", "MARK")] = None,
+    encoding: Annotated[str, _for_tables("Of a CSV file", "NAME")] = "utf-8-sig",
+    states: Annotated[
+        list[str] | None,
+        _for_tables("Words for 0, 1, ..., or WORD:NUMBER; repeatable", "COLUMN=A,B"),
+    ] = None,
+    sentinels: Annotated[
+        str | None, _for_tables("Codes for a missing value, in place of the usual", "N,N")
+    ] = None,
+    time_format: Annotated[str | None, _for_tables("Such as '%d.%m.%Y %H:%M'", "FORMAT")] = None,
+    timezone: Annotated[str | None, _for_tables("Such as Europe/Berlin", "ZONE")] = None,
+    step_seconds: Annotated[str | None, _for_tables("The length of a step", "SECONDS")] = None,
+    jitter: Annotated[float | None, _for_tables("How far an interval may be off", "SHARE")] = None,
+    resample: Annotated[str | None, _for_tables("Make steps such as 15min", "STEP")] = None,
+    max_gap: Annotated[str | None, _for_tables("The longest gap to resample over", "GAP")] = None,
+    max_left_out: Annotated[float, _for_tables("Refuse more faulty rows than this", "SHARE")] = 0.5,
     env_id: Annotated[
         str | None, typer.Option("--env", help="Take the spaces from this env.")
     ] = None,
     env_arguments: EnvArguments = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only read the logs, and report.")
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace an existing file.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Fit a model to logged steps, and report its quality on held-out episodes."""
+    kind = kind or ("dvae" if cost is None and miss_rate is None else "learned_linear")
     if kind not in _KINDS:
         raise typer.BadParameter(f"unknown kind {kind!r}; {suggest(kind, _KINDS)}")
-    out, logs = out.expanduser(), [log.expanduser() for log in logs]
-    if out.exists() and any(log.exists() and out.samefile(log) for log in logs):
-        raise typer.BadParameter(f"{out} is one of the logs; choose another name for the model")
-    if out.exists() and not force:
-        raise typer.BadParameter(f"{out} exists; choose another name, or give --force")
+    if kind == "dvae" and (cost is not None or miss_rate is not None):
+        raise typer.BadParameter("a dvae takes no --cost or --miss-rate; its shield's config does")
+    if kind != "dvae" and cost is None:
+        raise typer.BadParameter("learned_linear needs --cost module:attribute")
+    if kind != "dvae" and settings:
+        raise typer.BadParameter("--set is for --kind dvae")
+    logs = [log.expanduser() for log in logs]
+    target = None if dry_run else _writable(out, logs, force)
     function = None if cost is None else import_callable(cost, Path.cwd())
     table: dict[str, Any] = {
         "observation": _names(observation),
         "action": _names(action),
         "next_observation": _names(next_observation),
         "episode": episode,
-        "time": time,
+        "time": _names(time),
         "reward": reward,
         "terminated": terminated,
         "truncated": truncated,
         "decimal": decimal,
+        "thousands": thousands,
+        "encoding": encoding,
+        "states": dict(map(_states, states or [])),
+        "sentinels": None if sentinels is None else list(map(_number, _names(sentinels))),
+        "time_format": time_format,
+        "timezone": timezone,
+        "step_seconds": step_seconds,
+        "jitter": jitter,
+        "resample": resample,
+        "max_gap": max_gap,
+        "max_left_out": max_left_out,
     }
     spaces = {}
     if env_id is not None:
@@ -99,33 +144,74 @@ def fit(
             spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
 
     log = Transitions.concatenate(_read(path, table, spaces) for path in logs)
-    if kind == "dvae":
-        if cost is not None or miss_rate is not None:
-            raise typer.BadParameter(
-                "a dvae takes no --cost or --miss-rate; its shield's config does"
-            )
-        model = _fit_dvae(log, keywords(settings, "--set"), seed, device)
-    elif function is None:
-        raise typer.BadParameter("learned_linear needs --cost module:attribute")
-    elif settings:
-        raise typer.BadParameter("--set is for --kind dvae")
-    else:
-        model = _fit_learned_linear(log, function, miss_rate, seed, device)
-    model.save(out)
+    if not as_json:
+        _print_log(log)
+    result: dict[str, Any] = {}
+    if target is not None:
+        if kind == "dvae":
+            model = _fit_dvae(log, keywords(settings, "--set"), seed, device)
+        else:
+            model = _fit_learned_linear(log, function, miss_rate, seed, device)
+        model.save(target)
+        result = {"file": str(target), "kind": kind, **model.report.as_dict()}
+        if not as_json:
+            print(f"\n{model.report}")
     if as_json:
-        print_json({"file": str(out), "kind": kind, **model.report.as_dict()})
-    else:
-        print(model.report)
+        left_out = [entry._asdict() for entry in log.left_out]
+        read = {"steps": len(log), "episodes": log.episode_count, **log.names, "left_out": left_out}
+        print_json({**result, "log": read})
+
+
+def _writable(out: Path | None, logs: list[Path], force: bool) -> Path:
+    if out is None:
+        raise typer.BadParameter("name the model's file with --out, or give --dry-run")
+    out = out.expanduser()
+    if out.exists() and any(log.exists() and out.samefile(log) for log in logs):
+        raise typer.BadParameter(f"{out} is one of the logs; choose another name for the model")
+    if out.exists() and not force:
+        raise typer.BadParameter(f"{out} exists; choose another name, or give --force")
+    return out
 
 
 def _names(text: str | None) -> list[str]:
-    return [name.strip() for name in (text or "").split(",") if name.strip()]
+    """Split at commas. A name that holds one is written in double quotes."""
+    cells = next(csv.reader([(text or "").replace("\n", " ")], skipinitialspace=True), [])
+    return [name.strip() for name in cells if name.strip()]
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not a number") from None
+
+
+def _states(text: str) -> tuple[str, Any]:
+    column, _, listed = text.partition("=")
+    if not (words := _names(listed)):
+        raise typer.BadParameter(f"--states must be like mode=OFF,HEAT,COOL; received {text!r}")
+    if not all(":" in word for word in words):
+        return column.strip(), words
+    pairs = (word.rpartition(":") for word in words)
+    return column.strip(), {word: _number(value) for word, _, value in pairs}
 
 
 def _read(path: Path, table: dict[str, Any], spaces: dict[str, Any]) -> Transitions:
-    named = table["observation"] and table["action"]
-    if path.suffix.lower() == ".npz" or not (named or path.suffix.lower() in (".csv", ".tsv")):
+    named, suffix = table["observation"] and table["action"], path.suffix.lower()
+    if suffix in (".npz", *HDF5) or not (named or suffix in _TABLES):
         return Transitions.load(path, **spaces)
     if not named:
         raise typer.BadParameter(f"name the columns of {path} with --observation and --action")
     return Transitions.from_table(path, **table, **spaces)
+
+
+def _print_log(log: Transitions) -> None:
+    rows = [("read", f"{len(log):,} steps in {log.episode_count:,} episodes")]
+    seconds = log.names.get("step_seconds")
+    if log.names:
+        unknown = "unknown, with no dates or unit in --time; give --step-seconds"
+        rows.append(("step", unknown if seconds is None else f"{seconds:g} s"))
+    for key, space in (("observation", log.observation_space), ("action", log.action_space)):
+        if labels := labels_of(space, log.names.get(f"{key}_names"), key):
+            rows.append((key, ", ".join(label.title for label in labels)))
+    print_table([*rows, *(("left out", entry) for entry in log.left_out)])

@@ -112,6 +112,13 @@ def require_rows(holds: Array, values: Array, rule: str) -> None:
         raise InvalidInput(f"{rule}; received {show(values[row])} in row {row}")
 
 
+def flags(values: Any, size: int, what: str) -> Array:
+    """Return [size] read-only bools, which are all false for None."""
+    array = np.zeros(size, bool) if values is None else numbers(values, (size,), what)
+    require_rows((array == 0) | (array == 1), array, f"{what} must be True or False")
+    return frozen(array.astype(bool))
+
+
 def frozen(array: Array) -> Array:
     array.flags.writeable = False
     return array

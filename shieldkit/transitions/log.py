@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,13 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from shieldkit.errors import InvalidInput
+from shieldkit.files import reading
 from shieldkit.spaces import MixedActions, action_set, trees
 from shieldkit.spaces.layout import Space, leaves_of, parts_of, require_numbers
 from shieldkit.spaces.numbers import numbers, show
 from shieldkit.spaces.trees import Array
-from shieldkit.transitions import layout, npz, tables
+from shieldkit.transitions import datasets, layout, names, npz
+from shieldkit.transitions.left_out import LeftOut
 
 #: The attributes that have a row for each step.
 FIELDS = (
@@ -44,10 +48,15 @@ class Transitions:
             or truncated, and where a row does not start from the previous row's outcome.
         observation_space: By default `Discrete` for one integer a row, and otherwise a `Box`.
         action_space: By default discrete for integers that span at most 32, and otherwise a `Box`.
+        observation_names, action_names, step_seconds: As `Shield` takes them.
 
     Attributes:
         episodes: [N], numbering the episodes from 0 in order.
+        names: Those of the last three arguments that are known, for `Shield(..., **log.names)`.
+        left_out: What gave no step when the log was read, and why. It is not saved.
     """
+
+    left_out: tuple[LeftOut, ...] = ()
 
     def __init__(
         self,
@@ -61,6 +70,9 @@ class Transitions:
         episodes: ArrayLike | None = None,
         observation_space: Space | None = None,
         action_space: Space | None = None,
+        observation_names: Any = None,
+        action_names: Any = None,
+        step_seconds: float | None = None,
     ) -> None:
         if isinstance(actions, list) and actions and isinstance(actions[0], dict):
             actions = layout.batched(actions, len(actions))
@@ -88,9 +100,15 @@ class Transitions:
         self._require_actions_in_bounds()
         rewards = np.full(size, np.nan) if rewards is None else rewards
         self.rewards = layout.frozen(numbers(rewards, (size,), "rewards").astype(np.float64))
-        self.terminated = _flags(terminated, size, "terminated")
-        self.truncated = _flags(truncated, size, "truncated")
+        self.terminated = layout.flags(terminated, size, "terminated")
+        self.truncated = layout.flags(truncated, size, "truncated")
         self.episodes = self._number_episodes(episodes)
+        self.names = names.checked(
+            self._spaces(),
+            step_seconds,
+            observation_names=observation_names,
+            action_names=action_names,
+        )
 
     @classmethod
     def from_table(
@@ -100,7 +118,7 @@ class Transitions:
         action: str | Sequence[str],
         episode: str | None = None,
         *,
-        time: str | None = None,
+        time: str | Sequence[str] | None = None,
         reward: str | None = None,
         terminated: str | None = None,
         truncated: str | None = None,
@@ -108,33 +126,64 @@ class Transitions:
         observation_space: Space | None = None,
         action_space: Space | None = None,
         decimal: str = ".",
+        thousands: str | None = None,
+        encoding: str = "utf-8-sig",
+        states: Mapping[str, Sequence[Any] | Mapping[Any, float]] | None = None,
+        sentinels: Sequence[float] | None = None,
+        time_format: str | None = None,
+        timezone: str | None = None,
+        step_seconds: float | str | None = None,
+        jitter: float | None = None,
+        resample: float | str | None = None,
+        max_gap: float | str | None = None,
+        max_left_out: float = 0.5,
     ) -> Transitions:
-        """Read a data frame, a dict of columns or a CSV file, with a row for each moment.
+        """Read a data frame, a dict of columns, a CSV file or Parquet, with a row for each moment.
 
         A row holds an observation and the action taken on it. Its outcome is the episode's next
-        row, so an episode's last row gives only its observation. The arguments name columns.
+        row, so an episode's last row gives only its observation. A cell that is blank, unreadable
+        or a code for a missing value ends the episode, and is listed in `left_out`.
 
         Args:
+            observation, action: The names of their columns. A cell may hold a vector.
             episode: Labels the runs, which may be interleaved. None means one unbroken run.
-            time: Numbers or dates that order each run. No step is made across a gap in them.
+            time: Numbers or dates that order each run, or a date and a time of day in two columns.
+                Only rows that are one step apart make a step.
             reward: What the row's action earned.
             terminated: Whether the row's action ended the episode.
             truncated: Whether the episode was cut short after the row's action.
             next_observation: The outcome, if each row holds its own.
-            decimal: The decimal mark of numbers that are written as text.
+            decimal, thousands: The marks in numbers that are written as text.
+            encoding: Of a CSV file.
+            states: By column, the words that stand for 0, 1, 2 and so on, or a number for each
+                word. Pairs such as ON and OFF need none.
+            sentinels: The codes for a missing value, in place of the usual ones such as -9999.
+            time_format: As for `strptime`. It is needed where day and month could be swapped.
+            timezone: Of dates with no offset, such as "Europe/Berlin".
+            step_seconds: The length of a step. By default it is the commonest interval.
+            jitter: By what share of a step an interval may differ from it.
+            resample: Make steps of this length, as seconds or as in "15 min".
+            max_gap: How far apart the rows and readings that resampling joins may be.
+            max_left_out: The share of faulty rows above which the table is refused.
         """
-        names = tables.Names(
-            tables.listed(observation),
-            tables.listed(action),
-            tables.listed(next_observation),
-            episode,
-            time,
-            reward,
-            terminated,
-            truncated,
-        )
-        steps = tables.read_steps(frame, names, decimal)
-        return cls(**steps, observation_space=observation_space, action_space=action_space)
+        given = {key: value for key, value in locals().items() if key not in ("cls", "frame")}
+        from shieldkit.transitions.tables import Options, read_steps  # loads pandas
+
+        source = frame if isinstance(frame, str | os.PathLike) else "the table"
+        return cls._of(read_steps(frame, Options(**given)), source, {})
+
+    @classmethod
+    def from_dataset(
+        cls,
+        dataset: Any,
+        *,
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
+    ) -> Transitions:
+        """Read a Minari dataset, or a dict of arrays as D4RL gives it."""
+        with reading("the dataset", fault="is not valid"):
+            steps = datasets.from_object(dataset)
+        return cls._of(steps, "the dataset", _given(observation_space, action_space))
 
     @classmethod
     def concatenate(cls, logs: Iterable[Transitions]) -> Transitions:
@@ -153,7 +202,10 @@ class Transitions:
         fields["episodes"] = np.concatenate(
             [log.episodes * len(logs) + number for number, log in enumerate(logs)]
         )
-        return cls(**fields, **logs[0]._spaces())
+        shared = logs[0]._spaces()
+        whole = cls(**fields, **shared, **names.joined(shared, [log.names for log in logs]))
+        whole.left_out = tuple(entry for log in logs for entry in log.left_out)
+        return whole
 
     @classmethod
     def load(
@@ -163,21 +215,38 @@ class Transitions:
         observation_space: Space | None = None,
         action_space: Space | None = None,
     ) -> Transitions:
-        """Read what `save` wrote, or any npz file with arrays named as this class's arguments.
+        """Read what `save` wrote, arrays in an npz or HDF5 file, or a Minari or LeRobot folder.
 
+        Arrays are named as this class's arguments, or as in D4RL.
         A space that is given takes the place of the one that is stored or would be guessed.
         """
-        given = {"observation_space": observation_space, "action_space": action_space}
-        arguments = npz.read(path, FIELDS)
-        arguments.update((key, space) for key, space in given.items() if space is not None)
+        given, place = _given(observation_space, action_space), Path(path).expanduser()
+        with reading(path):
+            if place.is_dir():
+                steps = datasets.read_folder(place, given)
+            elif place.suffix.lower() in datasets.HDF5 and not zipfile.is_zipfile(place):
+                steps = datasets.read_hdf5(place, str(path))
+            else:
+                steps = npz.read(path)
+        return cls._of(steps, path, given)
+
+    @classmethod
+    def _of(cls, steps: datasets.Steps, source: Any, given: dict[str, Space]) -> Transitions:
+        arguments, left_out = steps
+        for key, space in given.items():
+            arguments[key] = space
+            if (own := key.replace("space", "names")) in arguments:
+                arguments[own] = names.fitting({key: space}, own, arguments[own])
         try:
-            return cls(**arguments)
+            log = cls(**arguments)
         except InvalidInput as error:
-            raise InvalidInput(f"{path}: {error}") from None
+            raise InvalidInput(f"{source}: {error}") from None
+        log.left_out = tuple(left_out)
+        return log
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an npz file, atomically and under exactly this name."""
-        npz.write(path, {key: getattr(self, key) for key in FIELDS}, self._spaces())
+        npz.write(path, {key: getattr(self, key) for key in FIELDS}, self._spaces(), self.names)
 
     @property
     def episode_count(self) -> int:
@@ -192,13 +261,14 @@ class Transitions:
         if not len(index):
             raise InvalidInput("a log needs at least one step, and this selection has none")
         fields = {key: trees.take(getattr(self, key), index) for key in FIELDS}
-        return type(self)(**fields, **self._spaces())
+        return type(self)(**fields, **self._spaces(), **self.names)
 
     def __add__(self, other: Transitions) -> Transitions:
         return self.concatenate([self, other])
 
     def __repr__(self) -> str:
-        return f"Transitions({len(self):,} steps in {self.episode_count:,} episodes)"
+        lines = [f"Transitions({len(self):,} steps in {self.episode_count:,} episodes)"]
+        return "\n  left out: ".join([*lines, *map(str, self.left_out)])
 
     def _spaces(self) -> dict[str, Any]:
         return {"observation_space": self.observation_space, "action_space": self.action_space}
@@ -231,6 +301,11 @@ class Transitions:
         return layout.frozen(np.concatenate([[0], np.cumsum(ends)]))
 
 
+def _given(observation_space: Space | None, action_space: Space | None) -> dict[str, Space]:
+    given = {"observation_space": observation_space, "action_space": action_space}
+    return {key: space for key, space in given.items() if space is not None}
+
+
 def _by_part(actions: Any, space: MixedActions) -> tuple[Any, int]:
     """Return nested actions and their number. A table has a column for each of their elements."""
     if isinstance(actions, np.ndarray):
@@ -241,9 +316,3 @@ def _by_part(actions: Any, space: MixedActions) -> tuple[Any, int]:
     if not (size := space.batch_size(actions)):
         raise InvalidInput("actions must have one row for each step; received none")
     return actions, size
-
-
-def _flags(values: ArrayLike | None, size: int, what: str) -> Array:
-    array = np.zeros(size, bool) if values is None else numbers(values, (size,), what)
-    layout.require_rows((array == 0) | (array == 1), array, f"{what} must be True or False")
-    return layout.frozen(array.astype(bool))

@@ -2,7 +2,7 @@
 
 There is an array for each field, plus `format` and `spaces` (JSON text). The arrays of a `Dict` or
 `Tuple` observation are `observations.0`, `observations.1` and so on, in the order of the space, and
-those of such an action are numbered likewise.
+those of such an action are numbered likewise. Any names and the length of a step are in `spaces`.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import json
 import math
 import os
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,31 +21,30 @@ from shieldkit.audit.encoding import describe_space
 from shieldkit.errors import InvalidInput
 from shieldkit.files import atomic_write, reading, shallow
 from shieldkit.spaces.layout import Space, from_numbered, numbered
+from shieldkit.transitions.datasets import ARRAYS, MAX_BYTES, Steps, from_arrays
 from shieldkit.transitions.layout import MAX_ELEMENTS, space_from
 
 FORMAT = 1
-#: The most that a file's arrays may add up to, once unpacked.
-MAX_BYTES = 32 * 2**30
 #: The most that the description of its spaces may take, at four bytes a character.
 MAX_SPACES_BYTES = 2**28
-_REQUIRED = ("observations", "actions", "next_observations")
-# Other libraries' names for the ends of episodes. To ignore one would lose every termination.
-_FOREIGN = ("dones", "done", "terminals", "terminations")
+_NAMES = ("observation_names", "action_names", "step_seconds")
 
 
 def write(
-    path: str | os.PathLike[str], fields: Mapping[str, Any], spaces: Mapping[str, Space]
+    path: str | os.PathLike[str],
+    fields: Mapping[str, Any],
+    spaces: Mapping[str, Space],
+    names: Mapping[str, Any],
 ) -> None:
     described = {key: describe_space(space) for key, space in spaces.items()}
-    arrays: dict[str, Any] = {"format": FORMAT, "spaces": json.dumps(described)}
+    arrays: dict[str, Any] = {"format": FORMAT, "spaces": json.dumps({**described, **names})}
     for key, value in fields.items():
         arrays |= {key: value} if isinstance(value, np.ndarray) else numbered(key, value)
     with atomic_write(path) as file:
         np.savez_compressed(file, **arrays)
 
 
-def read(path: str | os.PathLike[str], fields: Sequence[str]) -> dict[str, Any]:
-    """Return the arguments of `Transitions` that a file holds."""
+def read(path: str | os.PathLike[str]) -> Steps:
     with (
         reading(path, fault="is damaged, or is not an npz file of plain numbers"),
         Path(path).expanduser().open("rb") as file,
@@ -53,7 +52,7 @@ def read(path: str | os.PathLike[str], fields: Sequence[str]) -> dict[str, Any]:
     ):
         assert arrays.zip is not None
         # A log has at least one row, so no space of its own has more elements than it has bytes.
-        return _arguments(arrays, fields, min(_unpacked_size(arrays.zip), MAX_ELEMENTS))
+        return _steps(arrays, str(path), min(_unpacked_size(arrays.zip), MAX_ELEMENTS))
 
 
 def _unpacked_size(archive: zipfile.ZipFile) -> int:
@@ -87,20 +86,16 @@ def _claimed_size(member: IO[bytes]) -> int:
     )
 
 
-def _arguments(arrays: Mapping[str, Any], fields: Sequence[str], most: int) -> dict[str, Any]:
+def _steps(arrays: Mapping[str, Any], source: str, most: int) -> Steps:
     if (version := int(arrays.get("format", FORMAT))) != FORMAT:
         raise InvalidInput(f"log format {version} is unknown; this shieldkit reads {FORMAT}")
-    arguments = {key: arrays[key] for key in fields if key in arrays}
     described = shallow(json.loads(str(arrays.get("spaces", "{}"))))
-    for key in ("observation_space", "action_space") if described else ():
-        arguments[key] = space_from(described[key], most)
-    for key in _REQUIRED:
+    keys = ("observation_space", "action_space") if described else ()
+    spaces = {key: space_from(described[key], most) for key in keys}
+    found = {key: arrays[key] for key in ARRAYS if key in arrays}
+    for key in ("observations", "actions", "next_observations"):
         if f"{key}.0" in arrays:
-            space = arguments["action_space" if key == "actions" else "observation_space"]
-            arguments[key] = from_numbered(space, key, arrays)
-        if key not in arguments:
-            raise InvalidInput(f"it has no array {key!r}; it has {', '.join(arrays) or 'none'}")
-    for key in _FOREIGN:
-        if key in arrays and "terminated" not in arrays:
-            raise InvalidInput(f"rename its array {key!r} to 'terminated', or to 'truncated'")
-    return arguments
+            space = spaces["action_space" if key == "actions" else "observation_space"]
+            found[key] = from_numbered(space, key, arrays)
+    steps, left_out = from_arrays(found, source, list(arrays))
+    return steps | spaces | {key: described[key] for key in _NAMES if key in described}, left_out

@@ -69,7 +69,9 @@ def test_a_truncated_step_never_leads_to_the_next_start():
 )
 def test_a_bad_frame_is_named(columns, options, message):
     with pytest.raises(sk.InvalidInput, match=message):
-        sk.Transitions.from_table({"x": [0.0, 1, 2], "u": [0.5] * 3} | columns, "x", "u", **options)
+        sk.Transitions.from_table(
+            {"x": [0.0, 1, 2], "u": [0.5] * 3} | columns, "x", "u", max_left_out=0, **options
+        )
 
 
 def test_rows_may_hold_their_own_outcome():
@@ -88,6 +90,8 @@ def test_rows_may_hold_their_own_outcome():
         CSV.replace(",", "\t"),
         CSV.replace(",", " , "),
         "Rig 4, night shift\n\n" + CSV.replace("b,0", ",,,\n\nb,0"),
+        "sep=;\n" + CSV.replace(",", ";").replace("\n", ";\r"),
+        CSV.replace("x,u\n", "x [m],u\n\n,s,,(V)\n") + "Total,4,19.25,0.25\n",
         CSV.replace(",\n", "\n").replace("7.0", '"7.0"'),
     ],
 )
@@ -97,7 +101,7 @@ def test_a_csv_file_reads_the_same_however_it_was_saved(tmp_path, text):
 
 def test_a_decimal_comma_is_asked_for_and_never_guessed(tmp_path):
     text = CSV.replace(",", ";").replace(".", ",")
-    with pytest.raises(sk.InvalidInput, match="line 3, column 'x': '2,0' .*decimal"):
+    with pytest.raises(sk.InvalidInput, match="line 2, column 'x': '1,5' .*decimal"):
         read(tmp_path, text)
     assert steps(read(tmp_path, text, decimal=",")) == STEPS
 
@@ -105,21 +109,26 @@ def test_a_decimal_comma_is_asked_for_and_never_guessed(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CSV.replace("2.0", ""), "line 3, column 'x': '' is not a finite number"),
-        (CSV.replace("2.0", "2 m"), "line 3, column 'x': '2 m' is not a plain number"),
-        (CSV.replace("2.0", "2,0"), "line 3 has 5 cells"),
+        (CSV.replace("2.0", ""), "line 3, column 'x': '' is blank"),
+        (CSV.replace("2.0", "2 m"), "line 3, column 'x': '2 m' is not a number"),
+        (CSV.replace("2.0", "2,0"), "line 3 has more cells"),
         (CSV.replace("a,1", ",1"), "line 3, column 'run': '' names no episode"),
         (CSV.replace("a,1", "A,1"), "line 3, column 'run': 'A' is nearly 'a'"),
-        (CSV.replace("b,", "a,"), "column 't': '0' occurs twice"),
+        (CSV.replace("b,", "a,"), "column 't': 0 occurs twice.* as episode"),
         (CSV.replace("run", "runs"), "no column 'run'; did you mean 'runs'"),
         (CSV.replace("u\n", "u,x\n"), "more than one column is named 'x'"),
         ("run,t,x,u\n", "no rows"),
         ("run,t,x,u\na,0,1,1\n", "holds no step"),
         ("", "it is empty"),
-        (CSV.replace("a,0", "a,01/03/2024"), "line 2, column 't': .* or an ISO date"),
+        (CSV.replace("a,0", "a,noon"), "line 2, column 't': 'noon' is not a time.*time_format"),
+        (CSV.replace("7.0", '"7,000.5"'), "line 5, column 'x': '7,000.5' .*thousands"),
+        (CSV.replace("-0.5", "(0.5)"), "line 3, column 'u': .* is not a plain number"),
+        (CSV.replace("2.0", "2\0\0005"), "line 3, column 'x': .* is not a number"),
+        (CSV.replace("a,0", '"a\n",0').replace("7.0", "?"), "line 6, column 'x'"),
+        ("Rig 4\n\n" + CSV.replace("\nb,0,7.0", "\n\nb,0,?"), "line 8, column 'x'"),
         (CSV + "é", "not UTF-8"),
     ],
 )
 def test_a_bad_table_is_named_with_its_line(tmp_path, text, message):
     with pytest.raises(sk.InvalidInput, match=f"log.csv: .*{message}"):
-        read(tmp_path, text, "latin-1", time="t")
+        read(tmp_path, text, "latin-1", time="t", max_left_out=0)

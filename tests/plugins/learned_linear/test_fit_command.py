@@ -51,7 +51,8 @@ def test_a_fitted_file_guards_the_ball_from_a_config(source, steps, capsys):
     ("arguments", "message"),
     [
         (["log.csv", *FIT], "--observation and --action"),
-        (["log.npz", "--out", "m"], "needs --cost"),
+        (["log.npz", "--out", "m", "--kind", "learned_linear"], "needs --cost"),
+        (["log.npz"], "with --out, or give --dry-run"),
         (["log.npz", *FIT, "--kind", "learned"], "did you mean 'learned_linear'"),
         (["log.npz", *FIT, "--out", "log.npz", "--force"], "is one of the logs"),
         (["log.npz", *FIT, "--out=~/log.npz", "--force"], "is one of the logs"),
