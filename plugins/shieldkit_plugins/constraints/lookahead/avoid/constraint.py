@@ -191,18 +191,22 @@ class Avoid(Recovering):
                 "0; give some observations as starts="
             )
         columns = self._moved_by_actions(starts) if known is None else known.policy.columns
-        rules = Rules(self._others, model.layout, LONGEST)
+        practice, first = self._practice(starts, columns)
+        policy = Policy(columns, learning.fit(practice, first)) if known is None else known.policy
+        self._lesson = self._lessons[self._setting] = storage.Lesson(policy, starts)
+        return policy, outlook_of(practice, first, policy.gains, self._asked_horizon)
+
+    def _practice(self, starts: Array, columns: Array) -> tuple[Practice, Array]:
+        """Return a way to try policies out, and these starts as the states of its course."""
+        rules = Rules(self._others, self._model.layout, LONGEST)
 
         def runner(recovery: Planned) -> Any:
             return self._guide(self._rollouts_of(recovery, rules, LONGEST, self._errors.any))
 
-        practice = Practice(runner, model.executable, columns, self._errors)
+        practice = Practice(runner, self._model.executable, columns, self._errors)
         stored = np.append(self._recent, np.zeros(practice.course.recovery.plan_size))
         lent = self._with_parameters(np.append(stored, rules.fresh)[None]).repeat(len(starts), 0)
-        first = practice.course.begin(starts, lent, True)
-        policy = Policy(columns, learning.fit(practice, first)) if known is None else known.policy
-        self._lesson = self._lessons[self._setting] = storage.Lesson(policy, starts)
-        return policy, outlook_of(practice, first, policy.gains, self._asked_horizon)
+        return practice, practice.course.begin(starts, lent, True)
 
     def _moved_by_actions(self, starts: Array) -> Array:
         """Return the elements that depend on the actions, which are those that the policy reads."""

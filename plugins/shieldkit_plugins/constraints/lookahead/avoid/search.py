@@ -19,7 +19,7 @@ from shieldkit_plugins.constraints.lookahead.executable import Executable
 Trial = Callable[[Array, Array, Array | None, bool], Array]
 
 _SCALES = np.array([0.15, 0.5, 1.5])
-_DRAWS, _MOST_LISTED, _HALVINGS = 1021, 16, 5
+_DRAWS, _MOST_LISTED = 1021, 16
 
 
 class Effort(NamedTuple):
@@ -30,6 +30,8 @@ class Effort(NamedTuple):
         varied: How many variations of the best plan, in each round.
         rounds: How many such rounds. A search for the last way out has `last_rounds`.
         at_once: How many plans are rolled out before it looks whether one is safe.
+        spare_rounds: How many more rounds a search for a way out with room has, before the last.
+        halvings: How often the way from a safe action to the proposal is halved.
     """
 
     held: int = 24
@@ -37,6 +39,8 @@ class Effort(NamedTuple):
     rounds: int = 2
     last_rounds: int = 12
     at_once: int = 24
+    spare_rounds: int = 0
+    halvings: int = 5
 
 
 class Search:
@@ -69,7 +73,8 @@ class Search:
         effort, rows = self._effort, np.arange(len(stored))
         plans, scores = self._best(trial, states, rows, [stored], targets, True, effort.rounds)
         passed = scores <= 0
-        for room, rounds in (True, effort.rounds), (False, effort.last_rounds):
+        with_room = effort.rounds + effort.spare_rounds
+        for room, rounds in (True, with_room), (False, effort.last_rounds):
             if len(rows := rows[scores[rows] > 0]):
                 # What came nearest to saving the target is likely to leave a correction near it.
                 known = [plans[rows], stored[rows]] if room else [stored[rows], plans[rows]]
@@ -95,7 +100,7 @@ class Search:
         beyond = np.where(space.whole, safe, targets)
         if space.whole.any():
             take(beyond)
-        for _ in range(_HALVINGS):
+        for _ in range(self._effort.halvings):
             middle = space((safe + beyond) / 2)
             beyond = np.where(take(middle)[:, None], beyond, middle)
         return safe
