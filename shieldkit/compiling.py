@@ -14,12 +14,13 @@ import functools
 import hashlib
 import inspect
 import pickle
+import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
 import numba
-from numba.core import caching, serialize
+from numba.core import caching, codegen, compiler, serialize
 from numba.extending import is_jitted
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -55,10 +56,38 @@ def _compile(function: Any, signatures: Sequence[Any], cache: bool = True, **opt
     return dispatcher
 
 
+class _ForLinking(codegen.JITCodeLibrary):
+    """A subroutine's code, which is optimised and emitted only as a part of its callers.
+
+    numba would do both for it alone as well, and again at every level of calls above it.
+    """
+
+    codegen = property(lambda self: types.SimpleNamespace(set_env=lambda *_: None))
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    def get_pointer_to_function(self, name: str) -> int:
+        return 0
+
+
+class _Subroutines(compiler.Compiler):
+    def compile_extra(self, func: Any) -> Any:
+        self.state.library = _ForLinking(self.state.targetctx.codegen(), func.__name__)
+        return super().compile_extra(func)
+
+
 # For tight loops that make no arrays, and divide by zero as NumPy does. `_nrt=False` drops the
 # arrays' reference counts, which would make a batch of shielded warehouses 1.8 times as slow.
 _LEAN: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-_INNER: dict[str, Any] = _LEAN | {"cache": False, "no_cpython_wrapper": True}
+_INNER: dict[str, Any] = _LEAN | {
+    "cache": False,
+    "no_cpython_wrapper": True,
+    "pipeline_class": _Subroutines,
+}
 
 
 def entry_point(function: Function) -> Function:
