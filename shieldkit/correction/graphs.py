@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # A function may work in float32, where its graph works in float64.
 _ROUNDING = 2.0**-21
+_NO_EXTRA = np.zeros((1, 0))
 
 
 class OfferedGraph(NamedTuple):
@@ -52,7 +53,7 @@ def offered_graphs(
             if observations is None:
                 observations = reader.observation(inputs)[None].copy()
             if constraint.graph is None:
-                extras = form.extras_of(inputs).copy()
+                extras = form.extras_of(inputs).copy() if graph.sizes[1] else _NO_EXTRA
                 offers[constraint.name] = OfferedGraph(graph, observations, extras, defines)
                 continue
         else:

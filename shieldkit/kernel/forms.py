@@ -121,6 +121,8 @@ class RowForm(Form):
         cost = self.call(case.states.get(self.name), self._constraint.row_cost, *arguments)
         if type(cost) is float:
             return cost
+        if type(cost) is np.ndarray and cost.ndim == 1 and cost.dtype.char == "d":
+            return largest(cost)
         return largest(self.call(None, self._constraint._row, cost))
 
     def worst_each(self, case: Case) -> list[float]:

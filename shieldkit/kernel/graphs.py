@@ -18,6 +18,8 @@ from shieldkit.spaces.layout import Layout
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
+_NOTHING = NO_EXTRA[0]
+
 
 class GraphInputs:
     """Flattens the inputs of decisions for one constraint's graph."""
@@ -121,9 +123,10 @@ class GraphForm(Form):
         return extras
 
     def worst_one(self, case: Case, action: Any) -> float:
-        if (graph := self.graph_for(case)) is None:
+        graph = self.graph if self.graph.variants is None else self.graph_for(case)
+        if graph is None:
             return super().worst_one(case, action)
-        extra = self.extras_of(case)[0]
+        extra = self.extras_of(case)[0] if graph.sizes[1] else _NOTHING
         flat = np.ascontiguousarray(action, np.float64).ravel()
         return graph.tape.largest(self.inputs.observation(case), extra, flat)
 

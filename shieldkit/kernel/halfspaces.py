@@ -19,6 +19,8 @@ from shieldkit.spaces.trees import Array
 #: G [B or 1, m, n] and h [B or 1, m], where 1 stands for all rows.
 Halfspaces = tuple[Array, Array]
 
+_UNREAD = np.empty(1)
+
 
 def _any_array(kind: Any, rank: int) -> Any:
     return numba.types.Array(kind, rank, "C", readonly=True)  # writable arrays fit it too
@@ -31,9 +33,9 @@ def _any_array(kind: Any, rank: int) -> Any:
         for actions in (_any_array(numba.float32, 1), _any_array(numba.float64, 1))
     ]
 )
-def _fill_worst(normals: Array, offsets: Array, actions: Array, worst: Array) -> None:
-    """Write each row's largest `G @ action - h`, or NaN if any is NaN. The actions are flat."""
-    _, count, width = normals.shape
+def _fill_worst(normals: Array, offsets: Array, actions: Array, worst: Array) -> float:
+    """Write each row's largest `G @ action - h`, or NaN if any is NaN, and return the last."""
+    (_, count, width), last = normals.shape, np.nan
     for row in range(len(worst)):
         g = row if len(normals) > 1 else 0
         h = row if len(offsets) > 1 else 0
@@ -45,7 +47,8 @@ def _fill_worst(normals: Array, offsets: Array, actions: Array, worst: Array) ->
             excess = total - offsets[h, i]
             unknown |= excess != excess
             largest = max(largest, excess)
-        worst[row] = np.nan if unknown else largest
+        worst[row] = last = np.nan if unknown else largest
+    return last
 
 
 class HalfspaceForm(Form):
@@ -71,10 +74,8 @@ class HalfspaceForm(Form):
     def worst_one(self, case: Case, action: Array) -> float:
         if self.name not in case.halfspaces:
             self._ask(case, self._observations.lift(trees.copy(case.observation)), 1)
-        worst = np.empty(1)
-        _fill_worst(*case.halfspaces[self.name], action.ravel(), worst)
-        cost: float = worst.item()
-        return cost
+        normals, offsets = case.halfspaces[self.name]
+        return _fill_worst(normals, offsets, action.ravel(), _UNREAD)
 
     def explain(self, case: Case, action: Array) -> str | None:
         normals, offsets = case.halfspaces.get(self.name) or self.halfspaces(case.as_batch(), None)
@@ -94,11 +95,15 @@ class HalfspaceForm(Form):
             raise ComponentError(
                 f"{self.label} returned {show(result)}; expected a pair (G, h)"
             ) from None
-        if has_masked(given) or has_masked(limits):
-            raise ComponentError(f"{self.label} returned masked values, where numbers are needed")
+        if not (type(given) is type(limits) is np.ndarray):
+            if has_masked(given) or has_masked(limits):
+                raise ComponentError(
+                    f"{self.label} returned masked values, where numbers are needed"
+                )
+            given, limits = trees.moved(given, None), trees.moved(limits, None)
         # These are copies, since the constraint may fill the same buffers again.
-        normals = np.array(trees.moved(given, None), np.float64, order="C", ndmin=3)
-        offsets = np.array(trees.moved(limits, None), np.float64, order="C", ndmin=2)
+        normals = np.array(given, np.float64, order="C", ndmin=3)
+        offsets = np.array(limits, np.float64, order="C", ndmin=2)
         # The compiled loop trusts these shapes.
         if (
             normals.shape[1:] != (*offsets.shape[1:], self._actions.size)
