@@ -18,9 +18,12 @@ def off_or_enough(observation, currents):
 #: The ways in which a user might write it.
 WRITINGS = {
     "one yes/no rule": lambda: [sk.allow(lambda o, a: off_or_enough(o, a) and a.sum() <= TOTAL)],
-    "a yes/no rule and a half-space": lambda: [
-        sk.allow(off_or_enough),
+    "an untraced yes/no rule and a half-space": lambda: [
+        sk.allow(off_or_enough, trace=False),
         Halfspaces(np.ones((1, COUNT)), [TOTAL]),
+    ],
+    "one untraced yes/no rule": lambda: [
+        sk.allow(lambda o, a: off_or_enough(o, a) and a.sum() <= TOTAL, trace=False)
     ],
     "two limits": lambda: [
         sk.limit(lambda o, a: np.minimum(a, LEAST - a), at_most=0, name="off or enough"),

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shieldkit.graphs.machine import evaluate_rows, largest_output
+from shieldkit.graphs.machine import ASSIGN, DOT, evaluate_rows, largest_output
 from shieldkit.spaces.trees import Array
 
 #: The `extra` of a graph that reads nothing else, for any number of rows.
@@ -39,6 +39,20 @@ class Tape:
         """Return the instructions, and the register of each output."""
         end = 1 + 4 * len(self)
         return self.code[1:end].reshape(-1, 4).tolist(), self.code[end:].tolist()
+
+    def staged(self) -> tuple[Array, Array]:
+        """Return code for what no action affects, to run once, and code for the rest."""
+        instructions, outputs = self.listing()
+        moved, stages = set(range(sum(self.sizes[:2]), sum(self.sizes))), (list[int](), list[int]())
+        # A loop or a product writes a register more than once, or reads many.
+        whole = any(each[0] == ASSIGN or each[0] >= DOT for each in instructions)
+        for instruction in instructions:
+            _, target, x, y = instruction
+            if later := whole or x in moved or y in moved:
+                moved.add(target)
+            stages[later].extend(instruction)
+        once, each = ([len(stage) // 4, *stage] for stage in stages)
+        return np.array(once, np.uint32), np.array(each + outputs, np.uint32)
 
     def __call__(self, observations: Array, extras: Array, actions: Array) -> Array:
         """Return [B, outputs], for inputs [B or 1, size] in C order and float64."""

@@ -46,9 +46,16 @@ class _Rule(ReadOnly, Constraint):
     _kinds: str  # the dtype kinds that the function may return
     _needs: str
     _spaces: tuple[Any, Any]
+    _traced: Upkeep[Graph] | None = None
 
     def __init__(
-        self, function: RuleFunction, name: str | None, batched: bool, static: bool, safe: Any
+        self,
+        function: RuleFunction,
+        name: str | None,
+        batched: bool,
+        static: bool,
+        safe: Any,
+        trace: bool = True,
     ) -> None:
         if not callable(function):
             raise ConfigError(f"a rule is a function (observation, action); got {show(function)}")
@@ -58,6 +65,7 @@ class _Rule(ReadOnly, Constraint):
         check = OptionChecks("rule", self.name)
         self.batched = self.on_device = check.flag("batched", batched)
         self.static = check.flag("static", static)
+        self.trace = check.flag("trace", trace)
         self._safe = safe
 
     def bind(self, context: Context) -> Self:
@@ -65,9 +73,26 @@ class _Rule(ReadOnly, Constraint):
         bound._spaces = context.observations.space, context.actions.space
         return bound
 
+    def graph(self) -> Graph | None:
+        if (traced := self._traced) is None:
+            return None
+        return traced.current() if self.static else traced.fresh()
+
     def step_graphs(self) -> StepGraphs:
-        graph = self._build_graph(Readings())
+        if not self.trace:
+            raise Untraceable({"function": TURNED_OFF})
+        graph = self.graph() or self._build_graph(Readings())
         return StepGraphs(graph, defines=self.static and not (graph.equality or _inexact(graph)))
+
+    def retrace(self) -> None:
+        if self._traced is not None and not self.graph_defines:
+            self._traced.discard()
+
+    def compilations(self) -> list[Compilation]:
+        if self._traced is None:
+            return []
+        inexact = _inexact(self._traced.current()) if self.graded else None
+        return self._traced.reports(self.name, self.graph_defines, inexact)
 
     def safe_action(self, observations: Any) -> Any:
         if self._safe is None:
@@ -127,6 +152,14 @@ class _YesOrNo(_Rule):
     _kinds = "b"
     _needs = "sk.allow needs True (allowed) or False"
 
+    def bind(self, context: Context) -> Self:
+        bound = super().bind(context)
+        # Its graph has no slope, but the comparisons inside it show a solver where the edge is.
+        if isinstance(context.actions, BoxActions) and not context.actions.mixed:
+            off = None if self.trace else TURNED_OFF
+            bound._traced = Upkeep(["function"], bound._build_graph, off)
+        return bound
+
     def _costs(self, allowed: Array) -> Array:
         if allowed.shape[1] != 1:
             raise ComponentError(
@@ -143,7 +176,8 @@ class _YesOrNo(_Rule):
 
 
 class Allow(_YesOrNo, RowConstraint):
-    step_graphs = _Rule.step_graphs  # a class that defines the cost inherits no graph
+    # A class that defines the cost inherits no graph.
+    graph, step_graphs = _Rule.graph, _Rule.step_graphs
 
     def row_cost(self, observation: Any, action: Any) -> float:
         allowed = self.function(observation, action)
@@ -153,7 +187,7 @@ class Allow(_YesOrNo, RowConstraint):
 
 
 class BatchedAllow(_YesOrNo):
-    step_graphs = _Rule.step_graphs
+    graph, step_graphs = _Rule.graph, _Rule.step_graphs
 
     def cost(self, observations: Any, actions: Array) -> Array:
         return self._costs(self._checked(self.function(observations, actions), trees.size(actions)))
@@ -166,13 +200,10 @@ class _Bounded(_Rule):
     _SETTINGS = "at_most", "at_least", "equals", "tolerance"  # beside those of the constructor
     _needs = "sk.limit needs a number or a vector of numbers; for True or False, use sk.allow"
 
-    _traced: Upkeep[Graph] | None = None
-
-    def with_bounds(self, trace: bool, **given: ArrayLike | None) -> Self:
+    def with_bounds(self, **given: ArrayLike | None) -> Self:
         self._bounds = Bounds(self.name, **given)
         for option, value in given.items():  # for the log's start record
             setattr(self, option, value)
-        self.trace = OptionChecks("rule", self.name).flag("trace", trace)
         # The default tolerance of an equality is measured by calls, so it has no graph.
         self._measured = given["equals"] is not None and given["tolerance"] is None
         return self
@@ -189,28 +220,6 @@ class _Bounded(_Rule):
         bound._traced = Upkeep(["function"], bound._build_graph, off)
         return bound
 
-    def graph(self) -> Graph | None:
-        if (traced := self._traced) is None:
-            return None
-        return traced.current() if self.static else traced.fresh()
-
-    def step_graphs(self) -> StepGraphs:
-        if not self.trace:
-            raise Untraceable({"function": TURNED_OFF})
-        graph = self.graph()
-        return (
-            super().step_graphs() if graph is None else StepGraphs(graph, None, self.graph_defines)
-        )
-
-    def retrace(self) -> None:
-        if self._traced is not None and not self.graph_defines:
-            self._traced.discard()
-
-    def compilations(self) -> list[Compilation]:
-        if self._traced is None:
-            return []
-        return self._traced.reports(self.name, self.graph_defines, _inexact(self._traced.current()))
-
     def _shaped(self, values: Any) -> Any:
         return self._bounds.matched(values)
 
@@ -223,8 +232,11 @@ class Limit(_Bounded, RowConstraint):
 
     def row_cost(self, observation: Any, action: Any) -> ArrayLike:
         value = self.function(observation, action)
-        if isinstance(value, float | np.float32) and (lone := self._bounds.lone) is not None:
-            return lone[0] * (float(value) - lone[1])
+        if (lone := self._bounds.lone) is not None:
+            if type(value) is np.ndarray and value.ndim == 1 and value.dtype.char == "d":
+                return value - lone[1] if lone[0] > 0 else lone[1] - value
+            if isinstance(value, float | np.float32):
+                return lone[0] * (float(value) - lone[1])
         costs: Array = self._bounds.excess(self._checked(value))[0]
         return costs
 
@@ -317,6 +329,7 @@ def allow(
     batched: bool = False,
     static: bool = False,
     safe_action: Any = None,
+    trace: bool = True,
 ) -> Constraint:
     """Make a constraint from `function(observation, action) -> bool`, True meaning allowed.
 
@@ -328,8 +341,10 @@ def allow(
         static: Promises that it depends on its arguments alone, so it may be precomputed.
         safe_action: On a `Box`, an action or `observation -> action` that the rule allows. A
             blocked proposal is moved toward it.
+        trace: On a `Box`, whether its comparisons are traced, to find the nearest action that it
+            allows without a search. The function itself verifies every action.
     """
-    return (BatchedAllow if batched else Allow)(function, name, batched, static, safe_action)
+    return (BatchedAllow if batched else Allow)(function, name, batched, static, safe_action, trace)
 
 
 def limit(
@@ -356,7 +371,5 @@ def limit(
     The other options are those of `allow`.
     """
     kind = Equality if equals is not None else BatchedLimit if batched else Limit
-    rule = kind(function, name, batched, static, safe_action)
-    return rule.with_bounds(
-        trace, at_most=at_most, at_least=at_least, equals=equals, tolerance=tolerance
-    )
+    rule = kind(function, name, batched, static, safe_action, trace)
+    return rule.with_bounds(at_most=at_most, at_least=at_least, equals=equals, tolerance=tolerance)

@@ -199,9 +199,10 @@ def test_a_small_safe_set_is_found_from_its_safe_action_only():
         return np.abs(action - 0.3).max() <= 1e-3
 
     with pytest.raises(sk.NoSafeAction):
-        shield_of(sk.allow(near)).filter(0, [1.0, 1.0])
+        shield_of(sk.allow(near, trace=False)).filter(0, [1.0, 1.0])
     for safe_action in ([0.3, 0.3], lambda obs: [0.3, 0.3]):
-        action = both_ways(shield_of(sk.allow(near, safe_action=safe_action)), [1.0, 1.0])
+        rule = sk.allow(near, safe_action=safe_action, trace=False)
+        action = both_ways(shield_of(rule), [1.0, 1.0])
         assert action == pytest.approx([0.301, 0.301], abs=1e-5)
 
 

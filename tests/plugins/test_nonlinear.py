@@ -108,10 +108,11 @@ def test_a_cost_that_levels_off_far_from_its_safe_set(squash, trace):
     np.testing.assert_allclose(corrected(shield_of(rule), centre + away), nearest, atol=1e-4)
 
 
+@each_way
 @pytest.mark.parametrize("in_words", [False, True])
-def test_holding_the_last_action_is_found(in_words):
+def test_holding_the_last_action_is_found(in_words, trace):
     last = np.array([0.3, -0.7, 0.5, 0.9, -0.2, 0.6])
-    near = sk.allow(lambda obs, a: np.abs(a - last).max() <= 0.01)
+    near = sk.allow(lambda obs, a: np.abs(a - last).max() <= 0.01, trace=trace)
     space, options = Box(-1, 1, (6,), np.float64), {}
     rate = [ActionRate(0.1, initial=last)]
     if in_words:
@@ -139,9 +140,12 @@ def test_chargers_that_are_off_or_well_on(writing):
     ],
     ids=["a slanting edge", "a disc"],
 )
-def test_a_yes_no_rule_is_followed_along_its_edge(rule, nearest):
+@each_way
+def test_a_yes_no_rule_is_followed_along_its_edge(rule, nearest, trace):
     proposal = np.array([1.0, 0.75])
-    distance = np.linalg.norm(corrected(shield_of(sk.allow(rule)), proposal) - proposal)
+    distance = np.linalg.norm(
+        corrected(shield_of(sk.allow(rule, trace=trace)), proposal) - proposal
+    )
     assert distance == pytest.approx(np.linalg.norm(nearest - proposal), rel=2e-3)
 
 

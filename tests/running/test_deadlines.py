@@ -39,7 +39,7 @@ def in_disc(observation, action):
 
 
 def disc(clock, **options):
-    return sk.allow(clock.costing(in_disc), name="disc", **options)
+    return sk.allow(clock.costing(in_disc), name="disc", trace=False, **options)
 
 
 @pytest.mark.parametrize("batched", [False, True])
@@ -150,3 +150,15 @@ def test_late_decisions_are_counted_logged_and_not_replayed(clock, tmp_path):
 def test_a_deadline_is_a_number_of_seconds(seconds):
     with pytest.raises(sk.ConfigError, match="deadline must be"):
         shield(deadline=seconds)
+
+
+@pytest.mark.parametrize("trace", [True, False])
+def test_a_descent_is_stopped_between_slices_which_change_no_answer(monkeypatch, trace):
+    centre = np.array([0.4, -0.3])
+    rule = sk.limit(lambda x, a: (((a - centre) * [1, 30]) ** 4).sum(), at_most=1e-3, trace=trace)
+    whole = sk.Shield(PLANE, PLANE, rule).filter(HERE, FAR)
+    ticks = iter(range(10**6))  # each look at the time takes a second
+    monkeypatch.setattr(deadline, "perf_counter", lambda: next(ticks))
+    sliced = sk.Shield(PLANE, PLANE, rule, deadline=1000).filter(HERE, FAR)
+    assert not sliced.late and sliced.action.tolist() == whole.action.tolist()
+    assert sk.Shield(PLANE, PLANE, rule, deadline=4, fallback=centre).filter(HERE, FAR).late

@@ -9,6 +9,7 @@ import numpy as np
 from shieldkit import Linearization, Problem, time_is_up
 from shieldkit.correction.graphs import OfferedGraph
 from shieldkit.deadline import COUNTDOWN
+from shieldkit.graphs.cases import Cases
 from shieldkit.spaces import BoxActions
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.solvers.descents import Descents, Programmes, Reached
@@ -31,6 +32,7 @@ class Correction:
 
     Attributes:
         graphs: Those that guide the descents. Other graded costs are linearised in Python.
+        chosen: The graphs that make choices, graded or not, with their cases.
         smooth: The names of the graded constraints that are not linear.
         best, found: The nearest action that the real functions have accepted, [B, n], and which
             rows have one. A search that is stopped at any moment may release these.
@@ -50,7 +52,8 @@ class Correction:
         self.linear = problem.halfspaces()
         self.halfspaces = stacked(self.linear.values(), box.size)
         self.metric = None if problem.metric is None else np.ascontiguousarray(problem.metric)
-        self.graphs: Mapping[str, OfferedGraph] = {}
+        self.graphs: dict[str, OfferedGraph] = {}
+        self.chosen: dict[str, tuple[OfferedGraph, Cases]] = {}
         self.best, self.found = np.zeros_like(self.targets), np.zeros(len(problem), bool)
 
     def limits(self, rows: Array) -> tuple[Array, Array]:
@@ -65,11 +68,15 @@ class Correction:
         cuts: Halfspaces | None = None,
         *,
         targets: Array | None = None,
+        cases: Mapping[str, OfferedGraph] | None = None,
     ) -> Reached:
-        """Descend in these rows or in all, perhaps with other bounds, half-spaces or targets."""
+        """Descend in these rows or in all, perhaps with other bounds, half-spaces or targets.
+
+        The graphs in `cases` take the place of those constraints' own.
+        """
         if rows is not None:  # the first descent is always begun
             stop_if_late()
-        programmes, graphs = self._programmes(rows), self._graphs(rows)
+        programmes, graphs = self._programmes(rows), {**self._graphs(rows), **(cases or {})}
         problem = self.problem if rows is None else self.problem.take(rows)
         if limits is not None:
             programmes = programmes._replace(low=limits[0], high=limits[1])
@@ -87,7 +94,7 @@ class Correction:
             theirs = of_rows(within[0], live), of_rows(within[1], live)
             return problem.take(live).linearize(points, graphs, theirs)
 
-        untraced = len(graphs) < len(self.smooth)
+        untraced = not self.smooth <= graphs.keys()
         return self.descents.run(programmes, starts, graphs, linearize if untraced else None)
 
     def projected(self, rows: Array, points: Array) -> Array:

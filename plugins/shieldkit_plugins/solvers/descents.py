@@ -9,8 +9,11 @@ import numpy as np
 
 from shieldkit import Linearization
 from shieldkit.correction.graphs import OfferedGraph
+from shieldkit.deadline import COUNTDOWN, time_is_up
 from shieldkit.graphs import Graph
+from shieldkit.graphs.cases import Cases, cases_of
 from shieldkit.graphs.graph import link
+from shieldkit.graphs.machine import REPEAT
 from shieldkit.graphs.tape import NO_EXTRA, Tape
 from shieldkit.spaces import BoxActions, MixedActions
 from shieldkit.spaces.trees import Array
@@ -21,7 +24,13 @@ from shieldkit_plugins.solvers.sequential.state import PROGRESS, RUNNING, memory
 #: `linearize(rows, points [b, n])` gives the costs and gradients there, by constraint.
 Linearize = Callable[[Array, Array], Mapping[str, Linearization]]
 
-_MOST_CUTS = 16
+_run: Callable[..., int] = loop.run
+
+_MOST_CUTS = 64
+# Under a deadline, the loop returns after this many plans and evaluations of each row, or after
+# as many as run this many instructions. A tape with a loop may be of any length.
+_SLICE, _INSTRUCTIONS_IN_SLICE = 12, 40_000
+_UNTIL_COSTS_ARE_NEEDED = 2**62
 _LARGEST = float(np.finfo(np.float32).max)
 # Retracing makes new graphs, and a search adds rows, so what is kept for the old must be dropped.
 _MOST_KEPT = 32
@@ -67,13 +76,20 @@ class Linked:
 
     Attributes:
         equal: Which pieces are equalities.
+        program: The tape as `loop.run` takes it.
+        slice: How many passes of the loop to make between two looks at the time.
+        chooses: Whether some graph has cases.
         linear: Whether all are linear, so that a descent that finds no point proves there is none.
     """
 
-    def __init__(self, graphs: Sequence[Graph], fixed: Array | None) -> None:
+    def __init__(self, graphs: Sequence[Graph], fixed: Array | None, chooses: bool) -> None:
+        self.chooses = chooses
         split = [(graph if fixed is None else graph.with_fixed(fixed)).smooth for graph in graphs]
         pieces = [graph for graph, _ in split]
-        self.tape = link(pieces, True) if graphs else Tape(np.zeros(1), np.zeros(1), (0, 0, 0), 0)
+        tape = link(pieces, True) if graphs else Tape(np.zeros(1), np.zeros(1), (0, 0, 0), 0)
+        self.program: tuple[Array, ...] = *tape.staged(), tape.registers
+        loops = REPEAT in tape.code[1 : 1 + 4 * len(tape) : 4]
+        self.slice = 2 if loops else min(_SLICE, 2 + _INSTRUCTIONS_IN_SLICE // (1 + len(tape)))
         self.equal = [graph.equality for graph in pieces for _ in range(graph.count)]
         self.linear = all(graph.linear.all() for graph in pieces)
         self.counts = [graph.count for graph in graphs]
@@ -82,14 +98,22 @@ class Linked:
             i == 0 or at != each[i - 1] for each in origins for i, at in enumerate(each)
         ]
         self._split = not all(self._firsts)
+        self._folds: dict[tuple[int, int], Array] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self.program = tuple(map(np.copy, self.program))  # those in shared memory are read-only
 
     def folded(self, prices: Array, m: int) -> Array:
         """Add up the multipliers of each cost's pieces, which follow the first `m`."""
         if not self._split:
             return prices
-        firsts = np.ones(prices.shape[1], bool)
-        firsts[m : m + len(self._firsts)] = self._firsts
-        return np.add.reduceat(prices, firsts.nonzero()[0], axis=1)
+        if (starts := self._folds.get(key := (m, prices.shape[1]))) is None:
+            firsts = np.ones(prices.shape[1], bool)
+            firsts[m : m + len(self._firsts)] = self._firsts
+            starts = firsts.nonzero()[0]
+            self._folds = {key: starts}
+        return np.add.reduceat(prices, starts, axis=1)
 
 
 class Descents:
@@ -104,6 +128,8 @@ class Descents:
         self._identity = np.eye(n)[None]
         self._cuts = min(n + 1, _MOST_CUTS)
         self._no_costs = np.empty((0, 0)), np.empty((0, 0, n))
+        self._whole = box.whole if isinstance(box, MixedActions) else np.zeros(n, bool)
+        self._cases: dict[Graph, Cases | None] = {}
         self._linked: dict[tuple[Graph, ...], Linked] = {}
         self._memories: dict[tuple[Linked, int], tuple[Array, ...]] = {}
         loop.warm()
@@ -119,8 +145,16 @@ class Descents:
         if (linked := self._linked.get(graphs)) is None:
             if len(self._linked) >= _MOST_KEPT:
                 self._linked.clear()
-            linked = self._linked[graphs] = Linked(graphs, self._fixed)
+            chooses = any(map(self.cases, graphs))
+            linked = self._linked[graphs] = Linked(graphs, self._fixed, chooses)
         return linked
+
+    def cases(self, graph: Graph) -> Cases | None:
+        if graph not in self._cases:
+            if len(self._cases) >= _MOST_KEPT:
+                self._cases.clear()
+            self._cases[graph] = cases_of(graph, self._whole)
+        return self._cases[graph]
 
     def run(
         self,
@@ -132,46 +166,85 @@ class Descents:
         """Descend from the `starts` [B, n], under the `graphs` and the costs of `linearize`."""
         targets, low, high, (normals, offsets), metric = programmes
         (size, n), m = targets.shape, offsets.shape[1]
+        linked, observations, extras = self.prepared(graphs)
+        counts, kinds = list(zip(graphs, linked.counts, strict=True)), linked.equal
+        status, own = np.empty(size, np.int8), []
+        given: Mapping[str, Linearization] = {}
+        if linearize is None:
+            points = np.empty((size, n))
+        else:
+            if m or metric is not None:
+                points = self.run(programmes, starts, {}).points
+            else:
+                points = self.representable(np.minimum(np.maximum(starts, low), high))
+            given = linearize(np.arange(size), points)
+            own = [(name, each.costs.shape[1]) for name, each in given.items()]
+            counts += own
+            kinds = kinds + [e.equality for e in given.values() for _ in range(e.costs.shape[1])]
+        asks = len(kinds) > len(linked.equal)
+        if not asks and (COUNTDOWN.get() is None or linked.linear):
+            prices = self.finish(linked, *programmes, observations, extras, starts, points, status)[
+                1
+            ]
+            return Reached(points, status, prices, counts)
+        prices = np.empty((size, m + len(kinds) + n))
+        weights = self._identity if metric is None else metric
+        fixed: tuple[Any, ...] = targets, starts, low, high, self._units, weights, normals, offsets
+        fixed += *linked.program, observations, extras
+        rest: tuple[Any, ...] = *self._memory(kinds, m, n, size), points, prices, status
+        rest += metric is not None, self._single
+        costs, passes = self._no_costs, _UNTIL_COSTS_ARE_NEEDED if asks else linked.slice
+        while True:
+            costs = _joined(given, own) if asks else costs
+            if _run(*fixed, *costs, *rest, passes) != RUNNING:
+                break
+            if time_is_up():
+                _run(*fixed, *costs, *rest, loop.STOP)
+                break
+            if linearize is not None and asks:
+                live = (status == RUNNING).nonzero()[0]
+                given = linearize(live, points.take(live, axis=0))
+        return Reached(points, status, linked.folded(prices, m), counts)
+
+    def prepared(self, graphs: Mapping[str, OfferedGraph]) -> tuple[Linked, Array, Array]:
+        """Return the graphs on one tape, and its observations and extras."""
         key: tuple[Graph, ...] = ()
         observations = extras = NO_EXTRA
         for graph, observations, extra, _ in graphs.values():  # noqa: B007 (all read the same)
             key += (graph,)
             extras = extra if extras is NO_EXTRA else side_by_side([extras, extra])
-        linked = self._linked.get(key) or self.linked(key)
-        tape, counts = linked.tape, list(zip(graphs, linked.counts, strict=True))
-        status, flags = np.zeros(size, np.int8), (metric is not None, self._single)
-        weights = self._identity if metric is None else metric
-        fixed: tuple[Any, ...] = targets, starts, low, high, self._units, weights, normals, offsets
-        fixed += tape.code, tape.registers, observations, extras
-        run: Callable[..., int] = loop.run
-        if linearize is not None:
-            if m or metric is not None:
-                points = self.run(programmes, starts, {}).points
-            else:
-                points = self.representable(np.minimum(np.maximum(starts, low), high))
-            live = np.arange(size)
-            given = linearize(live, points)
-            own = [(name, each.costs.shape[1]) for name, each in given.items()]
-            counts += own
-            if kinds := [e.equality for e in given.values() for _ in range(e.costs.shape[1])]:
-                memory = self._memory(linked.equal + kinds, m, n, size)
-                prices = np.empty((size, m + len(linked.equal) + len(kinds) + n))
-                rest = *memory, points, prices, status, *flags
-                while running := run(*fixed, *_joined(given, own), *rest):
-                    if running < len(live):
-                        live = (status == RUNNING).nonzero()[0]
-                    given = linearize(live, points.take(live, axis=0))
-                return Reached(points, status, linked.folded(prices, m), counts)
+        return self._linked.get(key) or self.linked(key), observations, extras
+
+    def finish(
+        self,
+        linked: Linked,
+        targets: Array,
+        low: Array,
+        high: Array,
+        halfspaces: Halfspaces,
+        metric: Array | None,
+        observations: Array,
+        extras: Array,
+        starts: Array,
+        points: Array,
+        status: Array,
+    ) -> tuple[int, Array]:
+        """Fill `points` and `status` in one call. Return the least status, and the multipliers."""
+        (size, n), (normals, offsets) = targets.shape, halfspaces
+        m = offsets.shape[1]
         # Nothing lets go of the interpreter's lock in this call, so threads may share its memory.
         if (shared := self._memories.get((linked, m))) is None:
             if len(self._memories) >= _MOST_KEPT:
                 self._memories.clear()
-            shared = self._memories[linked, m] = self._no_costs + self._memory(
-                linked.equal, m, n, 2
-            )
-        points, prices = np.empty((size, n)), np.empty((size, m + len(linked.equal) + n))
-        run(*fixed, *shared, points, prices, status, *flags)
-        return Reached(points, status, linked.folded(prices, m), counts)
+            shared = self._memories[linked, m] = self._memory(linked.equal, m, n, 2)
+        prices = np.empty((size, m + len(linked.equal) + n))
+        weights = self._identity if metric is None else metric
+        least = _run(
+            targets, starts, low, high, self._units, weights, normals, offsets, *linked.program,
+            observations, extras, *self._no_costs, *shared, points, prices, status,
+            metric is not None, self._single, loop.TO_THE_END,
+        )  # fmt: skip
+        return least, linked.folded(prices, m)
 
     def representable(self, points: Array) -> Array:
         """Return the nearest points that the action's dtype can hold, in float64."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,12 +12,13 @@ import numpy as np
 from shieldkit import Constraint, Problem, Projection, SingleProblem
 from shieldkit.constraint import is_linear
 from shieldkit.correction.masks import all_hold
-from shieldkit.deadline import was_cut
+from shieldkit.deadline import COUNTDOWN, was_cut
 from shieldkit.spaces import BoxActions
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.solvers.correction import Correction, OutOfTime
 from shieldkit_plugins.solvers.descents import Descents, Programmes, Reached
 from shieldkit_plugins.solvers.rows import by_name, of_rows, stacked
+from shieldkit_plugins.solvers.search.branches import branch
 from shieldkit_plugins.solvers.search.stages import search
 from shieldkit_plugins.solvers.sequential.state import IMPOSSIBLE, NEAREST, SAFE, STUCK
 
@@ -37,10 +38,16 @@ class Nearest:
         self._all_graded = len(self._smooth) == len(nonlinear)
         self._limits = self._inward(box.low[None], box.high[None])
         self._no_rows = stacked([], box.size)
+        self._status = np.empty(1, np.int8)  # written to, and never read
         self._stride = max(1, _NUMBERS_AT_ONCE // (box.size * (20 * box.size + 70)))
         with suppress(Exception):  # a constraint that fails here is named when it is next asked
-            graphs = [c.graph() for c in nonlinear if c.graded]
-            self._descents.linked(tuple(graph for graph in graphs if graph is not None))
+            graphs = {c.name: graph for c in nonlinear if (graph := c.graph()) is not None}
+            plain = {name: graph for name, graph in graphs.items() if name in self._smooth}
+            split = {
+                n: cases.graph for n, g in graphs.items() if (cases := self._descents.cases(g))
+            }
+            self._descents.linked(tuple(plain.values()))
+            self._descents.linked(tuple((plain | split).values()))
 
     def solve(
         self,
@@ -78,20 +85,37 @@ class Nearest:
         self, problem: SingleProblem, metric: Array | None
     ) -> tuple[Any, dict[str, Any] | None] | bool:
         """Correct one row if its graphs suffice. If not, return whether they may still guide."""
-        box, graphs, pairs = self._box, problem.graphs(), problem.halfspaces()
+        if not self._all_graded:
+            return True
+        box, descents, graphs, pairs = (
+            self._box,
+            self._descents,
+            problem.graphs(),
+            problem.halfspaces(),
+        )
         # Half-spaces may stand for a graph whose constraint has given way.
         narrowed = len(pairs) - len(self._linear)
-        if not (self._all_graded and len(graphs) + narrowed == len(self._smooth)):
+        if len(graphs) + narrowed != len(self._smooth):
+            return True
+        linked, observations, extras = descents.prepared(graphs)
+        if linked.chooses:
             return True
         target = problem.proposal.reshape(1, -1)
         halfspaces = stacked(pairs, box.size) if pairs else self._no_rows
-        programmes = Programmes(target, *self._limits, halfspaces, metric)
-        points, status, prices, counts = self._descents.run(programmes, target, graphs)
-        if (reached := status.item()) != NEAREST and was_cut():
-            return (points.reshape(box.shape) if reached <= SAFE else None), None
+        low, high = self._limits
+        if COUNTDOWN.get() is None:
+            points = np.empty(target.shape)
+            reached, prices = descents.finish(
+                linked, target, low, high, halfspaces, metric,
+                observations, extras, target, points, self._status,
+            )  # fmt: skip
+        else:
+            programmes = Programmes(target, low, high, halfspaces, metric)
+            points, status, prices, _ = descents.run(programmes, target, graphs)
+            if (reached := status.item()) != NEAREST and was_cut():
+                return (points.reshape(box.shape) if reached <= SAFE else None), None
         if reached != NEAREST:
             certain = reached >= STUCK and all(offer.defines for offer in graphs.values())
-            linked = self._descents.linked(tuple([offer.graph for offer in graphs.values()]))
             if not (certain and linked.linear):
                 return True
             for graph, observations, extras, _ in graphs.values():
@@ -104,11 +128,13 @@ class Nearest:
                 costs = problem.costs(action)
                 if not problem.graphs_agree(graphs, action, costs):
                     return False
-                if not all(cost <= 0.0 for cost in costs.values()):
-                    return False
+                for cost in costs.values():
+                    if not cost <= 0.0:
+                        return False
                 break
         if narrowed:
             return action, None
+        counts: Iterable[tuple[str, int]] = zip(graphs, linked.counts, strict=False)
         if pairs:
             counts = [*zip(self._linear, [h.size for _, h in pairs], strict=True), *counts]
         return action, by_name(prices[0], counts, box.limit)
@@ -118,11 +144,12 @@ class Nearest:
     ) -> Correction:
         smooth = self._smooth - {c.name for c in problem._blueprint.constraints if c.linear}
         correction = Correction(problem, self._box, self._descents, smooth, limits)
-        correction.graphs = {
-            name: offer
-            for name, offer in problem.graphs().items()
-            if name in self._smooth and (traced or offer.defines)
-        }
+        for name, offer in problem.graphs().items():
+            if traced or offer.defines:
+                if name in self._smooth:
+                    correction.graphs[name] = offer
+                if cases := self._descents.cases(offer.graph):
+                    correction.chosen[name] = offer, cases
         return correction
 
     def _solve(self, correction: Correction) -> Projection:
@@ -139,6 +166,9 @@ class Nearest:
             if hints:
                 correction.graphs = {n: offer for n, offer in graphs.items() if offer.defines}
                 if not correction.problem.graphs_agree(hints, points, costs):
+                    correction.chosen = {
+                        n: c for n, c in correction.chosen.items() if n not in hints
+                    }
                     return self._solve(correction)
                 # A function that works in float32 may be a hair off its graph.
                 missed = safe & ~all_hold([costs[name] for name in hints], safe.shape)
@@ -150,13 +180,17 @@ class Nearest:
                     correction.graphs = graphs
             safe = all_hold(costs.values(), safe.shape) & (status != IMPOSSIBLE)
 
-        if np.count_nonzero(finished := safe & (status == NEAREST)) < len(finished):
+        # A descent sees one side of a choice, and another may be nearer.
+        finished = safe & (status == NEAREST) & self._smooth.isdisjoint(correction.chosen)
+        if np.count_nonzero(finished) < len(finished):
             unfinished = ~finished & (status != IMPOSSIBLE)
             if len(correction.graphs) == len(self._smooth) and correction.graphs_are_linear():
                 unfinished &= status != STUCK
             correction.best[safe], correction.found[safe] = points[safe], True
-            if len(rows := unfinished.nonzero()[0]):
-                with suppress(OutOfTime):
+            with suppress(OutOfTime):
+                if correction.chosen and len(rows := unfinished.nonzero()[0]):
+                    unfinished[rows] = ~branch(correction, rows)
+                if len(rows := unfinished.nonzero()[0]):
                     search(correction, rows, points[rows], status[rows], not self._all_graded)
             # Multipliers that priced a point that was not taken say nothing.
             reached.prices[(correction.best != points).any(axis=1)] = 0

@@ -25,6 +25,7 @@ _MOST_RAYS = 256
 _WORTHWHILE = 1e-3
 # How far apart the rays are, as a share of their length.
 _FAN = 2e-3
+_SAME = 5e-7
 
 
 def follow_planes(
@@ -102,8 +103,16 @@ def _plane(
     def within(at: Array, points: Array) -> Array:
         return holds(each[at], np.clip(points, least[at], most[at]))
 
-    met = crossing(within, np.arange(size * n), starts, starts + 2 * rays, unit) - starts
-    shares = ((met * rays).sum(axis=1) / (rays * rays).sum(axis=1)).reshape(size, n)
-    normal = np.where(turn != 0, (1 / shares - 1) / turn, 0.0)
+    # A rule that ignores an axis, as most do some, is crossed at the same share of that axis's ray.
+    every, shares = np.arange(size * n), np.ones(size * n)
+    astride = np.concatenate([starts + (1 - _SAME) * rays, starts + (1 + _SAME) * rays])
+    before, beyond = within(np.tile(every, 2), astride).reshape(2, -1)
+    if len(at := every[~before | beyond]):
+        rays, starts = rays[at], starts[at]
+        met = crossing(
+            lambda i, x: within(at[i], x), every[: len(at)], starts, starts + 2 * rays, unit
+        )
+        shares[at] = ((met - starts) * rays).sum(axis=1) / (rays * rays).sum(axis=1)
+    normal = np.where(turn != 0, (1 / shares.reshape(size, n) - 1) / turn, 0.0)
     # Where the normal is a little off, the plane still passes just inside the edge.
     return normal, (normal * edge).sum(axis=1) - 1e-5

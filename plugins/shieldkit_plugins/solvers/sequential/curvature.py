@@ -14,14 +14,17 @@ import math
 
 from shieldkit.compiling import subroutine
 from shieldkit_plugins.solvers.quadratic.factors import factor_metric
-from shieldkit_plugins.solvers.quadratic.machine import Pointer, advance, not_unrolled
+from shieldkit_plugins.solvers.quadratic.machine import Pointer, advance, dot, not_unrolled
 from shieldkit_plugins.solvers.sequential.state import PLAN, PROBE, Descent, Progress
-from shieldkit_plugins.solvers.sequential.vectors import copy, fill, inner, reach, times
+from shieldkit_plugins.solvers.sequential.vectors import copy, fill, reach, times
 
 _PROBE_STEP = 1e-4
 # An axis wider than this says nothing of its unit.
 _WIDEST = 1e6
 _GROWTH = 3.0
+_MANY_AXES, _MANY_CUTS = 8, 3
+# A probe that changes the slopes by less than this share of them has seen only rounding.
+_STRAIGHT = 1e-8
 MOST_DEFERRED = 0.999
 # A measured curvature may fall short of positive definite by its own error, of about these sizes.
 _NOISES = (1e-8, 1e-5, 1e-2, 0.0)
@@ -74,7 +77,7 @@ def damp(d: Descent, s: Progress) -> None:
     rise = times(d.metric, d.step, d.first, d.n) - times(d.curvature, d.step, d.first, d.n)
     for i in range(not_unrolled(d.k)):
         if d.prices[d.m + i] != 0.0:
-            foreseen = d.costs[i] + inner(advance(d.gradients, i * d.n), d.step, d.n)
+            foreseen = d.costs[i] + dot(advance(d.gradients, i * d.n), d.step, d.n)
             rise += 2.0 * d.prices[d.m + i] * (d.new_costs[i] - foreseen)
     needed = rise / diagonal_square(d)
     s.damping = min(needed, 10.0 * s.damping + 10.0) if needed > s.damping else 2.0 * s.damping
@@ -112,7 +115,7 @@ def learn(d: Descent, s: Progress) -> None:
     """Update the curvature from the gradients at both ends of `d.step`."""
     n, change, expected, curvature = d.n, d.first, d.second, d.curvature
     _bend(d, change)
-    bend, plain = inner(change, d.step, n), times(d.metric, d.step, expected, n)
+    bend, plain = dot(change, d.step, n), times(d.metric, d.step, expected, n)
     if not (abs(bend) < math.inf and (s.learnt or abs(bend) > 1e-7 * plain)):
         return
     first, spread, s.learnt = not s.learnt, 0.0, True
@@ -142,18 +145,26 @@ def learn(d: Descent, s: Progress) -> None:
 
 
 @subroutine
+def may_measure(d: Descent, s: Progress) -> bool:
+    """Return whether a probe along each axis is worth its price, as it is not between kinks."""
+    return bool(d.n < _MANY_AXES or s.cuts < _MANY_CUTS or 2 * s.straight_axes < d.n)
+
+
+@subroutine
 def measure(d: Descent, s: Progress) -> None:
     """Begin to measure the curvature, or take in a probe. Ask for the next, or finish."""
     n, curvature = d.n, d.curvature
     if s.phase == PROBE:
         row, length = advance(curvature, s.axis * n), d.trial[s.axis] - d.point[s.axis]
         _bend(d, row)
+        s.straight_axes += dot(row, row, n) < _STRAIGHT**2 * dot(d.slope, d.slope, n)
         for j in range(not_unrolled(n)):
             row[j] /= length
     else:
         fill(curvature, 0.0, n * n)
+        s.straight_axes = 0
         copy(advance(d.prices, d.m), d.reflected, d.k)
-        s.axis = -1 if inner(d.reflected, d.reflected, d.k) > 0.0 else n
+        s.axis = -1 if dot(d.reflected, d.reflected, d.k) > 0.0 else n
     copy(d.point, d.trial, n)
     for j in range(s.axis + 1, n):
         at = d.point[j]

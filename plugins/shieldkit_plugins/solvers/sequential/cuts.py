@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 
 from shieldkit.compiling import subroutine
-from shieldkit_plugins.solvers.quadratic.machine import advance, not_unrolled
+from shieldkit_plugins.solvers.quadratic.machine import advance, dot, not_unrolled
 from shieldkit_plugins.solvers.sequential.state import Descent, Progress
-from shieldkit_plugins.solvers.sequential.vectors import copy, fill, inner, reach, subtract
+from shieldkit_plugins.solvers.sequential.vectors import copy, fill, reach, subtract
 
 # A smooth cost rises above the tangent at either end of a step by about the same.
 _LOPSIDED = 3.0
@@ -32,7 +32,7 @@ def cut_kink(d: Descent, s: Progress, accepted: bool) -> bool:
         return False
     old, new = advance(d.gradients, worst * n), advance(d.new_gradients, worst * n)
     rise = d.new_costs[worst] - d.costs[worst]
-    there, here = rise - inner(old, d.step, n), inner(new, d.step, n) - rise
+    there, here = rise - dot(old, d.step, n), dot(new, d.step, n) - rise
     subtract(new, old, d.first, n)
     if not (
         # A plane well above its cost at the other end comes from a concave cost, not a kink.
@@ -49,9 +49,9 @@ def cut_kink(d: Descent, s: Progress, accepted: bool) -> bool:
     copy(old if accepted else new, advance(d.gradients, (d.k + slot) * n), n)
     d.owners[slot] = worst
     if accepted:
-        d.levels[slot] = inner(old, d.point, n) - d.costs[worst]
+        d.levels[slot] = dot(old, d.point, n) - d.costs[worst]
     else:
-        d.levels[slot] = inner(new, d.trial, n) - d.new_costs[worst]
+        d.levels[slot] = dot(new, d.trial, n) - d.new_costs[worst]
     return True
 
 
@@ -60,7 +60,7 @@ def pose_cuts(d: Descent, s: Progress) -> None:
     """Write the cuts' right-hand sides. None says worse of the point than its own cost does."""
     for slot in range(not_unrolled(min(s.cuts, d.kept))):
         normal = advance(d.gradients, (d.k + slot) * d.n)
-        here, size = inner(normal, d.point, d.n), reach(normal, d.scale, d.n)
+        here, size = dot(normal, d.point, d.n), reach(normal, d.scale, d.n)
         level = max(d.levels[slot], here - d.costs[int(d.owners[slot])])
         if level > d.levels[slot] + _REFUTED * size:
             level = d.levels[slot] = math.inf

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from shieldkit.compiling import subroutine
-from shieldkit_plugins.solvers.quadratic.machine import Pointer, advance, not_unrolled
+from shieldkit_plugins.solvers.quadratic.machine import Pointer, advance, dot, not_unrolled
 from shieldkit_plugins.solvers.sequential.state import (
     AT_GAP,
     FAR_SIDE,
@@ -14,7 +14,7 @@ from shieldkit_plugins.solvers.sequential.state import (
     Descent,
     Progress,
 )
-from shieldkit_plugins.solvers.sequential.vectors import copy, fill, inner, subtract, times
+from shieldkit_plugins.solvers.sequential.vectors import copy, fill, subtract, times
 
 
 @subroutine
@@ -49,7 +49,7 @@ def conclude(d: Descent, s: Progress, verdict: int) -> None:
     copy(d.point, d.trial, n)
     subtract(d.point, d.target, d.step, n)
     if s.has_best and (
-        not s.safe or gain_over(d, d.best, d.point) > 1e-3 * inner(d.step, d.slope, n)
+        not s.safe or gain_over(d, d.best, d.point) > 1e-3 * dot(d.step, d.slope, n)
     ):
         copy(d.best, d.trial, n)
         verdict = SAFE
@@ -73,7 +73,7 @@ def look_across(d: Descent, s: Progress) -> None:
     subtract(d.trial, d.point, d.step, d.n)
     for i in range(not_unrolled(d.k)):
         if _only_axis(d, d.m + i) >= 0:
-            rise = inner(advance(d.gradients, i * d.n), d.step, d.n)
+            rise = dot(advance(d.gradients, i * d.n), d.step, d.n)
             if rise > 0.0 and d.new_costs[i] < 0.25 * rise:
                 s.status = AT_GAP
     copy(d.point, d.trial, d.n)

@@ -58,6 +58,9 @@ from shieldkit_plugins.solvers.sequential.state import (
 from shieldkit_plugins.solvers.sequential.trials import inspect, judge
 from shieldkit_plugins.solvers.sequential.vectors import copy, fill
 
+#: In place of a count of passes: finish every descent; end each with the best point so far.
+TO_THE_END, STOP = 0, -1
+
 
 @subroutine
 def _row(array: Pointer, rows: int, row: int, width: int) -> Pointer:
@@ -116,6 +119,7 @@ def run(
     metric: Array,
     normals: Array,
     offsets: Array,
+    prelude: Array,
     code: Array,
     registers: Array,
     observations: Array,
@@ -130,8 +134,9 @@ def run(
     status: Array,
     has_metric: bool,
     single: bool,
+    passes: int,
 ) -> int:
-    """Advance every running descent as far as it can go, and return how many still run.
+    """Advance every running descent as far as it can go, and return the least status.
 
     Only `Descents` calls this, and it vouches for the shapes. A leading 1 is shared by the batch.
 
@@ -142,12 +147,14 @@ def run(
         metric: [B or 1, n, n], which is the identity unless `has_metric`.
         normals, offsets: [B or 1, m, n] and [B or 1, m].
         equal: [m + k + kept]. The graphs' costs come before the caller's.
-        code, registers, observations, extras: The graphs' tape, and its inputs [B or 1, size].
+        prelude, code, registers: The graphs' tape, as `Tape.staged` gives it.
+        observations, extras: Its inputs, [B or 1, size].
         costs, gradients: The caller's, [b, e] and [b, e, n], at `points` of the running rows.
-        progress, memory: [B] and [B, size]. If the caller has no costs, the rows take turns: then
-            they are [2] and [1, size], and the second record is left blank.
-        points, prices, status: The results, [B, n], [B, m + k + n] and [B]. Status starts at 0.
+        progress, memory: [B] and [B, size], blank at first. With `TO_THE_END` the rows take turns:
+            then they are [2] and [1, size], and the second record is left blank.
+        points, prices, status: The results, [B, n], [B, m + k + n] and [B].
         single: Whether actions are float32.
+        passes: The most plans and evaluations for each row in this call, `TO_THE_END` or `STOP`.
     """
     size, n = targets.shape
     m, rows, given = normals.shape[1], len(equal), costs.shape[1]
@@ -159,12 +166,16 @@ def run(
     if is_null(scratch):
         raise MemoryError("no memory for the solver's workspace")
     work = programme.lay_out(scratch, rows, n)
-    answered = running = 0
+    answered, least = 0, IMPOSSIBLE
     rounds = n > 0  # as a constant, it would compile the exact solver a second time
     for b in range(not_unrolled(size)):
-        if address(status)[b] != RUNNING:
+        slot = 0 if passes == TO_THE_END else b
+        if passes == TO_THE_END:
+            progress[0] = progress[1]
+        s = progress[slot]
+        if s.status != RUNNING:
+            least = min(least, s.status)
             continue
-        slot = b if given else 0
         pointers = (
             _row(address(low), len(low), b, n),
             _row(address(high), len(high), b, n),
@@ -175,9 +186,6 @@ def run(
             advance(address(prices), b * (m + k + n)),
         )
         d = lay_out(sizes, pointers, advance(address(memory), slot * memory.shape[1]))
-        if not given:
-            progress[0] = progress[1]
-        s = progress[slot]
         bounds = exact.take_bounds(d.low, d.high, work, n, single)
         if s.phase == NEW:
             own = _row(address(normals), len(normals), b, m * n)
@@ -188,9 +196,20 @@ def run(
             s.room = ROOM if given else 0.0
         copy(_row(address(observations), len(observations), b, observed), machine, observed)
         copy(_row(address(extras), len(extras), b, extra), advance(machine, observed), extra)
-        waiting = False
-        while s.status == RUNNING:
-            if s.phase <= PLAN:
+        execute(prelude, registers)
+        waiting, left = False, passes
+        while s.status == RUNNING and (left > 0 or passes <= TO_THE_END):
+            left -= 1
+            if passes == STOP:
+                s.verdict, wish = SAFE, CONCLUDE
+            elif s.phase == NEW and k > 0 and m == 0 and not has_metric:
+                for j in range(n):  # the projection on the bounds alone needs no programme
+                    at = min(
+                        max(d.first[j], work.low[j], -exact.FARTHEST), work.high[j], exact.FARTHEST
+                    )
+                    work.rounded[j] = np.float32(at) if single else at
+                wish = _take_solution(d, s, bounds, work.rounded)
+            elif s.phase <= PLAN:
                 if s.phase == PLAN:
                     pose(d, s, work.cholesky)
                 bent = s.learnt or has_metric
@@ -232,9 +251,9 @@ def run(
                 conclude(d, s, s.verdict)
         address(status)[b] = s.status
         answered += 1
-        running += s.status == RUNNING
+        least = min(least, s.status)
     release(scratch)
-    return running
+    return least
 
 
 def _signature() -> tuple[Any, ...]:
@@ -246,7 +265,7 @@ def _signature() -> tuple[Any, ...]:
     doubles = types.float64[:, ::1]
     return (
         *read(2, 2, 2, 2, 2, 3, 3, 2),
-        *(types.uint32[::1], types.float64[::1]),
+        *(types.uint32[::1], types.uint32[::1], types.float64[::1]),
         *read(2, 2, 2, 3),
         *(
             types.boolean[::1],
@@ -256,7 +275,7 @@ def _signature() -> tuple[Any, ...]:
             doubles,
             types.int8[::1],
         ),
-        *(types.boolean, types.boolean),
+        *(types.boolean, types.boolean, types.int64),
     )
 
 

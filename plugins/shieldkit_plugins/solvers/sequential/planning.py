@@ -9,7 +9,12 @@ import numpy as np
 from shieldkit.compiling import subroutine
 from shieldkit_plugins.solvers.quadratic.factors import unwhiten, whiten
 from shieldkit_plugins.solvers.quadratic.machine import EPSILON, Pointer, advance, not_unrolled
-from shieldkit_plugins.solvers.sequential.curvature import diagonal_square, factor, rescale
+from shieldkit_plugins.solvers.sequential.curvature import (
+    diagonal_square,
+    factor,
+    may_measure,
+    rescale,
+)
 from shieldkit_plugins.solvers.sequential.cuts import drop_doubtful_cuts, pose_cuts
 from shieldkit_plugins.solvers.sequential.state import (
     NEAREST,
@@ -147,7 +152,8 @@ def follow(d: Descent, s: Progress, goal: Pointer) -> int:
         return CONCLUDE
     if (still and s.safe) or s.close_steps > _CLOSE_STEPS + 2 * (not s.safe) or s.verdict == SAFE:
         # Short steps prove nothing if the curvature is overrated.
-        if s.verdict != SAFE and (drop_doubtful_cuts(d, s) or not (balanced or s.trusted)):
+        doubted = s.verdict != SAFE and drop_doubtful_cuts(d, s)
+        if doubted or (s.verdict != SAFE and not (balanced or s.trusted) and may_measure(d, s)):
             s.damping = 0.0
             return MEASURE
         s.settling = not s.safe
@@ -155,7 +161,11 @@ def follow(d: Descent, s: Progress, goal: Pointer) -> int:
     if still:
         s.close_steps += s.gain > 4.0 * s.noise
         s.room = max(2.0 * s.room, ROOM)
-    if s.steps - s.measured_at > 8 + n // 8 and not (s.eased or s.close_steps):
+    if (
+        s.steps - s.measured_at > 8 + n // 8
+        and not (s.eased or s.close_steps)
+        and may_measure(d, s)
+    ):
         return MEASURE
     if share < 1.0:
         for j in range(n):

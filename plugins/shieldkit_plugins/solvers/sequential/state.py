@@ -45,6 +45,7 @@ _COUNTS = (
     "settling",  # steps that only looked for safety; 0 until that begins
     "easing",  # how many times the present step's programme has been eased
     "measured_at",  # the step at which the curvature was last measured
+    "straight_axes",  # those along which the last probes found no curvature
     "axis",  # the one being probed
     "cuts",
     "verdict",  # the status to give once settling succeeds

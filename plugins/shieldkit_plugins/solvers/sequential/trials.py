@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 
 from shieldkit.compiling import subroutine
-from shieldkit_plugins.solvers.quadratic.machine import advance, not_unrolled
-from shieldkit_plugins.solvers.sequential.curvature import MOST_DEFERRED, damp, learn
+from shieldkit_plugins.solvers.quadratic.machine import advance, dot, not_unrolled
+from shieldkit_plugins.solvers.sequential.curvature import MOST_DEFERRED, damp, learn, may_measure
 from shieldkit_plugins.solvers.sequential.cuts import cut_kink
 from shieldkit_plugins.solvers.sequential.endings import gain_over
 from shieldkit_plugins.solvers.sequential.planning import (
@@ -20,7 +20,7 @@ from shieldkit_plugins.solvers.sequential.planning import (
     MOST_SETTLING_STEPS,
 )
 from shieldkit_plugins.solvers.sequential.state import PLAN, ROOM, START, Descent, Progress
-from shieldkit_plugins.solvers.sequential.vectors import copy, inner, subtract, times
+from shieldkit_plugins.solvers.sequential.vectors import copy, subtract, times
 
 # A convex cost rises by no more than its final slope says; one that rose by this many times more
 # has levelled off.
@@ -48,7 +48,7 @@ def inspect(d: Descent) -> tuple[bool, bool]:
         usable &= cost < math.inf
         safe &= cost <= 0.0
     for i in range(d.m if safe else 0):
-        safe &= inner(advance(d.normals, i * n), d.trial, n) <= d.offsets[i]
+        safe &= dot(advance(d.normals, i * n), d.trial, n) <= d.offsets[i]
     return usable, safe
 
 
@@ -60,8 +60,8 @@ def _excess_merit(d: Descent, s: Progress) -> float:
         rise = d.new_costs[i] - max(d.costs[i], 0.0)
         if rise > 0.0 and s.length > 1e-4:
             # Do not step onto a plateau, which has no way back, or where the way back is long.
-            foreseen = abs(inner(advance(d.gradients, i * d.n), d.step, d.n)) + abs(d.costs[i])
-            if rise > _PLATEAU * abs(inner(advance(d.new_gradients, i * d.n), d.step, d.n)) and (
+            foreseen = abs(dot(advance(d.gradients, i * d.n), d.step, d.n)) + abs(d.costs[i])
+            if rise > _PLATEAU * abs(dot(advance(d.new_gradients, i * d.n), d.step, d.n)) and (
                 rise > 1e-4 * foreseen and foreseen < math.inf
             ):
                 return math.inf
@@ -115,7 +115,7 @@ def judge(d: Descent, s: Progress, usable: bool, safe: bool) -> int:
                 # A parabola through what was promised and what came has its low point here.
                 share = 0.5 * s.gain / (excess + s.gain)
                 s.radius = s.length * (min(share, 0.5) if share > 0.1 else 0.1)
-            stale = s.measured_at < s.steps - s.rejections
+            stale = s.measured_at < s.steps - s.rejections and may_measure(d, s)
             return MEASURE if s.setbacks > 2 and stale and usable and not s.eased else GO_ON
         s.radius = max(s.radius, 4.0 * s.length)
 

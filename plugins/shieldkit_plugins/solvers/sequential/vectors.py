@@ -25,14 +25,6 @@ def subtract(x: Pointer, y: Pointer, into: Pointer, n: int) -> None:
 
 
 @subroutine
-def inner(x: Pointer, y: Pointer, n: int) -> float:
-    total = 0.0
-    for j in range(not_unrolled(n)):
-        total += x[j] * y[j]
-    return total
-
-
-@subroutine
 def reach(gradient: Pointer, scale: Pointer, n: int) -> float:
     """Return how far a cost can move if each element moves by its `scale`."""
     total = 0.0
