@@ -37,7 +37,8 @@ class Graph:
         function: The CasADi function, with the results `costs` and `valid`.
         sizes: The lengths of the three inputs.
         count: How many costs there are.
-        variants: For the trace of a `static` function, which graph suits an observation's dtypes.
+        variants: If another graph may have to define in its place, as for other dtypes or for wider
+            bounds on errors, `variants.pick(observation)` gives that one, or None to call `cost`.
     """
 
     variants: Any = None

@@ -55,6 +55,8 @@ def _loosened_graph(graph: Graph, switches: Array) -> Graph | None:
 
     from shieldkit.graphs import Graph, exact
 
+    if not hasattr(graph, "function"):  # it was written straight to a tape
+        return None
     with exact():
         (observation, extra, action), costs, valid = graph.expressions()
         allowance = ca.SX.sym("allowance")

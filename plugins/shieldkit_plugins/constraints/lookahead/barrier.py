@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,30 +12,20 @@ from numpy.typing import ArrayLike
 from shieldkit.option_checks import OptionChecks
 from shieldkit.spaces import DiscreteActions
 from shieldkit.spaces.trees import Array
-from shieldkit.tracing.upkeep import DISCRETE, Stop
+from shieldkit.tracing.upkeep import DISCRETE, Stop, Untraceable
 from shieldkit_plugins.constraints.lookahead.model import rounding_of
 from shieldkit_plugins.constraints.lookahead.predictive import Predictive
+from shieldkit_plugins.constraints.lookahead.sensitivities import count_steps, margin_of, spread
 from shieldkit_plugins.models.dynamics import UNTRIED
 
 if TYPE_CHECKING:
-    from shieldkit.graphs import Graph, Tape
+    from shieldkit.graphs import Graph
     from shieldkit_plugins.constraints.lookahead.symbolic import SymbolicModel
 
 _SAMPLES = 256
+# With errors, a graph holds the model once for each case. Past this size NumPy is used instead.
+_MOST_OPERATIONS = 400_000
 _NOTHING = np.zeros((1, 0))
-
-
-class _Compiled(NamedTuple):
-    """The graph, and tapes of our own arithmetic, which take no trace on trust.
-
-    Attributes:
-        probes: From a state and the next, all the states whose costs are needed.
-        excess: From their costs, the result.
-    """
-
-    graph: Graph
-    probes: Tape
-    excess: Tape
 
 
 class Barrier(Predictive):
@@ -52,7 +42,10 @@ class Barrier(Predictive):
         rate: Above 0 and at most 1. Lower slows down sooner; 1 only keeps the next step safe.
         margin: How far disturbances and model error may raise the costs in one step: a number, or
             one for each cost. The predicted costs stay that far below zero.
-        tolerance, rounding, labels, static, trace: As for `BackupRollout`.
+        delay: How many steps later an action acts. The condition is then put on that step.
+        disturbance, noise: Bounds on each element's error in one step, and as it is observed. They
+            become margins by the costs' sensitivities to them, which are estimates.
+        max_disturbance, tolerance, rounding, labels, static, trace: As for `BackupRollout`.
     """
 
     def __init__(
@@ -68,49 +61,56 @@ class Barrier(Predictive):
         name: str = "barrier",
         static: bool = False,
         trace: bool = True,
+        delay: int = 0,
+        disturbance: ArrayLike = 0.0,
+        noise: ArrayLike = 0.0,
+        max_disturbance: ArrayLike | None = None,
     ) -> None:
         check = OptionChecks("constraint", name)
         self.rate = check.number("rate", rate, "above 0 and at most 1", lambda x: 0 < x <= 1)
-        super().__init__(step, cost, margin, tolerance, rounding, labels, name, static, trace)
+        options = margin, tolerance, rounding, labels, name, static, trace
+        super().__init__(step, cost, *options, delay, disturbance, noise, max_disturbance)
 
     def cost(self, observations: Any, actions: Array) -> Array:
         """Return how far each predicted cost is above its ceiling, [B, k]."""
-        model, size = self._model, len(actions)
-        states, compiled = model.layout.flatten(observations, size), self._compiled.built
-        if compiled is not None and self.static:
-            return self._defined(compiled.graph, states, actions)
+        model, size, compiled = self._model, len(actions), self._compiled.built
+        states, lent = model.layout.flatten(observations, size), self._lent()
+        if compiled is not None and self.static and (graph := compiled.pick()) is not None:
+            return self._vouched(graph.costs(states, lent, self._flat(actions)), actions)
         with np.errstate(all="ignore"):
-            following = model.advance(states, actions)
-            if compiled is not None and size:
-                probes = compiled.probes(states, _NOTHING, following)
+            if compiled is not None and size and not (self._errors.any or self.delay):
+                probes = compiled.probes(states, _NOTHING, model.advance(states, actions))
                 costs = model.costs(probes.reshape(-1, states.shape[1])).reshape(size, -1)
                 if costs.shape[1] == compiled.excess.sizes[0]:
                     return self._vouched(compiled.excess(costs, _NOTHING, _NOTHING), actions)
-            _, after, ceiling = self._judged(states, following)
-            return self._vouched(_excess(after, ceiling), actions)
+            return self._vouched(_excess(*self._judged(states, lent, actions)[1:]), actions)
 
     def graph(self) -> Graph | None:
-        return self._graph()
+        compiled = self._compiled.current() if self.static else self._compiled.fresh()
+        graph: Graph | None = compiled and compiled.pick()
+        return graph
 
     def explain(self, observation: Any, action: Any) -> str:
-        if self._dynamics.untried(np.array([action]))[0]:
+        if self._vouched(np.zeros(1), actions := np.array([action]))[0]:
             return UNTRIED
-        now, after, ceiling = self._tried(self._lifted(observation), np.array([action]))
+        now, after, ceiling = self._judged(self._lifted(observation), self._lent(), actions)
         at = int(_excess(after, ceiling).argmax())
         verb = "is violated" if after[0, at] > 0 else "is neared too fast"
+        when = (
+            f"in {self.delay + 1} steps, when the action acts" if self.delay else "at the next step"
+        )
         return (
-            f"{self._label(at, now.shape[1])} {verb} at the next step: it goes from "
+            f"{self._label(at, now.shape[1])} {verb} {when}: it goes from "
             f"{now[0, at]:.4g} to {after[0, at]:.4g}, and may go to {ceiling[0, at]:.4g} at most"
+            + ", by an estimate of what errors can add"
+            * self._errors.any
         )
 
     def findings(self) -> list[str]:
         """Name the costs that change in a step, but that no action has any effect on."""
-        model = self._model
-        space = model.actions.space
-        states = model.layout.flatten(self._samples(_SAMPLES), _SAMPLES)
-        actions = model.actions.flatten(self._drawn(space, _SAMPLES), _SAMPLES, "a sample")
-        now, first, _ = self._tried(states, actions)
-        _, second, _ = self._tried(states, actions[::-1])
+        states, actions = self._states(self._samples(_SAMPLES), _SAMPLES), self._some_actions()
+        now, first, _ = self._judged(states, self._recent[None], actions)
+        _, second, _ = self._judged(states, self._recent[None], actions[::-1])
         helpless = (first == second).all(axis=0) & (first > now).any(axis=0)
         return [
             f"no action affects {self._label(column, len(helpless))} at the next step, so a "
@@ -118,54 +118,141 @@ class Barrier(Predictive):
             for column in np.flatnonzero(helpless).tolist()
         ]
 
-    def _tried(self, states: Array, actions: Array) -> tuple[Array, Array, Array]:
+    def _lent(self) -> Array:
+        return self.state if self.delay else _NOTHING
+
+    def _some_actions(self) -> Array:
+        space = self._model.actions
+        actions = space.flatten(self._drawn(space.space, _SAMPLES), _SAMPLES, "a sample")
+        actions[0] = space.neutral()
+        return actions
+
+    def _warm(self) -> None:
+        actions = np.tile(self._model.executable.neutral, (3, 1))
+        self._judged(self._states(self._samples(3), 3), self._recent[None], actions)
+
+    def _can_act(self) -> bool:
+        assert self._first is not None
+        states = self._first.repeat(_SAMPLES, axis=0)
+        costs = _excess(*self._judged(states, self._recent[None], self._some_actions())[1:])
+        return bool((costs <= 0).all(axis=1).any())
+
+    def _judged(self, states: Array, lent: Array, actions: Array) -> tuple[Array, Array, Array]:
+        """Return the costs before and after the action acts, and the ceiling on those, [B, k]."""
+        model, (size, n) = self._model, states.shape
+
+        def advance(cases: Array, acting: Array) -> Array:
+            acting = np.broadcast_to(acting, (len(cases), size, acting.shape[1]))
+            flat = cases.reshape(-1, n), acting.reshape(-1, acting.shape[2])
+            return model.advance(*flat).reshape(cases.shape)
+
         with np.errstate(all="ignore"):
-            return self._judged(states, self._model.advance(states, actions))
+            acting = [*self._pending(lent), self._flat(actions)]
+            starts, ends = spread(advance, self._errors, states, acting)
+            needed = np.concatenate([starts, ends[1:], model.probes(ends[0])])
+            costs = model.costs(needed.reshape(-1, n))
+            costs = costs.reshape(len(needed), size, costs.shape[1])
+            now, erring, probed = np.split(costs, [len(starts), len(starts) + len(ends) - 1])
+            after = np.concatenate([probed[:1], erring])
+            return now[0], after[0], self._ceiling(now, after, rounding_of(probed))
 
-    def _judged(self, states: Array, following: Array) -> tuple[Array, Array, Array]:
-        """Return the costs now, the predicted ones, and the ceiling on those, each [B, k]."""
-        needed = self._needed(states, following)
-        costs = self._model.costs(needed.reshape(-1, states.shape[1]))
-        costs = costs.reshape(len(needed), len(states), costs.shape[1])
-        return costs[0], costs[1], self._ceiling(costs[0], rounding_of(costs[1:]))
+    def _pending(self, lent: Any) -> list[Any]:
+        """Return the actions that were released and have yet to act, the oldest first."""
+        m = self._model.executable.size
+        return [lent[..., at * m : (at + 1) * m] for at in range(1, self.delay + 1)]
 
-    def _needed(self, states: Array, following: Array) -> Array:
-        return np.concatenate([states[None], self._model.probes(following)])
-
-    def _ceiling(self, now: Array, rounding: Array) -> Array:
-        margin = self._margins(now.shape[-1])
-        decayed = (1 - self.rate) * now if self.rate < 1 else np.zeros_like(now)
+    def _ceiling(self, before: Any, after: Any, rounding: Any) -> Any:
+        """Return the most that a cost may be after the step, given those of a spread's cases."""
+        now, margin = before[0], self._margins(before.shape[-1])
+        decayed = (1 - self.rate) * before if self.rate < 1 else np.zeros_like(before)
+        reserve = margin + margin_of(after) if len(after) > 1 else margin
         # Rounding may carry a cost a little past where it was sent. Standing still there must
         # stay allowed, since there may be no way back.
-        edge = np.minimum(np.maximum(now + margin, -rounding), -rounding / 2) - margin
-        return np.where(now > 0, decayed - margin, np.minimum(decayed, edge))
+        edge = np.minimum(np.maximum(now + reserve, -rounding), -rounding / 2) - reserve
+        if len(after) == 1:
+            return np.where(now > 0, decayed[0] - margin, np.minimum(decayed[0], edge))
+        # It is also enough that the true states meet the condition. An error that is there before
+        # the step counts on both its sides, so a noisy reading calls for no sudden retreat.
+        last = np.repeat(decayed[:1], len(after) - len(before), axis=0)
+        gaps = after - np.concatenate([decayed, last])
+        gentle = decayed[0] - margin - margin_of(gaps) - rounding
+        return np.minimum(decayed[0], np.maximum(edge, gentle))
 
     def _why_not(self) -> Stop | None:
         useless = isinstance(self._model.actions, DiscreteActions) and not self.static
         return super()._why_not() or (DISCRETE if useless else None)
 
     def _compile(self, model: SymbolicModel) -> _Compiled:
-        from shieldkit.tracing.traces import Program, tape_of
+        compiled = _Compiled(self, model)
+        if compiled.pick() is None:
+            reason = f"with its delay and errors it takes more than {_MOST_OPERATIONS:,} operations"
+            raise Untraceable({"step": Stop(reason)})
+        return compiled
+
+    def _written(self, model: SymbolicModel, given: Any, action: Any, slopes: bool) -> Any:
+        """Return the costs on symbols. Rounding and errors are left out of their slopes."""
+
+        def advance(cases: Any, acting: Any) -> Any:
+            return np.stack([model.advance(case, acting) for case in cases])
+
+        state, lent = given[: model.sizes[0]], given[model.sizes[0] :]
+        starts, ends = spread(advance, self._errors, state, [*self._pending(lent), action])
+        before, after = (np.stack(list(map(model.costs, cases))) for cases in (starts, ends))
+        ceiling, gradients = self._ceiling(before, after, model.probed(ends[0])[2]), None
+        if slopes:
+            still, unit = model.first_tangents(state, action)
+            moves = model.tangents("step", starts[0], still, action, unit)
+            gradients = model.tangents("cost", ends[0], moves).T
+        return _excess(after[0], ceiling), gradients
+
+
+class _Compiled:
+    """A barrier's graph for the bounds in force, which are constants on its tape.
+
+    Attributes:
+        probes, excess: Tapes of our own arithmetic without errors, which take no trace on trust.
+            One gives all the states whose costs are needed, and the other the result from those.
+    """
+
+    def __init__(self, barrier: Barrier, model: SymbolicModel) -> None:
+        from shieldkit.tracing.traces import tape_of
+
+        def probes(state: Any, after: Any) -> Any:
+            return np.concatenate([state[None, None], model.model.probes(after[None])])
 
         def excess(costs: Any, _: Any) -> Any:
             costs = costs.reshape(-1, model.width)
-            return _excess(costs[1], self._ceiling(costs[0], rounding_of(costs[1:])))
+            return _excess(
+                costs[1], barrier._ceiling(costs[:1], costs[1:2], rounding_of(costs[1:]))
+            )
 
-        size = model.sizes[0]
-        probes = tape_of(lambda state, after: self._needed(state[None], after[None]), size, size)
-        graph = Program(partial(self._written, model), model.sizes, model.width)
-        return _Compiled(graph, probes, tape_of(excess, probes.outputs // size * model.width))
+        self._barrier, self._model, size = barrier, model, model.sizes[0]
+        self.probes = tape_of(probes, size, size)
+        self.excess = tape_of(excess, self.probes.outputs // size * model.width)
+        self._bounds: Array | None = None
+        self._graph: Graph | None = None
 
-    def _written(self, model: SymbolicModel, state: Any, action: Any, slopes: bool) -> Any:
-        """Return the costs on symbols. The allowance for rounding is left out of their slopes."""
-        following = model.advance(state, action)
-        ceiling = self._ceiling(model.costs(state), model.probed(following)[2])
-        gradients = None
-        if slopes:
-            still, unit = model.first_tangents(state, action)
-            moves = model.tangents("step", state, still, action, unit)
-            gradients = model.tangents("cost", following, moves).T
-        return _excess(model.costs(following), ceiling), gradients
+    def pick(self, observation: Any = None) -> Graph | None:
+        """Return the graph, if it is not too large. The kernel asks in every verification."""
+        bounds = self._barrier._errors.disturbance
+        if bounds is not self._bounds:
+            if self._bounds is None or (bounds != self._bounds).any():
+                self._graph = self._written()
+            self._bounds = bounds
+        return self._graph
+
+    def _written(self) -> Graph | None:
+        from shieldkit.tracing.traces import Program
+
+        barrier, model = self._barrier, self._model
+        steps = count_steps(barrier._errors, barrier.delay)
+        steps += 2 * int(np.count_nonzero(barrier._errors.disturbance))
+        if steps > 1 and steps * model.weight > _MOST_OPERATIONS:
+            return None
+        extras = len(barrier._recent) * bool(barrier.delay)
+        graph = Program(partial(barrier._written, model), model.sizes, model.width, extras)
+        graph.variants = self
+        return graph
 
 
 def _excess(after: Array, ceiling: Array) -> Array:

@@ -26,7 +26,6 @@ from shieldkit_plugins.models.dynamics import Dynamics
 from shieldkit_plugins.models.fitting.spaces import require_fitted_spaces
 
 if TYPE_CHECKING:
-    from shieldkit.graphs import Graph
     from shieldkit_plugins.constraints.lookahead.symbolic import SymbolicModel
 
 BATCH = "a batch of observations"
@@ -202,11 +201,6 @@ class Predictive(Constraint, ReadOnly):
         """Return whether it would verify some action at `_first`, under the bounds in force."""
         return False
 
-    def _graph(self) -> Graph | None:
-        compiled = self._compiled.current() if self.static else self._compiled.fresh()
-        graph: Graph | None = compiled and compiled.graph
-        return graph
-
     def _functions(self) -> dict[str, Any]:
         step = self._dynamics.traceable or self._dynamics.step
         parts = {
@@ -259,9 +253,6 @@ class Predictive(Constraint, ReadOnly):
     def _flat(self, actions: Array) -> Array:
         size = self._model.executable.size
         return np.ascontiguousarray(actions, np.float64).reshape(len(actions), size)
-
-    def _defined(self, graph: Graph, states: Array, actions: Array) -> Array:
-        return self._vouched(graph.costs(states, np.zeros((1, 0)), self._flat(actions)), actions)
 
     def _vouched(self, costs: Array, actions: Array) -> Array:
         """Return the costs, made infinite for actions that a fitted `step` knows nothing of."""
