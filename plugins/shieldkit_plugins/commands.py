@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import sys
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
@@ -144,6 +145,12 @@ def fit(
             spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
 
     log = Transitions.concatenate(_read(path, table, spaces) for path in logs)
+    if table["time"] and "step_seconds" not in log.names:
+        print(
+            f"shieldkit: warning: {time!r} holds numbers with no unit, such as a spreadsheet's "
+            "serial dates, so the length of a step is not known; give --step-seconds",
+            file=sys.stderr,
+        )
     if not as_json:
         _print_log(log)
     result: dict[str, Any] = {}
@@ -207,10 +214,8 @@ def _read(path: Path, table: dict[str, Any], spaces: dict[str, Any]) -> Transiti
 
 def _print_log(log: Transitions) -> None:
     rows = [("read", f"{len(log):,} steps in {log.episode_count:,} episodes")]
-    seconds = log.names.get("step_seconds")
-    if log.names:
-        unknown = "unknown, with no dates or unit in --time; give --step-seconds"
-        rows.append(("step", unknown if seconds is None else f"{seconds:g} s"))
+    if "step_seconds" in log.names:
+        rows.append(("step", f"{log.names['step_seconds']:g} s"))
     for key, space in (("observation", log.observation_space), ("action", log.action_space)):
         if labels := labels_of(space, log.names.get(f"{key}_names"), key):
             rows.append((key, ", ".join(label.title for label in labels)))

@@ -159,6 +159,7 @@ def test_columns_fill_a_dict_by_its_keys_and_a_wrong_action_is_found():
         (["Running", 0, "stopped ", "AUTO"], None, [1, 0, 0], spaces.Discrete(2)),
         (["1.5", "Open", "2.5", "3.5"], None, [1.5, 2.5, 3.5], None),
         (["heat", "OFF", "5", "Off"], ["off", "heat", "cool"], [1, 0, 0], spaces.Discrete(3)),
+        ([True, True, True, 3], [False, True], [1, 1, 1], spaces.Discrete(2)),
         ([10, 20, 20, 15], [10, 20], [0, 1, 1], spaces.Discrete(2)),
         (["OFF", "35.5", "FULL", "?"], {"OFF": 0, "FULL": 100}, [0, 35.5, 100], None),
     ],
@@ -194,6 +195,11 @@ def test_a_row_that_is_blank_or_unlabelled_is_still_a_moment(tmp_path):
     for episode in (None, "run"):
         log = sk.Transitions.from_table(path, "x", "u", episode)
         assert pairs(log) == [[0, 1], [3, 4], [4, 5]]
+
+
+def test_a_first_row_of_failures_is_no_row_of_units():
+    log = sk.Transitions.from_table({"x": ["I/O Timeout", "2.5", "3"], "u": ["", 1, 1]}, "x", "u")
+    assert log.names["observation_names"] == ["x"] and len(log.left_out) == 2
 
 
 def test_a_long_file_is_read_exactly_whichever_part_holds_words(tmp_path, monkeypatch):
@@ -372,6 +378,15 @@ def test_the_command_reports_what_it_read(export, capsys):
     assert main([*command, "--sentinels=", "--states", "Valve=OFF:0,ON:1", "--json"]) == 0
     read = json.loads(capsys.readouterr().out)["log"]
     assert (read["steps"], read["step_seconds"], len(read["left_out"])) == (6, 900, 3)
+
+
+def test_the_command_says_when_times_do_not_give_the_step(tmp_path, capsys):
+    (path := tmp_path / "log.csv").write_text("t,x,u\n45955.25,1,0\n45955.5,2,1\n")
+    command = ["fit", str(path), "--observation", "x", "--action", "u", "--time", "t", "--dry-run"]
+    assert main(command) == 0 and "give --step-seconds" in capsys.readouterr().err
+    assert main([*command, "--step-seconds", "6h"]) == 0
+    printed = capsys.readouterr()
+    assert "21600 s" in printed.out and not printed.err
 
 
 def test_one_command_takes_an_export_to_a_model(tmp_path):

@@ -90,6 +90,7 @@ def test_rows_may_hold_their_own_outcome():
         CSV.replace(",", "\t"),
         CSV.replace(",", " , "),
         "Rig 4, night shift\n\n" + CSV.replace("b,0", ",,,\n\nb,0"),
+        CSV.replace("run,", '"run\n(-)",'),
         "sep=;\n" + CSV.replace(",", ";").replace("\n", ";\r"),
         CSV.replace("x,u\n", "x [m],u\n\n,s,,(V)\n") + "Total,4,19.25,0.25\n",
         CSV.replace(",\n", "\n").replace("7.0", '"7.0"'),

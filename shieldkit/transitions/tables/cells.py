@@ -219,10 +219,10 @@ def _read_states(values: Array, words: dict[int, str], counts: Array, states: An
         meanings = {folded(word): at for at, word in enumerate(states)}
         values[:] = np.nan
     for word, value in meanings.items():
-        values[numbers == _float(word)] = value
+        values[numbers == _TRUTHS.get(word, _float(word))] = value
     for at, word in words.items():
         values[at] = meanings.get(word, np.nan)
-    if meanings == _TRUTHS:
+    if states is None and meanings == _TRUTHS:
         return None
     choices = range(int(min(meanings.values())), int(max(meanings.values())) + 1)
     given = {*meanings.values(), *values[np.isfinite(values)].tolist()}

@@ -16,7 +16,9 @@ _MAX_UNIT = 24
 # Digits alone, as in `q[0]`, are an index.
 _WITH_UNIT = re.compile(r"(.*\S)\s*(?:\[(?!\d+\])([^\[\]]*)\]|\((?!\d+\))([^()]*)\))", re.DOTALL)
 _NUMBER_FIRST = re.compile(r"[-+\N{MINUS SIGN}(]?[.,]?\d(?!/[^\W\d])")
-_NO_UNITS = {"bad", "error", "n/a", "na", "nan", "none", "null", "true", "false", "on", "off"}
+_NO_UNIT = re.compile(
+    r"(?i)^(n/a|nan|none|null|true|false|on|off)$|^#|bad|error|fail|timeout|invalid|no data"
+)
 
 
 def folded(text: Any) -> str:
@@ -43,7 +45,7 @@ def unit_of(cell: Any) -> str:
 def are_units(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Return whether the first of two rows holds units: words only, above numbers."""
     words = [cell.strip() if isinstance(cell, str) else cell for cell in first]
-    if any(_starts_as_number(word) or folded(word or "") in _NO_UNITS for word in words):
+    if any(_starts_as_number(word) or _NO_UNIT.search(word or "") for word in words):
         return False
     pairs = zip(words, second, strict=True)
     return any(word and _starts_as_number(below) for word, below in pairs)

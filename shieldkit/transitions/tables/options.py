@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from shieldkit.errors import InvalidInput, suggest
+from shieldkit.spaces import action_set
 from shieldkit.spaces.layout import Space
 from shieldkit.spaces.numbers import show
 
@@ -52,6 +53,8 @@ class Options:
         self._check_columns()
         self._check_cells()
         self._check_times()
+        if self.action_space is not None:
+            action_set(self.action_space)  # raises for a space that no shield takes
         _require_share("max_left_out", self.max_left_out, 1)
 
     @property

@@ -212,8 +212,9 @@ def _find_header(top: list[str], names: Sequence[Any]) -> tuple[str, int]:
     """Return the separator and the index of the first line that names the most of the columns."""
     wanted = set(map(headers.folded, names))
     best, found = (-1, 0), (",", 0)
-    for index, line in enumerate(top):
-        for mark in filter(line.__contains__, _SEPARATORS):
+    for index in range(len(top)):
+        # A quoted title may have its unit on a second line.
+        for mark in filter("".join(top[index : index + 2]).__contains__, _SEPARATORS):
             titles = next(_rows(iter(top[index:]), mark))
             words = (title for title in titles if title in wanted or not _NUMBER.fullmatch(title))
             named = wanted.intersection(way for word in words for way in headers.spellings(word))
