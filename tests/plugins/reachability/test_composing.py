@@ -106,13 +106,17 @@ def test_masks_equal_the_oracle_even_after_actions_that_were_not_verified(seed, 
     P, rng = mild_world(seed), np.random.default_rng(seed)
     rules, meanings = zip(*(RULES[at] for at in sorted(chosen)), strict=True)
     expected = oracle(P, [fell, wet][: 1 + two], meanings)
-    constraints = [Reachability(P, fell), *rules, *[Reachability(P, wet, name="dry")] * two]
-    options = {"parameters": {"banned": 6}, "shadow": True, **NAMES}
+
+    def build():
+        peers = [Reachability(P, wet, name="dry")] if two else []
+        options = {"parameters": {"banned": 6}, "shadow": True, **NAMES}
+        return shield_for(Reachability(P, fell), *rules, *peers, **options)
+
     if not any(any(expected[state, ((), 0)]) for state in P):
         with pytest.raises(sk.UnsafeSetup, match="no state can meet"):
-            shield_for(*constraints, **options)
+            build()
         return
-    shield = shield_for(*constraints, **options)
+    shield = build()
     for state in P:
         shield.reset()
         memory, ended = ((), 0), False
