@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import shieldkit as sk
 from shieldkit import audit
 from shieldkit.rollout import rollout
-from shieldkit_plugins import Reachability, TransitionTable
+from shieldkit_plugins import BackupRollout, Reachability, TransitionTable
 from shieldkit_plugins.constraints.reachability import product
 from tests.plugins.reachability.lakes import TableEnv, fell, random_world, shield_for
 
@@ -221,6 +221,49 @@ def test_a_verdict_that_hangs_on_the_rounding_of_a_sum_is_not_counted_on():
         assert shield.mask(0)[1] == enters
 
 
+def test_an_update_an_override_and_a_restart_keep_the_way_out(tmp_path):
+    def build():
+        rule = sk.rule("count(move == 2, 4) <= most")
+        return shield_for(corridor(), rule, parameters={"most": 1}, **NAMES)
+
+    shield = build()
+    assert not shield.mask(0)[1]
+    shield.update(parameters={"most": 2})
+    assert shield.mask(0)[1]
+    for _ in range(2):
+        shield.override(0, 2)
+    shield.save_state(tmp_path / "state")
+    restarted = build()
+    restarted.load_state(tmp_path / "state")
+    for used in (shield, restarted):
+        assert not used.mask(0)[1]
+        used.filter(0, 0)
+        assert used.mask(0)[1]
+
+
+def test_a_rule_with_state_may_join_and_leave_a_running_shield():
+    shield = shield_for(alone := corridor(), history=1, **NAMES)
+    shield.filter(0, 0)
+    shield.update(constraints=[alone, sk.rule("move != 2", when="prev(move) == 2")])
+    assert shield.mask(0).tolist() == [True, False, True]
+    shield.update(constraints=[alone])
+    assert shield.mask(0).all()
+
+
+def keeping_out_of_2():
+    def step(states, actions):
+        return np.where(states == 0, actions == 1, np.where((states == 1) & (actions == 2), 2, 0))
+
+    return BackupRollout(step, lambda s: s - 1.5, lambda s: np.zeros(len(s), int), 3, trace=False)
+
+
+def test_a_rollout_obeys_it():
+    # Alone, the rollout counts on leaving state 1 by a fall.
+    table = corridor().table
+    assert sk.Shield(table.states, table.actions, [keeping_out_of_2()]).mask(0).all()
+    assert shield_for(corridor(), keeping_out_of_2()).mask(0).tolist() == [True, False, True]
+
+
 class Learner(Uses):
     def observe(self, outcome):
         return self.state - (outcome.reward < 0)
@@ -249,6 +292,7 @@ OTHER_WORLD = CORRIDOR | {0: CORRIDOR[0] | {2: [(1, 1, 0, False)]}}
         (Seer(), "'seer'.*looks ahead"),
         (corridor(max_risk=0.1, name="second"), "both have a budget.*one `unsafe`"),
         (Reachability(OTHER_WORLD, fell, name="second"), "tables differ .* state 0, action 2"),
+        (keeping_out_of_2(), "rollouts can obey only"),
         (Clock(2, 2), "something new after 50 steps"),
         (sk.rule("count(move == 2, 9000) <= 2"), "9,001 numbers at once"),
         (sk.rule("count(move == 2, 30) <= 20"), "over 5,000 pairs"),

@@ -118,7 +118,7 @@ class Reachability(Constraint, ReadOnly):
                 own = None if self._declared else environments.own_starts(context.env)
                 starts = starts if own is None else own
             masks, remembering = rules.read(context, self, table)
-            peers = self._peers(context, table)
+            peers = self._peers(context, table, bool(remembering))
             composed = masks or peers or remembering or self._solution.game.rules
             if composed or table is not self.table:
                 bound._solve(table, masks | peers, tuple(peers), remembering)
@@ -248,7 +248,7 @@ class Reachability(Constraint, ReadOnly):
     def _remembered(self) -> Array:
         return self.state[:, _ACCOUNT if self.max_risk else 0 :]
 
-    def _peers(self, context: Context, table: TransitionTable) -> dict[str, Array]:
+    def _peers(self, context: Context, table: TransitionTable, remembers: bool) -> dict[str, Array]:
         """Return for each other `Reachability` at `max_risk=0` the pairs with no harm at once.
 
         One with a budget plans around this one, and so does a rollout.
@@ -256,7 +256,13 @@ class Reachability(Constraint, ReadOnly):
         masks = {}
         for other in rules.looking_ahead(context, self):
             why = None
-            if not isinstance(other, Reachability):
+            if other.rolls_out:
+                if self.max_risk or remembers:
+                    why = (
+                        "its rollouts can obey only a Reachability that has no risk budget, and no "
+                        "rule with state beside it. Name its bad outcomes in `unsafe` instead"
+                    )
+            elif not isinstance(other, Reachability):
                 why = (
                     "it looks ahead in a way of its own. Name its bad outcomes in `unsafe` instead"
                 )

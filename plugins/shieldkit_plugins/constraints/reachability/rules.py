@@ -32,10 +32,10 @@ def read(
 
 
 def looking_ahead(context: Context, planner: Constraint) -> list[Constraint]:
-    """Return the other hard constraints that look ahead, but for rollouts, which obey the rest."""
+    """Return the other hard constraints that look ahead."""
     if not _is_member(context, planner):
         return []
-    ahead = [c for c in context.constraints if c.looks_ahead and not c.rolls_out]
+    ahead = [c for c in context.constraints if c.looks_ahead or c.rolls_out]
     return [c for c in ahead if c.name != planner.name and c.name not in context.soft]
 
 
