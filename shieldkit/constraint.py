@@ -253,13 +253,14 @@ class Constraint(ABC):
         """Say why no guarantee holds from this first observation. `shieldkit check` asks."""
         return None
 
-    def measure(self, episodes: Sequence[tuple[Any, Any]]) -> Mapping[str, Any]:
-        """Return the options that would cover its model's errors, or none if the steps are too few.
+    def measure(self, episodes: Sequence[tuple[Any, Any]]) -> Mapping[str, Any] | None:
+        """Return the options that would cover its model's errors, for `shieldkit check` to print.
 
-        `shieldkit check` asks, and prints them. Each episode, from its start, is a batch of T + 1
-        observations and one of the T executed actions. Values are numbers, or lists of them.
+        Each episode, from its start, is a batch of T + 1 observations and one of the T executed
+        actions. With too few steps, return no options. It is first asked with no episodes, and
+        None then says that it has nothing to measure.
         """
-        return {}
+        return None
 
     def projector(self) -> Projector | None:
         """Return the projector that suits this constraint, if the default one does not."""

@@ -20,6 +20,7 @@ from shieldkit.errors import (
     ShieldError,
     ShieldWarning,
     UnsafeSetup,
+    WrongModel,
     blame,
 )
 from shieldkit.rollout import rollout
@@ -177,6 +178,8 @@ class _Watch:
                 return
 
     def _unverified(self, error: ShieldError, sequel: str) -> None:
+        if isinstance(error, WrongModel):
+            return  # the step that contradicted the model has been noted
         if not isinstance(error, NoSafeAction):
             self._note("fault", f"{error}{sequel}")
         elif self.episode.steps:

@@ -109,9 +109,6 @@ def check(
                 "raise episode_steps to look further"
             )
         same = {"allow_wrappers": wrapped.allow_wrappers} | shield.names.options()
-        if trial.survey.constraints:
-            with shielded(wrapped.env, [], same) as unshielded:
-                trial.measure(unshielded)
         if wrapped.violation is None:
             report.notes.append(
                 "no `violation` function was given, so harm was not looked for: this check cannot "
@@ -122,6 +119,9 @@ def check(
                 trial.drive("bare", Persistent(wrapped.action_space, seed), unshielded)
             if not report.runs["bare"].violating_episodes:
                 report.notes.append("`violation` never fired without the shield either; test it")
+        if trial.survey.constraints:
+            with shielded(wrapped.env, [], same) as unshielded:
+                trial.measure(unshielded)
         trial.bound()
     return report
 
@@ -140,14 +140,14 @@ class _Trial:
         progress: Callable[[float], None] | None,
     ) -> None:
         self.env, self.report, self.seed, self.steps, self.limit = env, report, seed, steps, limit
-        self.runs, self.progress = runs, progress
+        self.survey = Survey(env.shield)
+        self.runs, self.progress = runs + bool(self.survey.constraints), progress
         rng = np.random.default_rng([seed, 0])
         self.seeds = (int(rng.integers(2**31)) for _ in itertools.count())
         self.counts: Counter[str] = Counter()
         self.harms: Counter[str] = Counter()
         self.decisions = self.cut = 0
         self.shortest: dict[str, tuple[Counterexample, str]] = {}
-        self.survey = Survey(env.shield)
 
     def try_starts(self) -> None:
         """Take one step from each of many starts, since long episodes meet few."""
@@ -167,13 +167,13 @@ class _Trial:
                     self.cut += not (episode.steps[-1].terminated or episode.steps[-1].truncated)
             if isinstance(policy, Seeker):
                 policy.learn(episode)
-            if self.progress is not None:
-                self.progress((len(self.report.runs) + min(run.steps / self.steps, 1)) / self.runs)
+            self._advance(run.steps / self.steps)
         self.report.runs[name] = run
 
     def measure(self, unshielded: ShieldWrapper) -> None:
         try:
-            self.survey.explore(unshielded, self.steps, self.limit, self.seeds)
+            for done in self.survey.explore(unshielded, self.steps, self.limit, self.seeds):
+                self._advance(done)
         except ComponentError as error:  # it may well fail where the shield would never take it
             self.report.notes.append(f"measuring without the shield was cut short, as {error}")
         self.survey.measure(self.report)
@@ -208,6 +208,10 @@ class _Trial:
             if kind != "fault" and not example.recurs_in(example.replay_in(self.env)):
                 text += ". A replay went differently, so something does not follow the reset's seed"
             yield Finding(kind, text, example)
+
+    def _advance(self, done: float) -> None:
+        if self.progress is not None:
+            self.progress((len(self.report.runs) + min(done, 1)) / self.runs)
 
     def _note(self, name: str, episode: Episode) -> None:
         self.decisions += len(episode.decisions)

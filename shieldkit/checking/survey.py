@@ -12,7 +12,7 @@ import numpy as np
 from shieldkit.checking.adversaries import Persistent
 from shieldkit.checking.episodes import Episode, play
 from shieldkit.checking.report import Finding, Report
-from shieldkit.constraint import offered
+from shieldkit.constraint import Constraint
 from shieldkit.errors import ShieldError, blame
 from shieldkit.rollout import random_policy
 from shieldkit.shield import Shield
@@ -33,7 +33,7 @@ class Survey:
 
     def __init__(self, shield: Shield) -> None:
         self._shield = shield
-        self.constraints = [c for c in shield.constraints if offered(c, "measure")]
+        self.constraints = [c for c in shield.constraints if _measures(c)]
         self._episodes: list[tuple[Any, Any]] = []
         self._kept: dict[str | int, int] = {}
 
@@ -48,8 +48,10 @@ class Survey:
             spaces = self._shield.observation_space, self._shield.action_space
             self._episodes.append((_batch(spaces[0], seen), _batch(spaces[1], acted)))
 
-    def explore(self, bare: ShieldWrapper, steps: int, limit: int, seeds: Iterator[int]) -> None:
-        """Drive an environment with no constraints, for about `steps` steps.
+    def explore(
+        self, bare: ShieldWrapper, steps: int, limit: int, seeds: Iterator[int]
+    ) -> Iterator[float]:
+        """Drive an environment with no constraints, for about `steps` steps. Yield the share done.
 
         Free actions show the delay best. Steered ones go where the shield would let a policy go.
         """
@@ -61,14 +63,15 @@ class Survey:
                 episode = play(bare, policy, next(seeds), min(limit, left), self._has_left)
                 self.keep(number, episode)
                 left -= max(len(episode.steps), 1)
+                yield (number + 1 - left / share) / 4
 
     def measure(self, report: Report) -> None:
         """Put what each constraint makes of the episodes into the report."""
         for constraint in self.constraints:
             label = f"constraint {constraint.name!r}"
             try:
-                episodes = copy.deepcopy(self._episodes)
-                options = dict(constraint.measure(episodes)) if episodes else {}
+                found = constraint.measure(copy.deepcopy(self._episodes)) or {}
+                options = {key: np.asarray(value).tolist() for key, value in found.items()}
             except Exception as error:
                 report.findings.append(Finding("fault", str(blame(label, error))))
                 continue
@@ -102,6 +105,13 @@ class _Steered:
         with suppress(ShieldError):
             return self._shield.filter(observation, proposal).action
         return proposal
+
+
+def _measures(constraint: Constraint) -> bool:
+    try:
+        return constraint.measure([]) is not None
+    except Exception:  # it is asked again, and then a failure is a finding
+        return True
 
 
 def _batch(space: Any, values: list[Any]) -> Any:

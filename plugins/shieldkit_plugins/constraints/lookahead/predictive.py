@@ -20,6 +20,7 @@ from shieldkit.tracing.readings import Readings
 from shieldkit.tracing.reports import Compilation
 from shieldkit.tracing.upkeep import TURNED_OFF, Stop, Untraceable, Upkeep
 from shieldkit_plugins.constraints.lookahead.errors import Errors
+from shieldkit_plugins.constraints.lookahead.measuring import measure
 from shieldkit_plugins.constraints.lookahead.model import BadResult, Model
 from shieldkit_plugins.constraints.lookahead.watching import Watch
 from shieldkit_plugins.models.dynamics import Dynamics
@@ -159,6 +160,15 @@ class Predictive(Constraint, ReadOnly):
             f"{self._label(at, len(costs))} is violated already (cost {costs[at]:.3g}), and the "
             "guarantee needs a start with every cost at or below 0"
         )
+
+    def measure(self, episodes: Sequence[tuple[Any, Any]]) -> dict[str, Any] | None:
+        # A fitted model brings its own bounds, and a simulator cannot start from an observation.
+        if self._dynamics.error_bound or self._dynamics.memory or self.reads_environment:
+            return None
+        model, ignored = self._model, self._per_element("tolerance") == np.inf
+        first = self._recent[: model.executable.size]
+        with np.errstate(all="ignore"):
+            return measure(model, episodes, first, self.delay, ignored)
 
     def _fit(self, context: Context) -> None:
         """Set up a fresh copy for one shield."""
