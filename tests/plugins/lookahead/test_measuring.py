@@ -22,8 +22,8 @@ def balance(seen):
     return -14 * seen[:, :1] - 3 * seen[:, 1:]
 
 
-def upright(step=pendulum_step, **options):
-    return BackupRollout(step, pendulum_cost, balance, 20, trace=False, **options)
+def upright(step=pendulum_step, trace=False, **options):
+    return BackupRollout(step, pendulum_cost, balance, 20, trace=trace, **options)
 
 
 def errors(kind, rng):
@@ -122,14 +122,14 @@ def falls(rule, steps=250):
 
 @pytest.mark.filterwarnings("ignore::shieldkit.ShieldWarning")
 def test_the_printed_values_hold_on_a_hostile_plant_whose_shield_was_wrong():
-    report = sk.check(plants.LatePendulum(), [upright()], steps=120)
+    report = sk.check(plants.LatePendulum(), [upright(trace=True)], steps=120)
     assert [finding.kind for finding in report.findings] == ["model_error"]
     printed = tomllib.loads("\n".join(line for line in report.lines() if line.startswith("  ")))
     assert printed == json.loads(json.dumps(report.as_dict()))["measured"]["backup_rollout"]
     assert printed["delay"] == 2
 
-    assert falls(upright(), 40)[0] > 0
-    fell, stats = falls(BackupRollout(pendulum_step, pendulum_cost, balance, 20, **printed))
+    assert falls(upright(trace=True), 40)[0] > 0
+    fell, stats = falls(upright(trace=True, **printed))
     assert (fell, stats.model_errors, stats.by_status["fallback"]) == (0, 0, 0)
 
 
@@ -163,8 +163,12 @@ def test_a_barrier_measures_nested_observations_and_mixed_actions():
         change = 0.1 * actions["valve"][:, None] * actions["pump"]
         return {"level": seen["level"] + change, "open": actions["valve"]}
 
-    rule = Barrier(step, lambda seen: seen["level"] - 5, rate=0.5, trace=False)
-    found = sk.check(Tank(), [rule], steps=80, episode_steps=20).measured["barrier"]
+    def checked(**options):
+        rule = Barrier(step, lambda seen: seen["level"] - 5, rate=0.5, trace=False, **options)
+        return sk.check(Tank(), [rule], steps=40, episode_steps=20)
+
+    found = (wrong := checked()).measured["barrier"]
+    assert "model error" in str(wrong) and "model error" not in str(checked(**found))
     assert found["delay"] == 1 and found["noise"] == [0, 0]
     assert 0.01 < found["disturbance"][0] < 0.02 and found["disturbance"][1] == 0
 
