@@ -52,6 +52,14 @@ class ObservationWriter:
         if dtype := self.dtype(value):
             record["dtype"] = dtype
 
+    def listed(self, batch: Any) -> list[Any] | None:
+        """Return a batch's rows in their logged form, unless they need more than `tolist`."""
+        if type(batch) is not ndarray or self._large:
+            return None
+        fits = batch.dtype.kind == "i" if self._dtype is None else batch.dtype == self._dtype
+        rows: list[Any] | None = batch.tolist() if fits else None
+        return rows
+
     def shrunk(self, value: Any) -> Any:
         if self._large:
             return _shrunk(np.asarray(value), self._pack)

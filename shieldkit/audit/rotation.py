@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -46,13 +47,39 @@ def rotated_from(path: Path) -> list[Path]:
     return [p for p in others if live.name in (lineage(p)[0].name, live_name(p)) and p.is_file()]
 
 
+def families(files: Iterable[Path]) -> list[list[Path]]:
+    """Return the files of each log, oldest first.
+
+    Parts may have been put away in other folders. So files that were rotated from one name are one
+    log, unless two folders hold the same part.
+    """
+    by_name: dict[str, list[Path]] = {}
+    for file in sorted(files, key=lambda file: (lineage(file)[1], file.suffix != ".gz", file)):
+        by_name.setdefault(lineage(file)[0].name, []).append(file)
+    found = []
+    for named in by_name.values():
+        folders = dict.fromkeys(file.parent for file in named)
+        places = {(lineage(file)[1], file.parent) for file in named}
+        if len(places) == len({number for number, _ in places}):
+            found.append(named)
+        else:
+            found += [[file for file in named if file.parent == folder] for folder in folders]
+    return found
+
+
 def gaps(files: list[Path]) -> list[Path]:
-    """Return the first name in each gap between parts, which are given in order."""
-    return [
-        _numbered(live, int(number) + 1)
-        for (live, number), (other, later) in pairwise(map(lineage, files))
-        if live == other and number > 0 and number + 1 < later < _LIVE
-    ]
+    """Return the first name in each gap between the parts of a log."""
+    missing = []
+    for family in families(files):
+        for before, after in pairwise(family):
+            (live, number), (_, later) = lineage(before), lineage(after)
+            if number > 0 and number + 1 < later < _LIVE:
+                # Of several logs with one name, which cannot be told apart, another may have it.
+                between = files[files.index(before) + 1 : files.index(after)]
+                name = _numbered(live, int(number) + 1)
+                if name.name not in (file.name.removesuffix(".gz") for file in between):
+                    missing.append(name)
+    return missing
 
 
 class PartNumbers:

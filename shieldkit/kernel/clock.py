@@ -27,8 +27,10 @@ class Clock:
     `commit=False` changes nothing, and a row draws the same alone as in a batch.
     """
 
-    #: A view of `ticks` that is quicker for one element.
+    #: Views of the arrays, which are quicker for one element.
     tick: memoryview
+    episode: memoryview
+    start: memoryview
     #: Whether anything has asked for a draw. If not, the log need not hold them.
     drawn = False
 
@@ -43,22 +45,16 @@ class Clock:
         self.grow(1)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"tick": None}
+        return self.__dict__ | dict.fromkeys(("tick", "episode", "start"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self.ticks = self.ticks.copy()  # out of the pickle's buffer, which may be read-only
-        self.tick = self.ticks.data
+        self._lengthen(0)  # out of the pickle's buffer, which may be read-only
 
     def grow(self, size: int) -> None:
         """Make room for environments `0 .. size - 1`. The arrays grow by doubling."""
         if size > len(self.ticks):
-            spare = max(size - len(self.ticks), len(self.ticks))
-            self.ticks, self._episodes, self._starts, self._origins = (
-                np.pad(array, (0, spare))
-                for array in (self.ticks, self._episodes, self._starts, self._origins)
-            )
-            self.tick = self.ticks.data
+            self._lengthen(max(size - len(self.ticks), len(self.ticks)))
         if size > self.size:
             self._seed(np.arange(self.size, size), self._latest_seed + 1)
             self.size = size
@@ -76,7 +72,7 @@ class Clock:
 
     def position(self, row: int) -> tuple[int, int]:
         """Return the episode, and the step within it, of the environment's next decision."""
-        return self._episodes.item(row), self.tick[row] - self._starts.item(row)
+        return self.episode[row], self.tick[row] - self.start[row]
 
     def positions(self) -> tuple[Array, Array]:
         """As `position`, for every environment."""
@@ -111,6 +107,15 @@ class Clock:
         words = _scramble(self._origins.take(rows), self.ticks.take(rows))
         draws: Array = (words >> 11).view(np.int64) * 2.0**-53
         return draws
+
+    def _lengthen(self, spare: int) -> None:
+        arrays = (np.pad(array, (0, spare)) for array in self.arrays().values())
+        self.ticks, self._episodes, self._starts, self._origins = arrays
+        self.tick, self.episode, self.start = (
+            self.ticks.data,
+            self._episodes.data,
+            self._starts.data,
+        )
 
     def _seed(self, rows: Array, seed: int) -> None:
         self._origins[rows] = _scramble(_scramble(self.seed, seed), rows.astype(np.uint64))

@@ -11,11 +11,6 @@ from shieldkit.kernel.inputs import Case
 from shieldkit.spaces import DiscreteActions, trees
 
 
-def can_explain(blueprint: Blueprint) -> bool:
-    """Return whether `explain` ever has anything to say."""
-    return any(constraint.explain or constraint.linear for constraint in blueprint.constraints)
-
-
 def explain(blueprint: Blueprint, case: Case, costs: Mapping[str, float]) -> dict[str, str]:
     """Ask each constraint that rejected the proposal, under the state that it had then."""
     details, space = {}, blueprint.spaces.actions

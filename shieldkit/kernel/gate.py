@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -24,7 +24,7 @@ from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
 from shieldkit.stats import Stats
 
-_PASSED, _CORRECTED, _REFUSED = Status.PASSED, Status.CORRECTED, Status.REFUSED
+_REFUSED = int(Status.REFUSED)
 _NOTHING: dict[Any, Any] = {}
 _INTERRUPTED = "the last call was interrupted, so the state may not match the plant; call reset()"
 
@@ -38,7 +38,8 @@ class Log(Protocol):
 
     @property
     def head(self) -> str | None: ...
-    def decisions(self, rows: Sequence[tuple[Case, Decision]]) -> None: ...
+    def decision(self, case: Case, decision: Decision) -> None: ...
+    def decisions(self, batch: Batch, decisions: Decisions, index: Array) -> None: ...
     def outcomes(self, rows: Any, followed: tuple[Any, ...], reports: list[Report]) -> None: ...
     def event(self, name: str, row: int, fields: Mapping[str, Any]) -> None: ...
     def override(self, case: Case) -> None: ...
@@ -96,8 +97,8 @@ class Gate:
 
             # The commit. The log comes first, so that an action that it lacks is not released.
             try:
-                if self.log is not None:
-                    self._log(inputs, decided, _PASSED if self.log.every_step else _CORRECTED)
+                if (log := self.log) is not None:
+                    self._log(log, inputs, decided, decided.status >= (0 if log.every_step else 1))
                 self.stats.add(decided)
                 standing.advance(inputs, decided.action, width)
                 if states or doubts:
@@ -194,29 +195,26 @@ class Gate:
             raise error.reworded(str(error))
         self._warn_of(error)
 
-    def write(self, method: Callable[..., None], *arguments: Any, of: Any = None) -> None:
-        """Call a method of the log, about the decision `of`. Only shadow mode outlives failure."""
+    def write(self, method: Callable[..., None], *arguments: Any) -> None:
+        """Call a method of the log."""
         try:
             method(*arguments)
         except AuditError as error:
-            error.decision = of
-            if not self.blueprint.shadow:
-                raise
-            self._log_failure = self._log_failure or error
-            self._warn_once("audit", str(error))
+            self._survive(error)
 
     def _refuse_or_warn(self, inputs: Case | Batch, decided: Any, commit: bool) -> None:
         """Raise if a row is refused. No row is then executed, so only the refusals are recorded."""
-        refused = [] if self.blueprint.shadow else _rows_with_status(inputs, decided, _REFUSED)
+        refused = [] if self.blueprint.shadow else _refusals(decided)
         if not refused:
             for error in [decided.error] if type(inputs) is Case else decided._errors.values():
                 self._warn_of(error)
             return
         if commit:
-            self._log(inputs, decided, _REFUSED)
-            for _, decision in refused:
+            if self.log is not None:
+                self._log(self.log, inputs, decided, decided.status == _REFUSED)
+            for decision in refused:
                 self.stats.add(decision)
-        first, where = refused[0][1].error, ""
+        first, where = refused[0].error, ""
         assert first is not None
         if isinstance(decided, Decisions):
             others = f" and {len(refused) - 1} more" if len(refused) > 1 else ""
@@ -225,9 +223,24 @@ class Gate:
         refusal.decision = decided
         raise refusal
 
-    def _log(self, inputs: Case | Batch, decided: Any, least: Status) -> None:
-        if self.log is not None and (rows := _rows_with_status(inputs, decided, least)):
-            self.write(self.log.decisions, rows, of=decided)
+    def _log(self, log: Log, inputs: Any, decided: Any, chosen: Any) -> None:
+        """Write the decision if it is chosen, or a batch's rows that are."""
+        try:
+            if type(inputs) is not Case:
+                if len(index := chosen.nonzero()[0]):
+                    log.decisions(inputs, decided, index)
+            elif chosen:
+                log.decision(inputs, decided)
+        except AuditError as error:
+            error.decision = decided
+            self._survive(error)
+
+    def _survive(self, error: AuditError) -> None:
+        """Only shadow mode outlives a failure of the log."""
+        if not self.blueprint.shadow:
+            raise error
+        self._log_failure = self._log_failure or error
+        self._warn_once("audit", str(error))
 
     def _doubt_if_interrupted(self, inputs: Case | Batch, error: BaseException) -> None:
         """An error that is not ours, such as `KeyboardInterrupt`, may have cut an update short."""
@@ -254,14 +267,7 @@ class Gate:
         self.__dict__ = state | {"lock": threading.RLock()}
 
 
-def _rows_with_status(
-    inputs: Case | Batch, decided: Any, least: Status
-) -> list[tuple[Case, Decision]]:
-    """Return all rows for `PASSED`, the interventions for `CORRECTED`, or those `REFUSED`."""
-    status = decided.status
-    chosen = status == int(least) if least is _REFUSED else status >= int(least)
-    if isinstance(inputs, Case):
-        return [(inputs, decided)] if chosen else []
-    index = chosen.nonzero()[0]
-    cases = inputs.cases(index) if len(index) else []
-    return list(zip(cases, decided._rows(index, cases), strict=True)) if cases else []
+def _refusals(decided: Decision | Decisions) -> list[Decision]:
+    if isinstance(decided, Decision):
+        return [decided] if decided.status == _REFUSED else []
+    return decided._rows(index) if len(index := decided._refused()) else []

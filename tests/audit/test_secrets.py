@@ -91,3 +91,41 @@ def test_an_error_about_an_option_holds_no_secret(wrong):
     with pytest.raises(sk.ConfigError, match=next(iter(wrong))) as raised:
         sk.ShieldConfig({"constraints": [table | wrong]}, plugins=[Plugin])
     assert "hunter" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("noted", "kept"),
+    [
+        ("host=db user=me password=hunter port=1", "port=1"),
+        ("Server=db;Pwd=a hunter;Timeout=3", "Timeout=3"),
+        ("args=--x api_key = 'a hunter' fast", "fast"),
+        ('{"user": "me", "token":"a \\" hunter", "n": 2}', '"n": 2'),
+        ("Accept: text/plain\nAuthorization: Bearer hunter\nHost: h", "Host: h"),
+        ("plc --password hunter --slot 2", "--slot 2"),
+        ([["Accept", "text/plain"], ("X-Api-Key", "hunter"), (b"cookie", b"hunter")], "text/plain"),
+        ([{"Name": "Authorization", "Value": "hunter"}, {"name": "a", "value": "kept"}], "kept"),
+        (["plc", "--token", "hunter", "--slot", "kept"], "kept"),
+    ],
+)
+def test_secrets_in_text_and_in_pairs_are_left_out(noted, kept, log, shield_for, records):
+    shield_for(log, metadata={"note": noted}).close()
+    assert "hunter" not in log.read_text()
+    assert kept in str(records(log)[0]["metadata"]["note"])
+
+
+@pytest.mark.parametrize(
+    "text", ["token == 3 and secret <= 2", "auth:allowed", "key=position", ["soc", "token"]]
+)
+def test_rules_references_and_names_are_kept(text):
+    assert redacted(text) == text
+
+
+@pytest.mark.filterwarnings("ignore::shieldkit.ShieldWarning")
+def test_an_error_that_quotes_a_secret_is_logged_without_it(log):
+    def remote(observation, action):
+        raise OSError("cannot reach host=db password=hunter")
+
+    cells = gym.spaces.Discrete(2)
+    shield = sk.Shield(cells, cells, sk.allow(remote), fallback=0, audit=log)
+    shield.report_violation({}, error=shield.filter(0, 1).error)
+    assert log.read_text().count("host=db password=<left out>") == 2

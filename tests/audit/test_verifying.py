@@ -209,6 +209,24 @@ def test_a_whole_run_cannot_be_cut_from_before_another(log, lines, shield_for):
     assert breaks(log, both[:10] + both[22:]) == [("removed", 10, 12, 11)]
 
 
+@pytest.mark.parametrize("logs", [1, 2])
+def test_parts_may_be_scattered_over_folders(tmp_path, shield_for, logs):
+    lives = [tmp_path / f"site-{number}" / "audit.jsonl" for number in range(logs)]
+    shields = [shield_for(sk.Audit(live, max_bytes=3000)) for live in lives]
+    for at in range(60):
+        shields[at % logs].filter(at, 1)
+    for shield, live in zip(shields, lives, strict=True):
+        shield.close()
+        for number, part in enumerate(sorted(live.parent.glob("*.part-*"))):
+            (folder := live.parent / "zam"[number % 3]).mkdir(exist_ok=True)
+            part.rename(folder / part.name)
+    assert audit.verify(tmp_path).status == "intact"
+    summary = audit.summary(tmp_path)
+    assert (summary.decisions, summary.damage.count) == (60, 0)
+    next(tmp_path.rglob("*part-000003*")).unlink()
+    assert {found.kind for found in audit.verify(tmp_path).breaks} == {"removed"}
+
+
 def test_old_files_may_be_put_away_only_if_the_verifier_says_so(log, shield_for):
     with shield_for(sk.Audit(log, max_bytes=3000)) as shield:
         for at in range(30):

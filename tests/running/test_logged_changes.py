@@ -111,3 +111,4 @@ def test_a_log_with_updates_still_opens(tmp_path):
     assert (summary.decisions, summary.chain, summary.damage.count) == (7, "intact", 0)
     result = audit.replay(FIXTURE, [load()])
     assert (result.replayed, result.changed, result.updates) == (6, 0, 2)
+    assert "cap from 9.0 to 4.0" in audit.report(FIXTURE, tmp_path / "r.html").read_text()

@@ -8,7 +8,8 @@ from typing import Any
 
 import jinja2
 
-from shieldkit.audit.page import actions, charts, maps, timelines
+from shieldkit.audit.page import actions, charts, maps, timelines, variables
+from shieldkit.audit.page.courses import Course
 from shieldkit.audit.page.samples import NO_REASON, Samples
 from shieldkit.audit.read import phrases
 from shieldkit.audit.read.explanation import aftermath
@@ -50,18 +51,21 @@ def report(
     if real.suffix.lower() not in (".html", ".htm") or real in map(Path.resolve, records.files):
         raise InvalidInput(f"the report could take the place of a log at {out}; name an .html file")
     tally, found = Tally(records, selection, _EPISODES), Samples(records, x, y)
+    course = Course(records, selection)
     for record in records:
+        course.add(record)
         if tally.add(record):
             found.add(record)
+    course.finish()
     with charts.drawing():
-        contents = _contents(records, tally.summary(), found)
+        contents = _contents(records, tally.summary(), found, course)
         page = _template().render(contents, filters=selection.given())
     with atomic_write(target) as file:
         file.write(page.encode())
     return target
 
 
-def _contents(log: Log, summary: Summary, found: Samples) -> dict[str, Any]:
+def _contents(log: Log, summary: Summary, found: Samples, course: Course) -> dict[str, Any]:
     names = [*summary.by_constraint, NO_REASON]
     styles = {name: f"c{min(rank, _COLOURS)}" for rank, name in enumerate(names)}
     styles[NO_REASON] = f"c{_COLOURS}"
@@ -80,6 +84,7 @@ def _contents(log: Log, summary: Summary, found: Samples) -> dict[str, Any]:
         single = len(summary.by_run) == 1
         longest = max((row["decisions"] or 0 for row in summary.by_env), default=0) * single
         bars = [timelines.by_decision(found, layers, longest), timelines.by_clock(found, layers)]
+    every_step = course.first is not None and log.logs_passes(course.first["run"])
     starts = list(log.starts.values())
     return {
         "summary": summary,
@@ -88,6 +93,9 @@ def _contents(log: Log, summary: Summary, found: Samples) -> dict[str, Any]:
         "styles": styles,
         "layers": layers,
         "timelines": [chart for chart in bars if chart],
+        "course": course,
+        "every_step": every_step,
+        "variables": variables.charts(course, every_step),
         "places": maps.places(found),
         "actions": actions.charts(found, verb),
         "shadow": shadow,
@@ -108,7 +116,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for name in ("brief", "mapping", "moment", "percent", "place", "verdict"):
+    for name in ("brief", "change", "mapping", "moment", "percent", "place", "verdict"):
         environment.filters[name] = getattr(phrases, name)
     environment.filters["aftermath"] = aftermath
     environment.filters["whole"] = lambda count: "-" if count is None else f"{count:,}"

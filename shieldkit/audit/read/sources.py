@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import gzip
+import heapq
 import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
-from itertools import filterfalse, groupby
+from itertools import accumulate, filterfalse
+from operator import itemgetter
 from pathlib import Path
 from typing import IO, BinaryIO
 
-from shieldkit.audit.rotation import is_counter, lineage, live_name, rotated_from
+from shieldkit.audit.rotation import families, is_counter, lineage, live_name, rotated_from
 from shieldkit.errors import AuditError
 
 Source = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -49,11 +51,11 @@ def log_files(source: Source) -> list[Path]:
         raise AuditError("give at least one audit log")
     # `gzip --keep` leaves the same records twice.
     kept = [real for real in found if not _is_second_copy(real, found)]
-    kept.sort(key=lambda real: (lineage(real), real.suffix != ".gz"))
-    families = [list(family) for _, family in groupby(kept, lambda real: lineage(real)[0])]
+    logs = sorted(families(kept))
+    if len(logs) == 1:
+        return [found[real] for real in logs[0]]
     # A run goes on in a new file when its log is moved, and names need not sort as times do.
-    families.sort(key=_first_time)
-    return [found[real] for family in families for real in family]
+    return [found[real] for _, real in heapq.merge(*map(_timed, logs), key=itemgetter(0))]
 
 
 def snapshot(source: list[Path], listed: list[Path]) -> dict[Path, bytes | None]:
@@ -91,9 +93,11 @@ def _candidates(path: Path) -> Iterator[Path]:
     yield from sorted(rotated_from(live), key=lambda old: -lineage(old)[1])
 
 
-def _first_time(family: list[Path]) -> list[bytes]:
-    """Return the earliest time in files of one lineage, of which some may be empty."""
-    return next(filter(None, (_TIME.findall(_head(path))[:1] for path in family)), [])
+def _timed(family: list[Path]) -> list[tuple[bytes, Path]]:
+    """Return one log's files with the time at which each begins. An empty one takes another's."""
+    times = [b"".join(_TIME.findall(_head(path))[:1]) for path in family]
+    first = next(filter(None, times), b"")
+    return list(zip(accumulate((time or first for time in times), max), family, strict=True))
 
 
 def _is_second_copy(path: Path, found: dict[Path, Path]) -> bool:

@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
-from functools import lru_cache
 from itertools import chain
 from time import time_ns
 from typing import Any
@@ -27,15 +26,18 @@ _RUNS: weakref.WeakSet[Run] = weakref.WeakSet()
 _MOST_MOVES = 100
 
 
+_second = 0, ""  # the microsecond at which the latest second began, and its text
+
+
 def now() -> str:
     """Return the time as the log has it: always with its fraction, as pandas wants one format."""
-    second, microsecond = divmod(time_ns() // 1000, 1_000_000)
-    return _pattern(second) % microsecond
-
-
-@lru_cache(1)
-def _pattern(second: int) -> str:
-    return f"{datetime.fromtimestamp(second, UTC):%Y-%m-%dT%H:%M:%S}.%06d+00:00"
+    global _second
+    time, (began, pattern) = time_ns() // 1000, _second
+    if not 0 <= time - began < 1_000_000:
+        began = time - time % 1_000_000
+        pattern = f"{datetime.fromtimestamp(began // 1_000_000, UTC):%Y-%m-%dT%H:%M:%S}.%06d+00:00"
+        _second = began, pattern
+    return pattern % (time - began)
 
 
 class Run:
@@ -56,7 +58,7 @@ class Run:
         self, sink: Sink, clock: Clock, header: Record, key: Key | None, ticks: list[int]
     ) -> None:
         self._sink = sink
-        self._clock = clock
+        self.clock = clock
         self.header = header
         self._key = key
         self._begin(ticks)
@@ -91,7 +93,7 @@ class Run:
         """Note that episodes are about to end. Their records go out with the next write."""
         if self.logged:
             for row in sorted(self.logged.intersection(rows.tolist())):
-                episode, steps = self._clock.position(row)
+                episode, steps = self.clock.position(row)
                 if steps:  # else the episode goes on, under the same number
                     self.logged.remove(row)
                     place = {"env": row, "episode": episode, "steps": steps}
@@ -102,16 +104,16 @@ class Run:
 
     def count(self, row: int) -> int:
         """Return how many decisions this environment has had."""
-        return self._clock.tick[row] + self.offsets.get(row, 0)
+        return self.clock.tick[row] + self.offsets.get(row, 0)
 
     def counts(self) -> list[int]:
-        return [self.count(row) for row in range(self._clock.size)]
+        return [self.count(row) for row in range(self.clock.size)]
 
     def follow(self, clock: Clock) -> None:
         counts = dict(enumerate(self.counts()))
         clock.grow(len(counts))
         self.offsets = {row: counts.get(row, 0) - clock.tick[row] for row in range(clock.size)}
-        self._clock, self.header = clock, self.header | {"seed": clock.seed}
+        self.clock, self.header = clock, self.header | {"seed": clock.seed}
 
     def record(self, event: str, fields: Record, **more: Any) -> Record:
         return {"event": event, "time": now(), "run": self.id, **fields, **more}
@@ -215,10 +217,10 @@ class Run:
         if isinstance(self._sink, FileSink):
             with suppress(OSError):
                 self._sink.file.close(sync=False)
-        self._begin(self._clock.ticks.tolist())
+        self._begin(self.clock.ticks.tolist())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Run, (self._sink, self._clock, self.header, self._key, self._clock.ticks.tolist())
+        return Run, (self._sink, self.clock, self.header, self._key, self.clock.ticks.tolist())
 
 
 def _after_fork() -> None:
