@@ -5,6 +5,10 @@ from __future__ import annotations
 from contextvars import ContextVar
 from time import perf_counter
 
+# What is left for the work that follows a search: at least this many seconds, or this share of a
+# short deadline, and more where the search's own steps show that the constraints are slow.
+_RESERVE, _SHARE, _STEPS = 0.0004, 0.4, 1.5
+
 
 class Countdown:
     """One call's time. A search is stopped while another step and a verification would still fit.
@@ -14,12 +18,13 @@ class Countdown:
         logged: How many of the call's decisions the log has marked as late.
     """
 
-    __slots__ = ("_asked", "_end", "_longest", "cut", "logged")
+    __slots__ = ("_asked", "_end", "_longest", "_reserve", "cut", "logged")
 
     def __init__(self, seconds: float) -> None:
         self._asked = perf_counter()
         self._end = self._asked + seconds
         self._longest = 0.0  # between two questions
+        self._reserve = min(_RESERVE, _SHARE * seconds)
         self.cut, self.logged = False, 0
 
     def left(self) -> float:
@@ -32,7 +37,7 @@ class Countdown:
         if not self.cut:
             now = perf_counter()
             self._longest, self._asked = max(self._longest, now - self._asked), now
-            self.cut = now + 2 * self._longest > self._end
+            self.cut = now + self._longest + max(self._reserve, _STEPS * self._longest) > self._end
         return self.cut
 
 

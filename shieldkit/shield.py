@@ -98,13 +98,12 @@ class Shield(Operation):
         said = observation_names, action_names, parameters, step_seconds, initial
         self.names = Names(observation_space, action_space, *said)
         self.observations, self.actions = sides
-        seed, self.deadline = checked_seed(seed, ConfigError), checked_deadline(deadline)
+        seed, timed = checked_seed(seed, ConfigError), checked_deadline(deadline)
         values = self.names.parameters.in_force
         components = listed(constraints), projector, listed(scorers), fallback
         noted = redacted(plain(metadata or {}))
         setup = Setup(*components, bool(shadow), noted, values, history).beside(env)
         blueprint = setup.bind(Context(*sides, names=self.names), values, env, {})
-        timed = self.deadline
         gate = Gate(blueprint, seed) if timed is None else TimedGate(blueprint, seed, timed)
         gate.standing.keep_history(setup.history_for(blueprint))
         fixed = {"shadow": shadow, "seed": seed, "deadline": timed, "history": history}
@@ -132,6 +131,10 @@ class Shield(Operation):
     def audit_head(self) -> str | None:
         """The last logged record's run, number and hash, to keep elsewhere for `audit.verify`."""
         return None if self._gate.log is None else self._gate.log.head
+
+    @property
+    def deadline(self) -> float | None:
+        return self._gate.deadline if isinstance(self._gate, TimedGate) else None
 
     @property
     def shadow(self) -> bool:

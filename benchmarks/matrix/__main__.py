@@ -26,6 +26,7 @@ SCRIPTS = (
     "tracing",
     "audit",
     "audit_chain",
+    "deadline",
     "sb3_overhead",
     "dqn",
     "warehouse",

@@ -16,9 +16,11 @@ import numpy as np
 
 from shieldkit.constraint import offered
 from shieldkit.correction.corrector import Corrector
+from shieldkit.correction.last_resorts import last_resort
 from shieldkit.correction.problem import Problem
 from shieldkit.correction.projector import Projection
 from shieldkit.deadline import time_is_up, was_cut
+from shieldkit.decision import Status
 from shieldkit.kernel.blueprint import Blueprint, BoundConstraint
 from shieldkit.kernel.inputs import Case
 from shieldkit.spaces.trees import Array
@@ -58,7 +60,7 @@ class EachWay(Corrector):
         _, actions, prices = self.project(Problem(blueprint, case.as_batch(), np.zeros(1, int)))
         if len(actions):
             return Projection(actions, None, prices).only_row()
-        return self._last_resort_one(blueprint, case) if was_cut() else (None, None)
+        return last_resort(blueprint, case, Status.CORRECTED) if was_cut() else None, None
 
     def project(self, problem: Problem) -> tuple[Array | None, Array, dict[str, Array]]:
         blueprint, size = problem._blueprint, len(problem)

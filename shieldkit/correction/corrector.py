@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from shieldkit.correction.last_resorts import last_resort, last_resorts
 from shieldkit.correction.problem import Problem, SingleProblem
 from shieldkit.correction.projector import Projector, RiskScorer
 from shieldkit.deadline import was_cut
+from shieldkit.decision import Status
 from shieldkit.errors import ComponentError, blame
 from shieldkit.kernel.blueprint import Blueprint
 from shieldkit.kernel.inputs import Batch, Case
@@ -41,7 +43,7 @@ class Corrector:
         try:
             offered, multipliers = self.projector.project_one(SingleProblem(blueprint, case))
             if offered is None and was_cut():
-                return self._last_resort_one(blueprint, case)
+                return last_resort(blueprint, case, Status.CORRECTED), None
             if offered is not None:
                 offered = blueprint.spaces.actions.parse_one(offered, "its action")
                 if type(offered) is not int and not trees.is_finite(offered):
@@ -72,8 +74,8 @@ class Corrector:
                 yield rows if found is None else rows[found], actions, multipliers
             if found is not None and was_cut():
                 rest = np.delete(rows, found)
-                for at, safe in _last_resorts(Problem(blueprint, batch, rest)):
-                    yield rest[at], safe, {}
+                for some, safe in last_resorts(blueprint, batch, rest, Status.CORRECTED):
+                    yield some, safe, {}
 
     def project(self, problem: Problem) -> tuple[Array | None, Array, dict[str, Array]]:
         """Return which rows have a finite action (None for all), and those rows' answers."""
@@ -101,10 +103,6 @@ class Corrector:
         except Exception as error:
             raise blame(self._label, error)  # noqa: B904
 
-    def _last_resort_one(self, blueprint: Blueprint, case: Case) -> tuple[Any, None]:
-        found = _last_resorts(Problem(blueprint, case.as_batch(), np.zeros(1, int)))
-        return next((trees.row(actions, 0) for _, actions in found), None), None
-
     def scores(
         self, inputs: Case | Batch, index: Array | None, actions: Any, costs: Mapping[str, Any]
     ) -> dict[str, Any]:
@@ -128,19 +126,3 @@ class Corrector:
                 raise blame(label, error)  # noqa: B904
             scores[scorer.name] = risk
         return scores
-
-
-def _last_resorts(problem: Problem) -> Iterator[tuple[Array, Array]]:
-    """Yield positions and safe actions for rows whose search was stopped before it had any.
-
-    They are those that constraints offer, or else the action that is nearest to zero.
-    """
-    space, left = problem._blueprint.spaces.actions, np.arange(len(problem))
-    neutral = space.neutral()[None].repeat(len(problem), axis=0)
-    for actions in (*problem.safe_actions(), neutral) if len(left) else ():
-        if trees.is_finite(actions := actions[left]):
-            safe = problem.take(left).is_safe(actions)
-            if safe.any():
-                yield left[safe], space.parse(actions[safe], int(safe.sum()), "a safe action")
-            if not len(left := left[~safe]):
-                return

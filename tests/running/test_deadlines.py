@@ -66,7 +66,7 @@ def test_with_nothing_verified_in_time_the_failure_table_applies(clock):
     assert "in time" in str(decisions[0].error) and guarded.stats.late == 2
 
 
-@pytest.mark.parametrize("job", ["whole", "switches"])
+@pytest.mark.parametrize("job", ["soft", "least_unsafe", "whole", "switches"])
 def test_every_search_stops(clock, job):
     def size(observation, action):
         return np.hypot(*np.ravel(action["x"] if isinstance(action, dict) else action))
@@ -79,11 +79,11 @@ def test_every_search_stops(clock, job):
     rules = [hard, sk.soft(far) if job == "soft" else far]
     if job == "whole":
         space, proposal = gym.spaces.Box(-99, 99, (2,), np.int64), np.array([90, 80])
-        rules = [sk.allow(clock.costing(lambda o, a: size(o, a) <= 9))]
+        rules = [sk.allow(clock.costing(lambda o, a: size(o, a) <= 9), trace=False)]
     if job == "switches":
         space = gym.spaces.Dict(on=gym.spaces.MultiBinary(4), x=PLANE)
         proposal = {"on": np.ones(4, np.int8), "x": FAR}
-        rules = [hard, sk.allow(clock.costing(lambda o, a: not a["on"].any()))]
+        rules = [hard, sk.allow(clock.costing(lambda o, a: not a["on"].any()), trace=False)]
     spent = []
     for seconds in (None, 30 * CALL):
         guarded = sk.Shield(PLANE, space, rules, fallback=fallback, deadline=seconds)
@@ -92,6 +92,14 @@ def test_every_search_stops(clock, job):
         spent.append(clock.now)
         assert size(HERE, decision.action) <= (9 if job == "whole" else 0.5)
     assert decision.late and spent[1] <= 60 * CALL < spent[0] / 2
+
+
+def test_a_batch_that_is_out_of_time_still_keeps_its_hard_limits(clock):
+    never = sk.soft(sk.allow(lambda observation, action: False, trace=False))
+    guarded = sk.Shield(PLANE, PLANE, [disc(clock, safe_action=[0.2, 0.15]), never], deadline=CALL)
+    decisions = guarded.filter_batch([HERE] * 2, [FAR, [0.2, 0.2]])
+    assert decisions.action.tolist() == [[0.2, 0.15], [0.2, 0.2]]
+    assert decisions.status.tolist() == [sk.Status.RELAXED] * 2
 
 
 def test_a_plugins_search_can_ask(clock):
@@ -104,9 +112,9 @@ def test_a_plugins_search_can_ask(clock):
                 best += 0.001
             return sk.Projection(best)
 
-    rule = sk.allow(clock.costing(lambda observation, action: action[0] <= 0.5))
+    rule = sk.allow(clock.costing(lambda observation, action: action[0] <= 0.5), trace=False)
     quick, free = (sk.Shield(PLANE, PLANE, rule, Creep(), deadline=d) for d in (50 * CALL, None))
-    assert 0.04 < quick.filter(HERE, FAR).action[0] < 0.05 and not sk.time_is_up()
+    assert 0.02 < quick.filter(HERE, FAR).action[0] < 0.05 and not sk.time_is_up()
     assert free.filter(HERE, FAR).action[0] > 0.49
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from shieldkit import Constraint, Problem, Projection, SingleProblem
 from shieldkit.constraint import is_linear
 from shieldkit.correction.masks import all_hold
-from shieldkit.deadline import COUNTDOWN, was_cut
+from shieldkit.deadline import COUNTDOWN, time_is_up, was_cut
 from shieldkit.spaces import BoxActions
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.solvers.correction import Correction, OutOfTime
@@ -154,6 +154,8 @@ class Nearest:
 
     def _solve(self, correction: Correction) -> Projection:
         graphs, box = correction.graphs, self._box
+        if len(graphs) < len(self._smooth) and time_is_up():  # even one step asks Python often
+            return Projection(correction.best, correction.found, {})
         reached = correction.descend(None, correction.targets)
         points, status = reached.points, reached.status
         linear = [(name, offsets.shape[1]) for name, (_, offsets) in correction.linear.items()]
@@ -213,7 +215,7 @@ def _joined(parts: list[Projection]) -> Projection:
     """Return the answers to the parts of a batch as one. Rows of multipliers are filled with 0."""
     actions, found, priced = zip(*parts, strict=True)
     multipliers = {}
-    for name in priced[0]:
+    for name in priced[0] if all(priced) else ():  # a part that was out of time has none
         width = max(part[name].shape[1] for part in priced)
         padded = [np.pad(part[name], [(0, 0), (0, width - part[name].shape[1])]) for part in priced]
         multipliers[name] = np.concatenate(padded)

@@ -83,7 +83,7 @@ class Quantities:
 
     def row(self, observation: Any, action: Any, dtype: Any) -> Array:
         """Return a logged observation and action side by side, with NaN for what is unknown."""
-        row, split = self._nothing()[0] + np.nan, self._layouts[0].size
+        row, split = np.full(self._nothing().size, np.nan), self._layouts[0].size
         with suppress(NotWhole, *MISFITS):
             row[:split] = self._layouts[0].flatten_one(
                 restored(observation, self._spaces[0], dtype)

@@ -172,7 +172,7 @@ class Tally:
             self._last = time
         if time < self._first:
             self._first = time
-        if "late" in record:
+        if "late" in record and event != "violation":  # whose fields are the user's
             self._late += 1
 
         if event == "intervention":

@@ -11,11 +11,14 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from shieldkit.correction.corrector import LISTED_AT_ONCE, Corrector
+from shieldkit.correction.last_resorts import last_resort, last_resorts
 from shieldkit.correction.projector import Projector
 from shieldkit.correction.ranks import conflicts
 from shieldkit.correction.ranks.listed import best_listed, best_mask
 from shieldkit.correction.ranks.ranking import Ranking
 from shieldkit.correction.ranks.searched import Search, finite_or_neutral
+from shieldkit.deadline import was_cut
+from shieldkit.decision import Status
 from shieldkit.errors import ConfigError, NoSafeAction, NotANumber, ShieldError
 from shieldkit.kernel.blueprint import Blueprint, BoundConstraint
 from shieldkit.kernel.inputs import Batch, Case
@@ -71,12 +74,17 @@ class Relaxer:
         linear = self._linear.get(self._relaxing)
         if linear and (action := linear.best_one(blueprint, case, costs)) is not None:
             return action
+        if was_cut() and not self._listed:
+            return last_resort(blueprint, case, Status.RELAXED)
         actions, found = self._best(blueprint, self._relaxing, case.as_batch())
         return trees.row(actions, 0) if found.item() else None
 
     def offer(
         self, blueprint: Blueprint, batch: Batch, index: Array
     ) -> Iterator[tuple[Array, Array]]:
+        if was_cut() and not (self._listed or self._linear):
+            yield from last_resorts(blueprint, batch, index, Status.RELAXED)
+            return
         for rows in self._strides(index):
             actions, found = self._best(blueprint, self._relaxing, _part(batch, rows))
             if found.any():

@@ -49,6 +49,8 @@ class Predictive(Constraint, ReadOnly):
     _first: Array | None  # the first state that it saw an outcome of
     _compiled: Upkeep[Any]
 
+    _SETTINGS = ("dynamics",)  # which `step` became; an update compares it too
+
     def __init__(
         self,
         step: Callable[[Any, Array], Any],
@@ -125,6 +127,11 @@ class Predictive(Constraint, ReadOnly):
 
     def compilations(self) -> list[Compilation]:
         return self._compiled.reports(self.name, self.static)
+
+    @property
+    def looks_back(self) -> int | None:  # type: ignore[override]
+        """The pending actions and the last one. Any plan will do, as it is verified afresh."""
+        return self.delay + 1
 
     def initial_state(self) -> Array | None:
         return self._recent if self.delay else None
