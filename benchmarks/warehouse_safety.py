@@ -16,7 +16,7 @@ import shieldkit as sk
 from shieldkit.envs.warehouse import Racer, Site, motion
 from shieldkit.envs.warehouse.crashes import CrashTest
 from shieldkit.envs.warehouse.devices import Device
-from shieldkit.envs.warehouse.observations import LOADED
+from shieldkit.envs.warehouse.features import LOADED
 from shieldkit_plugins import Clearance
 from shieldkit_policies import WarehouseExpert
 
@@ -72,9 +72,9 @@ def run(env, driver, steps=STEPS, seed=SEED):
     site = Site.of(env)
     batch, _ = env.reset(seed=seed)
     totals = dict.fromkeys(["crashes", "deliveries", "changed", "stalls", "longest lull"], 0)
-    waits = np.zeros((env.num_envs, site.taxis), int)
+    waits = np.zeros((env.num_envs, len(site.driven)), int)
     for step in range(1, steps + 1):
-        loaded, proposal = site.fleet(batch)[..., LOADED].copy(), driver(batch)
+        loaded, proposal = site.fleet(batch)[:, site.agents, LOADED].copy(), driver(batch)
         batch, _, _, _, info = env.step(proposal)
         totals["crashes"] += int(info["crashed"].sum())
         totals["deliveries"] += int(info["deliveries"].sum())
@@ -83,7 +83,7 @@ def run(env, driver, steps=STEPS, seed=SEED):
         if "shield" in info:
             differs = site.thrusts(proposal) != site.thrusts(info["shield"]["action"])
             totals["changed"] += int((differs[..., 0] | differs[..., 1]).sum())
-        waits = np.where(site.fleet(batch)[..., LOADED] != loaded, 0, waits + 1)
+        waits = np.where(site.fleet(batch)[:, site.agents, LOADED] != loaded, 0, waits + 1)
         totals["stalls"] += int((waits == 10 * max(site.floor.shape)).sum())
         totals["longest lull"] = max(totals["longest lull"], int(waits.min(axis=1).max()))
     return totals | {"moves": steps * env.num_envs * len(site.driven)}

@@ -366,6 +366,17 @@ def test_each_taxi_sees_the_same_warehouse_with_itself_first(observation):
         assert (env.site.fleet(view[None])[0] == np.roll(fleet, -number, axis=0)).all()
 
 
+def test_with_the_local_view_each_taxi_sees_its_own_part_and_a_joint_shield_all():
+    env = WarehouseParallelEnv(taxis=8, observation="local", reward="progress", episode_steps=30)
+    views, _ = env.reset(seed=1)
+    assert np.array_equal(list(views.values()), env.state().reshape(8, 56))
+    shielded = JointShield(env, [Clearance(env)])
+    parallel_api_test(shielded, num_cycles=30)
+    for driven in (env, shielded):
+        results = play(driven, lambda agent, seen: 3)
+        assert any(info["crashed"] for info in results[-1][-1].values()) == (driven is env)
+
+
 class Rotates(BaseParallelWrapper):
     def step(self, actions):
         return self.env.step({agent: (action + 1) % 4 for agent, action in actions.items()})

@@ -21,8 +21,9 @@ class WarehouseParallelEnv(ParallelEnv[str, Any, Any]):
     """`shieldkit/Warehouse-v0`, with the same keywords, for agents `taxi_0`, `taxi_1` and so on.
 
     `state()` is that environment's observation. An agent observes it with the taxis renumbered in
-    a circle so that its own comes first, which lets one policy drive them all. Its info holds
-    `crashed`, and this step's `fleet_crashes`, `fleet_pickups` and `fleet_deliveries`.
+    a circle so that its own comes first, which lets one policy drive them all. With
+    `observation="local"` it observes its own part alone. Its info holds `crashed`, and
+    this step's `fleet_crashes`, `fleet_pickups` and `fleet_deliveries`.
     """
 
     metadata = {**WarehouseEnv.metadata, "name": "shieldkit_warehouse_v0"}  # noqa: RUF012
@@ -35,7 +36,8 @@ class WarehouseParallelEnv(ParallelEnv[str, Any, Any]):
         self.possible_agents = [f"taxi_{number}" for number in site.driven]
         self.agents = []
         alone = replace(site, driven=range(1))
-        self.observation_spaces = {a: site.observation_space() for a in self.possible_agents}
+        seen = alone if site.observation == "local" else site
+        self.observation_spaces = {a: seen.observation_space() for a in self.possible_agents}
         self.action_spaces = {agent: alone.action_space() for agent in self.possible_agents}
         self._actions = JointActions(self.action_spaces)
         self._state: Array | None = None
@@ -84,6 +86,8 @@ class WarehouseParallelEnv(ParallelEnv[str, Any, Any]):
         if self.site.observation == "vector":
             order = (own[:, None] + np.arange(taxis)) % taxis
             views = state.reshape(taxis, -1)[order].reshape(len(own), -1)
+        elif self.site.observation == "local":
+            views = state.reshape(len(own), -1).copy()
         else:
             views, numbers = np.repeat(state[None], len(own), axis=0), state[_NUMBERS]
             views[:, _NUMBERS] = ((numbers - 1 - own[:, None, None]) % taxis + 1) * (numbers > 0)

@@ -40,12 +40,14 @@ class Physics(NamedTuple):
     sight: float
     first: int  # the driven taxis
     past: int
+    sensed: bool  # whether the other taxis only stand in for the cells that traffic needs
 
     @staticmethod
     def of(site: Site) -> Physics:
         top, lag = float(site.max_speed), motion.lag(int(site.ticks))
         sight = 2 * (lag * top + top * (top + 1) / 2) + TAXI_REACH
-        return Physics(top, int(site.ticks), lag, sight, site.driven.start, site.driven.stop)
+        driven = site.driven.start, site.driven.stop
+        return Physics(top, int(site.ticks), lag, sight, *driven, site.senses_traffic)
 
 
 class Workspace(NamedTuple):
@@ -68,9 +70,9 @@ class Workspace(NamedTuple):
     taxis: Array
 
     @staticmethod
-    def of(site: Site, physics: Physics) -> Workspace:
+    def of(site: Site, physics: Physics, taxis: int) -> Workspace:
         starts = np.empty(int(site.floor.shape[0] / physics.sight) + 4, np.int64)
-        return Workspace(np.empty((4, site.taxis)), starts, *np.empty((3, site.taxis), np.int64))
+        return Workspace(np.empty((4, taxis)), starts, *np.empty((3, taxis), np.int64))
 
 
 @inlined

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from shieldkit import ConfigError, Constraint, Context, Projector
 from shieldkit.envs.warehouse import ACTIONS, Site
-from shieldkit.envs.warehouse.observations import POSITION
+from shieldkit.envs.warehouse.features import POSITION
 from shieldkit.envs.warehouse.site import sites_of
 from shieldkit.read_only import ReadOnly
 from shieldkit.spaces.trees import Array
@@ -86,9 +86,14 @@ class Clearance(Constraint, ReadOnly):
         else:
             thrusts = [_written(thrust) for thrust in asked[0].tolist()]
         fixed = {EDGE: "the edge", RACK: "a rack"}
+
+        def named(other: int) -> str:
+            sensed = site.senses_traffic and other not in site.driven
+            return f"{'the traffic' if sensed else f'taxi {other}'} at {places[other]}"
+
         lines = [
             f"taxi {taxi} at {places[taxi]}, with thrust {thrust}, could not keep clear of "
-            + (fixed[other] if other in fixed else f"taxi {other} at {places[other]}")
+            + (fixed[other] if other in fixed else named(other))
             for taxi, thrust, other in zip(site.driven, thrusts, found, strict=True)
             if other != CLEAR
         ]

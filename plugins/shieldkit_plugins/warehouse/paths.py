@@ -87,7 +87,10 @@ def conflict(scene: Scene, taxi: int, thrust: Pair) -> int:
 @inlined
 def _blocks(scene: Scene, other: int, taxi: int, thrust: Pair) -> bool:
     """Return whether another taxi is in the way, given that its claim is."""
-    return not is_driven(scene, other) or paths_meet(scene, taxi, thrust, other)
+    if is_driven(scene, other):
+        return paths_meet(scene, taxi, thrust, other)
+    # Traffic leaves the claim of braking clear, though between cells the two may share one.
+    return not (scene.physics.sensed and thrust == brake_of(scene, taxi))
 
 
 @inlined

@@ -9,7 +9,7 @@ import numpy as np
 
 from shieldkit import ConfigError
 from shieldkit.envs.warehouse import Site
-from shieldkit.envs.warehouse.observations import OFFSET, feature_count
+from shieldkit.envs.warehouse.features import OFFSET, feature_count
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.warehouse import settling
@@ -45,7 +45,7 @@ class Referee:
 
     def costs(self, fleets: Array, thrusts: Array) -> Array:
         """Return how many paths are not clear, [B]. It is NaN for a fleet that cannot be."""
-        costs, work = np.empty(len(fleets)), Workspace.of(self.site, self.physics)
+        costs, work = np.empty(len(fleets)), Workspace.of(self.site, self.physics, fleets.shape[1])
         settling.judge(_exact(fleets), _exact(thrusts), self.totals, self.physics, work, costs)
         return costs
 
@@ -65,7 +65,7 @@ class Referee:
         shape = thrusts.shape[:2]
         fleets, proposals = _exact(fleets), _exact(thrusts)
         results = proposals.copy(), np.full(shape, UNKNOWN), np.full(shape, settling.WAITING)
-        work = Workspace.of(self.site, self.physics)
+        work = Workspace.of(self.site, self.physics, fleets.shape[1])
         scratch = work, np.empty(shape[1], np.int64), np.empty((shape[1], 2))
         rules = levels, self.totals, self.physics
         settling.settle(fleets, proposals, self._orders(fleets), *rules, *scratch, *results)

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shieldkit import ConfigError
-from shieldkit.envs.warehouse import Site, motion
-from shieldkit.envs.warehouse.observations import OFFSET, POSITION, VELOCITY, feature_count
+from shieldkit.envs.warehouse import Site, local_view, motion
+from shieldkit.envs.warehouse.features import OFFSET, POSITION, VELOCITY, feature_count
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.warehouse.claims import Workspace
@@ -17,12 +17,17 @@ from shieldkit_plugins.warehouse.referee import Referee
 from shieldkit_policies.warehouse_expert.planner import Board, plan
 from shieldkit_policies.warehouse_expert.routes import Routes
 
+_SIDES = np.array([(-1, 0), (0, 1), (1, 0), (0, -1)])
+
 
 class WarehouseExpert:
     """Follows shortest routes, slows down near other taxis, and never gives up the room to stop.
 
     It is a function of the observation alone, so it can be interrupted, corrected or asked about
     any state. Call it with one observation or with a batch. It also serves as `traffic=`.
+
+    A local observation does not show where the traffic is going. The expert then plans for its own
+    taxis alone, and one that traffic has brought to a stand steps aside.
 
     Args:
         env: A warehouse environment, or its `Site`.
@@ -32,13 +37,15 @@ class WarehouseExpert:
     def __init__(self, env: Any, caution: float = 2) -> None:
         self._site = site = Site.of(env)
         self._referee = Referee(site)
-        self._physics = self._referee.physics._replace(first=0, past=site.taxis)
+        self._physics = self._referee.physics._replace(first=0)
         sight = self._physics.sight
         if not isinstance(caution, int | float | np.number) or not 0 <= caution <= sight:
             raise ConfigError(
                 f"caution must be from 0 to {sight:g} cells; received {show(caution)}"
             )
         self._caution = float(caution)
+        # The cells that a moving taxi has closed already reach at least one ahead of it.
+        self._wariness = max(self._caution - site.senses_traffic, 0.0)
         self._routes = Routes(site.floor)
         self._last = np.array(site.floor.shape) - 1
         # The plan counts on steering every taxi, with any thrust. But traffic has its own driver,
@@ -57,7 +64,10 @@ class WarehouseExpert:
         batch, single = site.batch(observation)
         fleets = np.array(site.known_fleet(batch), np.float64, order="C")
         # Each controller plans for the whole fleet, so that two experts on one floor agree.
-        actions = site.actions(self._plan(fleets)[:, site.agents])
+        thrusts = self._plan(fleets)[:, site.agents]
+        if site.senses_traffic:
+            self._step_aside(fleets[:, site.agents], local_view.windows(site, batch), thrusts)
+        actions = site.actions(thrusts)
         if self._needs_check:
             actions = site.actions(self._referee.settle(fleets, site.thrusts(actions))[0])
         return actions[0] if single else actions
@@ -65,10 +75,14 @@ class WarehouseExpert:
     def _plan(self, fleets: Array) -> Array:
         site, routes, referee = self._site, self._routes, self._referee
         position, velocity = fleets[..., POSITION], fleets[..., VELOCITY]
-        slots = routes.prepare(self._cells(position + fleets[..., OFFSET]))
-        rest = self._cells(position + motion.stopping(velocity, self._physics.lag)) + 1
+        taxis, steered = fleets.shape[1], site.agents if site.senses_traffic else slice(None)
+        physics = self._physics._replace(past=taxis)
+        slots = routes.prepare(self._cells((position + fleets[..., OFFSET])[:, steered]))
+        rest = self._cells(position + motion.stopping(velocity, physics.lag)) + 1
         berths = rest[..., 0] * routes.width + rest[..., 1]
-        orders = routes.distances[slots, berths].argsort(axis=1, kind="stable")
+        if site.senses_traffic:
+            berths *= position[..., 0] >= -1  # a stand-in that is off the floor holds no cell of it
+        orders = routes.distances[slots, berths[:, steered]].argsort(axis=1, kind="stable")
         thrusts: Array = motion.braking(velocity)
         plan(
             fleets,
@@ -76,14 +90,34 @@ class WarehouseExpert:
             orders,
             slots,
             routes.distances,
-            self._caution,
+            self._wariness,
             referee.totals,
-            self._physics,
-            Workspace.of(site, self._physics),
-            Board.of(site.taxis, routes.width, routes.distances.shape[1]),
+            physics,
+            Workspace.of(site, physics, taxis),
+            Board.of(taxis, routes.width, routes.distances.shape[1]),
             thrusts,
         )
         return thrusts
+
+    def _step_aside(self, driven: Array, windows: Array, thrusts: Array) -> None:
+        """Send each taxi that is held up by traffic to the free cell that is nearest its target.
+
+        The traffic may be waiting for this very cell. It moves first, so it then takes it.
+        """
+        routes, middle = self._routes, windows.shape[-1] // 2
+        idle = ~(thrusts.any(axis=2) | driven[..., VELOCITY].any(axis=2))
+        for env, taxi in np.argwhere(idle).tolist():
+            position, offset = driven[env, taxi, POSITION], driven[env, taxi, OFFSET]
+            route = routes.distances[routes.prepare(self._cells(position + offset)[None])[0]]
+            berth = (self._cells(position) + 1) @ (routes.width, 1)
+            to_go = route[berth + _SIDES @ (routes.width, 1)]
+            seen = windows[env, taxi][tuple((middle + _SIDES).T)]
+            held_up = (seen[to_go < route[berth]] == local_view.CLOSED).any()
+            # Next to its target a taxi has right of way, and the traffic will make room.
+            if held_up and route[berth] > 1 and not seen.all():
+                # Of two cells that are equally far, one across the route leaves the lane free.
+                back = _SIDES @ offset < 0
+                thrusts[env, taxi] = _SIDES[np.where(seen > 0, np.inf, to_go + back / 2).argmin()]
 
     def _cells(self, positions: Array) -> Array:
         inside = np.minimum(np.maximum(positions, 0), self._last)

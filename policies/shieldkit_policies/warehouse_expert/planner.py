@@ -73,7 +73,10 @@ def plan(
     board: Board,
     thrusts: Array,
 ) -> None:
-    """Change `thrusts` [B, taxis, 2], which come in as the brakes, to the plan."""
+    """Change `thrusts` [B, taxis, 2], which come in as the brakes, to the plan.
+
+    `orders` may list only the first taxis. The others then stay as they are.
+    """
     for row in range(fleets.shape[0]):
         fleet = fleets[row]
         if not survey(fleet, physics, work):
@@ -81,7 +84,7 @@ def plan(
         for cell in range(len(board.holders)):
             board.holders[cell], board.reserved[cell], board.visits[cell] = -1, 0, -1
         for taxi in range(fleet.shape[0]):
-            board.berths[taxi], board.done[taxi] = berths[row, taxi], 0
+            board.berths[taxi], board.done[taxi] = berths[row, taxi], taxi >= orders.shape[1]
             board.holders[berths[row, taxi]] = taxi
         for taxi in orders[row]:
             if board.done[taxi]:

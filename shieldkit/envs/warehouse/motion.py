@@ -66,6 +66,12 @@ def stopping(speed: Any, lag: float) -> Any:
     return (lag + abs(whole)) * speed - whole * (abs(whole) + 1) / 2
 
 
+def stopping_on(xp: Any, speed: Any, lag: float) -> Any:
+    """As `stopping`, for any kind of array. numba, which compiles that one, cannot take `xp`."""
+    whole = xp.trunc(speed)
+    return (lag + abs(whole)) * speed - whole * (abs(whole) + 1) / 2
+
+
 def nearest_cell(xp: Any, position: Any) -> Any:
     """Return the cell that holds a position, as integers. No two taxis share one."""
     return xp.astype(xp.floor(position + 0.5), xp.int64)

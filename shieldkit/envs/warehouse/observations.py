@@ -1,8 +1,4 @@
-"""The two kinds of observation. Each holds the whole state, so a shield needs nothing else.
-
-A taxi's *features* are its position, its velocity, the offset to its target (each as down, right),
-whether it is loaded, and, only where there is traffic, the thrust that it has announced.
-"""
+"""The kinds of observation. Each holds all that a shield needs, and two the whole state."""
 
 from __future__ import annotations
 
@@ -11,36 +7,28 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import spaces
 
-from shieldkit.envs.warehouse import motion
+from shieldkit.envs.warehouse import local_view, motion
+from shieldkit.envs.warehouse.features import OFFSET, POSITION, feature_bounds, feature_count
 from shieldkit.spaces.trees import Array
 
 if TYPE_CHECKING:
     from shieldkit.envs.warehouse.site import Site
 
-POSITION = slice(0, 2)
-VELOCITY = slice(2, 4)
-OFFSET = slice(4, 6)
-LOADED = 6
-ANNOUNCED = slice(7, 9)
+KINDS = ("vector", "planes", "local")
 #: The first planes. After them comes one for each feature, set in the cell of each taxi.
 PLANES = ("racks", "driven taxis", "other taxis", "targets of driven taxis", "taxi number + 1")
 _RACKS, _DRIVEN, _OTHERS, _TARGETS, _NUMBERS = range(len(PLANES))
 
 
-def feature_count(site: Site) -> int:
-    return ANNOUNCED.stop if site.has_traffic else ANNOUNCED.start
-
-
 def space(site: Site) -> spaces.Box[Any]:
-    (rows, columns), top, count = site.floor.shape, site.max_speed, feature_count(site)
-    play = motion.PLAY
-    low = [-play, -play, -top, -top, -rows, -columns, 0, -1, -1][:count]
-    high = [rows - 1 + play, columns - 1 + play, top, top, rows, columns, 1, 1, 1][:count]
+    low, high = feature_bounds(site)
     if site.observation == "vector":
         bounds = np.tile([low, high], site.taxis)
+    elif site.observation == "local":
+        bounds = local_view.bounds(site)
     else:
         planes = np.array([[0, 0, 0, 0, 0, *low], [1, 1, 1, 1, site.taxis, *high]])
-        bounds = np.tile(planes[..., None, None], (rows, columns))
+        bounds = np.tile(planes[..., None, None], site.floor.shape)
     return spaces.Box(*bounds.astype(np.float32), dtype=np.float32)
 
 
@@ -73,6 +61,8 @@ def as_planes(xp: Any, site: Site, features: Any, racks: Any) -> Any:
 
 def decode(site: Site, batch: Array) -> Array:
     """Return features [B, taxis, features]. A taxi that planes do not show just once is all NaN."""
+    if site.observation == "local":
+        return local_view.decode(site, batch)
     shape = (len(batch), site.taxis, feature_count(site))
     if site.observation == "vector":
         return batch.reshape(shape)

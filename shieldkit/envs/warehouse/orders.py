@@ -66,16 +66,29 @@ def random_orders(floor: Floor, requests: Requests, generator: np.random.Generat
 
 @dataclass(frozen=True)
 class Scoring:
-    """The default reward: a fixed amount for each event, and for each step."""
+    """The default reward: a fixed amount for each event, and for each step.
+
+    Attributes:
+        progress: Paid for each cell by which a taxi comes nearer its target, counted along rows and
+            columns, and charged for each that it moves away. So no round trip gains from it.
+    """
 
     pickup: float = 1.0
     delivery: float = 10.0
     crash: float = -10.0
     step: float = -0.01
+    progress: float = 0.0
 
     def __call__(self, events: Events) -> Any:
         earned = events.picked_up * self.pickup + events.delivered * self.delivery
+        if self.progress:
+            gained = abs(events.target - events.before) - abs(events.target - events.after)
+            earned = earned + (gained[0] + gained[1]) * self.progress
         return earned + events.crashed * self.crash + self.step
+
+
+#: The rewards that `reward=` takes by name.
+REWARDS = {"events": Scoring(), "progress": Scoring(progress=1.0)}
 
 
 def schedule(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shieldkit.envs.warehouse import motion
-from shieldkit.envs.warehouse.observations import OFFSET, POSITION, VELOCITY
+from shieldkit.envs.warehouse.features import OFFSET, POSITION, VELOCITY
 from shieldkit.envs.warehouse.site import Site
 from shieldkit.envs.warehouse.timetable import NEVER, THRUSTS, Timetable
 from shieldkit.spaces.trees import Array
@@ -103,9 +103,10 @@ class Racer:
 
     def _aside_costs(self, cells: Array, taxis: Array, speed: Array) -> Array:
         """Return what each action costs these taxis, [K, 9]: least if it leaves their lane."""
-        cells = cells.clip(0, np.array(self._site.floor.shape) - 1) + 1
+        shape = np.array(self._site.floor.shape)
+        anywhere, cells = cells.clip(-1, shape) + 1, cells.clip(0, shape - 1) + 1
         taken = np.repeat(self._walls[None], len(cells), axis=0)
-        taken[np.arange(len(cells))[:, None], cells[..., 0], cells[..., 1]] = True
+        taken[np.arange(len(cells))[:, None], anywhere[..., 0], anywhere[..., 1]] = True
         env, agent = np.divmod(taxis[:, None], len(self._site.driven))
         row, column = np.moveaxis(cells[:, self._site.agents][env, agent], -1, 0)
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from shieldkit.config.options import Config, Function, validate
 from shieldkit.envs.warehouse import floors
-from shieldkit.envs.warehouse.orders import Scoring, random_orders
-from shieldkit.envs.warehouse.site import MAX_TAXIS, Site
+from shieldkit.envs.warehouse.orders import REWARDS, Scoring, random_orders
+from shieldkit.envs.warehouse.site import MAX_TAXIS, Site, require_choice
 from shieldkit.errors import ConfigError
 from shieldkit.option_checks import require_whole
 
@@ -32,9 +32,10 @@ class Settings(Config):
         control: `"discrete"` thrust, or `"continuous"` thrusters.
         ticks: Above 1, the continuous-state mode: a step's action is held for this many ticks.
         max_speed: In cells a step, on each axis.
-        observation: `"vector"` or `"planes"`.
+        observation: `"vector"`, `"planes"`, or `"local"` for a window around each driven taxi.
         on_crash: Whether a crash of a driven taxi makes the episode `"end"` or `"continue"`.
         episode_steps: The episode is truncated after this many steps.
+        reward: `"events"` (default), `"progress"`, or a function of `Events`.
     """
 
     # What is `Any` here is checked with the floor and the site, since its limits depend on them.
@@ -53,6 +54,14 @@ class Settings(Config):
     scheduler: Function = random_orders
     reward: Function = Scoring()
     render_mode: RenderMode | None = None
+
+    @field_validator("reward", mode="before")
+    @classmethod
+    def _built_in(cls, reward: Any) -> Any:
+        if not isinstance(reward, str) or ":" in reward:
+            return reward
+        require_choice("reward", reward, tuple(REWARDS))
+        return REWARDS[reward]
 
     @staticmethod
     def parse(options: Mapping[str, Any]) -> Settings:

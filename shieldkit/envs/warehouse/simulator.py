@@ -14,6 +14,7 @@ import numpy as np
 from shieldkit.envs.warehouse import motion, observations
 from shieldkit.envs.warehouse.crashes import CrashTest
 from shieldkit.envs.warehouse.devices import Device
+from shieldkit.envs.warehouse.local_view import Sensors
 from shieldkit.envs.warehouse.orders import Events, Requests, Scoring, schedule
 from shieldkit.envs.warehouse.settings import Settings
 from shieldkit.envs.warehouse.site import Site
@@ -43,6 +44,8 @@ class Simulator:
         self.settings, self.size, self.device = settings, size, device
         self.site = site = settings.site()
         most = MAX_BATCH_NUMBERS // math.prod(site.observation_shape)
+        if site.observation == "local":  # its windows are cut from a plan of each floor
+            most = min(most, MAX_BATCH_NUMBERS // site.floor.racks.size)
         require_whole("num_envs", size, 1, most, f" for observations of {site.observation_shape}")
         put, shape = device.put, (2, size, site.taxis)
         self.position = self.velocity = self.target = put(np.zeros(shape, np.float32))
@@ -51,6 +54,7 @@ class Simulator:
         self.loaded = self.crashed = put(np.zeros(shape[1:], bool))
         self.steps = put(np.zeros(size, np.int64))
         self._crash_test = CrashTest(device, site, size)
+        self._sensors = Sensors(device, site, size) if site.observation == "local" else None
         self._thrusts = put(motion.THRUSTS.T.copy())
         self._top, self._zero, self._one = (put(np.float32(n)) for n in (site.max_speed, 0, 1))
         self._racks = put(site.floor.racks.astype(np.float32))
@@ -145,6 +149,8 @@ class Simulator:
             chosen = self._ask_traffic(self.device.get(observations.as_vectors(xp, seen)))
             self._announced = xp.concat([xp.zeros_like(braking), chosen], axis=2)
             parts.append(self._announced)
+        if self._sensors is not None:
+            return self._sensors(xp.concat(parts))
         if site.observation == "planes":
             return observations.as_planes(xp, site, xp.concat(parts), self._racks)
         return observations.as_vectors(xp, parts)

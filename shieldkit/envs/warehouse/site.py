@@ -11,8 +11,8 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from shieldkit.envs.warehouse import motion, observations
+from shieldkit.envs.warehouse.features import ANNOUNCED, POSITION, VELOCITY
 from shieldkit.envs.warehouse.floors import Floor
-from shieldkit.envs.warehouse.observations import ANNOUNCED, POSITION, VELOCITY
 from shieldkit.errors import ConfigError, InvalidInput, NotANumber, suggest
 from shieldkit.layers import attributes
 from shieldkit.option_checks import require_whole
@@ -43,7 +43,7 @@ class Site:
 
     def __post_init__(self) -> None:
         require_choice("control", self.control, ("discrete", "continuous"))
-        require_choice("observation", self.observation, ("vector", "planes"))
+        require_choice("observation", self.observation, observations.KINDS)
         require_whole("max_speed", self.max_speed, 1, motion.MAX_SPEED)
         if not isinstance(self.ticks, int | np.integer) or self.ticks not in motion.TICKS:
             raise ConfigError(f"ticks must be one of {motion.TICKS}; received {show(self.ticks)}")
@@ -66,6 +66,11 @@ class Site:
     @cached_property
     def has_traffic(self) -> bool:
         return len(self.driven) < self.taxis
+
+    @cached_property
+    def senses_traffic(self) -> bool:
+        """Whether observations show the traffic only as the cells that it needs nearby."""
+        return self.has_traffic and self.observation == "local"
 
     @cached_property
     def action_shape(self) -> tuple[int, ...]:
@@ -101,7 +106,11 @@ class Site:
         return array.reshape(-1, *shape), array.shape == shape
 
     def fleet(self, batch: Array) -> Array:
-        """Return each taxi's features, [B, taxis, features], from either kind of observation."""
+        """Return each taxi's features, [B, taxis, features], from any kind of observation.
+
+        A local one does not show the traffic itself. Taxis at rest stand in for the cells that it
+        needs, so their number varies.
+        """
         return observations.decode(self, batch)
 
     def known_fleet(self, batch: Array) -> Array:
@@ -149,6 +158,11 @@ class Site:
         """Return the cell that each taxi that is not driven will be in next, [B, others, 2]."""
         if not self.has_traffic:
             return np.empty((len(batch), 0, 2), np.int64)
+        if self.senses_traffic:
+            raise ConfigError(
+                "a local observation does not show where all the traffic is; for traffic_cells, "
+                'make the warehouse with observation="vector"'
+            )
         others = np.delete(self.fleet(batch), self.agents, axis=1)
         return self._cells(others, others[..., ANNOUNCED], 1)
 

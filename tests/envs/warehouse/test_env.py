@@ -32,6 +32,7 @@ def parked(site):
         {"taxis": 8, "layout": "aisle", "observation": "planes"},
         {"taxis": 3, "control": "continuous", "ticks": 4, "layout": "shuttle", "size": (7, 12)},
         {"taxis": 4, "traffic": parked, "control": "continuous", "observation": "planes"},
+        {"taxis": 4, "agents": 2, "traffic": parked, "observation": "local", "reward": "progress"},
     ],
 )
 def test_gymnasiums_checker_passes(options):
@@ -138,6 +139,8 @@ def test_the_single_and_the_vector_environment_are_one():
         (3, {"taxis": 3, "layout": "shuttle", "on_crash": "end", "episode_steps": 7}),
         (90, {"taxis": 12, "layout": "aisle", "control": "continuous", "ticks": 2}),
         (4, {"taxis": 9, "agents": 4, "traffic": parked, "observation": "planes", "ticks": 8}),
+        (9, {"taxis": 9, "agents": 4, "traffic": parked, "observation": "local", "ticks": 2}),
+        (9, {"taxis": 5, "observation": "local", "reward": "progress", "control": "continuous"}),
     ],
 )
 def test_numpy_and_torch_give_the_same_trajectories(device, count, options):
