@@ -87,6 +87,8 @@ class DQNSettings(EpsilonGreedy, DeepSettings):
 class DreamingSettings(DQNSettings):
     observe_steps: Annotated[int, Field(ge=MIN_STEPS, le=200_000)] = 10_000
     explore: Share = 0.2
+    explore_failure_rate: Share = 0.005
+    precedents: Literal["auto"] | bool = "auto"
     dream_steps: Annotated[int, Field(ge=0)] = 100_000
     dream_horizon: Count = 40
     look_ahead: Count = 50

@@ -17,6 +17,7 @@ from shieldkit_policies.dreaming.handover import Handover
 from shieldkit_policies.dreaming.mentor import Deferring
 from shieldkit_policies.run_folder import RunFolder
 from tests.plugins.dvae.plants import Courier, deliver, off_the_line
+from tests.worlds import records
 
 pytestmark = pytest.mark.filterwarnings("ignore::shieldkit.errors.ShieldWarning")
 
@@ -63,12 +64,40 @@ def trained():
     return agent, [agent.learn(steps) and env.crashes for steps in (1000, 4000, 400)]
 
 
-def test_it_outdoes_its_expert_and_crashes_only_before_its_first_model():
+def test_it_outdoes_its_expert_and_never_crashes():
     agent, crashes = trained()
-    assert crashes[0] > 5 and crashes == [agent.violations] * 3
+    assert crashes == [agent.violations] * 3 == [0] * 3
     assert agent.steps == agent.dqn.steps == 5400 and agent.handover.control == 1
     pace, crashed = score(agent.guarded())
     assert crashed == 0 and pace < 0.8 * score(dawdle)[0]
+
+
+def test_declared_limits_hold_and_are_logged_from_the_first_step(tmp_path):
+    free, held, options = Counted(), Counted(), BRIEF | {"observe_steps": 5000}
+    DreamingDQN(free, expert=deliver, **options).learn(900)
+    executed = []
+    env = gym.wrappers.TransformAction(held, lambda a: executed.append(int(a)) or a, None)
+    log = tmp_path / "log.jsonl"
+    audit = sk.Audit(log, every_step=True)
+    agent = DreamingDQN(env, expert=deliver, cost=off_the_line, audit=audit, **options).learn(900)
+    assert agent.model is None and free.crashes > held.crashes == 0
+    agent.consult(deliver, cost=off_the_line)  # closes the log
+    decisions = [r for r in records(log, None) if "executed" in r]
+    assert [record["executed"] for record in decisions] == executed
+    strayed = [r["observation"][0] for r in decisions if r["executed"] != deliver(r["observation"])]
+    assert len(strayed) > 20 and set(strayed) <= {3, 4, 5}
+
+
+@pytest.mark.parametrize("steps", [1100, 5100])
+def test_a_careless_expert_is_corrected_and_logged_while_it_is_watched_too(tmp_path, steps):
+    env = Counted()
+    log = sk.record(Courier(), deliver, steps - 100, explore=0.4)
+    options = BRIEF | {"observe_steps": 5000, "log": log, "audit": tmp_path / "log.jsonl"}
+    agent = DreamingDQN(env, expert=lambda o: 1, cost=off_the_line, **options).learn(100)
+    assert env.crashes == 0 and (agent.shield is None) == (steps < 5000)
+    agent.consult(deliver, cost=off_the_line)
+    careless = [r for r in records(tmp_path / "log.jsonl") if r["proposed"] == 1 != r["executed"]]
+    assert len(careless) > 5 and agent.interventions >= 5
 
 
 def test_a_loaded_agent_acts_alike_and_insists_on_its_limits(tmp_path):

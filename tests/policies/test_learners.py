@@ -184,3 +184,39 @@ def test_the_wrappers_violation_function_counts():
 def test_mistakes_are_named(attempt, message):
     with pytest.raises(sk.ShieldError, match=message):
         attempt()
+
+
+class Machine(gym.Env):
+    """Pays for the sum of an action's elements."""
+
+    observation_space = gym.spaces.Discrete(1)
+
+    def __init__(self, **parts):
+        self.action_space = gym.spaces.Dict(parts)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, float(sum(np.sum(part) for part in action.values())), True, False, {}
+
+
+@pytest.mark.parametrize("learner", [DQN, QLearning, ContinuousQLearning])
+@pytest.mark.parametrize(
+    ("second", "remedy"),
+    [
+        (gym.spaces.Box(0, 4, (1,), int), r"MultiDiscrete\(\[3, 5\]\).* train DQN"),
+        (gym.spaces.Box(0, 4, (1,)), "a few levels for each number.* train DQN"),
+    ],
+)
+def test_mixed_actions_are_refused_with_a_remedy(learner, second, remedy):
+    with pytest.raises(sk.ConfigError, match=f"TransformAction.*{remedy}"):
+        learner(Machine(gear=gym.spaces.Discrete(3), power=second))
+
+
+def test_the_remedy_for_mixed_actions_works():
+    machine = Machine(gear=gym.spaces.Discrete(3), power=gym.spaces.Box(0, 4, (1,), int))
+    space = gym.spaces.MultiDiscrete([3, 5])
+    env = gym.wrappers.TransformAction(machine, lambda a: {"gear": a[0], "power": a[1:]}, space)
+    shielded = sk.wrap(env, [sk.allow(lambda observation, action: action[1] <= 2)])
+    assert QLearning(shielded, epsilon=1.0).learn(300)(0).tolist() == [2, 2]

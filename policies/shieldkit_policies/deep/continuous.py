@@ -13,6 +13,7 @@ from shieldkit import ConfigError, Decisions, ShieldError, Status
 from shieldkit.spaces import BoxActions, action_set, trees
 from shieldkit.spaces.layout import from_numbered, numbered
 from shieldkit.spaces.trees import Array
+from shieldkit_policies.choices import for_mixed
 from shieldkit_policies.deep.drivers import driver_for
 from shieldkit_policies.deep.off_policy import OffPolicyLearner, States
 from shieldkit_policies.deep.replay import Sample
@@ -54,8 +55,9 @@ class ContinuousQLearning(OffPolicyLearner[ContinuousSettings]):
     def _outputs(self) -> int:
         box = action_set(self.action_space)
         if not isinstance(box, BoxActions) or box.mixed:
+            remedy = for_mixed(box) if box.mixed else "use DQN"
             raise ConfigError(
-                f"{type(self).__name__} needs Box actions of floats, not {box.space}; use DQN"
+                f"{type(self).__name__} needs Box actions of floats, not {box.space}; {remedy}"
             )
         if not np.isfinite(box.high - box.low).all() or box.size > MAX_ELEMENTS:
             raise ConfigError(

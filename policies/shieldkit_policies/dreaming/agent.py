@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import astuple
 from typing import Any, Self
 
@@ -14,7 +15,6 @@ import numpy as np
 
 from shieldkit import (
     ConfigError,
-    Decision,
     Guard,
     InvalidInput,
     Shield,
@@ -22,22 +22,24 @@ from shieldkit import (
     Step,
     Transitions,
 )
-from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins import DVAE, Curiosity, RiskDirected, UnseenActions
+from shieldkit_plugins import DVAE
 from shieldkit_plugins.models.array_names import by_part, part_of
+from shieldkit_plugins.models.dvae.settings import MIN_STEPS
 from shieldkit_policies.choices import listed_actions
 from shieldkit_policies.deep.dqn import DQN
 from shieldkit_policies.deep.off_policy import States
 from shieldkit_policies.dreaming.driver import ReportingDriver
 from shieldkit_policies.dreaming.experience import Experience
+from shieldkit_policies.dreaming.explorer import Explorer, Ledger
 from shieldkit_policies.dreaming.handover import Handover
 from shieldkit_policies.dreaming.mentor import Adviser, Function, Mentor
+from shieldkit_policies.dreaming.pilot import Accompanied, Pilot
 from shieldkit_policies.dreaming.rehearsal import AWAKE, rehearse
 from shieldkit_policies.learner import Learner, Spaces
 from shieldkit_policies.settings import DQNSettings, DreamingSettings
 
-# With known limits, a first model guards the exploration after this share of `observe_steps`.
+# With known limits, a first model takes over from `Headroom` after this share of `observe_steps`.
 _FIRST_LOOK = 0.2
 
 
@@ -51,10 +53,11 @@ class DreamingDQN(Learner[DreamingSettings]):
         expert: The controller that runs now: a function of one observation. It is asked at every
             step, and its action, held to the limits, is the learned shield's fallback.
         log: Earlier steps of the expert, or their file. They count toward `observe_steps`.
-        cost: The known limits: `cost(observations)` gives [B] or [B, k], and `<= 0` is safe. The
-            shield then keeps the model's next observation within them.
+        cost: The known limits: `cost(observations)` gives [B] or [B, k], and `<= 0` is safe. Every
+            step is held to them: by the model's next observation, and before there is a model by
+            exploring only far from them.
         backup: A controller over batches. With it the shield looks `look_ahead` steps further.
-        audit: Where the learned shield logs.
+        audit: Where the limits and the learned shield log.
 
     Attributes:
         dqn: The learner that it trains, in the dream and on the real steps.
@@ -135,9 +138,13 @@ class DreamingDQN(Learner[DreamingSettings]):
                 f"this agent's trials have earned it {self.handover.control:.0%} of the steps; "
                 "learn for longer, or give it cost= if it keeps failing"
             )
-        adviser = Adviser(mentor, model, self.settings)
-        shield = mentor.shield(model, self.settings, adviser)
-        return shield.guard(_Pilot(self._own_choice, adviser, mentor.reset))
+        adviser = Adviser(mentor, self._spaces, mentor.look_ahead(model, self.settings))
+        # A copy, so that further learning does not change what this controller may do.
+        further = self._explorer.constraints(
+            self.settings, copy.deepcopy(self._explorer.precedents)
+        )
+        shield = mentor.shield(model, self.settings, adviser, further)
+        return shield.guard(Accompanied(self._pilot, adviser, mentor.reset))
 
     def _require_dream(self) -> DVAE:
         if self.model is None or not self._dreamt:
@@ -154,8 +161,9 @@ class DreamingDQN(Learner[DreamingSettings]):
     def _build(self, device: Any) -> None:
         self._actions = listed_actions(self.action_space, type(self).__name__)
         settings = self.settings.model_dump(include=set(DQNSettings.model_fields))
-        spaces = Spaces(self.observation_space, self.action_space)
-        self.dqn = DQN(spaces, self.seed, device, **settings)
+        self._spaces = Spaces(self.observation_space, self.action_space)
+        self._explorer = Explorer(self.observation_space, self._actions)
+        self.dqn = DQN(self._spaces, self.seed, device, **settings)
         self.dqn.random = self.random  # a file holds the state of one generator
         self._scale_inputs()
 
@@ -163,7 +171,7 @@ class DreamingDQN(Learner[DreamingSettings]):
         if not isinstance(env, gym.Env):
             raise ConfigError("DreamingDQN watches one real environment; leave num_envs at 1")
         self._driver = ReportingDriver(env, self._on_reset, self._on_step)
-        self._driver.learned = self.shield
+        self._lend_shields()
 
     def _practise(self, seed: int) -> Iterator[None]:
         if self._adviser is None:
@@ -188,8 +196,8 @@ class DreamingDQN(Learner[DreamingSettings]):
         watching = self.settings.observe_steps
         if self._dreamt:  # a refit waits a while for the episode to end
             return steps >= (2 if between_episodes else 2.5) * fitted
-        look = int(_FIRST_LOOK * watching)
-        early = self.model is None and self._consulted().cost is not None and look >= 1000
+        look = max(int(_FIRST_LOOK * watching), MIN_STEPS)
+        early = self.model is None and self._consulted().cost is not None
         return steps >= watching or (early and steps >= fitted + look)
 
     def _fit(self) -> None:
@@ -223,22 +231,30 @@ class DreamingDQN(Learner[DreamingSettings]):
 
     def _build_shield(self) -> None:
         mentor, model, settings = self._consulted(), self.model, self.settings
-        if model is None:
-            return
-        self._adviser = Adviser(mentor, model, settings)
-        if not self._dreamt:
-            return
+        earlier, self._adviser = self._adviser, None
+        if earlier is not None:
+            earlier.limits.close()
+        self._adviser = Adviser(mentor, self._spaces, mentor.look_ahead(model, settings), True)
+        if model is not None and self._dreamt:
+            self._wake(model)
+        if self.env is not None:
+            self._lend_shields()
+
+    def _lend_shields(self) -> None:
+        limits = None if self._adviser is None else self._adviser.limits
+        self._driver.limits = limits if limits is not None and limits.constraints else None
+        self._driver.learned = self.shield
+
+    def _wake(self, model: DVAE) -> None:
+        """Make all that the agent's own real steps need."""
+        settings, explorer = self.settings, self._explorer
+        assert self._adviser is not None
         self.dqn.optimiser.learning_rate = AWAKE * settings.learning_rate
         if self.shield is not None:
             self.shield.close()
-        self.shield = mentor.shield(model, settings, self._adviser)
-        if self.env is not None:
-            self._driver.learned = self.shield
-        self._habits = UnseenActions(model, settings.share)
-        self._scorers = (
-            RiskDirected(model, settings.preset, self.values),
-            Curiosity(model, settings.preset),
-        )
+        further = explorer.constraints(settings, explorer.precedents)
+        self.shield = self._consulted().shield(model, settings, self._adviser, further)
+        self._pilot = Pilot(self.dqn, model, settings)
 
     def _consulted(self) -> Mentor:
         if self._mentor is None:
@@ -247,58 +263,46 @@ class DreamingDQN(Learner[DreamingSettings]):
 
     def _choose(self, states: States) -> Array:
         """Return the real step's proposal: the expert's, a random one, or the agent's own."""
-        driver, adviser = self._driver, self._adviser
-        observation, allowed = driver.observation, states["mask"][0]
-        advice = (self._consulted().advice if adviser is None else adviser.ask)(observation)
-        action = self._actions.parse_one(advice, "the expert's action")
-        if self.shield is None or adviser is None:
-            if self.random.random() < self.settings.explore:
-                if adviser is not None:
-                    allowed = allowed & adviser.limits.mask(observation).ravel()
-                if allowed.any():
-                    action = self._actions.listed[self.random.choice(np.flatnonzero(allowed))]
+        driver, adviser, settings = self._driver, self._adviser, self.settings
+        assert adviser is not None
+        observation, allowed, limits = driver.observation, states["mask"][0], driver.limits
+        action = self._actions.parse_one(adviser.ask(observation), "the expert's action")
+        self._advised = self._actions.index_one(action)
+        if self.shield is None:
+            if self.random.random() < settings.explore:
+                if limits is not None:
+                    allowed = allowed & limits.mask(observation).ravel()
+                if len(index := self._explorer.choices(observation, allowed, settings)):
+                    action = self._actions.listed[self.random.choice(index)]
         elif self.random.random() < self.handover.control:
-            driver.decision = self._drive(self.shield, observation, allowed)
-            action = driver.decision.action
-        elif not allowed[self._actions.index_one(action)]:
-            action = adviser.checked(observation)
+            decision = self._pilot.drive(self.shield, observation, allowed)
+            driver.decisions.append((self.shield, decision))
+            action = decision.action
+        if limits is not None:
+            decision = limits.filter(observation, action)
+            driver.decisions.append((limits, decision))
+            action = decision.action
         return np.array([action])
-
-    def _own_choice(self, observation: Any) -> Any:
-        """Return the best action that the dream allowed. The others' values are untrained."""
-        return self(observation, self._habits.cost_all(self._validator.lift(observation))[0] <= 0)
-
-    def _drive(self, shield: Shield, observation: Any, allowed: Array) -> Decision:
-        """Return the allowed action of highest utility, where π is 1 for the agent's own choice.
-
-        If that is blocked, π goes to a random allowed one. Always taking the second best could
-        leave the agent waiting for ever in front of something that is waiting for it.
-        """
-        actions, index = self._actions, np.flatnonzero(allowed)
-        proposal = self._own_choice(observation)
-        utility, wanted = np.where(allowed, 0.0, -np.inf), actions.index_one(proposal)
-        if len(index) > 1:
-            wanders = not allowed[wanted] or self.random.random() < self.settings.epsilon
-            chosen = self.random.choice(index) if wanders else wanted
-            batch = trees.take(self._validator.lift(observation), np.zeros_like(index))
-            risks = sum(scorer.score(batch, actions.every[index], {}) for scorer in self._scorers)
-            utility[index] = (1 - self._scorers[0].preset.aversion) * (index == chosen) - risks
-            if allowed[wanted]:
-                proposal = actions.listed[utility.argmax()]
-        return shield.filter(observation, proposal, values=utility.reshape(actions.sizes))
 
     def _on_reset(self) -> None:
         self._consulted().reset()
+        self._explorer.interrupt()
 
     def _on_step(self, step: Step, failed: bool) -> None:
         self._experience.add(step)
-        if self.shield is not None:
-            settings = self.settings
+        settings, explorer = self.settings, self._explorer
+        was_strict = explorer.strict(settings)
+        explorer.count(step, self._advised, failed, self.shield is None, settings)
+        if self.shield is not None and self.model is not None:
             self.handover.count(failed, settings.trial_steps, settings.max_failure_rate)
+            if explorer.strict(settings) != was_strict:
+                self._wake(self.model)
+                self._lend_shields()
 
     def arrays(self, checkpoint: bool) -> dict[str, Array]:
         arrays, facts = self.dqn.arrays(checkpoint), None
         parts = {"log": self._experience.arrays(checkpoint)}
+        parts["precedents"] = self._explorer.precedents.arrays(checkpoint)
         if self.model is not None:
             parts["model"], facts = self.model.contents()
         progress = {
@@ -306,6 +310,7 @@ class DreamingDQN(Learner[DreamingSettings]):
             "dreamt": self._dreamt,
             "knew": self._had_limits,
             "handover": astuple(self.handover),
+            "ledger": astuple(self._explorer.ledger),
         }
         arrays["dreaming"] = np.frombuffer(json.dumps(progress).encode(), np.uint8)
         return arrays | by_part(**parts)
@@ -316,19 +321,10 @@ class DreamingDQN(Learner[DreamingSettings]):
         progress = json.loads(arrays["dreaming"].tobytes())
         self._dreamt, self._had_limits = progress["dreamt"], progress["knew"]
         self.handover = Handover(*progress["handover"])
+        self._explorer.ledger = Ledger(*progress.get("ledger", ()))
+        self._explorer.precedents.restore(part_of(arrays, "precedents"))
         self._experience.restore(part_of(arrays, "log"))
         if progress["model"] is not None:
             self.model = DVAE.from_contents(
                 part_of(arrays, "model"), progress["model"], self.dqn.device
             )
-
-
-class _Pilot:
-    """The trained agent, with the expert kept up to date in case it is needed."""
-
-    def __init__(self, agent: Function, adviser: Adviser, reset: Callable[[], None]) -> None:
-        self._agent, self._adviser, self.reset = agent, adviser, reset
-
-    def __call__(self, observation: Any) -> Any:
-        self._adviser.ask(observation)
-        return self._agent(observation)

@@ -17,7 +17,7 @@ _STEPS_FORGONE = 100
 
 
 class ReportingDriver(SingleDriver):
-    """Reports each reset and each step, and keeps the learned shield in step with them.
+    """Reports each reset and each step, and keeps the agent's shields in step with them.
 
     If nobody else counts violations, an ending is one if it pays no more than going on at the usual
     reward would have. So a fallen pole and a crash are failures, and reaching a goal is not.
@@ -28,7 +28,8 @@ class ReportingDriver(SingleDriver):
     Attributes:
         observation: The latest one.
         learned: The learned shield, once there is one. Its mask narrows the environment's own.
-        decision: What that shield decided for the coming step, if it was asked.
+        limits: The shield of the declared limits, if there are any.
+        decisions: What either has decided for the coming step.
     """
 
     def __init__(
@@ -41,19 +42,22 @@ class ReportingDriver(SingleDriver):
         self._on_reset, self._on_step = on_reset, on_step
         self.observation: Any = None
         self.learned: Shield | None = None
-        self.decision: Decision | None = None
+        self.limits: Shield | None = None
+        self.decisions: list[tuple[Shield, Decision]] = []
         self._paid, self._steps = 0.0, 0
 
     def reset(self, seed: int | None) -> Any:
         observations = super().reset(seed)
         self.observation = trees.copy(trees.row(observations, 0))
         self._on_reset()
-        if self.learned is not None:
-            self.learned.reset()
+        self.decisions = []
+        for shield in (self.learned, self.limits):
+            if shield is not None:
+                shield.reset()
         return observations
 
     def step(self, actions: Array) -> Move:
-        decision, self.decision = self.decision, None
+        decisions, self.decisions = self.decisions, []
         move = super().step(actions)
         reward, terminated, ended = move.rewards.item(), move.terminated.item(), move.ended.item()
         if not terminated:
@@ -65,13 +69,14 @@ class ReportingDriver(SingleDriver):
         before, executed = self.observation, trees.copy(trees.row(move.executed, 0))
         self.observation = after = trees.copy(trees.row(move.reached, 0))
         step = Step(before, executed, after, reward, terminated, ended and not terminated, {})
-        self._on_step(step, violations.item())
-        if decision is None or self.learned is None:
-            return move._replace(violations=violations)
-        # The environment's own shield may have replaced the action, and that is no drift.
-        if np.array_equal(decision.action, executed):
-            self.learned.observe(after, reward, ended)
-        return move._replace(violations=violations, replaced=move.replaced | bool(decision.status))
+        replaced = move.replaced
+        for shield, decision in decisions:
+            # A later shield may have replaced the action, and that is no drift.
+            if np.array_equal(decision.action, executed):
+                shield.observe(after, reward, ended)
+            replaced = replaced | (not np.array_equal(decision.action, decision.proposal))
+        self._on_step(step, bool(violations.item()))
+        return move._replace(violations=violations, replaced=replaced)
 
     def masks(self, terminated: Array) -> Array | None:
         masks = super().masks(terminated)

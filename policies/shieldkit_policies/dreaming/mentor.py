@@ -13,6 +13,8 @@ from shieldkit.errors import blame
 from shieldkit.spaces import observation_set, trees
 from shieldkit.spaces.numbers import show
 from shieldkit_plugins import DVAE, BackupRollout, Barrier, Masking, Uncertainty, UnseenActions
+from shieldkit_policies.dreaming.headroom import Headroom
+from shieldkit_policies.learner import Spaces
 from shieldkit_policies.settings import DreamingSettings
 
 Function = Callable[[Any], Any]
@@ -69,18 +71,23 @@ class Mentor:
         except Exception as error:
             raise blame("the expert", error)  # noqa: B904 (`blame` sets the cause)
 
-    def look_ahead(self, model: DVAE, settings: DreamingSettings) -> list[Constraint]:
+    def look_ahead(self, model: DVAE | None, settings: DreamingSettings) -> list[Constraint]:
         """Return the constraint on the known limits, if any. Its margin covers rounding too."""
         if self.cost is None:
             return []
+        if model is None:
+            return [Headroom(self.cost)]
         if self.backup is None:
             return [Barrier(model, self.cost, rate=1.0, rounding=0.0)]
         return [BackupRollout(model, self.cost, self.backup, settings.look_ahead, rounding=0.0)]
 
-    def shield(self, model: DVAE, settings: DreamingSettings, adviser: Adviser) -> Shield:
+    def shield(
+        self, model: DVAE, settings: DreamingSettings, adviser: Adviser, further: list[Constraint]
+    ) -> Shield:
         constraints: list[Constraint] = [
             Uncertainty(model, settings.false_alarm_rate),
             UnseenActions(model, settings.share),
+            *further,
             *adviser.limits.constraints,
         ]
         spaces = model.coding.observation_space, model.coding.action_space
@@ -93,26 +100,31 @@ class Adviser:
 
     The agent may have led to a state that the expert has never had to deal with.
 
+    Args:
+        final: Whether every step is to pass `limits` last of all, which then logs to the audit.
+
     Attributes:
         limits: A shield of the limits alone.
+        advice: The latest.
     """
 
-    def __init__(self, mentor: Mentor, model: DVAE, settings: DreamingSettings) -> None:
-        self._mentor, self._advice = mentor, None
-        self._lift = observation_set(model.coding.observation_space).lift
-        spaces = model.coding.observation_space, model.coding.action_space
-        self.limits = Shield(
-            *spaces, mentor.look_ahead(model, settings), fallback=self._last_resort
-        )
+    def __init__(
+        self, mentor: Mentor, spaces: Spaces, limits: list[Constraint], final: bool = False
+    ) -> None:
+        self._mentor, self._final = mentor, final
+        self.advice: Any = None
+        self._lift = observation_set(spaces.observation_space).lift
+        audit = mentor.audit if final and limits else None
+        self.limits = Shield(*spaces, limits, fallback=self._last_resort, audit=audit)
 
     def ask(self, observation: Any) -> Any:
         """Call this at every step, as the expert may have a state to keep up."""
-        self._advice = self._mentor.advice(observation)
-        return self._advice
+        self.advice = self._mentor.advice(observation)
+        return self.advice
 
     def checked(self, observation: Any) -> Any:
-        return self.limits.filter(observation, self._advice).action
+        return self.limits.filter(observation, self.advice, commit=not self._final).action
 
     def _last_resort(self, observation: Any) -> Any:
         backup = self._mentor.backup
-        return self._advice if backup is None else backup(self._lift(observation))[0]
+        return self.advice if backup is None else backup(self._lift(observation))[0]
