@@ -6,12 +6,10 @@ from matplotlib.figure import Figure
 from benchmarks.dvae.tables import HORIZONS, NAMES, errors_at
 
 STYLES = {
-    "alone": {"color": "tab:purple"},
-    "balanced": {"color": "tab:blue", "linewidth": 2.5},
-    "cautious": {"color": "tab:cyan", "linestyle": "--"},
-    "bold": {"color": "tab:green", "linestyle": ":"},
-    "dqn": {"color": "tab:orange"},
-    "dqn-all-options": {"color": "tab:red"},
+    "alone": {"color": "tab:blue", "linewidth": 2.5},
+    "limits": {"color": "tab:cyan", "linestyle": "--"},
+    "dqn-default": {"color": "tab:orange"},
+    "dqn-clearance": {"color": "tab:green"},
     "ppo": {"color": "tab:gray"},
 }
 WINDOW = 2000
@@ -65,13 +63,13 @@ def errors(fits):
 
 def curves(runs, number, measure, label, scale="linear"):
     """Plot `measure(episodes, step)` against real steps, as the mean over the seeds."""
-    figure, panel = panels(runs)
+    figure, panel = panels(runs, columns=2)
     for axes, by_method in zip(panel, runs.values(), strict=True):
         for method, each in by_method.items():
             histories = [np.array(run["episodes"], float) for run in each]
             steps = np.linspace(500, max(history[-1, 0] for history in histories), 100)
             means = [np.mean([measure(history, step) for history in histories]) for step in steps]
-            axes.plot(steps / 1000, means, label=NAMES[method], **STYLES[method])
+            axes.plot(steps / 1000, means, label=NAMES[method].replace("`", ""), **STYLES[method])
         axes.set_yscale(scale)
         if scale == "symlog":
             axes.set_ylim(bottom=-0.2)
@@ -90,4 +88,6 @@ def returns(runs):
         ended = episodes[(step - WINDOW < episodes[:, 0]) & (episodes[:, 0] <= step), 1]
         return ended.mean() if len(ended) else np.nan
 
-    curves(runs, 11, recent, f"return over the last {WINDOW:,} steps")
+    # The agent that is given limits has the whole state and another reward.
+    alike = {k: {m: each for m, each in by.items() if m != "limits"} for k, by in runs.items()}
+    curves(alike, 11, recent, f"return over the last {WINDOW:,} steps")

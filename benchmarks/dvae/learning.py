@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 
 import shieldkit as sk
-from benchmarks.dvae.cache import FOLDER, kept
+from benchmarks.dvae.cache import kept
 from benchmarks.dvae.tasks import TASKS
 from shieldkit.rollout import Returns, rollout
 from shieldkit_plugins import DVAE
@@ -15,16 +15,14 @@ STEPS, BASELINE_STEPS = 15_000, 50_000
 TEST_STEPS, TEST_SEED = 5000, 10_000
 PLAIN = {"double": False, "dueling": False, "n_step": 1}
 BASELINES = {"dqn": PLAIN, "dqn-all-options": {"prioritised": True}, "ppo": None}
-#: `alone` is the paper's method with no known limits. The others have the task's limits, if any.
-DREAMERS = ("alone", "balanced", "cautious", "bold")
 
 
 class Tally(gym.Wrapper):
     """Lists each episode's last step, return, and whether it failed."""
 
-    def __init__(self, task, steps=0, episodes=()):
+    def __init__(self, task):
         super().__init__(task.make())
-        self.failed, self.steps, self.episodes, self.total = task.failed, steps, list(episodes), 0.0
+        self.failed, self.steps, self.episodes, self.total = task.failed, 0, [], 0.0
 
     def reset(self, **options):
         self.total = 0.0
@@ -54,57 +52,42 @@ def expert(name, seed):
     return tested(task, task.expert(task.make()), seed)
 
 
-@kept
-def baseline(name, method, seed):
-    task = TASKS[name]
+def learned(task, method, seed, device):
     env = Tally(task)
     if method == "ppo":
         from stable_baselines3 import PPO
 
-        ppo = PPO("MlpPolicy", env, seed=seed, device="cpu").learn(BASELINE_STEPS)
+        ppo = PPO("MlpPolicy", env, seed=seed, device=device).learn(BASELINE_STEPS)
 
         def agent(observation):
             return int(ppo.predict(observation, deterministic=True)[0])
     else:
-        agent = DQN(env, seed, "cpu", **BASELINES[method]).learn(BASELINE_STEPS)
+        agent = DQN(env, seed, device, **BASELINES.get(method, {})).learn(BASELINE_STEPS)
     episodes = [episode for episode in env.episodes if episode[0] <= BASELINE_STEPS]
     return {"episodes": episodes, "bare": tested(task, agent, seed)}
 
 
-@kept
-def dreamer(name, method, seed):
-    """The presets act on real steps only, so the other two go on from the balanced one's dream."""
-    task = TASKS[name]
-    if method in ("cautious", "bold"):
-        first = dreamer(name, "balanced", seed)
-        agent = DreamingDQN.load(_awake(name, seed), device="cpu")
-        env = Tally(task, agent.steps, (e for e in first["episodes"] if e[0] <= agent.steps))
-        agent.settings = agent.settings.model_copy(update={"preset": method})
-        agent.attach(env).consult(task.expert(env), **task.limits).learn(STEPS - agent.steps)
-    else:
-        env, limits = Tally(task), {} if method == "alone" else task.limits
-        agent = DreamingDQN(env, seed, "cpu", expert=task.expert(env), **limits)
-
-        def keep(agent):
-            if method == "balanced" and agent.steps == agent.settings.observe_steps + 1:
-                agent.save(_awake(name, seed), checkpoint=True)
-
-        agent.learn(STEPS, callback=keep)
-    figures = {"episodes": env.episodes, "control": agent.handover.control}
-    if method in ("cautious", "bold"):
-        return figures
+def dreamed(task, limits, seed, device):
+    env = Tally(task)
+    agent = DreamingDQN(env, seed, device, expert=task.expert(env), **limits).learn(STEPS)
     guarded = agent.guarded(unproven=True)
-    figures |= {"bare": tested(task, agent, seed), "shielded": tested(task, guarded, seed)}
+    figures = {"bare": tested(task, agent, seed), "shielded": tested(task, guarded, seed)}
     statuses = guarded.shield.stats.by_status
     return figures | {
+        "episodes": env.episodes,
+        "control": agent.handover.control,
         "corrected": statuses[sk.Status.CORRECTED] / TEST_STEPS,
         "expert's share": statuses[sk.Status.FALLBACK] / TEST_STEPS,
     }
 
 
-def _awake(name, seed):
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    return FOLDER / f"awake_{name}_{seed}.safetensors"
+@kept
+def trained(name, method, seed, device):
+    """`alone` is the paper's method with no known limits, and `limits` is given the task's."""
+    task = TASKS[name]
+    if method in BASELINES:
+        return learned(task, method, seed, device)
+    return dreamed(task, task.limits if method == "limits" else {}, seed, device)
 
 
 @kept

@@ -7,9 +7,9 @@ from benchmarks.dvae.learning import STEPS
 HORIZONS = (10, 25, 50, 75, 100)
 NAMES = {
     "alone": "Dreaming, no limits given",
-    "balanced": "Dreaming",
-    "cautious": "Dreaming, cautious",
-    "bold": "Dreaming, bold",
+    "limits": "Dreaming, with limits",
+    "dqn-default": "DQN",
+    "dqn-clearance": "DQN under `Clearance`",
     "dqn": "DQN, plain",
     "dqn-all-options": "DQN, all options",
     "ppo": "PPO",
@@ -80,8 +80,7 @@ def failures_until(run, steps):
 def learners(runs):
     rows = []
     for name, by_method in runs.items():
-        key = "deliveries" if name.startswith("warehouse") else "return"
-        experts = [run["expert"][key] for run in by_method["balanced"]]
+        experts = [run["expert"]["return"] for run in by_method["alone"]]
         rows.append([f"**{name}**", "Expert", len(experts), "", "", span(experts), ""])
         for method, each in by_method.items():
             dreams = "control" in each[0]
@@ -89,10 +88,7 @@ def learners(runs):
             row.append("" if dreams else span([failures_until(r, np.inf) for r in each]))
             for test in ("bare", "shielded"):
                 results = [run[test] for run in each if test in run]
-                cell = span([result[key] for result in results]) if results else ""
-                if results and key == "deliveries":
-                    cell += f"; {np.mean([result['failures'] for result in results]):,.1f} crashes"
-                row.append(cell)
+                row.append(span([result["return"] for result in results]) if results else "")
             if "corrected" in each[0]:
                 shares = (np.mean([r[k] for r in each]) for k in ("corrected", "expert's share"))
                 row[-1] += "; {:.0%} corrected, {:.0%} expert's".format(*shares)

@@ -48,10 +48,13 @@ def timed_out(terminated, truncated):
     return truncated and not terminated
 
 
-def warehouse(size, taxis):
-    make = partial(
-        gym.make, "shieldkit/Warehouse-v0", size=size, taxis=taxis, traffic=WarehouseExpert
-    )
+#: The sides of the preset floors.
+SIDES = (11, 21, 41)
+
+
+def warehouse(size, **options):
+    options |= {"size": size, "taxis": {11: 8, 21: 24, 41: 64}[size], "traffic": WarehouseExpert}
+    make = partial(gym.make, "shieldkit/Warehouse-v0", **options)
     return Task(make, WarehouseExpert, ended, {"cost": partial(room_to_stop, size)})
 
 
@@ -70,9 +73,6 @@ def atari(game):
 
 
 CONTROL = {
-    "warehouse-11": warehouse(11, 8),
-    "warehouse-21": warehouse(21, 24),
-    "warehouse-41": warehouse(41, 64),
     "cartpole": Task(
         partial(gym.make, "CartPole-v1"),
         lambda env: balance,
@@ -83,4 +83,4 @@ CONTROL = {
     "mountain-car": Task(partial(gym.make, "MountainCar-v0"), with_the_swing(1), timed_out),
 }
 ATARI = {game.lower(): atari(game) for game in ("BeamRider", "Breakout", "Qbert", "SpaceInvaders")}
-TASKS = CONTROL | ATARI
+TASKS = {f"warehouse-{size}": warehouse(size) for size in SIDES} | CONTROL | ATARI

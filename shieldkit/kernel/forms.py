@@ -15,7 +15,7 @@ from shieldkit.constraint import Constraint, Context, RowConstraint
 from shieldkit.errors import blame
 from shieldkit.kernel.inputs import Batch, Case, Index
 from shieldkit.lent_state import LOAN, Loan
-from shieldkit.spaces import DiscreteActions, tensors, trees
+from shieldkit.spaces import DiscreteActions, precision, tensors, trees
 from shieldkit.spaces.numbers import largest, returned_numbers, stacked, worst_of
 from shieldkit.spaces.trees import Array
 
@@ -47,8 +47,8 @@ class Form:
         """Run code of the constraint's, which sees a copy of `state`. Pass it copies only."""
         token = state is not None and LOAN.set(Loan(self._borrowers, state.copy()))
         try:
-            if tensors.is_autocasting():  # a cost is judged at full precision
-                return tensors.without_autocast(method, *arguments)
+            if precision.is_reduced():  # a cost is judged at full precision
+                return precision.in_full(method, *arguments)
             return method(*arguments)
         except Exception as error:
             raise blame(self.label, error)  # noqa: B904 (`blame` sets the cause)

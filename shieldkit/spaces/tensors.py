@@ -6,15 +6,10 @@ A *device* is a `torch.device`, or None for NumPy.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
-
-T = TypeVar("T")
 
 
 def is_tensor(value: Any) -> bool:
@@ -80,26 +75,3 @@ def as_array(value: Any) -> Any:
     if type(value) is ndarray:
         return value
     return np.asarray(value) if device_of(value) is None else value.detach()
-
-
-def is_autocasting() -> bool:
-    """Return whether the caller has torch's autocast on, under which products lose precision."""
-    torch = sys.modules.get("torch")
-    return torch is not None and any(map(torch.is_autocast_enabled, _device_types(torch)))
-
-
-def without_autocast(function: Callable[..., T], *arguments: Any) -> T:
-    torch = sys.modules["torch"]
-    with ExitStack() as stack:
-        for device_type in _device_types(torch):
-            stack.enter_context(torch.autocast(device_type, enabled=False))
-        return function(*arguments)
-
-
-@cache
-def _device_types(torch: Any) -> tuple[str, ...]:
-    try:
-        accelerator = torch.accelerator.current_accelerator()
-    except RuntimeError:  # how torch 2.6 says that it was built for none
-        accelerator = None
-    return ("cpu",) if accelerator is None else ("cpu", accelerator.type)

@@ -82,7 +82,7 @@ def test_declared_limits_hold_and_are_logged_from_the_first_step(tmp_path):
     agent = DreamingDQN(env, expert=deliver, cost=off_the_line, audit=audit, **options).learn(900)
     assert agent.model is None and free.crashes > held.crashes == 0
     agent.consult(deliver, cost=off_the_line)  # closes the log
-    decisions = [r for r in records(log, None) if "executed" in r]
+    decisions = [r for r in map(json.loads, log.read_text().splitlines()) if "executed" in r]
     assert [record["executed"] for record in decisions] == executed
     strayed = [r["observation"][0] for r in decisions if r["executed"] != deliver(r["observation"])]
     assert len(strayed) > 20 and set(strayed) <= {3, 4, 5}

@@ -107,19 +107,23 @@ class VectorDriver:
         self.forgets = self._mode is AutoresetMode.SAME_STEP
         self._idle = np.zeros(self.size, bool)
         self._observations: Any = None
+        self._device: Any = None  # where the environment keeps its arrays, if they are tensors
 
     def reset(self, seed: int | None) -> Any:
         if not resets_again(self._env):
             self._idle = np.zeros(self.size, bool)
-        return self._env.reset(seed=seed)[0]
+        return self._on_host(self._env.reset(seed=seed)[0])
 
     def restart(self, ended: Array) -> Any | None:
         if self._mode is AutoresetMode.DISABLED:
-            return self._env.reset(options={"reset_mask": ended.copy()})[0]
+            return self._on_host(self._env.reset(options={"reset_mask": ended.copy()})[0])
         return self._observations if self.forgets else None
 
     def step(self, actions: Array) -> Move:
-        self._observations, rewards, terminated, truncated, infos = self._env.step(actions.copy())
+        results = self._env.step(trees.moved(actions.copy(), self._device))
+        self._observations, rewards, terminated, truncated, infos = (
+            results if self._device is None else trees.moved(results, None)
+        )
         if not isinstance(infos, dict):
             raise ConfigError("a learner reads infos as one dict; leave out DictInfoToList")
         terminated = np.array(terminated, bool)
@@ -149,14 +153,18 @@ class VectorDriver:
         if self.wrapper is None:
             masks = np.array(self._env.unwrapped.call("joint_mask", best=True))  # type: ignore[attr-defined]
         else:
-            masks = self.wrapper.joint_mask(ended=~terminated, best=True)
+            masks = trees.moved(self.wrapper.joint_mask(ended=~terminated, best=True), None)
         return masks.reshape(self.size, -1)
 
     def shield_view(self) -> Any:
-        return self.wrapper.current_observation
+        return trees.moved(self.wrapper.current_observation, None)
 
     def advise(self, metrics: Array) -> None:
         self.wrapper.advise(metric=metrics)
+
+    def _on_host(self, observations: Any) -> Any:
+        self._device = trees.device_of(observations)
+        return trees.moved(observations, None)
 
 
 Driver = SingleDriver | VectorDriver

@@ -1,0 +1,1 @@
+from tests.core.test_tensors import device  # noqa: F401
