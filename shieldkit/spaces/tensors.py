@@ -36,13 +36,21 @@ def moved(value: Any, device: Any) -> Any:
         if device is None or value.dtype.kind not in "fiub":
             return value
         # A copy, since torch takes neither read-only nor reversed arrays.
-        return sys.modules["torch"].from_numpy(value.copy()).to(device)
+        return sent(sys.modules["torch"].from_numpy(value.copy()), device)
     if not is_tensor(value):
         return value
     value = value.detach()
     if device is not None:
         return value.to(device)
     return (value.float() if value.dtype == sys.modules["torch"].bfloat16 else value).cpu().numpy()
+
+
+def sent(tensor: Any, device: Any) -> Any:
+    """Return a tensor of ordinary host memory on `device`, without waiting for a GPU's queue.
+
+    CUDA has read such memory by the time that the call returns. Other devices promise no such thing.
+    """
+    return tensor.to(device, non_blocking=getattr(device, "type", device) == "cuda")
 
 
 def beside(value: Any, other: Any) -> Any:

@@ -82,7 +82,8 @@ def test_a_torch_network_as_an_on_device_constraint(device):
         {"taxis": 8, "traffic": WarehouseExpert, "observation": "local", "reward": "progress"},
     ],
 )
-def test_a_shielded_warehouse_runs_as_in_numpy(device, options):
+def test_a_shielded_warehouse_runs_as_in_numpy(device, options, monkeypatch):
+    monkeypatch.setattr("shieldkit.envs.warehouse.vector._WORTH_A_DEVICE", 0)
     arrays, tensors = (shielded(warehouses(16, device=d, **options)) for d in (None, device))
     driver, (batch, _) = random_driver(arrays), arrays.reset(seed=5)
     tensors.reset(seed=5)

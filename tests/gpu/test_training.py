@@ -81,9 +81,9 @@ def test_a_fitted_model_predicts_dreams_and_guards(tmp_path):
     assert_alike(make, "cuda", 5 * log.observations[:50], log.actions[:50])
 
 
-@on_cuda
-def test_the_dreaming_agent_holds_its_limits():
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, NO_GPU])])
+def test_the_dreaming_agent_holds_its_limits(device):
     env, options = Counted(), BRIEF | {"observe_steps": 2500, "explore": 0.5}
-    agent = DreamingDQN(env, 0, "cuda", expert=plants.deliver, cost=plants.off_the_line, **options)
-    assert agent.learn(2600).dqn.optimiser.weights.is_cuda and env.crashes == 0
+    agent = DreamingDQN(env, 0, device, expert=plants.deliver, cost=plants.off_the_line, **options)
+    assert agent.learn(2600).dqn.optimiser.weights.device.type == device and env.crashes == 0
     assert not any(s.terminated for s in rollout(env, agent.guarded(unproven=True), 200, 0))

@@ -106,19 +106,24 @@ class DQN(OffPolicyLearner[DQNSettings]):
 
     def _estimates(self, sample: Sample) -> tuple[Tensor, Tensor, Tensor | None]:
         columns, count = self.replay.columns, self._actions.count
-        reached = columns["features"].take(sample.reached, axis=0)
-        later = self._q(self._predict(reached, target=True))
+        reached, inputs = (
+            self._tensor(columns["features"].take(slots, axis=0))
+            for slots in (sample.reached, sample.slots)
+        )
+        passes, gap = [(self.target, reached)], self.settings.action_gap
+        passes += [(self.network, reached)] if self.settings.double else []
+        predicted = self._predict_all([*passes, (self.target, inputs)] if gap else passes)
+        later = self._q(predicted[0])
         targets = td_targets(
             sample.returns,
             sample.discounts,
             later,
-            self._predict(reached)[:, :count] if self.settings.double else later,
+            predicted[1][:, :count] if self.settings.double else later,
             columns["mask"][sample.reached] if self.was_masked else None,
         )
-        inputs = columns["features"].take(sample.slots, axis=0)
-        if self.settings.action_gap:
-            targets -= self.settings.action_gap * self._regrets(inputs, sample.slots)
-        outputs = self.network.forward(self._tensor(inputs))
+        if gap:
+            targets -= gap * self._regrets(self._q(predicted[-1]), sample.slots)
+        outputs = self.network.forward(inputs)
         # Q(x, u) is linear in the outputs, and one product is the cheapest form to differentiate.
         mix = np.zeros(outputs.shape, np.float32)
         if self.settings.dueling:
@@ -132,9 +137,8 @@ class DQN(OffPolicyLearner[DQNSettings]):
             imitation = torch.nn.functional.binary_cross_entropy_with_logits(logits, masks)
         return values, self._tensor(targets), imitation
 
-    def _regrets(self, inputs: Array, slots: Array) -> Array:
+    def _regrets(self, values: Array, slots: Array) -> Array:
         """Return how far each stored action's value is below the best allowed one's."""
-        values = self._q(self._predict(inputs, target=True))
         columns, rows = self.replay.columns, np.arange(len(slots))
         best = _best(values, columns["mask"][slots] if self.was_masked else None)
         regrets: Array = np.maximum(values[rows, best] - values[rows, columns["action"][slots]], 0)

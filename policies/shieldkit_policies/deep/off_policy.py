@@ -15,6 +15,7 @@ from torch import Tensor
 
 from shieldkit import ConfigError, NotANumber
 from shieldkit.spaces.devices import torch_device
+from shieldkit.spaces.tensors import sent
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.array_names import by_part, part_of
 from shieldkit_plugins.models.fitting.optimiser import Adam
@@ -198,13 +199,21 @@ class OffPolicyLearner(Learner[S]):
 
     def _tensor(self, array: Array) -> Tensor:
         tensor = torch.from_numpy(array)
-        return tensor if self.device.type == "cpu" else tensor.to(self.device)
+        return tensor if self.device.type == "cpu" else sent(tensor, self.device)
 
     def _predict(self, inputs: Array, target: bool = False) -> Array:
         """Return the outputs of the network, or of its target, for a batch of features."""
         network = self.target if target else self.network
         with torch.no_grad():
             return network.forward(self._tensor(inputs)).numpy(force=True)
+
+    def _predict_all(self, passes: list[tuple[Network, Tensor]]) -> list[Array]:
+        """Return several networks' outputs for batches of one size, waiting for a GPU just once."""
+        with torch.no_grad():
+            outputs = [network.forward(batch) for network, batch in passes]
+        if self.device.type == "cpu":
+            return [output.numpy() for output in outputs]
+        return list(torch.stack(outputs).numpy(force=True))
 
     def _inputs_for(self, observation: Any) -> Array:
         return self.network.features(self._validator.lift(self._checked(observation)))

@@ -204,7 +204,8 @@ class DreamingDQN(Learner[DreamingSettings]):
         settings, log = self.settings, self._experience.take()
         seed = int(self.random.integers(2**31))
         try:
-            self.model = DVAE.fit(log, seed, self.dqn.device, **settings.model.model_dump())
+            options = settings.model.model_dump() | {"randomised": self._explorer.has_varied}
+            self.model = DVAE.fit(log, seed, self.dqn.device, **options)
         except InvalidInput as error:
             if not self._dreamt and len(log) >= settings.observe_steps:
                 raise
@@ -272,8 +273,8 @@ class DreamingDQN(Learner[DreamingSettings]):
             if self.random.random() < settings.explore:
                 if limits is not None:
                     allowed = allowed & limits.mask(observation).ravel()
-                if len(index := self._explorer.choices(observation, allowed, settings)):
-                    action = self._actions.listed[self.random.choice(index)]
+                drawn = self._explorer.draw(observation, allowed, settings, self.random)
+                action = action if drawn is None else drawn
         elif self.random.random() < self.handover.control:
             decision = self._pilot.drive(self.shield, observation, allowed)
             driver.decisions.append((self.shield, decision))

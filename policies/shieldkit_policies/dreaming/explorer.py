@@ -20,13 +20,22 @@ from shieldkit_policies.settings import DreamingSettings
 _BLAMED = 10
 # Exploring may cause this many failures before its budget counts, and the agent's trials as many.
 _GRACE = 3
+# This many random steps for each action can tell the actions' effects from the expert's habits.
+_STRAYS_EACH = 10
 
 
 @dataclass
 class Ledger:
-    """The steps so far, and the failures that followed a step away from the expert's advice."""
+    """What straying from the expert's advice has cost so far.
+
+    Attributes:
+        strays: The random actions that differed from the advice.
+        exploring, driving: The failures that followed one of those, and one of the agent's own.
+        overspent: Whether exploring has ever used up its budget.
+    """
 
     steps: int = 0
+    strays: int = 0
     exploring: int = 0
     driving: int = 0
     overspent: bool = False
@@ -40,17 +49,29 @@ class Explorer:
         self.precedents, self.ledger = Precedents(Layout(space)), Ledger()
         # The latest states, each with the expert's advice and whether another action was executed.
         self._recent: deque[tuple[Array, int, bool]] = deque()
+        self._drawn: int | None = None
 
-    def choices(self, observation: Any, allowed: Array, settings: DreamingSettings) -> Array:
-        """Return the allowed actions that a random one may be drawn from, by index.
+    @property
+    def has_varied(self) -> bool:
+        return self.ledger.strays >= _STRAYS_EACH * self._actions.count
+
+    def draw(
+        self,
+        observation: Any,
+        allowed: Array,
+        settings: DreamingSettings,
+        random: np.random.Generator,
+    ) -> Any:
+        """Return a random one of the allowed actions, or None.
 
         Past its budget of failures it needs a precedent, and past twice that there is none.
         """
         index, spent = np.flatnonzero(allowed), self.ledger.exploring / self._budget(settings)
-        if spent < 1:
-            return index
-        state = self._state(observation)
-        return index[[spent < 2 and self.precedents.covers(state, each) for each in index.tolist()]]
+        if spent >= 1:
+            state, covers = self._state(observation), self.precedents.covers
+            index = index[[spent < 2 and covers(state, each) for each in index.tolist()]]
+        self._drawn = int(random.choice(index)) if len(index) else None
+        return None if self._drawn is None else self._actions.listed[self._drawn]
 
     def constraints(self, settings: DreamingSettings, precedents: Precedents) -> list[Constraint]:
         return [Precedent(precedents, self._actions)] if self.strict(settings) else []
@@ -68,6 +89,8 @@ class Explorer:
         state, executed = self._state(step.observation), self._actions.index_one(step.action)
         ledger, recent = self.ledger, self._recent
         ledger.steps += 1
+        ledger.strays += self._drawn == executed != advice
+        self._drawn = None
         recent.append((state, advice, executed != advice))
         if not step.terminated and self.precedents.steered is None:
             self.precedents.see(state, executed, self._state(step.next_observation))

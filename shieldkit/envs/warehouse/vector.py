@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import gymnasium as gym
@@ -11,16 +12,24 @@ from shieldkit.envs.native_vector import NativeVectorEnv
 from shieldkit.envs.warehouse import rendering
 from shieldkit.envs.warehouse.devices import Device
 from shieldkit.envs.warehouse.env import WarehouseEnv
+from shieldkit.envs.warehouse.orders import Scoring
 from shieldkit.envs.warehouse.settings import Settings
 from shieldkit.envs.warehouse.simulator import Simulator
 from shieldkit.envs.warehouse.starts import given_start
+from shieldkit.spaces import trees
+
+# With fewer taxis than this in all, NumPy has finished a step before a GPU has been given its work.
+_WORTH_A_DEVICE = 2**14
+# This many numbers of an observation take as long to make as a taxi does to move.
+_NUMBERS_A_TAXI = 16
 
 
 class WarehouseVectorEnv(NativeVectorEnv):
     """`num_envs` copies of `WarehouseEnv`, stepped together. Rows reset a step after they end.
 
     Args:
-        device: None for NumPy arrays. With a torch device, all results are tensors on it.
+        device: None for NumPy arrays. With a torch device, all results are tensors on it. A small
+            batch with a built-in reward is still stepped in NumPy, which gives the same results.
         max_episode_steps: Gymnasium's name for `episode_steps`, used if that is not given.
         options: Those of `Settings`.
     """
@@ -36,6 +45,9 @@ class WarehouseVectorEnv(NativeVectorEnv):
     ) -> None:
         self._settings = Settings.parse({"episode_steps": max_episode_steps} | options)
         self._device = Device(device)
+        self._shown_on = self._device.name
+        if device is not None and self._is_small(num_envs):
+            self._device = Device()
         self._simulator = Simulator(self._settings, num_envs, self._device)
         self.site = self._simulator.site
         super().__init__(num_envs, self.site.observation_space(), self.site.action_space())
@@ -56,7 +68,7 @@ class WarehouseVectorEnv(NativeVectorEnv):
         if chosen.all():
             simulator.reset_traffic()
         self._live, self._proposals = fresh if self._live is None else self._live | fresh, None
-        return simulator.observe(), {}
+        return self._shown(simulator.observe()), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         if self._live is None:
@@ -81,7 +93,9 @@ class WarehouseVectorEnv(NativeVectorEnv):
             "crashed": self._device.copy(events.crashed),
         }
         infos |= {f"_{key}": live for key in infos}
-        return simulator.observe(), xp.sum(rewards, axis=1), terminated, truncated, infos
+        results = simulator.observe(), xp.sum(rewards, axis=1), terminated, truncated, infos
+        shown: tuple[Any, Any, Any, Any, dict[str, Any]] = self._shown(results)
+        return shown
 
     def mark_proposal(self, actions: Any) -> None:
         """Say what was proposed for the last step, so that `render` marks the blocked moves."""
@@ -91,3 +105,16 @@ class WarehouseVectorEnv(NativeVectorEnv):
         if self.render_mode is None:
             return None
         return rendering.render(self._simulator, self._proposals, self.render_mode)
+
+    def _is_small(self, num_envs: Any) -> bool:
+        settings = self._settings  # a user's own reward is promised events on the device
+        if type(settings.reward) is not Scoring or not isinstance(num_envs, int | np.integer):
+            return False
+        site = settings.site()
+        work = max(site.taxis, math.prod(site.observation_shape) / _NUMBERS_A_TAXI)
+        return bool(num_envs * work < _WORTH_A_DEVICE)
+
+    def _shown(self, results: Any) -> Any:
+        if self._device.name is not None or self._shown_on is None:
+            return results
+        return trees.moved(results, self._shown_on)

@@ -11,6 +11,7 @@ from gymnasium.utils.env_checker import check_env
 import shieldkit as sk
 from benchmarks.warehouse_safety import MODES, random_driver, warehouses
 from shieldkit.envs.warehouse import ACTIONS, Scoring, Site, WarehouseEnv
+from shieldkit.envs.warehouse import vector as vector_module
 
 ID = "shieldkit/Warehouse-v0"
 LANE = ["..P.D", "#####"]
@@ -143,7 +144,11 @@ def test_the_single_and_the_vector_environment_are_one():
         (9, {"taxis": 5, "observation": "local", "reward": "progress", "control": "continuous"}),
     ],
 )
-def test_numpy_and_torch_give_the_same_trajectories(device, count, options):
+@pytest.mark.parametrize("stepped_there", [True, False])
+def test_numpy_and_torch_give_the_same_trajectories(
+    device, count, options, stepped_there, monkeypatch
+):
+    monkeypatch.setattr(vector_module, "_WORTH_A_DEVICE", 0 if stepped_there else np.inf)
     arrays, tensors = warehouses(count, **options), warehouses(count, device=device, **options)
     driver, (batch, _) = random_driver(arrays), arrays.reset(seed=5)
     np.testing.assert_array_equal(tensors.reset(seed=5)[0].cpu(), batch)

@@ -117,7 +117,8 @@ def test_kinds_of_observation(space, observe, actions, tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_torch_computes_what_numpy_does(device):
+def test_torch_computes_what_numpy_does(device, monkeypatch):
+    monkeypatch.setattr("shieldkit_plugins.models.dvae.predictor._WORTH_A_DEVICE", 0)
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     model = DVAE.fit(plants.ball_log(), device=device, **TINY)

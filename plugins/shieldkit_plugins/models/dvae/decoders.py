@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shieldkit.spaces import DiscreteActions
+from shieldkit.spaces.tensors import moved
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.dvae.coding import Coding
 from shieldkit_plugins.models.dvae.descent import Descent, Loss, Losses
@@ -142,7 +143,7 @@ def _fit(
         network.weights |= {n: weights[n].detach().clone().requires_grad_() for n in names}
 
         def loss(part: int, rows: Array) -> Losses:
-            index = torch.from_numpy(rows).to(whole.device)
+            index = moved(rows, whole.device)
             inputs, *targets = (column[index] for column in narrow[part])
             terms = losses(network.readout(name, inputs), *targets)
             if price and not part:

@@ -97,9 +97,14 @@ class DVAE:
         device: Any = "cpu",
         *,
         progress: Callable[[float], None] = lambda share: None,
+        randomised: bool = False,
         **settings: Any,
     ) -> DVAE:
-        """Fit a model to a log whose actions vary. `settings` are those of `DVAESettings`."""
+        """Fit a model to a log whose actions vary. `settings` are those of `DVAESettings`.
+
+        `randomised` promises that some actions were drawn at random, so the log is not tested for
+        variety. The test may miss draws that were made in only a part of the states.
+        """
         options = validate(DVAESettings, settings, Path.cwd(), "DVAE.fit: ")
         require_fittable(log, seed)
         from shieldkit_plugins.models.dvae.step_fit import fit_step_model  # loads SciPy
@@ -107,7 +112,8 @@ class DVAE:
         from shieldkit_plugins.models.fitting.optimiser import one_thread
 
         place = torch_device(device)
-        require_variety(log, seed, place)
+        if randomised is not True:
+            require_variety(log, seed, place)
         parts = split_log(log, seed)
         coding = Coding.of(log, np.concatenate(parts[:2]))
         shape = shape_of(coding, options.encoder)

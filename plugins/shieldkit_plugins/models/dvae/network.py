@@ -39,7 +39,8 @@ class Network:
 
     def __init__(self, weights: Mapping[str, Any], shape: Shape) -> None:
         self.weights, self.shape = dict(weights), shape
-        self._numpy = not tensors.is_tensor(weights["heads.weight"])
+        self.device = tensors.device_of(weights["heads.weight"])
+        self._numpy = self.device is None
 
     @property
     def xp(self) -> Any:

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shieldkit.spaces import tensors
+from shieldkit.spaces import tensors, trees
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.dvae.coding import Coding
 from shieldkit_plugins.models.dvae.network import Network, Shape
 
 # Large batches go through the network in pieces of about this many state elements.
 _PIECE = 2**20
+# With fewer multiplications than this in a batch, NumPy is done before a GPU has started.
+_WORTH_A_DEVICE = 2**23
 
 
 class History(NamedTuple):
@@ -46,14 +48,20 @@ class Forecast(NamedTuple):
 
 
 class Predictor:
-    """Takes and returns NumPy arrays in float64. `device` None computes in NumPy."""
+    """Takes and returns NumPy arrays in float64. `device` None computes in NumPy.
+
+    A dense network does so for small batches whatever the device.
+    """
 
     def __init__(
         self, coding: Coding, weights: Mapping[str, Array], shape: Shape, device: Any
     ) -> None:
-        self.coding, self.weights, self._device = coding, dict(weights), device
-        wide = {name: self._there(weight.astype(np.float64)) for name, weight in weights.items()}
-        self._network = Network(wide, shape)
+        self.coding, self.weights = coding, dict(weights)
+        wide = {name: weight.astype(np.float64) for name, weight in weights.items()}
+        self._network = self._for_few = Network(trees.moved(wide, device), shape)
+        if device is not None and shape.image is None:
+            self._for_few = Network(wide, shape)
+        self._work = sum(weight.size for weight in wide.values())
 
     def history(self, size: int, length: int) -> History:
         embedding, controls = len(self.weights["embedding.bias"]), len(self.coding.action_mean)
@@ -65,7 +73,7 @@ class Predictor:
 
     def step(self, states: Array, controls: Array) -> Array:
         """Return the next states, with no history. A rollout spends all its time here."""
-        network, now, controls = self._network, self._standard(states), self._there(controls)
+        network, now, controls = self._placed(states, controls)
         heads = network.heads(network.view(now, network.embed(now)), controls)
         change = network.baseline(now, controls) + network.correction(heads)
         return self.coding.moved(states, tensors.moved(change, None))
@@ -76,9 +84,9 @@ class Predictor:
             pieces = zip(*(np.array_split(a, 2) for a in (states, controls)), strict=True)
             halves = [self.forecast(*piece) for piece in pieces]
             return Forecast(*map(np.concatenate, zip(*halves, strict=True)))
-        network, now, given = self._network, self._standard(states), self._there(controls)
+        network, now, given = self._placed(states, controls)
         embeddings = network.embed(now)
-        heads = network.heads(network.view(now, embeddings), given, self._recalled(history))
+        heads = network.heads(network.view(now, embeddings), given, _recalled(network, history))
         corrections = network.corrections(heads)
         mean = corrections.mean(0)
         apart = (corrections - mean) / network.weights["change.scale"]
@@ -92,29 +100,30 @@ class Predictor:
 
     def outcomes(self, states: Array, controls: Array) -> Array:
         """Return the outcome decoder's outputs."""
-        network, now = self._network, self._standard(states)
-        inputs = network.circumstances(now, self._there(controls))
+        network, now, given = self._placed(states, controls)
+        inputs = network.circumstances(now, given)
         outputs: Array = tensors.moved(network.readout("outcome", inputs), None)
         return outputs
 
     def habits(self, states: Array) -> Array:
         """Return the logits of each choice; or a `Box` action's means, then log deviations."""
-        network, now = self._network, self._standard(states)
+        network, now, _ = self._placed(states, None)
         inputs = network.situation(now)
         outputs: Array = tensors.moved(network.readout("habit", inputs), None)
         return outputs
 
-    def _recalled(self, history: History | None) -> Any:
-        if history is None:
-            return None
-        memory, (embeddings, controls, known) = None, map(self._there, history)
-        for step in np.flatnonzero(history.known.any(axis=0)).tolist():
-            memory = self._network.remember(embeddings[:, step], controls[:, step], memory)
-            memory = memory * known[:, step, None]
-        return memory
+    def _placed(self, states: Array, controls: Array | None) -> tuple[Network, Any, Any]:
+        """Return the network for a batch, and the standardised states and the controls beside it."""
+        network = self._for_few if len(states) * self._work < _WORTH_A_DEVICE else self._network
+        now, device = self.coding.standard(states), network.device
+        return network, tensors.moved(now, device), tensors.moved(controls, device)
 
-    def _standard(self, states: Array) -> Any:
-        return self._there(self.coding.standard(states))
 
-    def _there(self, array: Array) -> Any:
-        return tensors.moved(array, self._device)
+def _recalled(network: Network, history: History | None) -> Any:
+    if history is None:
+        return None
+    memory, (embeddings, controls, known) = None, trees.moved(tuple(history), network.device)
+    for step in np.flatnonzero(history.known.any(axis=0)).tolist():
+        memory = network.remember(embeddings[:, step], controls[:, step], memory)
+        memory = memory * known[:, step, None]
+    return memory

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shieldkit.spaces import tensors
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.dvae.coding import Coding
 from shieldkit_plugins.models.dvae.decoders import fit_habits, fit_outcomes
@@ -99,7 +100,8 @@ class Trainer:
         """The multi-step bound: see the first few steps of each window, then dream the rest."""
         network, history, training = self._network, self._settings.history, not part
         rows, valid = self._steps[part].windows(starts, history + 1)
-        states, controls, following = (c[self._index(rows)] for c in self._columns[part])
+        index = self._index(rows)
+        states, controls, following = (column[index] for column in self._columns[part])
         # Each head weighs the windows differently, as in a bootstrap, so that the heads differ.
         shares = self._tensor(valid & self._steps[part].regular[rows])[:, None]
         if training:
@@ -138,7 +140,7 @@ class Trainer:
             noise = torch.randn(
                 mean.shape, generator=self._generator, dtype=mean.dtype, device="cpu"
             )
-            embedding = mean + spread.exp() * noise.to(self._device)
+            embedding = mean + spread.exp() * tensors.sent(noise, self._device)
         nats = 0.5 * (mean.square() + (2 * spread).exp() - 1) - spread
         error = functional.mse_loss(self._network.reconstruct(embedding), states)
         return {
@@ -161,10 +163,10 @@ class Trainer:
         return torch.stack(scales[1:])
 
     def _tensor(self, array: Any) -> Tensor:
-        return torch.tensor(array, dtype=torch.float32, device=self._device)
+        return tensors.moved(np.asarray(array, np.float32), self._device)  # type: ignore[no-any-return]
 
     def _index(self, rows: Array) -> Tensor:
-        return torch.from_numpy(rows).to(self._device)
+        return tensors.moved(rows, self._device)  # type: ignore[no-any-return]
 
 
 def _finite(coding: Coding) -> list[Array]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from shieldkit.spaces.devices import torch_device
+from shieldkit.spaces.tensors import sent
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.fitting.optimiser import Adam, one_thread, rate_at
 
@@ -55,9 +56,10 @@ class Ensemble:
         for update in range(1, updates + 1):
             shape = self._members, _BATCH
             rows = torch.randint(len(columns[0]), shape, generator=self._generator, device="cpu")
+            rows = sent(rows, self._device)
             optimiser.learning_rate = rate_at(update, updates, _LEARNING_RATE)
             with torch.enable_grad():
-                batch = (tensor[rows.to(self._device)] for tensor in tensors)
+                batch = (tensor[rows] for tensor in tensors)
                 optimiser.descend(errors(*batch).square().mean())
             if progress is not None and not update % 50:
                 progress(update)
