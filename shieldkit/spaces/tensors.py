@@ -48,7 +48,7 @@ def moved(value: Any, device: Any) -> Any:
 def sent(tensor: Any, device: Any) -> Any:
     """Return a tensor of ordinary host memory on `device`, without waiting for a GPU's queue.
 
-    CUDA has read such memory by the time that the call returns. Other devices promise no such thing.
+    CUDA has read such memory by the time that the call returns. Other devices may not have.
     """
     return tensor.to(device, non_blocking=getattr(device, "type", device) == "cuda")
 

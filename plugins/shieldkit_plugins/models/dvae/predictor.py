@@ -113,7 +113,7 @@ class Predictor:
         return outputs
 
     def _placed(self, states: Array, controls: Array | None) -> tuple[Network, Any, Any]:
-        """Return the network for a batch, and the standardised states and the controls beside it."""
+        """Return the network for a batch, with the standardised states and the controls."""
         network = self._for_few if len(states) * self._work < _WORTH_A_DEVICE else self._network
         now, device = self.coding.standard(states), network.device
         return network, tensors.moved(now, device), tensors.moved(controls, device)
