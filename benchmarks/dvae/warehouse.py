@@ -14,7 +14,7 @@ import torch
 import shieldkit as sk
 from benchmarks.dvae import learning
 from benchmarks.dvae.cache import kept
-from benchmarks.dvae.learning import BASELINE_STEPS, STEPS, TEST_STEPS, Tally, tested
+from benchmarks.dvae.learning import BASELINE_STEPS, STEPS, Tally, tested
 from benchmarks.dvae.tables import NAMES, failures_until, show, span
 from benchmarks.dvae.tasks import SIDES, warehouse
 from benchmarks.timing import target
@@ -45,9 +45,8 @@ def _under_clearance(task, seed, device):
     tally = Tally(task)
     env = sk.wrap(tally, [Clearance(tally)])
     agent = DQN(env, seed, device).learn(BASELINE_STEPS)
-    guarded = sk.Shield(env.observation_space, env.action_space, [Clearance(tally)]).guard(agent)
-    figures = {"episodes": tally.episodes, "shielded": tested(task, guarded, seed)}
-    return figures | {"corrected": guarded.shield.stats.interventions / TEST_STEPS}
+    guarded = env.shield.guard(lambda seen: agent(seen, env.shield.mask(seen)))
+    return {"episodes": tally.episodes, "shielded": tested(task, guarded, seed)}
 
 
 def all_runs(methods, seeds, device, jobs):
