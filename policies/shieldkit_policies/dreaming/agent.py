@@ -204,8 +204,8 @@ class DreamingDQN(Learner[DreamingSettings]):
         settings, log = self.settings, self._experience.take()
         seed = int(self.random.integers(2**31))
         try:
-            options = settings.model.model_dump() | {"randomised": self._explorer.has_varied}
-            self.model = DVAE.fit(log, seed, self.dqn.device, **options)
+            options, varied = settings.model.model_dump(), self._explorer.has_varied
+            self.model = DVAE.fit(log, seed, self.dqn.device, randomised=varied, **options)
         except InvalidInput as error:
             if not self._dreamt and len(log) >= settings.observe_steps:
                 raise

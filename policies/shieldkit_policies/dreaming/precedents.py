@@ -110,7 +110,8 @@ class Precedent(Constraint):
 
     def cost(self, observations: Any, actions: Array) -> Array:
         states, index = self._precedents.layout.flatten(observations), self._actions.index(actions)
-        return 1.0 - np.array(list(map(self._precedents.covers, states, index.tolist())), bool)
+        covered = map(self._precedents.covers, states, index.tolist())
+        return np.array([0.0 if each else 1.0 for each in covered])
 
     def explain(self, observation: Any, action: Any) -> str:
         layout, steered = self._precedents.layout, self._precedents.steered
