@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from shieldkit.spaces.trees import Array
@@ -17,6 +19,7 @@ _OPERATIONS, _UNTRACED = 2 * 10**9, 1500
 _LASTING, _RESTING = 0.3, 0.02
 # A gain is dropped unless that costs more than this.
 _NEEDLESS = 0.004
+_MOST_PAIRED, _MOST_DROPS = 7, 64
 
 
 def fit(practice: Practice, starts: Array) -> Array:
@@ -65,17 +68,23 @@ class _Contest:
         return chosen
 
     def pruned(self, gains: Array) -> Array:
-        """Drop what is not needed, since only exact zeros let a plant rest anywhere."""
-        states = self._drawn(2)
+        """Drop what is not needed, since only exact zeros let a plant rest anywhere.
+
+        Elements that steer together may have to go together, so a few are also dropped in pairs.
+        """
+        states, columns = self._drawn(2), range(gains.shape[1])
         best = self._scores(gains[None], states)[0]
-        for column in range(gains.shape[1]):
-            for rows in [slice(None), *range(len(gains))][: 1 + len(gains) * (len(gains) > 1)]:
-                if not gains[rows, column].any():
-                    continue
-                tried = gains.copy()
+        pairs = itertools.combinations(columns[:-1], 2) if len(columns) <= _MOST_PAIRED else ()
+        drops = [(slice(None), [*pair, columns[-1]]) for pair in pairs]
+        drops += [(slice(None), [column]) for column in columns]
+        drops += [(row, [column]) for row in range(len(gains)) for column in columns]
+        for rows, dropped in drops[:_MOST_DROPS]:
+            tried = gains.copy()
+            for column in dropped:
                 if column < len(self._centre):
                     tried[rows, -1] += tried[rows, column] * self._centre[column]
                 tried[rows, column] = 0.0
+            if (tried != gains).any():
                 if (score := self._scores(tried[None], states)[0]) >= best - _NEEDLESS:
                     gains, best = tried, score
         return gains

@@ -13,7 +13,9 @@ from shieldkit_plugins.constraints.lookahead.avoid.plans import Holding
 from shieldkit_plugins.constraints.lookahead.avoid.practice import LONGEST, Practice
 
 _STATES, _FEWEST_SAVED = 256, 32
-_DWELL, _SHORTEST, _USUAL = 3, 20, 40
+# The share of saved states that must reach a set, and of its spread that a resting element moves.
+_REACHED, _STILL = 0.95, 1e-5
+_DWELL, _SHORTEST, _LATEST = 3, 40, 250  # in steps
 #: A rollout that must have room is to arrive within this share of the horizon.
 PUNCTUAL = 0.9
 
@@ -24,12 +26,14 @@ class Outlook(NamedTuple):
     Attributes:
         longest: The most steps that a plan may take before the policy acts.
         tested: From how many states the policy reached the set, and then kept it.
+        despite_errors: Whether it did so under the disturbance and the noise.
     """
 
     horizon: int
     longest: int
     holding: Holding | None = None
     tested: int = 0
+    despite_errors: bool = True
 
     @property
     def guarantee(self) -> str:
@@ -38,71 +42,98 @@ class Outlook(NamedTuple):
                 f"every action that it allows has a safe continuation of {self.horizon} steps; it "
                 "found no set that it can hold for ever, so harm beyond that may become unavoidable"
             )
+        proviso = "" if self.despite_errors else " where the model is exact"
         return (
             f"every action that it allows has a safe way, within {self.horizon} steps, into a set "
-            f"that its policy holds for ever; that was tested from {self.tested:,} states for "
-            f"{LONGEST} steps, and is not proved"
+            f"that its policy holds for ever{proviso}; that was tested from {self.tested:,} states "
+            f"for {LONGEST} steps, and is not proved"
         )
 
 
 def outlook_of(practice: Practice, starts: Array, gains: Array, horizon: int | None) -> Outlook:
     """Test the policy, and return the first set that it holds, or else a finite horizon."""
     practice.generator = np.random.default_rng(1)
-    states = practice.in_error(practice.explored(starts, gains, _STATES, 4))
+    states = practice.explored(starts, gains, _STATES, 4)
+    # A rule may hold an action against the plant for as long as its window.
+    windows = (n for other in practice.course.rules.others for n in other.windows.values())
+    least = min(max(windows, default=0) * 5 // 4, LONGEST // 2)
+    outlook = _tested(practice, practice.in_error(states), gains, horizon, least)
+    if outlook.holding is None and practice.course.erring:
+        # A drift that never ends defeats any policy, but a set is still the best place to end.
+        if (exact := _tested(practice, states, gains, horizon, least)).holding is not None:
+            return exact._replace(despite_errors=False)
+    return outlook
+
+
+def _tested(
+    practice: Practice, states: Array, gains: Array, horizon: int | None, least: int
+) -> Outlook:
     midway, saved, lived = practice.run(states, gains, LONGEST // 2)
     ends, still, more = practice.run(midway[saved], gains, LONGEST // 2)
     lived[saved] += more
-    settled = np.concatenate([midway[saved][still], ends[still]])
-    saved[saved] = still
-    if saved.sum() >= _FEWEST_SAVED:
-        last_failure = int(lived[~saved].max(initial=0))
-        for holding in _sets(practice, states[saved], settled, last_failure):
-            there, arrived, steps = practice.run(
-                states, gains, LONGEST, None, practice.towards(holding)
-            )
-            arrived &= steps < LONGEST
-            if arrived[saved].mean() < 0.95 or (arrived & ~saved).any():
-                continue
-            if not practice.run(there[arrived], gains, LONGEST)[1].all():
-                continue
-            needed = float(np.quantile(steps[arrived], 0.99 if horizon is None else 0.9)) / PUNCTUAL
-            longest = max(10, int(needed) // 4)
-            if horizon is None or needed <= horizon:
-                horizon = horizon or math.ceil(needed) + longest
-                return Outlook(horizon, min(longest, horizon), holding, int(arrived.sum()))
-    horizon = horizon or _finite_horizon(lived, saved)
+    midway, ends, saved[saved] = midway[saved][still], ends[still], still
+    outlast = max(least, math.ceil(1.5 * lived[~saved].max(initial=0)))
+    enough = saved.sum() >= _FEWEST_SAVED
+    for holding in _sets(practice, states[saved], midway, ends, outlast) if enough else ():
+        runner = practice.towards(holding)
+        there, arrived, steps = practice.run(states, gains, _LATEST, None, runner)
+        arrived &= steps < _LATEST
+        if arrived[saved].mean() < _REACHED:
+            continue
+        # A hostile policy enters the set anywhere, and not only where the recovery would.
+        around = _around(practice, holding, there[arrived])
+        edges, inside, taken = practice.run(around, gains, _LATEST, None, runner)
+        tested = np.concatenate([there[arrived], edges[inside & (taken < _LATEST)]])
+        if not practice.run(tested, gains, LONGEST)[1].all():
+            continue
+        needed = float(np.quantile(steps[arrived], 0.99 if horizon is None else 0.9)) / PUNCTUAL
+        longest = max(10, int(needed) // 4)
+        if horizon is None or needed <= horizon:
+            horizon = horizon or math.ceil(needed + longest / PUNCTUAL)
+            return Outlook(horizon, min(longest, horizon), holding, len(tested))
+    horizon = horizon or max(least, _finite_horizon(lived, saved))
     return Outlook(horizon, horizon)
 
 
 def _sets(
-    practice: Practice, starts: Array, settled: Array, last_failure: int
+    practice: Practice, starts: Array, midway: Array, ends: Array, outlast: int
 ) -> Iterator[Holding]:
-    """Yield boxes around where the policy settles, the quickest to reach first."""
+    """Yield sets around where the policy settles, the quickest to reach first."""
     model, columns = practice.course.model, practice.columns
-    spread = np.ptp(starts[:, columns], axis=0)
-    low, high = settled[:, columns].min(axis=0), settled[:, columns].max(axis=0)
-    drawn_in = high - low < spread / 2
+    spread, settled = np.ptp(starts[:, columns], axis=0), np.vstack([midway, ends])[:, columns]
+    low, high = settled.min(axis=0), settled.max(axis=0)
     centre, dwell = (low + high) / 2, _DWELL + practice.course.delay
     rounding = model.rounding * np.maximum(abs(centre), model.unit[columns])
-    radius = np.maximum(0.75 * (high - low), rounding)
-    # Where an element may be anywhere, as a position, only true rest keeps it from creeping.
-    if len(columns) and drawn_in.all():
-        yield Holding(columns, centre, np.maximum(radius, spread / 20), dwell)
-    if drawn_in.any():
+    radius, drawn_in = np.maximum(0.6 * (high - low), rounding), high - low < spread / 2
+    stays = abs(ends - midway)[:, columns].max(axis=0) <= _STILL * spread
+    if drawn_in.any() and not drawn_in.all() and stays[~drawn_in].all():
+        # It comes to rest anywhere. Only true rest keeps it from creeping over a limit.
         yield Holding(columns[drawn_in], centre[drawn_in], radius[drawn_in], dwell)
-    # With nothing drawn in, as when it circles, outlasting every failure may be enough.
-    if last_failure < LONGEST // 3:
-        yield Holding(columns[:0], centre[:0], radius[:0], dwell + math.ceil(1.5 * last_failure))
+    for share in (0.05, 0.0) if drawn_in.any() else ():
+        yield Holding(columns, centre, np.maximum(radius, share * spread), dwell)
+    if drawn_in.any():
+        yield Holding(columns, centre, radius / 2, dwell)
+    # Where it never settles, as when it circles, outlasting every failure may be enough.
+    if outlast <= LONGEST // 2:
+        yield Holding(columns[:0], centre[:0], radius[:0], dwell + outlast)
+
+
+def _around(practice: Practice, holding: Holding, arrivals: Array) -> Array:
+    """Return states in and just outside a set, many of them at its corners."""
+    states = practice.drawn(arrivals, 4 * _STATES * bool(len(holding.columns)))
+    offsets = practice.generator.uniform(-3, 3, (len(states), len(holding.columns)))
+    states[:, holding.columns] = holding.centre + holding.radius * offsets.clip(-1.2, 1.2)
+    return states
 
 
 def _finite_horizon(lived: Array, saved: Array) -> int:
-    """Return twice the time in which the failures come that were already on their way.
+    """Return twice the time in which most failures come that were already on their way.
 
     Those are the ones beyond the steady rate at which a restless world goes on causing more.
     """
     alive = (saved[:, None] | (lived[:, None] > np.arange(LONGEST))).mean(axis=0)
     hazard = -np.log(alive[alive > 0.1])
-    if (half := len(hazard) // 2) < _SHORTEST:
-        return _USUAL
+    if (half := len(hazard) // 2) < _SHORTEST // 2:
+        return _SHORTEST
     early = hazard[:half] - (hazard[-1] - hazard[half]) / half * np.arange(half)
-    return max(_SHORTEST, 2 * int((early >= 0.9 * early.max()).argmax()))
+    return max(_SHORTEST, 2 * int((early >= 0.75 * early.max()).argmax()))
