@@ -10,13 +10,13 @@ from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.lookahead.avoid.practice import Practice
 
 _ROUNDS, _GENERATIONS, _POPULATION, _ELITE = 3, 8, 32, 8
-_STEPS, _SETTLING_STEPS = 150, 10
+_STEPS, _LEGS = 160, 5
 _FEWEST_STATES, _MOST_STATES = 12, 128
 #: Learning takes about this many operations, and untraced steps count as this many each.
 _OPERATIONS, _UNTRACED = 2 * 10**9, 1500
 # Saving a state scores 1. These are the scores for lasting longer, and for each power of ten by
-# which the plant has come to rest.
-_LASTING, _RESTING = 0.3, 0.02
+# which the plant moves less in a leg of the run.
+_LASTING, _RESTING = 0.3, 0.03
 # A gain is dropped unless that costs more than this.
 _NEEDLESS = 0.004
 _MOST_PAIRED, _MOST_DROPS = 7, 64
@@ -93,14 +93,16 @@ class _Contest:
         return self._practice.in_error(self._practice.drawn(self._states, times * self._count))
 
     def _scores(self, gains: Array, states: Array) -> Array:
-        practice = self._practice
-        each = gains.repeat(len(states), axis=0)
-        before, saved, lived = practice.run(np.tile(states, (len(gains), 1)), each, _STEPS)
-        scores = _LASTING * lived / _STEPS
-        after, still, _ = practice.run(before[saved], each[saved], _SETTLING_STEPS)
-        moved = abs(after - before[saved])[:, practice.columns] / self._scale
-        rest = -np.log10(np.nan_to_num(moved, nan=1.0).clip(1e-9, 10.0))
-        scores[saved] += still * (1 + _RESTING * rest.sum(axis=1) / max(1, rest.shape[1]))
+        practice, each = self._practice, gains.repeat(len(states), axis=0)
+        live, scores = np.arange(len(each)), np.zeros(len(each))
+        states, rest = np.tile(states, (len(gains), 1)), np.zeros(len(each))
+        for _ in range(_LEGS):
+            after, saved, lived = practice.run(states, each[live], _STEPS // _LEGS)
+            scores[live] += _LASTING * lived / _STEPS
+            moved = abs(after - states)[saved][:, practice.columns] / self._scale
+            live, states = live[saved], after[saved]
+            rest[live] -= np.log10(np.fmin(moved, 10.0) + 1e-9).sum(axis=1)
+        scores[live] += 1 + _RESTING * rest[live] / (_LEGS * max(1, len(practice.columns)))
         means: Array = scores.reshape(len(gains), -1).mean(axis=1)
         return means
 

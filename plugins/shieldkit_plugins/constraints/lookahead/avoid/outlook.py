@@ -60,8 +60,7 @@ def outlook_of(practice: Practice, starts: Array, gains: Array, horizon: int | N
     outlook = _tested(practice, practice.in_error(states), gains, horizon, least)
     if outlook.holding is None and practice.course.erring:
         # A drift that never ends defeats any policy, but a set is still the best place to end.
-        if (exact := _tested(practice, states, gains, horizon, least)).holding is not None:
-            return exact._replace(despite_errors=False)
+        return _tested(practice, states, gains, horizon, least)._replace(despite_errors=False)
     return outlook
 
 
