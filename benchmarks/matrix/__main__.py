@@ -33,6 +33,7 @@ SCRIPTS = (
     "timing_rules",
     "battery",
     "heat_pump",
+    "avoid_speed",
 )
 
 

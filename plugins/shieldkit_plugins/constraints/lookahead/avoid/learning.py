@@ -54,6 +54,8 @@ class _Contest:
             mixes = draw.normal(size=(_POPULATION, _ELITE)) / np.sqrt(_ELITE)
             tried = mean + np.tensordot(mixes, deviations, 1)
             tried += jitter * draw.normal(size=tried.shape)
+            # How hard a policy acts may have to change many times over.
+            tried[::2] *= draw.lognormal(0.0, 0.6, (_POPULATION // 2, len(best), 1))
             tried[0], tried[1] = best, mean
             order = np.argsort(-self._scores(self._raw(tried), self._drawn()), kind="stable")
             elite = tried[order[:_ELITE]]
