@@ -30,8 +30,8 @@ def fit(practice: Practice, starts: Array) -> Array:
     count = int(np.clip(count, _FEWEST_STATES, _MOST_STATES))
     gains, states = np.zeros((m, f + 1)), starts
     for turn in range(_ROUNDS):
-        states = practice.explored(starts, gains, 4 * count, 1 + turn)
-        contest = _Contest(practice, states, count)
+        states = practice.explored(states, gains, 3 * count, 1 + 2 * turn)
+        contest = _Contest(practice, practice.spread_out(states, 16 * count), count)
         gains = contest.pruned(contest.improved(gains, 2.0 if turn == 0 else 0.5))
     return gains
 
@@ -50,6 +50,7 @@ class _Contest:
         # The elite's deviations stand for the covariance, at no cost in many dimensions.
         size = max(1.0, float(np.sqrt(np.square(best).mean())))
         mean, deviations, jitter = best, np.zeros((_ELITE, *best.shape)), spread * size
+        states = self._drawn()
         for _ in range(_GENERATIONS):
             mixes = draw.normal(size=(_POPULATION, _ELITE)) / np.sqrt(_ELITE)
             tried = mean + np.tensordot(mixes, deviations, 1)
@@ -57,7 +58,12 @@ class _Contest:
             # How hard a policy acts may have to change many times over.
             tried[::2] *= draw.lognormal(0.0, 0.6, (_POPULATION // 2, len(best), 1))
             tried[0], tried[1] = best, mean
-            order = np.argsort(-self._scores(self._raw(tried), self._drawn()), kind="stable")
+            scores = self._scores(self._raw(tried), states)
+            order = np.argsort(-scores.mean(axis=1), kind="stable")
+            # A state that tells the better policies apart is kept, and the rest are drawn anew.
+            saves = scores[order[: 2 * _ELITE]] >= 1
+            telling = saves.any(axis=0) & ~saves.all(axis=0)
+            states = np.where(telling[:, None], states, self._drawn())
             elite = tried[order[:_ELITE]]
             best, mean, deviations, jitter = (
                 elite[0],
@@ -66,7 +72,7 @@ class _Contest:
                 jitter * 0.6,
             )
         last = self._raw(np.array([best, mean, self._scaled(gains)]))
-        chosen: Array = last[self._scores(last, self._drawn(8)).argmax()]
+        chosen: Array = last[self._scores(last, self._drawn(8)).mean(axis=1).argmax()]
         return chosen
 
     def pruned(self, gains: Array) -> Array:
@@ -75,7 +81,7 @@ class _Contest:
         Elements that steer together may have to go together, so a few are also dropped in pairs.
         """
         states, columns = self._drawn(2), range(gains.shape[1])
-        best = self._scores(gains[None], states)[0]
+        best = self._scores(gains[None], states).mean()
         pairs = itertools.combinations(columns[:-1], 2) if len(columns) <= _MOST_PAIRED else ()
         drops = [(slice(None), [*pair, columns[-1]]) for pair in pairs]
         drops += [(slice(None), [column]) for column in columns]
@@ -87,7 +93,7 @@ class _Contest:
                     tried[rows, -1] += tried[rows, column] * self._centre[column]
                 tried[rows, column] = 0.0
             if (tried != gains).any():
-                if (score := self._scores(tried[None], states)[0]) >= best - _NEEDLESS:
+                if (score := self._scores(tried[None], states).mean()) >= best - _NEEDLESS:
                     gains, best = tried, score
         return gains
 
@@ -105,8 +111,7 @@ class _Contest:
             live, states = live[saved], after[saved]
             rest[live] -= np.log10(np.fmin(moved, 10.0) + 1e-9).sum(axis=1)
         scores[live] += 1 + _RESTING * rest[live] / (_LEGS * max(1, len(practice.columns)))
-        means: Array = scores.reshape(len(gains), -1).mean(axis=1)
-        return means
+        return scores.reshape(len(gains), -1)
 
     def _scaled(self, gains: Array) -> Array:
         slopes = gains[:, :-1]

@@ -53,7 +53,7 @@ class Outlook(NamedTuple):
 def outlook_of(practice: Practice, starts: Array, gains: Array, horizon: int | None) -> Outlook:
     """Test the policy, and return the first set that it holds, or else a finite horizon."""
     practice.generator = np.random.default_rng(1)
-    states = practice.explored(starts, gains, _STATES, 4)
+    states = practice.explored(starts, gains, _STATES * 2 // 3, 6)
     # A rule may hold an action against the plant for as long as its window.
     windows = (n for other in practice.course.rules.others for n in other.windows.values())
     least = min(max(windows, default=0) * 5 // 4, LONGEST // 2)

@@ -14,7 +14,7 @@ from shieldkit_plugins.constraints.lookahead.extremes import in_error
 
 #: The most steps of a run.
 LONGEST = 400
-_LONGEST_BURST = 100
+_LONGEST_BURST, _NEIGHBOURS = 100, 64
 
 
 class Practice:
@@ -66,13 +66,23 @@ class Practice:
     def explored(self, starts: Array, gains: Array, count: int, rounds: int = 2) -> Array:
         """Return unharmed states that bursts of actions and misadjusted policies lead to.
 
-        Each round sets out from those of the last that the policy can save, and so gets further.
+        Each round sets out from the loneliest states that the policy can save, and so gets further.
         """
-        found, sources = [starts], starts
+        found, sources = [starts], starts[self.run(starts, gains, LONGEST // 4)[1]]
         for _ in range(rounds):
-            found.append(reached := self._strayed(self.drawn(sources, count), gains))
+            origins = self.spread_out(sources if len(sources) else starts, count)
+            found.append(reached := self._strayed(origins, gains))
             sources = np.concatenate([sources, reached[self.run(reached, gains, LONGEST // 4)[1]]])
         return np.concatenate(found)
+
+    def spread_out(self, states: Array, count: int) -> Array:
+        """Draw states, the more often the further they lie from others."""
+        read = states[:, self.columns]
+        read = read / np.where((spread := read.std(axis=0)) > 0, spread, 1.0)
+        apart = np.square(read[:, None] - self.drawn(read, _NEIGHBOURS)).sum(axis=2)
+        weights = np.partition(apart, 2, axis=1)[:, 2] ** 1.5 + 1e-9
+        weights = np.minimum(weights, np.quantile(weights, 0.97))
+        return states[self.generator.choice(len(states), count, p=weights / weights.sum())]
 
     def drawn(self, states: Array, count: int) -> Array:
         return states[self.generator.integers(len(states), size=count)]
