@@ -1,16 +1,19 @@
-"""Fitting the linear policy that saves the most states, by the cross-entropy method."""
+"""Fitting the linear policy that saves the most states, by the cross-entropy method from regulators."""
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.lookahead.avoid.practice import Practice
+from shieldkit_plugins.constraints.lookahead.avoid.regulators import linear_fits
 
-_ROUNDS, _GENERATIONS, _POPULATION, _ELITE = 3, 8, 32, 8
-_STEPS, _LEGS = 160, 5
+_GENERATIONS, _POPULATION, _ELITE = 8, 32, 8
+#: The steps in each leg of a run, for each round. The last shows what fails only slowly.
+_LEGS = (20, 20, 40), (20, 20, 40, 80), (20, 20, 40, 80, 240)
 _FEWEST_STATES, _MOST_STATES = 12, 128
 #: Learning takes about this many operations, and untraced steps count as this many each.
 _OPERATIONS, _UNTRACED = 2 * 10**9, 1500
@@ -26,21 +29,27 @@ def fit(practice: Practice, starts: Array) -> Array:
     """Return a policy's gains. Each round explores with the last one's, and then improves them."""
     m, f = practice.space.size, len(practice.columns)
     steps = _OPERATIONS / (practice.weight or _UNTRACED * (1 + len(practice.course.rules.rules)))
-    count = steps / (_ROUNDS * _GENERATIONS * _POPULATION * _STEPS)
+    count = steps / (_GENERATIONS * _POPULATION * sum(map(sum, _LEGS)))
     count = int(np.clip(count, _FEWEST_STATES, _MOST_STATES))
     gains, states = np.zeros((m, f + 1)), starts
-    for turn in range(_ROUNDS):
+    # Starts may be drawn from all over the space. Those that last longest are the most like home.
+    lived = practice.run(starts, gains, sum(_LEGS[0]))[2]
+    homes = starts[lived >= np.quantile(lived, 0.75), practice.course.plant]
+    fits = linear_fits(practice.course.model, homes, practice.columns) if f else []
+    for turn, legs in enumerate(_LEGS):
         states = practice.explored(states, gains, 3 * count, 1 + 2 * turn)
-        contest = _Contest(practice, practice.spread_out(states, 16 * count), count)
-        gains = contest.pruned(contest.improved(gains, 2.0 if turn == 0 else 0.5))
+        contest = _Contest(practice, practice.spread_out(states, 16 * count), count, legs)
+        gains = contest.won([gains, *(each for fit in fits for each in fit.regulators(states))])
+        gains = contest.improved(gains, 0.3 if turn else 1.0)
+        gains = contest.pruned(gains) if turn else gains
     return gains
 
 
 class _Contest:
     """Scores policies on some states. *Scaled* gains act on those states' standard scores."""
 
-    def __init__(self, practice: Practice, states: Array, count: int) -> None:
-        self._practice, self._states, self._count = practice, states, count
+    def __init__(self, practice: Practice, states: Array, count: int, legs: Sequence[int]) -> None:
+        self._practice, self._states, self._count, self._legs = practice, states, count, legs
         read = states[:, practice.columns]
         self._centre, self._scale = read.mean(axis=0), read.std(axis=0)
         self._scale[self._scale == 0] = 1.0
@@ -71,16 +80,17 @@ class _Contest:
                 elite - mean,
                 jitter * 0.6,
             )
-        last = self._raw(np.array([best, mean, self._scaled(gains)]))
-        chosen: Array = last[self._scores(last, self._drawn(8)).mean(axis=1).argmax()]
-        return chosen
+        return self.won([gains, *self._raw(np.array([best, mean]))], 8)
+
+    def won(self, tried: list[Array], times: int = 2) -> Array:
+        return tried[self._scores(np.array(tried), self._drawn(times)).mean(axis=1).argmax()]
 
     def pruned(self, gains: Array) -> Array:
         """Drop what is not needed, since only exact zeros let a plant rest anywhere.
 
         Elements that steer together may have to go together, so a few are also dropped in pairs.
         """
-        states, columns = self._drawn(2), range(gains.shape[1])
+        states, columns = self._drawn(4), range(gains.shape[1])
         best = self._scores(gains[None], states).mean()
         pairs = itertools.combinations(columns[:-1], 2) if len(columns) <= _MOST_PAIRED else ()
         drops = [(slice(None), [*pair, columns[-1]]) for pair in pairs]
@@ -104,13 +114,15 @@ class _Contest:
         practice, each = self._practice, gains.repeat(len(states), axis=0)
         live, scores = np.arange(len(each)), np.zeros(len(each))
         states, rest = np.tile(states, (len(gains), 1)), np.zeros(len(each))
-        for _ in range(_LEGS):
-            after, saved, lived = practice.run(states, each[live], _STEPS // _LEGS)
-            scores[live] += _LASTING * lived / _STEPS
+        for steps in self._legs:
+            after, saved, lived = practice.run(states, each[live], steps)
+            scores[live] += _LASTING * lived / sum(self._legs)
             moved = abs(after - states)[saved][:, practice.columns] / self._scale
             live, states = live[saved], after[saved]
             rest[live] -= np.log10(np.fmin(moved, 10.0) + 1e-9).sum(axis=1)
-        scores[live] += 1 + _RESTING * rest[live] / (_LEGS * max(1, len(practice.columns)))
+        scores[live] += 1 + _RESTING * rest[live] / (
+            len(self._legs) * max(1, len(practice.columns))
+        )
         return scores.reshape(len(gains), -1)
 
     def _scaled(self, gains: Array) -> Array:

@@ -14,8 +14,8 @@ from shieldkit_plugins.constraints.lookahead.avoid.practice import LONGEST, Prac
 
 _STATES, _FEWEST_SAVED = 256, 32
 # The share of saved states that must reach a set, and of its spread that a resting element moves.
-_REACHED, _STILL = 0.95, 1e-5
-_DWELL, _SHORTEST, _LATEST = 3, 40, 250  # in steps
+_REACHED, _STILL = 0.9, 1e-5
+_DWELL, _SHORTEST, _LATEST = 3, 40, 300  # in steps
 #: A rollout that must have room is to arrive within this share of the horizon.
 PUNCTUAL = 0.9
 

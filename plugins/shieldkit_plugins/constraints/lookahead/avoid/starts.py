@@ -31,7 +31,8 @@ def start_states(given: Any, context: Context, layout: Layout, label: str) -> Ar
             return layout.flatten(context.observations.many(given, size))
     except InvalidInput as error:
         raise ConfigError(f"{label}: starts must be a batch of observations: {error}") from None
-    spec = getattr(getattr(context.env, "unwrapped", None), "spec", None)
+    bare = getattr(context.env, "unwrapped", None)
+    spec = getattr(getattr(bare, "envs", [bare])[0], "spec", None)
     if str(getattr(spec, "entry_point", None)).startswith(_SIMULATORS):
         assert spec is not None
         options = {name: value for name, value in spec.kwargs.items() if name not in _NOT_PASSED}
