@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shieldkit import Context, Problem, Projection, Projector, SingleProblem
+from shieldkit import Context, Problem, Projection, Projector, SingleProblem, time_is_up
 from shieldkit.envs.warehouse import motion
 from shieldkit.read_only import ReadOnly
 from shieldkit.spaces import DiscreteActions
@@ -122,6 +122,8 @@ class RightOfWay(Projector, ReadOnly):
     def _repair(self, problem: Problem, actions: Array, wanted: Array) -> Array:
         """Give each taxi in turn the option with the least total cost."""
         for agent in self._agents:
+            if time_is_up():
+                break
             trials = self._trials(actions, wanted, agent, self._options)
             best = self._excess(problem, trials).argmin(axis=1)
             actions = trials[np.arange(len(best)), best]
@@ -138,6 +140,8 @@ class RightOfWay(Projector, ReadOnly):
 
     def _sweep(self, problem: Problem, actions: Array, wanted: Array, options: Array) -> Array:
         for agent in self._unhappy(actions, wanted):
+            if time_is_up():  # what it has so far is accepted, only further from the proposal
+                break
             trials = self._trials(actions, wanted, agent, options)
             distances = self._distances(trials[:, :, agent], wanted[:, None, agent])
             best = np.where(self._excess(problem, trials) == 0, distances, np.inf).argmin(axis=1)

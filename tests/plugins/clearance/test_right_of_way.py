@@ -143,3 +143,16 @@ def test_single_decisions_agree_with_the_batch(mode):
         for observation, proposal, executed in zip(*step, strict=True):
             decision = env.shield.filter(observation, proposal, commit=False)
             np.testing.assert_array_equal(decision.action, executed)
+
+
+def test_a_search_that_is_out_of_time_keeps_to_what_was_accepted():
+    env = warehouses(1, taxis=4).unwrapped
+    batch, _ = env.reset(seed=0, options={"cells": [(5, 3), (0, 0), (2, 0), (8, 0)]})
+    spill = ManhattanHazard([(5, 5)], env.site.braking_cells, min_distance=2, batched=True)
+    spaces, rules = (env.single_observation_space, env.single_action_space), [Clearance(env), spill]
+    unhurried, late = (
+        sk.Shield(*spaces, rules, deadline=deadline).filter(batch[0], indices(*["right"] * 4))
+        for deadline in (None, 1e-6)
+    )
+    assert named(unhurried.action)[1:] == ["right"] * 3
+    assert late.status == sk.Status.CORRECTED and named(late.action) == ["coast"] * 4
