@@ -21,7 +21,7 @@ from shieldkit.rollout import random_policy, rollout
 from shieldkit.spaces import trees
 from shieldkit_adapters.pettingzoo import JointShield, PerAgentShield
 from shieldkit_adapters.sb3 import ShieldVecEnv
-from shieldkit_plugins import FewestSwitches, Halfspaces, LearnedLinear
+from shieldkit_plugins import FewestSwitches, Halfspaces
 from tests.adapters.test_pettingzoo import Shifts, play
 from tests.mixed.plants import CAP, SPACES, Plant, load, overloaded, total
 
@@ -233,8 +233,6 @@ def test_a_recorded_log_is_saved_sliced_and_joined(kind, tmp_path):
     again = again[:5] + again[5:]
     assert again.action_space == SPACES[kind] and len(again) == 12
     assert [listed(row) for row in trees.rows(again.actions)] == list(map(listed, plant.executed))
-    with pytest.raises(sk.ConfigError, match="discrete actions or a Box of floats"):
-        LearnedLinear.fit(log, lambda observations: observations)
 
 
 def test_a_table_fills_the_parts_in_order():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, fields
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from shieldkit.option_checks import OptionChecks
 from shieldkit.spaces.trees import Array
 
 UNTRIED = "the log never has this action, so the model cannot say what it does"
+UNKNOWN = "this step is too far from what the model's log and the outcomes so far have shown"
 
 
 def _no_margin(cost: Any, horizon: int, backup: Any) -> float:
@@ -26,6 +28,12 @@ def _none_untried(actions: Array) -> Array:
 
 def _is_count(value: Array) -> bool:
     return bool(0 <= value < np.inf and value == int(value))
+
+
+def _remembering(step: Any, remember: Any, pair: tuple[Any, Array], actions: Any) -> Any:
+    # `step` is free to edit its arguments.
+    memory = remember(pair[0], actions, pair[1].copy())
+    return step(pair[0], actions, pair[1]), memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +59,9 @@ class Dynamics:
         coverage: `coverage(observations, actions)` gives [B, d] coordinates, in each of which the
             model's data spans -1 to 1. Rollouts may go only a small step beyond that.
         error_growth: What is added to the bound for each unit of the furthest coordinate beyond 1.
-        horizon: The most steps that its predictions are worth; `Avoid` looks no further by default.
+        starts: A batch of typical observations, from which `Avoid` learns by default.
+        action_range: The least and the most of each element of the actions in its data, [2, m].
+            `Avoid` seeks its ways out there.
         observation_space, action_space: The spaces that the model serves, bounds aside.
     """
 
@@ -68,7 +78,8 @@ class Dynamics:
     lasting_share: ArrayLike = 1.0
     coverage: Callable[[Any, Any], Any] | None = None
     error_growth: ArrayLike = 0.0
-    horizon: int | None = None
+    starts: Any = None
+    action_range: ArrayLike | None = None
     observation_space: Space[Any] | None = None
     action_space: Space[Any] | None = None
 
@@ -82,10 +93,6 @@ class Dynamics:
                 check.function(name, function, "(observations, actions)")
         for name in ("delay", "memory"):
             check.number(name, getattr(self, name), "a whole number, 0 or more", _is_count)
-        if self.horizon is not None:
-            check.number(
-                "horizon", self.horizon, "a whole number above 0", lambda x: _is_count(x - 1)
-            )
         if self.memory:
             check.function("remember", self.remember, "(observations, actions, memory)")
         check.numbers(
@@ -102,13 +109,29 @@ class Dynamics:
     def knows_every_action(self) -> bool:
         return self.untried is _none_untried
 
+    @property
+    def has_doubts(self) -> bool:
+        return self.error_bound is not None or self.coverage is not None
+
+    def stepping(self, step: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+        """Return `step` over (observations, memory) pairs, if the model has a memory."""
+        return partial(_remembering, step, self.remember) if self.memory else step
+
+    def doubts(self, given: Any, actions: Any) -> tuple[Any, Any]:
+        """Return `error_bound` and `coverage`, or None for either, at what `stepping` takes."""
+        observations, *memory = given if self.memory else (given,)
+        return (
+            self.error_bound and self.error_bound(observations, actions, *memory),
+            self.coverage and self.coverage(observations, actions),
+        )
+
     def __call__(self, observations: Any, actions: Array) -> Any:
         return self.step(observations, actions)
 
     @classmethod
     def of(cls, step: Callable[[Any, Array], Any]) -> Dynamics:
-        """Return the record of a function, or of a callable object with some of these members."""
-        if type(step) is cls:
-            return step
+        """Return the record of a function, or of an object with it or some of its members."""
+        if type(record := getattr(step, "dynamics", step)) is cls:
+            return record
         members = {field.name: getattr(step, field.name, None) for field in fields(cls)[1:]}
         return cls(step, **{name: value for name, value in members.items() if value is not None})

@@ -13,7 +13,8 @@ from gymnasium import spaces
 import shieldkit as sk
 from examples import cartpole
 from shieldkit.cli.main import main
-from shieldkit_plugins import DVAE
+from shieldkit.model_files import load_model
+from shieldkit_plugins import DVAE, Dream
 from shieldkit_plugins.models.dvae.linear import fit_linear, least_squares
 from shieldkit_plugins.models.dvae.predictor import Predictor
 from shieldkit_plugins.models.dvae.weights import shape_of
@@ -157,6 +158,23 @@ def test_a_saved_or_pickled_model_is_the_same(tmp_path):
             *(m.predict(log.observations, log.actions) for m in (model, copy)), strict=True
         ):
             assert (ours == theirs).all()
+
+
+def test_a_saved_model_holds_no_row_of_its_log_unless_asked(tmp_path):
+    model, log = cartpole_model(), cartpole_log()
+
+    def logged_numbers(path):
+        arrays = load_model(path, "dvae", 2).arrays.values()
+        return sum(np.isin(array[array != 0], log.observations).sum() for array in arrays)
+
+    model.save(bare := tmp_path / "bare")
+    model.save(whole := tmp_path / "whole", held_out=True)
+    assert logged_numbers(bare) < 30 and logged_numbers(whole) > 5000  # each element's extremes
+    with pytest.raises(sk.ConfigError, match="starts=log"):
+        Dream(DVAE.load(bare))
+    for dream in (Dream(DVAE.load(bare), 2, starts=log), Dream(DVAE.load(whole), 2)):
+        dream.reset(seed=0)
+        assert dream.step(np.ones(2, int))[1].tolist() == [1, 1]
 
 
 def test_a_file_of_format_1_opens_and_steps_without_torch():

@@ -43,22 +43,24 @@ def test_looking_ahead_through_the_model_stops_random_and_hostile_carts():
         return total
 
     ahead = BackupRollout(cartpole_model(), cartpole.cost, cartpole.backup, horizon=60)
-    assert (ahead.margin > 0).all() and (ahead.margin < cartpole.LIMITS / 4).all()
     bare = gym.make_vec("CartPole-v1", 6)
     assert falls(bare) > 50
     assert falls(sk.wrap(bare, [ahead], fallback=balance)) == 0
 
 
-def test_the_margin_covers_noise_on_new_steps():
+def test_the_bound_covers_noise_on_new_steps():
     def noisy(seed):
         random = np.random.default_rng(seed)
         before, pushes = random.normal(size=(2, 3000, 1))
         return sk.Transitions(before, pushes, before + pushes + random.normal(0, 0.1, (3000, 1)))
 
     model, fresh = DVAE.fit(noisy(0), **TINY), noisy(1)
-    (margin,) = Barrier(model, lambda observations: observations - 5, rate=1.0).margin
-    errors = fresh.next_observations - model(fresh.observations, fresh.actions)
-    assert (errors > margin).mean() < 0.002 and margin < 0.6
+    given = fresh.observations, fresh.actions
+    bound, errors = (
+        model.dynamics.error_bound(*given),
+        fresh.next_observations - model.dynamics(*given),
+    )
+    assert (abs(errors) > bound).mean() < 0.001 and bound.mean() < 0.6
 
 
 def test_a_barrier_on_the_model_keeps_the_ball_in_and_changes_actions_little():
@@ -188,8 +190,7 @@ def test_nan_is_never_safe():
         (lambda m: RiskDirected(ball_model(), values=abs), "must be discrete"),
         (lambda m: shield_of(ball_model(), Uncertainty(m)), "was fitted to actions in"),
         (lambda m: shield_of(ball_model(), Barrier(m, cartpole.cost, 1.0)), "was fitted to"),
-        (lambda m: Barrier(m, lambda o: o[0], 1.0), "cost must return numbers of shape"),
-        (lambda m: BackupRollout(m, cartpole.cost, lambda o: o[9, 9], 5), "backup, given a batch"),
+        (lambda m: shield_of(m, Barrier(m, lambda o: o[0], 1.0)), "expected numbers of shape"),
     ],
 )
 def test_mistakes_are_named(build, words):
@@ -208,18 +209,15 @@ def wandering_model():
     return DVAE.fit(sk.Transitions(seen[:-1], pushes, seen[1:], action_space=three), **TINY)
 
 
-def test_the_margin_is_priced_at_the_limit_and_not_where_the_log_lies():
-    line, square = (
-        Barrier(wandering_model(), cost, 1.0).margin
-        for cost in (lambda x: x - 5, lambda x: x**2 - 25)
-    )
-    assert 0.15 < line < 0.3 and square == pytest.approx(10 * line, rel=0.1)
+@pytest.mark.parametrize("cost", [lambda x: x - 1, lambda x: x**2 - 1, lambda x: np.sign(x - 1)])
+def test_the_bound_keeps_the_same_room_whatever_the_shape_of_the_cost(cost):
+    """A push moves the point by 0.2, and the noise has a deviation of 0.05."""
+    shield = shield_of(wandering_model(), BackupRollout(wandering_model(), cost, downward, 3))
+    assert [shield.mask(np.array([x]))[1] for x in (0.3, 0.6)] == [True, False]
 
 
-@pytest.mark.parametrize("cost", [lambda x: np.where(x > 5, 1, -1), lambda x: np.maximum(x - 5, 0)])
-def test_a_cost_with_no_slope_is_refused(cost):
-    with pytest.raises(sk.ConfigError, match="no room for the model's error"):
-        Barrier(wandering_model(), cost, 1.0)
+def downward(places):
+    return np.zeros(len(places), int)
 
 
 def test_nothing_vouches_for_an_action_that_the_log_lacks():
@@ -245,7 +243,7 @@ def test_a_fitted_model_is_compiled_and_rolls_out_as_it_does_in_numpy(fitted):
     backup = cartpole.backup if discrete else lambda observations: -observations[:, :2]
     plain, default, static = (
         shield_of(
-            model, BackupRollout(model, cartpole.cost, backup, 12, margin=0.01, **how)
+            model, BackupRollout(model.dynamics.step, cartpole.cost, backup, 12, **how)
         ).constraints[0]
         for how in ({"trace": False}, {}, {"static": True})
     )

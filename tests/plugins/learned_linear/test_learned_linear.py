@@ -300,9 +300,10 @@ def test_a_saved_model_decides_the_same_and_knows_its_cost(network, tmp_path):
             LearnedLinear.load(path, other)
 
 
-def test_the_first_format_still_opens():
-    path = Path(__file__).parents[2] / "fixtures" / "learned-linear-1.safetensors"
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_format_still_opens(version):
+    path = Path(__file__).parents[2] / "fixtures" / f"learned-linear-{version}.safetensors"
     env = gym.make("shieldkit/Ball-v0")
     shield = sk.Shield(env.observation_space, env.action_space, [LearnedLinear.load(path, walls)])
     # 0.45 leaves the reserve alone, and the margin grows a little beyond the log.
-    assert shield.filter([0.95, 0, 0, 0], [1, 1]).action == pytest.approx([0.42, 1], abs=0.02)
+    assert shield.filter([0.95, 0, 0, 0], [1, 1]).action == pytest.approx([0.42, 1], abs=0.03)

@@ -109,7 +109,9 @@ class BackupRollout(Recovering):
         count = max(4, min(256, 2**20 // (self.horizon * model.layout.size)))
         with np.errstate(all="ignore"):
             starts = model.layout.flatten(self._samples(count), count)
+            starts = rollouts.course.begin(starts, self._fresh_lent().repeat(count, 0), False)
             path = np.concatenate([starts[None], rollouts.follow(starts, 2 * self.horizon)])
+            path = path[..., : model.layout.size]
             flat = path.reshape(-1, model.layout.size)
             costs = model.costs(flat).max(axis=1).reshape(-1, count)
             inside = (model.away(flat).reshape(-1, count) <= 0) & (costs <= 0)

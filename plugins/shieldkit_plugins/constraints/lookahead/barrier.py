@@ -16,7 +16,7 @@ from shieldkit.tracing.upkeep import DISCRETE, Stop, Untraceable
 from shieldkit_plugins.constraints.lookahead.model import rounding_of
 from shieldkit_plugins.constraints.lookahead.predictive import Predictive
 from shieldkit_plugins.constraints.lookahead.sensitivities import count_steps, margin_of, spread
-from shieldkit_plugins.models.dynamics import UNTRIED
+from shieldkit_plugins.models.dynamics import UNKNOWN, UNTRIED
 
 if TYPE_CHECKING:
     from shieldkit.graphs import Graph
@@ -26,6 +26,7 @@ _SAMPLES = 256
 # With errors, a graph holds the model once for each case. Past this size NumPy is used instead.
 _MOST_OPERATIONS = 400_000
 _NOTHING = np.zeros((1, 0))
+_FITTED = Stop("a barrier is not compiled for a model with error bounds or a memory of its own")
 
 
 class Barrier(Predictive):
@@ -72,9 +73,9 @@ class Barrier(Predictive):
         super().__init__(step, cost, *options, delay, disturbance, noise, max_disturbance)
 
     def cost(self, observations: Any, actions: Array) -> Array:
-        """Return how far each predicted cost is above its ceiling, [B, k]."""
+        """Return how far each predicted cost is above its ceiling, and any cost of straying."""
         model, size, compiled = self._model, len(actions), self._compiled.built
-        states, lent = model.layout.flatten(observations, size), self._lent()
+        states, lent = self._remembered(observations, size), self._lent()
         if compiled is not None and self.static and (graph := compiled.pick()) is not None:
             return self._vouched(graph.costs(states, lent, self._flat(actions)), actions)
         with np.errstate(all="ignore"):
@@ -93,8 +94,11 @@ class Barrier(Predictive):
     def explain(self, observation: Any, action: Any) -> str:
         if self._vouched(np.zeros(1), actions := np.array([action]))[0]:
             return UNTRIED
-        now, after, ceiling = self._judged(self._lifted(observation), self._lent(), actions)
+        states = self._remembered(self._observations.lift(observation), 1)
+        now, after, ceiling = self._judged(states, self._lent(), actions)
         at = int(_excess(after, ceiling).argmax())
+        if at == now.shape[1]:
+            return UNKNOWN
         verb = "is violated" if after[0, at] > 0 else "is neared too fast"
         when = (
             f"in {self.delay + 1} steps, when the action acts" if self.delay else "at the next step"
@@ -109,8 +113,11 @@ class Barrier(Predictive):
     def findings(self) -> list[str]:
         """Name the costs that change in a step, but that no action has any effect on."""
         states, actions = self._states(self._samples(_SAMPLES), _SAMPLES), self._some_actions()
-        now, first, _ = self._judged(states, self._recent[None], actions)
+        now, first, _ = self._judged(
+            states := self._model.blank(states), self._recent[None], actions
+        )
         _, second, _ = self._judged(states, self._recent[None], actions[::-1])
+        first, second = first[:, : now.shape[1]], second[:, : now.shape[1]]
         helpless = (first == second).all(axis=0) & (first > now).any(axis=0)
         return [
             f"no action affects {self._label(column, len(helpless))} at the next step, so a "
@@ -129,16 +136,21 @@ class Barrier(Predictive):
 
     def _warm(self) -> None:
         actions = np.tile(self._model.executable.neutral, (3, 1))
-        self._judged(self._states(self._samples(3), 3), self._recent[None], actions)
+        self._judged(
+            self._model.blank(self._states(self._samples(3), 3)), self._recent[None], actions
+        )
 
     def _can_act(self) -> bool:
         assert self._first is not None
-        states = self._first.repeat(_SAMPLES, axis=0)
+        states = self._model.blank(self._first).repeat(_SAMPLES, axis=0)
         costs = _excess(*self._judged(states, self._recent[None], self._some_actions())[1:])
         return bool((costs <= 0).all(axis=1).any())
 
     def _judged(self, states: Array, lent: Array, actions: Array) -> tuple[Array, Array, Array]:
-        """Return the costs before and after the action acts, and the ceiling on those, [B, k]."""
+        """Return the costs before and after the action acts, and the ceiling on those, [B, k].
+
+        For a fitted model the last two have a further column, for straying from what it knows.
+        """
         model, (size, n) = self._model, states.shape
 
         def advance(cases: Array, acting: Array) -> Array:
@@ -146,15 +158,26 @@ class Barrier(Predictive):
             flat = cases.reshape(-1, n), acting.reshape(-1, acting.shape[2])
             return model.advance(*flat).reshape(cases.shape)
 
+        known, strays = self._known, []
+
+        def fitted(here: Array, acting: Array) -> Array:
+            assert known is not None
+            doubts = model.doubts(here, np.broadcast_to(acting, (size, acting.shape[1])))
+            strays.append(known.stray(doubts, known.constants[None], True))
+            return known.bound(doubts, known.constants[None])
+
         with np.errstate(all="ignore"):
             acting = [*self._pending(lent), self._flat(actions)]
-            starts, ends = spread(advance, self._errors, states, acting)
+            starts, ends = spread(advance, self._errors, states, acting, fitted if known else None)
             needed = np.concatenate([starts, ends[1:], model.probes(ends[0])])
             costs = model.costs(needed.reshape(-1, n))
             costs = costs.reshape(len(needed), size, costs.shape[1])
             now, erring, probed = np.split(costs, [len(starts), len(starts) + len(ends) - 1])
             after = np.concatenate([probed[:1], erring])
-            return now[0], after[0], self._ceiling(now, after, rounding_of(probed))
+            ceiling = self._ceiling(now, after, rounding_of(probed))
+        if not strays:
+            return now[0], after[0], ceiling
+        return now[0], np.hstack([after[0], strays[-1]]), np.pad(ceiling, [(0, 0), (0, 1)])
 
     def _pending(self, lent: Any) -> list[Any]:
         """Return the actions that were released and have yet to act, the oldest first."""
@@ -180,7 +203,11 @@ class Barrier(Predictive):
 
     def _why_not(self) -> Stop | None:
         useless = isinstance(self._model.actions, DiscreteActions) and not self.static
-        return super()._why_not() or (DISCRETE if useless else None)
+        return (
+            super()._why_not()
+            or (_FITTED if self._known or self._model.memory else None)
+            or (DISCRETE if useless else None)
+        )
 
     def _compile(self, model: SymbolicModel) -> _Compiled:
         compiled = _Compiled(self, model)

@@ -32,6 +32,7 @@ class CompiledRollouts:
         self._traced = traced = loops.SymbolicCourse(self.course, model, rules)
         self._sizes = self.course.size, model.sizes[1]
         self.weight, self._count = traced.weight, traced.width + rollouts.ends
+        self._observed = self.course.model.size - self.course.model.memory
         self._judging: dict[bool, Tape] = {}
         self._graph: Graph | None = None
 
@@ -60,7 +61,7 @@ class CompiledRollouts:
     def graph(self, extras: int) -> Graph:
         """Return the costs as a graph, whose extras are what `Course.begin` is lent."""
         if self._graph is None:
-            sizes = self.course.model.size, self._sizes[1]
+            sizes = self._observed, self._sizes[1]
             self._graph = Program(self._written, sizes, self._count, extras)
         return self._graph
 
@@ -95,7 +96,7 @@ class CompiledRollouts:
         return np.concatenate([rolled.costs, reserve, *evidence * noting])
 
     def _written(self, given: Any, action: Any, slopes: bool) -> tuple[Any, Any]:
-        n, begin = self.course.model.size, self.course.begin
+        n, begin = self._observed, self.course.begin
         state, lent, room = given[None, :n], given[None, n:], True
         if not slopes:  # a search is not told that the recovery's own action needs no room
             room = (self._traced.asked(begin(state, lent, 1.0)[0]) != action).any()

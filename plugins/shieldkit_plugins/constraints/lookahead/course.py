@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.lookahead.known import Known
 from shieldkit_plugins.constraints.lookahead.model import Model
 from shieldkit_plugins.constraints.lookahead.rules import Rules, obeyed
 
@@ -50,11 +51,13 @@ class Course:
     Args:
         erring: Whether the state has room for a `push` and a `misreading`.
         parameters: How many parameters the shield has.
+        known: What is known of a fitted model. The course must then be `erring`.
 
     Attributes:
         plant: The plant's true state.
         breach: The worst cost that the other rules gave the step which led here. The shield itself
             judges the first action, so that counts only in a rollout that starts with 0 here.
+        stray: How far the step which led here was outside what is known of a fitted model.
         dwell: For how many steps it has been in the terminal set. It is below 0 during the plan.
         turn: How many steps have been taken.
         room: 1 if the rollout must have room to spare, and 0 if it is the recovery's own.
@@ -62,6 +65,9 @@ class Course:
         memory: That of the other rules.
         push: The error that each step adds to the plant's state.
         misreading: The error with which that state is observed.
+        sway, knowledge: The share of a fitted model's own bound that each step adds, with its sign,
+            and `Known.constants`.
+        further_costs: How many costs follow those of the harm.
         judged, moving, noted: How much of the state `costs` and `away` read; how much the first
             action moves smoothly; and how much `advance` reads, where it has numbers.
     """
@@ -74,19 +80,25 @@ class Course:
         delay: int,
         erring: bool,
         parameters: int,
+        known: Known | None = None,
     ) -> None:
         self.model, self.recovery, self.rules, self.delay = model, recovery, rules, delay
         self.erring, self.size = erring, 0
-        self.plain = not (rules or delay or erring or recovery.plan_size)
-        self.remembers = bool(delay or rules.borrowed or recovery.plan_size)
+        self.known, self.further_costs = known, bool(known) + bool(rules)
+        self._kept = 2 * model.memory + (known.size if known else 0)
+        self.plain = not (rules or delay or erring or recovery.plan_size or model.memory)
+        self.remembers = bool(delay or rules.borrowed or recovery.plan_size or self._kept)
         n, m = model.size, model.executable.size
         self.plant = self._part(n)
         self.breach, self.dwell, self.turn, self.room = (self._part(not self.plain) for _ in "1234")
+        self.stray = self._part(bool(known))
         self.judged = self.size
         self.recent = self._part(self.remembers * (delay + 1) * m)
         self.moving = self.size + rules.state_size
         self.memory = self._part(len(rules.order))
         self.push, self.misreading = self._part(erring * n), self._part(erring * n)
+        self.sway = self._part(known.size if known else 0)
+        self.knowledge = self._part(len(known.constants) if known else 0)
         self.noted = self.size
         self._parameters = self._part(bool(rules) * parameters)
         self.plan = self._part(recovery.plan_size)
@@ -102,18 +114,25 @@ class Course:
         """Return where rollouts start, with no errors.
 
         Args:
-            lent: The recent actions, the plan, whatever else the constraint stores, what it
-                borrows, and the parameters.
+            lent: The recent actions, the model's memory and drift, the plan, whatever else the
+                constraint stores, what it borrows, and the parameters.
         """
         if self.plain:
             return states
         size, recent = len(states), self.recent.stop - self.recent.start
         end = lent.shape[1] - (self._parameters.stop - self._parameters.start)
-        plans = lent[:, recent : recent + self.recovery.plan_size]
+        plans = lent[:, recent + self._kept :][:, : self.recovery.plan_size]
         zero = np.zeros((size, 1))
-        parts = [states, zero - np.inf, zero - self.recovery.busy(plans), zero, zero + room]
+        parts = [states, lent[:, recent : recent + self.model.memory], zero - np.inf]
+        parts += [
+            zero - self.recovery.busy(plans),
+            zero,
+            zero + room,
+            *[zero - 1] * bool(self.known),
+        ]
         parts += [lent[:, :recent], lent[:, self.rules.order + (end - len(self.rules.order))]]
-        parts += [np.zeros((size, self.noted - self.push.start)), lent[:, end:], plans]
+        parts += [np.zeros((size, self.sway.stop - self.push.start))]
+        parts += [*([zero + self.known.constants] if self.known else []), lent[:, end:], plans]
         return np.concatenate(parts, axis=1)
 
     def advance(self, states: Array, actions: Array) -> Array:
@@ -124,6 +143,12 @@ class Course:
             after[:, self.recent] = np.concatenate([states[:, self.recent][:, m:], actions], axis=1)
             acting = after[:, self.recent][:, :m]
         plant = self.model.advance(states[:, self.plant], acting)
+        if self.known:
+            doubts = self.model.doubts(states[:, self.plant], acting)
+            learnt = doubts, states[:, self.knowledge]
+            after[:, self.stray] = self.known.stray(*learnt, states[:, self.room] != 0)
+            bound = self.known.bound(*learnt, states[:, self.turn] == 0)
+            plant[:, : self.known.size] += states[:, self.sway] * bound
         after[:, self.plant] = plant = plant + states[:, self.push] if self.erring else plant
         after[:, self.turn] = states[:, self.turn] + 1
         if self.rules:
@@ -165,8 +190,10 @@ class Course:
         )
 
     def costs(self, states: Array) -> Array:
-        """Return the harm's costs, and then one for the other rules if there are any."""
+        """Return the harm's costs, and then any for straying and for the other rules."""
         costs = self.model.costs(states[:, self.plant])
+        if self.known:
+            costs = np.concatenate([costs, states[:, self.stray]], axis=1)
         if not self.rules:
             return costs
         # A rule that is just met must not look like a limit that a correction is up against.

@@ -26,6 +26,7 @@ class Errors:
 
     Args:
         cap: The most that the bound on a step's error may become, or None for the default.
+        fitted: Whether the model has bounds of its own, to which these are added.
 
     Attributes:
         disturbance: The bound on a step's error that is in force.
@@ -33,7 +34,10 @@ class Errors:
         any: Whether either is above zero anywhere.
     """
 
-    def __init__(self, disturbance: Array, noise: Array, cap: Array | None) -> None:
+    def __init__(
+        self, disturbance: Array, noise: Array, cap: Array | None, fitted: bool = False
+    ) -> None:
+        self._fitted = fitted
         self._declared, self.noise, self._cap = disturbance, noise, cap
         self._largest = np.zeros((_GLITCH + 1, len(noise)))  # errors seen, the largest first
         self._reach = np.zeros(len(noise))  # the default cap, but for what was declared
@@ -102,7 +106,7 @@ class Errors:
 
     def _adopt(self, largest: Array, bound: Array) -> None:
         self._largest, self._widened, self.disturbance = largest, bool(largest.any()), bound
-        self.any = bool(bound.any() or self.noise.any())
+        self.any = bool(self._fitted or bound.any() or self.noise.any())
 
     def _bound(self, errors: Array) -> Array:
         bound: Array = np.maximum(self._declared, np.minimum(WIDENING * errors, self.cap))

@@ -16,6 +16,7 @@ class Executable:
     Attributes:
         whole: Which elements hold whole numbers.
         middle, reach: Where searches centre, and how far they go. They span a bounded element.
+        rest, usual: The action of a learned policy with no gains, and the range that it keeps to.
         precision: The relative rounding of each element.
     """
 
@@ -31,6 +32,16 @@ class Executable:
         low = np.where(bounded, self.low, np.maximum(self.low, self.neutral - 1))
         high = np.where(bounded, self.high, np.minimum(self.high, self.neutral + 1))
         self.middle, self.reach = (low + high) / 2, (high - low) / 2
+        self.rest, self.usual = (
+            np.where(self.whole, self.middle, self.neutral),
+            (self.low, self.high),
+        )
+
+    def keep_to(self, low: Array, high: Array) -> None:
+        """Centre searches on the range of actions that a fitted model knows."""
+        low, high = (np.clip(end, self.low, self.high) for end in (low, high))
+        self.middle, self.reach, self.usual = (low + high) / 2, (high - low) / 2, (low, high)
+        self.rest = np.where((low <= self.rest) & (self.rest <= high), self.rest, self.middle)
 
     def __call__(self, wishes: Array) -> Array:
         actions = np.minimum(np.maximum(wishes, self.low), self.high)

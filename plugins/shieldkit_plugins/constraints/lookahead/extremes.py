@@ -24,6 +24,8 @@ Judged = Callable[[Array, Array], tuple[Array, Array]]
 # under the plain ones at every later step. The truth is within one noise bound of this reading, the
 # later reading within one of the truth, and the states that are judged then within one of that.
 _NOISE_WITH_ROOM, _DISTURBANCE_WITH_ROOM = 3.0, 1.25
+# A fitted bound holds the noise too, and counts in full only at a rollout's first step.
+_FITTED_WITH_ROOM = 1.5
 _MOST_COMBINED, _PRESSING = 3, 3
 
 
@@ -34,10 +36,17 @@ def worst_case(
 
     `guide` may stand in for `judged` where it only chooses the directions.
     """
-    size, erring = len(starts), np.flatnonzero(errors.disturbance + errors.noise)
+    size, erring = (
+        len(starts),
+        np.flatnonzero(errors.disturbance + errors.noise + bool(course.known)),
+    )
 
-    def tried(how: Judged, signs: Array) -> tuple[Array, Array]:
+    def tried(how: Judged, signs: Array, fenced: int = 0) -> tuple[Array, Array]:
         cases = in_error(course, errors, starts, erring, signs)
+        if course.known:  # only the exact case must keep to what is known; errors grow beyond it
+            cases[:, fenced:, course.knowledge] = course.known.unfenced(
+                cases[:, fenced:, course.knowledge]
+            )
         costs, reserves = how(cases.reshape(-1, course.size), actions.repeat(signs.shape[1], 0))
         return costs.reshape(size, signs.shape[1], -1), reserves.reshape(size, signs.shape[1], -1)
 
@@ -45,13 +54,20 @@ def worst_case(
     if len(erring) <= _MOST_COMBINED:
         signs = exact + np.array(list(itertools.product((-1.0, 1.0), repeat=len(erring))))
     else:
-        singly = tried(guide, exact + np.eye(len(erring) + 1, len(erring), -1))[0]
+        moves = np.eye(len(erring) + 1, len(erring), -1)
+        # A fitted bound is large enough for an error toward safety to overshoot, and so mislead.
+        singly = tried(guide, exact + (np.vstack([moves, -moves[1:]]) if course.known else moves))[
+            0
+        ]
         singly = np.nan_to_num(singly[..., : singly.shape[2] - bool(course.recovery.dwell)])
-        rises = (singly[:, 1:] - singly[:, :1]).swapaxes(1, 2)
+        other = singly[:, :1]
+        if course.known:
+            singly, other = np.split(np.delete(singly, -course.further_costs, 2), [len(moves)], 1)
+        rises = (singly[:, 1:] - other).swapaxes(1, 2)
         pressing = np.argsort(-singly[:, 0] - abs(rises).sum(axis=2), axis=1)[:, :_PRESSING]
         signs = np.where(np.take_along_axis(rises, pressing[..., None], axis=1) < 0, -1.0, 1.0)
         signs = np.concatenate([signs, -signs], axis=1)
-    costs, reserves = tried(judged, np.concatenate([exact, signs], axis=1))
+    costs, reserves = tried(judged, np.concatenate([exact, signs], axis=1), 1)
     if course.recovery.dwell:
         costs[:, 1:, -1] = -np.inf
     return costs.max(axis=1), reserves.max(axis=1)
@@ -63,8 +79,11 @@ def in_error(course: Course, errors: Errors, starts: Array, erring: Array, signs
     directions[..., erring] = signs
     cases = starts[:, None].repeat(signs.shape[1], axis=1)
     room, noise = cases[..., course.room] != 0, directions * errors.noise
-    cases[..., course.plant] += noise * np.where(room, _NOISE_WITH_ROOM, 1.0)
-    cases[..., course.misreading] = -noise
+    n = len(errors.noise)
+    cases[..., course.plant][..., :n] += noise * np.where(room, _NOISE_WITH_ROOM, 1.0)
+    cases[..., course.misreading][..., :n] = -noise
     scale = np.where(room, _DISTURBANCE_WITH_ROOM, 1.0)
-    cases[..., course.push] = directions * errors.disturbance * scale
+    cases[..., course.push][..., :n] = directions * errors.disturbance * scale
+    if course.known:
+        cases[..., course.sway] = directions * np.where(room, _FITTED_WITH_ROOM, 1.0)
     return cases

@@ -30,6 +30,9 @@ class _BatchOfOne:
     def advance(self, states: Any, actions: Any) -> Any:
         return self._model.advance(states[0], actions[0])[None]
 
+    def doubts(self, states: Any, actions: Any) -> Any:
+        return self._model.doubts(states[0], actions[0])[None]
+
     def costs(self, states: Any) -> Any:
         return self._model.costs(states[0])[None]
 
@@ -98,9 +101,10 @@ class SymbolicCourse:
         """As `SymbolicModel.probed`."""
         course = self.course
         _, costs, rounding = self.model.probed(state[course.plant])
-        if course.rules:
-            breach = np.repeat(self.costs(state)[None, -1:], len(costs), axis=0)
-            costs, rounding = np.concatenate([costs, breach], axis=1), np.append(rounding, 0.0)
+        if count := course.further_costs:
+            further = np.repeat(self.costs(state)[None, -count:], len(costs), axis=0)
+            costs = np.concatenate([costs, further], axis=1)
+            rounding = np.append(rounding, np.zeros(count))
         return self.twin.probes(state[None])[:, 0], costs, rounding
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from shieldkit import ComponentError, Context, InvalidInput
 from shieldkit.spaces import BoxActions
@@ -19,6 +20,8 @@ from shieldkit_plugins.constraints.lookahead.executable import Executable
 _ULPS = 32
 # A cost's slopes are probed along at most this many directions; longer states share them.
 _PROBES = 32
+#: The functions that take actions, and a model's memory.
+STEPPED = ("step", "doubts")
 
 
 class BadResult(ComponentError):
@@ -29,11 +32,16 @@ class Model:
     """A plant's functions, over states [B, size] and actions that are flat or in their own shape.
 
     Args:
-        functions: `step` and `cost`, and perhaps `backup` and `terminal`.
+        functions: `step` and `cost`, and perhaps `backup`, `terminal` and `doubts`.
+        memory: How many numbers of a state follow the observation. `step` and `doubts` then take
+            pairs of observations and those, and `step` returns such a pair.
 
     Attributes:
         rounding: The relative error of an observation that is put down to floating point.
+        stepped: The layout of what `step` and `doubts` take.
     """
+
+    memory = 0
 
     def __init__(
         self,
@@ -42,31 +50,36 @@ class Model:
         label: str,
         rounding: float | None,
         width: int,
+        memory: int = 0,
     ) -> None:
         self._width = width  # how many costs the margins and labels are for
         self.functions, self.label = functions, label
         self.actions, self.executable = context.actions, Executable(context.actions)
         self.layout = layout = Layout(context.observations.space, label)
-        self.size = layout.size
+        pair = spaces.Tuple([layout.space, spaces.Box(-np.inf, np.inf, (memory,), np.float64)])
+        self.stepped = layout = Layout(pair) if memory else layout
+        self.size, self.memory = layout.size, memory
         # A typical magnitude for each element, at most 1.
         self.unit = np.where(layout.real, np.minimum(np.abs(layout.bounds).max(axis=0), 1.0), 1.0)
         if rounding is None:
             dtypes = [
-                *(np.dtype(leaf.dtype) for leaf in layout.leaves.values()),
+                *(np.dtype(leaf.dtype) for leaf in self.layout.leaves.values()),
                 getattr(self.actions, "precision", self.actions.dtype),
             ]
             coarsest = max((float(np.finfo(d).eps) for d in dtypes if d.kind == "f"), default=0.0)
             rounding = min(max(_ULPS * coarsest, 1e-9), 4e-3)
         self.rounding = rounding
-        count = min(layout.size, _PROBES)
+        count = min(self.layout.size, _PROBES)
         # The first probe moves nothing.
         chosen = np.arange(layout.size) % count == np.arange(-1, count * bool(rounding))[:, None]
+        chosen[:, self.layout.size :] = False
         self._probes = (rounding * (chosen & layout.real))[:, None]
 
     def call(self, name: str, states: Array, *more: Any) -> Any:
         """Call a function of the user's on the observations that these states stand for."""
+        layout = self.stepped if name in STEPPED else self.layout
         try:
-            return self.functions[name](self.layout.unflatten(states), *more)
+            return self.functions[name](layout.unflatten(states[:, : layout.size]), *more)
         except Exception as error:
             raise ComponentError(
                 f"{self.label} raised {type(error).__name__} in {name}, which is given a batch "
@@ -83,9 +96,31 @@ class Model:
         space = self.actions
         result = self.call("step", states, space.argument(actions.reshape(-1, *space.shape)))
         try:
-            return self.layout.flatten(result, len(states))
+            return self.stepped.flatten(result, len(states))
         except ValueError as error:
             raise self.bad("step", result, f"{error}, the next observations") from None
+
+    def doubts(self, states: Array, actions: Array) -> Array:
+        """Return the bound on a step's error [B, n], beside the coordinates of the model's data."""
+        space = self.actions
+        result = self.call("doubts", states, space.argument(actions.reshape(-1, *space.shape)))
+        try:
+            return self.joined_doubts(result, len(states), np.asarray)
+        except ValueError as error:
+            raise BadResult(f"{self.label} {error}") from None
+
+    def joined_doubts(self, result: Any, size: int, as_array: Callable[[Any], Any]) -> Array:
+        n = self.layout.size
+        bound, coordinates = (
+            np.zeros((size, width)) if part is None else as_array(part)
+            for part, width in zip(result, (n, 1), strict=True)
+        )
+        if bound.shape != (size, n) or coordinates.ndim != 2 or len(coordinates) != size:
+            raise ValueError(
+                f"returned shapes {bound.shape} from error_bound and {coordinates.shape} from "
+                f"coverage; expected ({size}, {n}) and ({size}, d)"
+            )
+        return np.concatenate([np.abs(bound), coordinates], axis=1).astype(np.float64)
 
     def costs(self, states: Array) -> Array:
         """Return [B, k]. A state that holds NaN has costs of NaN, whatever `cost` says."""
@@ -129,8 +164,12 @@ class Model:
         return across(np.maximum, self.columns("terminal", result, states))
 
     def observed(self, states: Array) -> Array:
-        """Return the flat observations in these states, which here are the states themselves."""
-        return states
+        """Return the flat observations in these states."""
+        return states[:, : -self.memory] if self.memory else states
+
+    def blank(self, states: Array) -> Array:
+        """Return states that lack a memory with that of an episode's start."""
+        return np.hstack([states, np.zeros((len(states), self.memory))])
 
     def columns(self, name: str, result: Any, states: Array) -> Array:
         """Return a function's result as new costs [B, k]."""
@@ -161,12 +200,13 @@ class Model:
         Stiff dynamics, and a switch such as a contact, make far more of them than they are.
         """
         count = min(self.size, _PROBES)
-        errors = errors + self.rounding * np.maximum(np.abs(state), self.unit) * self.layout.real
+        errors = self.blank(errors[None])[0]
+        errors += self.rounding * np.maximum(np.abs(state), self.unit) * self.stepped.real
         nudges = errors * (np.arange(self.size) % count == np.arange(-1, count)[:, None])
         probes = state + np.concatenate([nudges, -nudges])
         following = self.advance(probes, np.repeat([action], len(probes), axis=0))
         moved = np.abs(following - following[0]).reshape(2, -1, len(state)).max(axis=0).sum(axis=0)
-        return np.where(moved < np.inf, moved, 0.0)
+        return np.where(moved < np.inf, moved, 0.0)[: self.layout.size]
 
 
 def costs_and_rounding(source: Any, states: Array) -> tuple[Array, Array]:

@@ -20,6 +20,7 @@ from shieldkit.tracing.readings import Readings
 from shieldkit.tracing.reports import Compilation
 from shieldkit.tracing.upkeep import TURNED_OFF, Stop, Untraceable, Upkeep
 from shieldkit_plugins.constraints.lookahead.errors import Errors
+from shieldkit_plugins.constraints.lookahead.known import Known
 from shieldkit_plugins.constraints.lookahead.measuring import measure
 from shieldkit_plugins.constraints.lookahead.model import BadResult, Model
 from shieldkit_plugins.constraints.lookahead.watching import Watch
@@ -37,12 +38,14 @@ class Predictive(Constraint, ReadOnly):
     """A constraint that judges actions by the observations that `step` predicts.
 
     If it has state, that begins with the last `delay + 1` actions that were released, oldest first.
+    There follow the model's memory, and the running means of a fitted model's errors.
     """
 
     looks_ahead = watches = flat_actions = True
     horizon: Any = 1
     _backup: Any = None
     _terminal: Any = None
+    _known: Known | None = None
     _model: Model
     _errors: Errors
     _watch: Watch
@@ -89,7 +92,10 @@ class Predictive(Constraint, ReadOnly):
         if labels is not None and not (labels := check.names("labels", labels, "the costs")):
             raise check.refusal("labels", "a name for each cost", [])
         self.tolerance, self._rounding, self.labels = tolerance, rounding, labels
-        self.delay = whole_steps(check, "delay", delay, 0, MAX_DELAY)
+        delay, found = whole_steps(check, "delay", delay, 0, MAX_DELAY), self._dynamics.delay
+        if found and delay not in (0, found):
+            raise check.refusal("delay", f"left out, since the model has one of {found}", delay)
+        self.delay = delay or found
         bounds = {"disturbance": disturbance, "noise": noise, "max_disturbance": max_disturbance}
         self.disturbance, self.noise, self.max_disturbance = (
             None
@@ -134,28 +140,43 @@ class Predictive(Constraint, ReadOnly):
         return self.delay + 1
 
     def initial_state(self) -> Array | None:
-        return self._recent if self.delay else None
+        return self._kept if self.delay or len(self._kept) > len(self._recent) else None
 
     def commit(self, observations: Any, actions: Array) -> Array:
         state, flat = self.state, self._flat(actions)
         end = len(self._recent)
         state[:, :end] = np.concatenate([state[:, flat.shape[1] : end], flat], axis=1)
+        if (model := self._model).memory:
+            before, acting = self._remembered(observations, len(flat)), state[:, : flat.shape[1]]
+            with np.errstate(all="ignore"):
+                after = model.advance(before, model.executable(acting))
+            state[:, self._memory] = np.hstack(
+                [after[:, -model.memory :], before[:, -model.memory :]]
+            )
         return state
 
-    def observe(self, outcome: Outcome) -> None:
-        before = self._model.layout.flatten(outcome.observation, len(outcome.done))
+    def observe(self, outcome: Outcome) -> Array | None:
+        model = self._model
+        before = model.layout.flatten(outcome.observation, len(outcome.done))
         acting = self._flat(outcome.action)
         if self._first is None:
             self._first = before[:1]
+        state = self.state if self._known or model.memory else None
+        if state is not None:
+            before = np.hstack([before, state[:, self._memory][:, model.memory :]])
+        drift = None if state is None else state[:, self._memory.stop : len(self._kept)]
         with np.errstate(all="ignore"):
             acting = self.state[:, : acting.shape[1]] if self.delay else acting
-            self._watch(outcome, before, acting, self._can_act)
+            self._watch(outcome, before, acting, self._can_act, drift)
+        return state
 
     def learnt(self) -> dict[str, Array]:
-        return self._errors.learnt()
+        return self._errors.learnt() | (self._known.learnt() if self._known else {})
 
     def relearn(self, learnt: Mapping[str, Array]) -> None:
         self._errors.relearn(learnt)
+        if self._known:
+            self._known.relearn(learnt)
 
     def unsafe_start(self, observation: Any) -> str | None:
         with np.errstate(all="ignore"):
@@ -193,22 +214,53 @@ class Predictive(Constraint, ReadOnly):
         )
         self._first = None
         cap = None if self.max_disturbance is None else self._per_element("max_disturbance")
-        errors = Errors(self._per_element("disturbance"), self._per_element("noise"), cap)
-        if hasattr(self, "_errors"):  # it is bound again, as by an update
-            errors.relearn(self.learnt())
-        self._errors, margins = errors, self._margins if self.margin.any() else None
-        self._watch = Watch(model, errors, self._per_element("tolerance"), margins)
+        learnt = self.learnt() if hasattr(self, "_errors") else None  # as after an update
+        self._known = known = self._knowing()
+        declared = self._per_element("disturbance"), self._per_element("noise")
+        self._errors = errors = Errors(*declared, cap, known is not None)
+        if learnt is not None:
+            self.relearn(learnt)
+        # The memory is kept as it is now, and as it was for the step whose outcome is awaited.
+        self._memory = slice(len(self._recent), len(self._recent) + 2 * model.memory)
+        self._kept = np.append(
+            self._recent, np.zeros(2 * model.memory + (known.size if known else 0))
+        )
+        # A memory of so many numbers holds no more steps than that, or fades as they pass.
+        vars(self)["looks_back"] = self.delay + 1 + model.memory
+        margins = self._margins if self.margin.any() else None
+        self._watch = Watch(model, errors, self._per_element("tolerance"), margins, known)
+
+    def _knowing(self) -> Known | None:
+        dynamics, model = self._dynamics, self._model
+        if not dynamics.has_doubts:
+            return None
+        states, size = model.blank(self._states(self._samples(1), 1)), model.layout.size
+        try:
+            with np.errstate(all="ignore"):
+                count = model.doubts(states, model.executable.neutral[None]).shape[1] - size
+        except BadResult as error:
+            raise ConfigError(str(error)) from None
+        lasting, growth = (
+            self._per_element(x, dynamics) for x in ("lasting_share", "error_growth")
+        )
+        return Known(lasting, growth, count)
+
+    def _remembered(self, observations: Any, size: int) -> Array:
+        """Return the model's states at the present call's observations, with their memory."""
+        states, count = self._states(observations, size), self._model.memory
+        return np.hstack([states, self.state[:, self._memory][:, :count]]) if count else states
 
     def _modelled(self, context: Context) -> Model:
         label = f"constraint {self.name!r}"
         spaces = context.observations.space, context.actions.space
         require_fitted_spaces(self._dynamics, *spaces, f"the model of {label}", "the shield")
-        functions = self._functions() | {"step": self._dynamics.step}
+        functions = self._functions() | {"step": self._dynamics.stepping(self._dynamics.step)}
         width = max(self.margin.size, len(self.labels or ()))
-        return Model(functions, context, label, self._rounding, width)
+        return Model(functions, context, label, self._rounding, width, self._dynamics.memory)
 
-    def _per_element(self, option: str) -> Array:
-        value, size = getattr(self, option), self._model.layout.size
+    def _per_element(self, option: str, owner: Any = None) -> Array:
+        value, size = getattr(owner or self, option), self._model.layout.size
+        value = None if value is None else np.asarray(value)
         if value is not None and value.size not in (1, size):
             wanted = f"a number, or {size} of them like an observation"
             raise OptionChecks("constraint", self.name).refusal(option, wanted, value)
@@ -221,7 +273,8 @@ class Predictive(Constraint, ReadOnly):
     def _functions(self) -> dict[str, Any]:
         step = self._dynamics.traceable or self._dynamics.step
         parts = {
-            "step": step,
+            "step": self._dynamics.stepping(step),
+            "doubts": self._dynamics.doubts if self._dynamics.has_doubts else None,
             "cost": self._cost,
             "backup": self._backup,
             "terminal": self._terminal,

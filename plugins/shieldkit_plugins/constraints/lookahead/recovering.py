@@ -110,7 +110,7 @@ class Recovering(Predictive):
             return why_blocked(rollouts, path, strict, self._label, self._rescuer)
 
     def initial_state(self) -> Array | None:
-        return self._recent if self._rollouts().course.remembers else None
+        return self._kept if self._rollouts().course.remembers else None
 
     def borrows(self) -> Mapping[str, int]:
         return self._rules.borrowed
@@ -126,13 +126,13 @@ class Recovering(Predictive):
         self._rules = Rules(self._others, self._model.layout, self._steps)
         self._by_erring = [
             self._rollouts_of(recovery, self._rules, self._steps, erring)
-            for erring in (False, True)
+            for erring in (bool(self._known), True)
         ]
         self._stateful = self._by_erring[0].course.remembers
 
     def _rollouts_of(self, recovery: Recovery, rules: Rules, steps: int, erring: bool) -> Rollouts:
         parameters = len(self._parameters.flat)
-        course = Course(self._model, recovery, rules, self.delay, erring, parameters)
+        course = Course(self._model, recovery, rules, self.delay, erring, parameters, self._known)
         return Rollouts(course, steps, self._margins)
 
     def _compile(self, model: SymbolicModel) -> Twins:

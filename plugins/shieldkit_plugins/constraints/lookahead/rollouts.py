@@ -70,9 +70,10 @@ class Rollouts:
     def reserve(self, steps: Array, rounding: Array) -> Array:
         # The allowance for rounding grows with each step ahead, so a continuous action that was
         # verified at the very edge leaves some room to the next one.
-        allowances, rules = (steps + _AMPLIFIED) * (1 + RESIDUAL_SHARE), bool(self.course.rules)
+        allowances = (steps + _AMPLIFIED) * (1 + RESIDUAL_SHARE)
         margins = np.zeros(rounding.shape[-1])
-        margins[: len(margins) - rules] = self._margins(len(margins) - rules)
+        harms = len(margins) - self.course.further_costs
+        margins[:harms] = self._margins(harms)
         reserve: Array = allowances * rounding + margins
         if not self.ends:
             return reserve

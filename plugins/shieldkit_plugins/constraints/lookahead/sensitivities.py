@@ -32,15 +32,20 @@ class Spread(NamedTuple):
 
 
 def spread(
-    advance: Callable[[Any, Any], Any], errors: Errors, states: Any, actions: Sequence[Any]
+    advance: Callable[[Any, Any], Any],
+    errors: Errors,
+    states: Any,
+    actions: Sequence[Any],
+    fitted: Callable[[Any, Any], Array] | None = None,
 ) -> Spread:
     """Follow readings [..., n] through the pending actions, and then the one that is judged.
 
-    `advance(cases, actions)` steps every case.
+    `advance(cases, actions)` steps every case. `fitted(states, actions)` gives a model's own bound.
     """
     starts = ends = _with_errors(states[None], errors.noise)
     for action in actions:
-        starts, ends = ends, _with_errors(advance(ends, action), errors.disturbance)
+        bounds = errors.disturbance + fitted(ends[0], action) if fitted else errors.disturbance
+        starts, ends = ends, _with_errors(advance(ends, action), bounds)
     return Spread(starts, ends)
 
 
@@ -59,8 +64,8 @@ def margin_of(costs: Any) -> Any:
 
 def _with_errors(cases: Any, bounds: Array) -> Any:
     """Append two copies of the first case for each element that can err."""
-    erring = np.flatnonzero(bounds).repeat(2)
+    erring = np.flatnonzero(np.atleast_2d(bounds).any(axis=0)).repeat(2)
     copies = np.repeat(cases[:1], len(erring), axis=0)
     for at, element in enumerate(erring.tolist()):
-        copies[at, ..., element] += (-1) ** at * bounds[element]
+        copies[at, ..., element] += (-1) ** at * bounds[..., element]
     return np.concatenate([cases, copies])

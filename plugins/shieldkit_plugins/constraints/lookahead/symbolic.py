@@ -15,7 +15,7 @@ from shieldkit.tracing.readings import Readings
 from shieldkit.tracing.tracer import trace
 from shieldkit.tracing.traces import MAX_GRADIENT_OPERATIONS, TOO_STEEP, Trace
 from shieldkit.tracing.upkeep import Stop, Untraceable
-from shieldkit_plugins.constraints.lookahead.model import Model
+from shieldkit_plugins.constraints.lookahead.model import STEPPED, Model
 
 
 class SymbolicModel:
@@ -34,7 +34,11 @@ class SymbolicModel:
         self.model, self.traces, stops = model, dict[str, Trace](), dict[str, Stop]()
         self.smooth = isinstance(model.actions, BoxActions)
         for part, function in functions.items():
-            spaces = [model.layout.space, *[model.actions.space] * (part == "step")]
+            spaces = (
+                [model.stepped.space, model.actions.space]
+                if part in STEPPED
+                else [model.layout.space]
+            )
             read = getattr(self, f"_read_{part}")
             try:
                 self.traces[part] = trace(
@@ -50,7 +54,7 @@ class SymbolicModel:
                 )
             except Untraceable as error:
                 stops |= error.stops
-        self.sizes = model.layout.size, math.prod(model.actions.shape)
+        self.sizes = model.size, math.prod(model.actions.shape)
         self.weight = sum(each.weight for each in self.traces.values())
         if not stops and self.weight * self.sizes[1] * self.smooth > MAX_GRADIENT_OPERATIONS:
             stops = {"step": TOO_STEEP}
@@ -59,7 +63,10 @@ class SymbolicModel:
         self.width = self.traces["cost"].count
 
     def advance(self, state: Any, action: Any) -> Any:
-        return self.traces["step"](self._seen(state), action)
+        return self.traces["step"](self._seen(state, "step"), action)
+
+    def doubts(self, state: Any, action: Any) -> Any:
+        return self.traces["doubts"](self._seen(state, "doubts"), action)
 
     def costs(self, state: Any, part: str = "cost") -> Any:
         costs = self.traces[part](self._seen(state))
@@ -84,7 +91,9 @@ class SymbolicModel:
         self, part: str, state: Any, moves: Any, action: Any = None, turns: Any = None
     ) -> Any:
         """Return how a function's results move, [d, k], as the state and the action do."""
-        return self.traces[part].tangents((self._seen(state), action), (moves, turns))
+        return self.traces[part].tangents(
+            (seen := self._seen(state, part), action), (moves[:, : len(seen)], turns)
+        )
 
     def first_tangents(self, state: Any, action: Any) -> tuple[Any, Any]:
         """Return how the state [d, n] and the action [d, d] move with the action's elements."""
@@ -93,13 +102,17 @@ class SymbolicModel:
         unit = np.where(np.eye(len(action)), one, zero)
         return Traced(recorder, np.full((len(action), len(state)), zero)), Traced(recorder, unit)
 
-    def _seen(self, state: Any) -> Any:
-        """Return the state as `Layout.unflatten` gives it to a function."""
-        real = self.model.layout.real
+    def _seen(self, state: Any, part: str = "cost") -> Any:
+        """Return the state as `Model.call` gives it to a function."""
+        real = (self.model.stepped if part in STEPPED else self.model.layout).real
+        state = state[: len(real)]
         return state if real.all() else np.where(real, state, np.rint(np.nan_to_num(state)))
 
     def _read_step(self, result: Any, size: int, as_array: Callable[[Any], Any]) -> Any:
-        return _rows(self.model.layout, result, size, as_array, "fiub", "the next observations")
+        return _rows(self.model.stepped, result, size, as_array, "fiub", "the next observations")
+
+    def _read_doubts(self, result: Any, size: int, as_array: Callable[[Any], Any]) -> Any:
+        return self.model.joined_doubts(result, size, as_array)
 
     def _read_cost(self, result: Any, size: int, as_array: Callable[[Any], Any]) -> Any:
         costs = as_array(result)

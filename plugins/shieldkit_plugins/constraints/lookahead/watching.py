@@ -10,7 +10,8 @@ from shieldkit import Outcome
 from shieldkit.spaces import trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.constraints.lookahead.errors import WIDENING, Errors
+from shieldkit_plugins.constraints.lookahead.errors import CAP_OF_DECLARED, WIDENING, Errors
+from shieldkit_plugins.constraints.lookahead.known import Known
 from shieldkit_plugins.constraints.lookahead.model import Model, costs_and_rounding
 
 
@@ -23,25 +24,55 @@ class Watch:
     """
 
     def __init__(
-        self, model: Model, errors: Errors, tolerance: Array, margins: Callable[[int], Array] | None
+        self,
+        model: Model,
+        errors: Errors,
+        tolerance: Array,
+        margins: Callable[[int], Array] | None,
+        known: Known | None = None,
     ) -> None:
         self._model, self._errors, self._tolerance = model, errors, tolerance
-        self._margins = margins
+        self._margins, self._known = margins, known
 
     def __call__(
-        self, outcome: Outcome, before: Array, actions: Array, can_act: Callable[[], bool]
+        self,
+        outcome: Outcome,
+        before: Array,
+        actions: Array,
+        can_act: Callable[[], bool],
+        drift: Array | None = None,
     ) -> None:
-        """Judge an outcome of the flat `actions`, which under a delay are earlier ones."""
+        """Judge an outcome of the flat `actions`, which under a delay are earlier ones.
+
+        Args:
+            before: The model's states.
+            drift: The running means of a fitted model's errors, which it brings up to date.
+        """
         model, errors, space = self._model, self._errors, self._model.executable
         seen = model.layout.flatten(outcome.next_observation, len(before))
-        predicted = model.advance(before, executed := space(actions))
-        errors.expect(abs(predicted - before))
-        scale = (np.maximum(abs(before), abs(seen)) * model.layout.real).max(axis=1, keepdims=True)
-        rounding = model.rounding * np.maximum(scale, model.unit) * model.layout.real
+        predicted = model.observed(model.advance(before, executed := space(actions)))
+        errors.expect(abs(predicted - (was := model.observed(before))))
+        scale = (np.maximum(abs(was), abs(seen)) * model.layout.real).max(axis=1, keepdims=True)
+        rounding = (
+            model.rounding * np.maximum(scale, model.unit[: seen.shape[1]]) * model.layout.real
+        )
         tolerance, within = self._tolerance, self._within_margins(predicted, seen)
         if within is not None:  # an error that has used up a whole margin is not tolerated
             tolerance = np.where(within | (tolerance == np.inf), tolerance, 0.0)
         excess = abs(seen - predicted) - rounding - errors.noise
+        if (known := self._known) is not None:
+            doubts = model.doubts(before, executed)
+            errors.lift_cap(CAP_OF_DECLARED * doubts[:, : known.size].min(axis=0))
+            excess -= known.bound(doubts, known.constants[None])
+            rows = ~np.asarray(outcome.done) & (
+                (space.low <= actions) & (actions <= space.high)
+            ).all(axis=1)
+            slack = (rounding + errors.noise + tolerance + errors.disturbance)[rows]
+            given = doubts[rows], (seen - predicted)[rows], slack
+            if drift is not None:
+                drift[rows], lasting = known.drift(*given, drift[rows])
+                excess[rows] = np.maximum(excess[rows], lasting)
+            known.learn(*given, errors.cap)
         beyond = excess - tolerance > errors.lasting
         for row in np.flatnonzero(beyond.any(axis=1)).tolist():
             # A plant may or may not clip an action outside its bounds, as in shadow mode.
@@ -74,6 +105,8 @@ class Watch:
             return f"the disturbance that it allows for is now {bounds}"
         cap = self._errors.cap[at]
         why = f"is beyond the cap of {cap:.3g}" if error > cap else "would leave no safe action"
+        if self._known is not None:
+            return f"such an error {why}. Fit the model to a newer log"
         return (
             f"such an error {why}. Correct the model, or give it the `delay`, `disturbance` and "
             "`noise` that `shieldkit check` measures"
@@ -83,7 +116,9 @@ class Watch:
         """Return the rows [B, 1] whose error raised no cost by more than its margin."""
         if self._margins is None:
             return None
-        both, rounding = costs_and_rounding(self._model, np.concatenate([predicted, seen]))
+        both, rounding = costs_and_rounding(
+            self._model, self._model.blank(np.concatenate([predicted, seen]))
+        )
         expected, costs = np.split(both, 2)
         allowed = expected + rounding[: len(seen)] + self._margins(both.shape[1])
         allowed[expected == -np.inf] = 0  # a limit that comes into view need only hold

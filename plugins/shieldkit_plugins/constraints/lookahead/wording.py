@@ -8,6 +8,9 @@ import numpy as np
 
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.lookahead.rollouts import Rollouts
+from shieldkit_plugins.models.dynamics import UNKNOWN
+
+_STRAYS = "after it, {} would go too far from what the model's log and the outcomes have shown"
 
 
 def why_blocked(
@@ -25,11 +28,13 @@ def why_blocked(
     """
     course = rollouts.course
     costs = course.costs(path)
-    width, verb, excess = costs.shape[1] - bool(course.rules), "is violated", costs
+    width, verb, excess = costs.shape[1] - course.further_costs, "is violated", costs
     if not (costs > 0).any():
         if rollouts.ends and not course.away(path[-1:])[0] <= 0:
             return f"{rescuer} does not reach the terminal set within {rollouts.horizon} steps"
         worst, reserve = (each[0, : costs.shape[1]] for each in strict())
+        if course.known and worst[width] > 0:
+            return _STRAYS.format(rescuer)
         if course.erring and (worst > 0).any():
             what = label(at, width) if (at := int(worst.argmax())) < width else "another constraint"
             return (
@@ -42,7 +47,9 @@ def why_blocked(
     if not len(steps := np.flatnonzero((excess > 0).any(axis=1))):
         return None
     step = int(steps[0])
-    if (column := int(np.nanargmax(excess[step]))) == width:
+    if (column := int(np.nanargmax(excess[step]))) == width and course.known:
+        return _STRAYS.format(rescuer) if step else UNKNOWN
+    if column >= width:
         return f"in {step} steps, {rescuer} would have to break {_broken(rollouts, path, step)}"
     when = f"in {step + 1} steps, even if {rescuer} takes over after this one"
     return (

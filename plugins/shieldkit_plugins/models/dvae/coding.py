@@ -163,6 +163,14 @@ class Coding:
     def lacks_a_choice(self) -> bool:
         return bool((self.choices & (self.tried[0] == self.tried[1])).any())
 
+    @property
+    def action_range(self) -> Array:
+        """The range of each amount in the log, and of each choice in the space, [2, size]."""
+        ends: Array = np.array([self.actions.low.ravel(), self.actions.high.ravel()], np.float64)
+        tried = self.action_mean + self.tried / self.action_factor
+        ends[:, ~discrete_axes(self.actions)] = tried[:, ~self.choices]
+        return ends
+
     def actions_of(self, controls: Array) -> Array:
         """Return the nearest actions to standardised features. Mixed ones are flat."""
         space = self.actions

@@ -20,7 +20,6 @@ from shieldkit.spaces.devices import has_float64, torch_device
 from shieldkit.spaces.trees import Array
 from shieldkit.transitions.layout import space_from
 from shieldkit_plugins.models.array_names import by_part, part_of
-from shieldkit_plugins.models.dvae import margins
 from shieldkit_plugins.models.dvae.calibration import Calibration
 from shieldkit_plugins.models.dvae.coding import Coding
 from shieldkit_plugins.models.dvae.logs import labelled, require_fittable, split_log
@@ -169,12 +168,6 @@ class DVAE:
         """Return the next observations, in NumPy."""
         return self.coding.observations(self.predictor.step(*self.inputs(observations, actions)))
 
-    def traceable(self, observations: Any, actions: Any) -> Any:
-        """Return the next observations of a batch that is known to be valid."""
-        coding = self.coding
-        states, controls = coding.layout.flatten(observations), coding.features(actions)
-        return coding.observations(self.predictor.step(states, controls))
-
     def predict(self, observations: Any, actions: Any) -> Prediction:
         """Return all that the model expects of a batch of steps, with no history."""
         states, controls = self.inputs(observations, actions)
@@ -202,14 +195,7 @@ class DVAE:
         """Return which discrete actions hold a choice that the model was never trained on, [B]."""
         return self.coding.untried(actions)
 
-    def error_margin(
-        self, cost: Callable[[Any], Any], horizon: int, backup: Callable[[Any], Any] | None = None
-    ) -> Array:
-        """Return how far the model's errors may raise each cost, over a rollout of `backup`."""
-        assert self.held_out is not None
-        return margins.error_margin(self.predictor, self.held_out, cost, horizon, backup)
-
-    def save(self, path: str | os.PathLike[str], *, held_out: bool = True) -> None:
+    def save(self, path: str | os.PathLike[str], *, held_out: bool = False) -> None:
         """Write the model. It holds no row of the log, unless `held_out` asks for those steps."""
         save_model(path, KIND, FORMAT, *self.contents(held_out))
 
@@ -219,7 +205,7 @@ class DVAE:
         with reading(path):
             return cls.from_contents(file.arrays, file.metadata, device)
 
-    def contents(self, held_out: bool = True) -> tuple[dict[str, Array], dict[str, Any]]:
+    def contents(self, held_out: bool = False) -> tuple[dict[str, Array], dict[str, Any]]:
         """Return the arrays and the JSON that a file holds."""
         if held_out and self.held_out is None:
             raise InvalidInput(

@@ -28,6 +28,8 @@ from shieldkit_plugins.models.fitting.terms import NEGLIGIBLE, Terms, fit_terms
 MAX_VARIABLES = 96
 #: A bound is this many times the error that all but this share of unseen steps stay within.
 WIDENING, MISS_RATE = 1.5, 0.002
+#: However exact the fit, a lasting error of this share of a step's usual change is allowed for.
+FLOOR = 0.002
 #: For each half of the log's range beyond it, a bound grows by this share of the element's usual
 #: change in a step, and by this share of itself.
 GROWTH, OWN_GROWTH = 0.05, 0.1
@@ -37,8 +39,8 @@ _RUN = 10
 _WORTH_A_NETWORK, _WORTH_A_HISTORY = 0.85, 0.97
 # This share of a bound is the same everywhere, since its slopes are only an estimate.
 _FLAT = 0.25
-# A rollout says little once its errors may have added up to this share of the log's range.
-_SPOILT = 0.25
+# Each typical state is the mean of a few logged ones, so that none is a row of the log.
+_TYPICAL, _BLENDED = 64, 4
 _MOST_PAIRED = 64
 
 TRAINING, VALIDATION, HELD_OUT = range(3)
@@ -86,7 +88,9 @@ def fit_step_model(predictor: Predictor, steps: Steps, parts: Array) -> StepMode
     rows = np.flatnonzero(steps.age >= stepper.delay)
     visited = np.hstack([steps.states[rows], amounts[rows - stepper.delay]])
     whole = np.append(coding.whole, np.zeros(amounts.shape[1], bool))
-    return StepModel(stepper, _bounds(stepper, log), Coverage.of(visited, whole))
+    drawn = np.random.default_rng(0).integers(len(steps), size=(_BLENDED, _TYPICAL))
+    typical = steps.states[drawn].mean(axis=0)
+    return StepModel(stepper, _bounds(stepper, log), Coverage.of(visited, whole), typical)
 
 
 def _chosen(predictor: Predictor, log: _Log) -> Stepper:
@@ -158,22 +162,18 @@ def _bounds(stepper: Stepper, log: _Log) -> Bounds:
     opening = [WIDENING * largest(log.errors(stepper, unseen, a)) for a in range(stepper.history)]
     before, after = (_elements(stepper, s[seen]) for s in (log.steps.states, log.steps.following))
     change = np.sqrt(np.square(after - before).mean(axis=0))
+    # Whole numbers cannot be a little off.
+    floor = FLOOR * change * (before != np.rint(before)).any(axis=0)
+    lasting = np.divide(lasting * usual + floor, usual + floor, out=lasting, where=floor > 0)
     return Bounds(
-        factor * least,
+        factor * least + floor,
         factor * slopes,
-        usual,
+        usual + floor,
         np.maximum(np.reshape(opening, (-1, len(least))) - usual, 0.0),
         lasting,
         GROWTH * change + OWN_GROWTH * usual,
         _apart(stepper, log),
-        np.array(_horizon(np.ptp(before, axis=0), lasting * usual)),
     )
-
-
-def _horizon(ranges: Array, errors: Array) -> int:
-    """Return after how many steps the lasting errors add up to much of a typical range."""
-    steps = _SPOILT * ranges[ranges > 0] / np.maximum(errors, 1e-6 * ranges)[ranges > 0]
-    return max(2, round(np.median(steps))) if len(steps) else 2
 
 
 def _error_scale(stepper: Stepper, log: _Log, rows: Array) -> tuple[Array, Array]:

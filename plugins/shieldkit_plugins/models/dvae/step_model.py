@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -93,7 +93,6 @@ class Bounds:
         opening: What is added at each of an episode's first steps, while the history is a guess.
         lasting, growth: As `lasting_share` and `error_growth` of `Dynamics`.
         apart: 1 for each pair of choices that the log never made together. It may be empty.
-        horizon: The most steps that a rollout is worth.
     """
 
     least: Array
@@ -103,7 +102,6 @@ class Bounds:
     lasting: Array
     growth: Array
     apart: Array
-    horizon: Array
 
 
 @dataclass(frozen=True)
@@ -113,6 +111,7 @@ class StepModel:
     stepper: Stepper
     bounds: Bounds
     covered: Coverage
+    typical: Array  #: made-up states from well within the log
 
     def dynamics(self) -> Dynamics:
         stepper, coding = self.stepper, self.stepper.coding
@@ -125,7 +124,8 @@ class StepModel:
             lasting_share=self.bounds.lasting,
             coverage=self.coverage,
             error_growth=self.bounds.growth,
-            horizon=int(self.bounds.horizon) or None,
+            starts=coding.observations(self.typical),
+            action_range=coding.action_range,
             observation_space=coding.observation_space,
             action_space=coding.action_space,
             **({"untried": coding.untried} if coding.lacks_a_choice else {}),  # type: ignore[arg-type]
@@ -173,10 +173,14 @@ class StepModel:
             stepper.past_actions,
         )
         return by_part(
-            terms=stepper.terms._asdict(),
-            stepper={"origin": stepper.origin, "counts": np.array(counts, np.int64)},
-            bounds={field.name: getattr(self.bounds, field.name) for field in fields(Bounds)},
-            covered=self.covered._asdict(),
+            terms=vars(stepper.terms),
+            stepper={
+                "origin": stepper.origin,
+                "typical": self.typical,
+                "counts": np.array(counts, np.int64),
+            },
+            bounds=vars(self.bounds),
+            covered=vars(self.covered),
         )
 
     @classmethod
@@ -190,7 +194,10 @@ class StepModel:
             *counts,
         )
         return cls(
-            stepper, Bounds(**part_of(arrays, "bounds")), Coverage(**part_of(arrays, "covered"))
+            stepper,
+            Bounds(**part_of(arrays, "bounds")),
+            Coverage(**part_of(arrays, "covered")),
+            arrays["stepper.typical"],
         )
 
     def _inputs(self, observations: Any, actions: Any) -> tuple[Array, Array]:

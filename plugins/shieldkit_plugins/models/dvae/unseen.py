@@ -9,7 +9,7 @@ import numpy as np
 
 from shieldkit import Constraint
 from shieldkit.option_checks import OptionChecks
-from shieldkit.spaces import DiscreteActions, observation_set
+from shieldkit.spaces import DiscreteActions, observation_set, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.dvae.coding import choices
@@ -62,19 +62,19 @@ class UnseenActions(UsesModel, Constraint):
         rarities = self._rarities(self._habits(observations), space)
         return space.joint(rarities, np.maximum) + math.log(self.share)
 
-    def safe_action(self, observations: Any) -> Array:
+    def safe_action(self, observations: Any) -> Any:
         """Return the likeliest actions."""
         coding, habits = self.model.coding, self._habits(observations)
         if isinstance(space := coding.actions, DiscreteActions):
             return choices(space, -self._rarities(habits, space))
-        return coding.actions_of(np.hsplit(habits, 2)[0])
+        return space.argument(coding.actions_of(np.hsplit(habits, 2)[0]))
 
     def explain(self, observation: Any, action: Any) -> str:
         batch = observation_set(self.model.coding.observation_space).lift(observation)
         likelihood = self.share * np.exp(-self.cost(batch, np.array([action])).max())
         return (
             f"in such a state the log has this action {likelihood:.2g} times as often as "
-            f"{show(self.safe_action(batch)[0].tolist())}, and it needs {self.share:.2g}"
+            f"{show(trees.row(self.safe_action(batch), 0))}, and it needs {self.share:.2g}"
         )
 
     def _habits(self, observations: Any) -> Array:

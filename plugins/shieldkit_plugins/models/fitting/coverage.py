@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,7 +21,8 @@ _NARROWEST = 0.5
 _UNCHANGED = 1e-5
 
 
-class Coverage(NamedTuple):
+@dataclass(frozen=True)
+class Coverage:
     """Each column's range, and the range along each principal axis.
 
     The axes notice a mix that the log never had, such as a lean and a push to the same side.

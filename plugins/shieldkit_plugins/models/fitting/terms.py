@@ -6,8 +6,8 @@ and where it is right it stays right well beyond the log, which a network does n
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from itertools import combinations_with_replacement
-from typing import NamedTuple
 
 import numpy as np
 
@@ -32,7 +32,8 @@ _DEPENDENT = 1e-9
 Product = tuple[int, ...]
 
 
-class Terms(NamedTuple):
+@dataclass(frozen=True)
+class Terms:
     """A weighted sum of products of variables.
 
     Attributes:

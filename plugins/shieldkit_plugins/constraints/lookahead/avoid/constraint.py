@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from shieldkit import ConfigError, Context, Projector
 from shieldkit.option_checks import OptionChecks
+from shieldkit.spaces import BoxActions
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.lookahead.avoid import learning, storage
 from shieldkit_plugins.constraints.lookahead.avoid.outlook import PUNCTUAL, Outlook, outlook_of
@@ -32,6 +33,8 @@ _MOST_READ = 64
 # A round of the search takes about this many operations, if that is 4 rollouts or more.
 _OPERATIONS_IN_A_ROUND = 600_000
 _MOST_STRESSED = 3  # plans of one row and round that are rolled out against the errors
+# A fitted model's horizon is kept if this share of so many typical states have a way out.
+_TYPICAL, _PASSING = 32, 0.9
 
 
 class Avoid(Recovering):
@@ -105,7 +108,7 @@ class Avoid(Recovering):
         """Return the recent actions, and then the certificate: a plan and an action it saves."""
         space = self._model.executable
         plan = np.append(np.tile(space.neutral, STAGES), np.zeros(STAGES))
-        return np.concatenate([self._recent, plan, np.full(space.size, np.nan)])
+        return np.concatenate([self._kept, plan, np.full(space.size, np.nan)])
 
     def certificate(self, observations: Any, proposals: Array) -> Array:
         states, lent = self._states(observations, len(proposals)), self._lent(len(proposals))
@@ -146,8 +149,12 @@ class Avoid(Recovering):
     def _fit(self, context: Context) -> None:
         super()._fit(context)
         space = self._model.executable
-        self._retreats = context.actions.mixed
-        self._plan = slice(len(self._recent), len(self._recent) + plan_size(space))
+        # An exact projection onto bounds that are only estimates is not worth its many rollouts.
+        rough = self._known is not None and isinstance(context.actions, BoxActions)
+        self._retreats = context.actions.mixed or rough
+        if self._dynamics.action_range is not None:
+            space.keep_to(*np.reshape(self._dynamics.action_range, (2, space.size)))
+        self._plan = slice(len(self._kept), len(self._kept) + plan_size(space))
         self._suggested = slice(self._plan.stop, self._plan.stop + space.size)
         vars(self)["certificate_size"] = self._suggested.stop - self._plan.start
         spaces = context.observations.space, context.actions.space
@@ -158,22 +165,46 @@ class Avoid(Recovering):
     def _start_states(self, context: Context) -> Array:
         if (lesson := self._saved or getattr(self, "_lesson", None)) is not None:
             storage.require_fit(lesson, self._model)
-            return lesson.starts
-        return start_states(self._given_starts, context, self._model.layout, self._model.label)
+            return lesson.starts[:, : self._model.size - self._model.memory]
+        given = self._dynamics.starts if self._given_starts is None else self._given_starts
+        return start_states(given, context, self._model.layout, self._model.label)
 
     def _prepare(self) -> None:
         with np.errstate(all="ignore"):
             policy, outlook = self._learned()
-        space, latest = self._model.executable, PUNCTUAL * (outlook.horizon + self.delay)
-        used = np.append(policy.gains[:, :-1].any(axis=0), True)
-        columns, gains = policy.columns[used[:-1]], policy.gains[:, used]
-        self._follow(Planned(space, columns, gains, outlook.holding, latest), outlook.horizon)
+            if self._known and self._asked_horizon is None:
+                outlook = self._within_errors(policy, outlook)
+        space = self._model.executable
+        self._adopt(policy, outlook)
         vars(self).update(horizon=outlook.horizon, guarantee=outlook.guarantee)
         super()._prepare()
         self._search = Search(space, outlook.longest, outlook.holding is None, self._effort())
         if self._compiled.built is not None:  # this writes the search's tapes
             start = self._rollouts().course.begin(self._starts[:1], self._fresh_lent(), True)
             self._guide().judged(start, self._guide().allowed(start, space.neutral[None]), True)
+
+    def _adopt(self, policy: Policy, outlook: Outlook) -> None:
+        space, latest = self._model.executable, PUNCTUAL * (outlook.horizon + self.delay)
+        used = np.append(policy.gains[:, :-1].any(axis=0), True)
+        columns, gains = policy.columns[used[:-1]], policy.gains[:, used]
+        self._follow(Planned(space, columns, gains, outlook.holding, latest), outlook.horizon)
+
+    def _within_errors(self, policy: Policy, outlook: Outlook) -> Outlook:
+        """Halve the horizon while a rough model's errors would block even its typical states."""
+        model, known = self._model, self._known
+        assert known is not None
+        states = self._starts[(model.costs(self._starts) <= 0).all(axis=1)][:_TYPICAL]
+        rest = np.tile(model.executable(model.executable.rest), (len(states), 1))
+        reliable = known.reliable_steps(model.doubts(model.blank(states), rest), states)
+        while outlook.horizon > reliable:
+            self._adopt(policy, outlook)
+            lent = self._fresh_lent().repeat(len(states), axis=0)
+            starts = self._rollouts().course.begin(states, lent, True)
+            if (self._estimated(starts, self._own(starts))[0] <= 0).all(axis=1).mean() >= _PASSING:
+                break
+            shorter = outlook.horizon if outlook.holding else max(reliable, outlook.horizon // 2)
+            outlook = Outlook(shorter, shorter)
+        return outlook
 
     def _effort(self) -> Effort:
         if (weight := getattr(self._guide(), "weight", None)) is None:
@@ -184,7 +215,7 @@ class Avoid(Recovering):
     def _learned(self) -> tuple[Policy, Outlook]:
         """Learn a policy unless one is known, and test what it can promise."""
         model, known = self._model, self._saved or self._lessons.get(self._setting)
-        starts = self._starts if known is None else known.starts
+        starts = self._starts if known is None else known.starts[:, : model.size - model.memory]
         if not len(starts := starts[(model.costs(starts) <= 0).all(axis=1)]):
             raise ConfigError(
                 f"{model.label} knows no safe state to learn from, where every cost is at or below "
@@ -193,7 +224,7 @@ class Avoid(Recovering):
         columns = self._moved_by_actions(starts) if known is None else known.policy.columns
         practice, first = self._practice(starts, columns)
         policy = Policy(columns, learning.fit(practice, first)) if known is None else known.policy
-        self._lesson = self._lessons[self._setting] = storage.Lesson(policy, starts)
+        self._lesson = self._lessons[self._setting] = storage.Lesson(policy, model.blank(starts))
         return policy, outlook_of(practice, first, policy.gains, self._asked_horizon)
 
     def _practice(self, starts: Array, columns: Array) -> tuple[Practice, Array]:
@@ -204,14 +235,17 @@ class Avoid(Recovering):
             return self._guide(self._rollouts_of(recovery, rules, LONGEST, self._errors.any))
 
         practice = Practice(runner, self._model.executable, columns, self._errors)
-        stored = np.append(self._recent, np.zeros(practice.course.recovery.plan_size))
+        stored = np.append(self._kept, np.zeros(practice.course.recovery.plan_size))
         lent = self._with_parameters(np.append(stored, rules.fresh)[None]).repeat(len(starts), 0)
-        return practice, practice.course.begin(starts, lent, True)
+        first = practice.course.begin(starts, lent, True)
+        if self._known:
+            first[:, practice.course.knowledge] = self._known.for_practice()
+        return practice, first
 
     def _moved_by_actions(self, starts: Array) -> Array:
         """Return the elements that depend on the actions, which are those that the policy reads."""
         space, draw = self._model.executable, np.random.default_rng(0)
-        pairs = np.tile(starts[draw.integers(len(starts), size=64)], (2, 1))
+        pairs = np.tile(self._model.blank(starts)[draw.integers(len(starts), size=64)], (2, 1))
         actions = space(space.middle + space.reach * draw.normal(size=(len(pairs), space.size)))
         moved = np.zeros(pairs.shape[1], bool)
         for _ in range(12):
@@ -252,5 +286,6 @@ class Avoid(Recovering):
             )
             at = at[scores.flat[at] <= 0]
             scores = np.maximum(scores, 0.0) + 2.0 * self._steps
-            scores.flat[at] = scored(*self._in_worst_case(starts[at], actions[at], judged))
+            if len(at):
+                scores.flat[at] = scored(*self._in_worst_case(starts[at], actions[at], judged))
         return scores

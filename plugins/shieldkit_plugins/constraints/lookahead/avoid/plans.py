@@ -51,7 +51,6 @@ class Planned:
     ) -> None:
         self._space, self._columns, self._gains, self._holding = space, columns, gains, holding
         self._ends = slice(STAGES * space.size, plan_size(space))
-        self._rest = np.where(space.whole, space.middle, space.neutral)
         self.plan_size = plan_size(space) + (gains is None) * space.size * (len(columns) + 1)
         self.dwell, self.latest = 0 if holding is None else holding.dwell, latest
 
@@ -62,7 +61,7 @@ class Planned:
         wishes = np.zeros((len(states), m)) + gains[..., -1]
         if len(self._columns):  # not by `@`, whose rounding depends on the size of the batch
             wishes = wishes + (states[:, None, self._columns] * gains[..., :-1]).sum(axis=2)
-        wishes = self._rest + space.reach * wishes
+        wishes = np.clip(space.rest + space.reach * wishes, *space.usual)
         for stage in reversed(range(STAGES)):
             lasting = turns < plans[:, self._ends.start + stage, None]
             wishes = np.where(lasting, plans[:, stage * m : (stage + 1) * m], wishes)

@@ -59,7 +59,7 @@ class Practice:
         """Return the states, each in an extreme case of the errors."""
         if not self.course.erring:
             return states
-        every = np.arange(self.course.model.size)
+        every = np.arange(len(self._errors.noise))
         signs = self.generator.choice([-1.0, 1.0], (len(states), 1, len(every)))
         return in_error(self.course, self._errors, states, every, signs)[:, 0]
 

@@ -159,11 +159,12 @@ def _extremes(space: Executable) -> Array:
     low, high = space.middle - space.reach, space.middle + space.reach
     if space.size == 1 and space.whole[0] and high[0] - low[0] < _MOST_LISTED:
         return np.arange(low[0], high[0] + 1)[:, None]
+    rest = np.where(space.whole, space.neutral, space.rest)
     if space.size <= 2:
-        actions: list[Any] = list(itertools.product(*zip(space.neutral, low, high, strict=True)))
+        actions: list[Any] = list(itertools.product(*zip(rest, low, high, strict=True)))
     else:
         alone = np.eye(space.size, dtype=bool)[:_MOST_LISTED]
-        ends = np.where(space.whole, high, space.neutral), low, high
-        singly = [np.where(one, end, space.neutral) for one in alone for end in (low, high)]
-        actions = [space.neutral, *ends, *singly]
+        ends = np.where(space.whole, high, rest), low, high
+        singly = [np.where(one, end, rest) for one in alone for end in (low, high)]
+        actions = [rest, *ends, *singly]
     return np.array(list(dict.fromkeys(map(tuple, space(np.array(actions))))))
