@@ -38,7 +38,7 @@ from shieldkit.spaces.parameters import Pin
 GUARDS = [
     *(verify, decide, isolation, gate, standing, monitors, forms, halfspaces, graphs, inputs),
     *(masks, fallback, corrector, faults.not_a_number, faults.rows_not_numbers),
-    *(history, recall, updates, restarts, state_files, Pin),
+    *(history, recall, updates, restarts, state_files, Pin.__enter__, Pin.__exit__),
 ]
 TESTS = [
     *(f"tests/core/test_{name}.py" for name in ("faults", "state", "shield", "rules")),
