@@ -51,6 +51,24 @@ def _fill_worst(normals: Array, offsets: Array, actions: Array, worst: Array) ->
     return last
 
 
+@njit(
+    [
+        (_any_array(numba.float64, 3), _any_array(numba.float64, 2), _any_array(kind, 1))
+        for kind in (numba.float32, numba.float64)
+    ]
+)
+def _most_broken(normals: Array, offsets: Array, action: Array) -> tuple[int, float]:
+    """Return which of one row's half-spaces an action breaks most, and by how much, for words."""
+    which, largest = 0, -np.inf
+    for i in range(normals.shape[1]):
+        total = 0.0
+        for j in range(normals.shape[2]):
+            total += normals[0, i, j] * action[j]
+        if total - offsets[0, i] > largest:
+            which, largest = i, total - offsets[0, i]
+    return which, largest
+
+
 class HalfspaceForm(Form):
     """Asks a `LinearConstraint` for G and h once, and keeps them with the decision's inputs."""
 
@@ -79,9 +97,8 @@ class HalfspaceForm(Form):
 
     def explain(self, case: Case, action: Array) -> str | None:
         normals, offsets = case.halfspaces.get(self.name) or self.halfspaces(case.as_batch(), None)
-        excess = (normals[0].dot(action.ravel()) - offsets[0]).tolist()
-        worst = max(excess)
-        return f"row {excess.index(worst)} of G @ action <= h fails by {worst:g}"
+        which, worst = _most_broken(normals, offsets, action.ravel())
+        return f"row {which} of G @ action <= h fails by {worst:g}"
 
     def _ask(self, inputs: Case | Batch, observations: Any, size: int) -> None:
         state = inputs.states.get(self.name)

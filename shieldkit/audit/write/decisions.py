@@ -166,8 +166,8 @@ class DecisionRecords:
                     return
                 costs = {name: cost for name, cost in costs.items() if name in self._asked}
             words = explain(self._blueprint, case, costs)
-            if decision is not None and self._deadline is None:
-                decision._details = words.copy()  # so that nobody is asked twice
+            if decision is not None and self._deadline is None:  # so that nobody is asked twice
+                decision._details = words if known is None else words.copy()
             if known is not None and len(known) < _REMEMBERED:
                 known[case.observation, case.proposal] = words
         if words:
