@@ -9,7 +9,7 @@ import numpy as np
 
 from shieldkit import Constraint, Outcome
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.models.dvae.margins import asked_columns
+from shieldkit_plugins.models.dvae.dream import asked_columns
 
 #: Nothing is allowed until this many steps have shown how fast the costs move.
 FIRST_STEPS = 50

@@ -182,14 +182,14 @@ class Dream(NativeVectorEnv):
         if self._cost is None:
             return np.zeros(len(states), bool)
         observations = self.model.coding.observations(states.copy())
-        unsafe: Array = ~(_asked("cost", self._cost, len(states), observations).max(1) <= 0)
+        unsafe: Array = ~(asked_columns("cost", self._cost, len(states), observations).max(1) <= 0)
         return unsafe
 
     def _rewards(self, before: Array, actions: Array, after: Array) -> Array:
         assert self._reward is not None
         observed = self.model.coding.observations
         arguments = observed(before.copy()), actions.copy(), observed(after.copy())
-        rewards: Array = _asked("reward", self._reward, len(before), *arguments).sum(axis=1)
+        rewards: Array = asked_columns("reward", self._reward, len(before), *arguments).sum(axis=1)
         return rewards
 
     def _examples(self, log: Transitions | None) -> tuple[Array, Steps]:
@@ -227,7 +227,7 @@ class Dream(NativeVectorEnv):
         return float(np.abs(rewards).max() + _STEPS_ESCAPED * max(0.0, -rewards.mean())) or 1.0
 
 
-def _asked(name: str, function: Callable[..., Any], size: int, *arguments: Any) -> Array:
+def asked_columns(name: str, function: Callable[..., Any], size: int, *arguments: Any) -> Array:
     """Call a user's function on a batch, and return its numbers as [B, k]."""
     try:
         values = np.asarray(function(*arguments))
