@@ -9,6 +9,7 @@ import numpy as np
 
 from shieldkit.kernel.blueprint import Blueprint
 from shieldkit.kernel.inputs import Batch, Case, Index
+from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
 
 if TYPE_CHECKING:
@@ -48,19 +49,17 @@ def offered_graphs(
                 graph, defines = form.graph, False
         elif (graph := form.call(None, constraint.graph)) is None:
             continue
-        if isinstance(inputs, Case):
-            state = inputs.states.get(constraint.name)
-            if observations is None:
-                observations = reader.observation(inputs)[None].copy()
-            if constraint.graph is None:
-                extras = form.extras_of(inputs).copy() if graph.sizes[1] else _NO_EXTRA
-                offers[constraint.name] = OfferedGraph(graph, observations, extras, defines)
-                continue
+        if observations is None and isinstance(inputs, Case):
+            observations = reader.observation(inputs)[None].copy()
+        elif observations is None:
+            observations = reader.observations(inputs, index)  # type: ignore[arg-type]
+        if not (graph if defines else reader.checked(graph)).sizes[1]:
+            extras = _NO_EXTRA
+        elif isinstance(inputs, Case) and constraint.graph is None:
+            extras = form.extras_of(inputs).copy()
         else:
-            state = inputs.state(constraint.name, index)
-            if observations is None:
-                observations = reader.observations(inputs, index)
-        extras = reader.extras(None if state is None else state.copy(), reader.checked(graph))
+            state = inputs.states.get(constraint.name)
+            extras = reader.extras(None if state is None else trees.pick(state, index), graph)
         if hasattr(form, "loosen"):  # it stands in for a constraint that has given way
             graph, extras = form.loosen(extras, index)
         offers[constraint.name] = OfferedGraph(graph, observations, extras, defines)
@@ -81,8 +80,7 @@ def graphs_agree(
     for constraint in blueprint.constraints:
         if (offer := offers.get(constraint.name)) is None or offer.defines:
             continue
-        flat = np.ascontiguousarray(actions, np.float64).reshape(len(offer.observations), -1)
-        if not _gives(offer, flat, costs[constraint.name]):
+        if not _gives(offer, np.ascontiguousarray(actions, np.float64), costs[constraint.name]):
             agree = False
             if constraint.retrace is not None:
                 constraint.form.call(None, constraint.retrace)
@@ -91,16 +89,21 @@ def graphs_agree(
 
 def _gives(offer: OfferedGraph, actions: Array, expected: Any) -> bool:
     graph, observations, extras, _ = offer
-    if len(actions) == 1:  # the usual case, which these few calls settle
+    if len(observations) == 1:  # the usual case, which these few calls settle
         real = expected if type(expected) is float else expected.item()
         largest = graph.tape.largest
-        observation, extra, action = observations[0], extras[0], actions[0]
+        observation, extra, action = observations[0], extras[0], actions.ravel()
         worst = largest(observation, extra, action)
         if abs(worst - real) <= 1e-13 or abs(worst - real) <= (
             abs(largest(observation * (1 + _ROUNDING), extra, action) - worst)
             + abs(largest(observation, extra, action * (1 + _ROUNDING)) - worst)
         ):
             return True
+    return _gives_within_rounding(offer, actions.reshape(len(observations), -1), expected)
+
+
+def _gives_within_rounding(offer: OfferedGraph, actions: Array, expected: Any) -> bool:
+    graph, observations, extras, _ = offer
 
     def worst_at(observed: Array, acted: Array) -> Array:
         costs = graph.costs(observed, extras, acted)

@@ -71,7 +71,7 @@ class Assembler:
             target = self.constant(_FOLDED[operation](left, right))
         elif operation == MUL and (left == 1 or right == 1):
             target = y if left == 1 else x
-        elif operation == ADD and right == 0 and math.copysign(1, right) < 0:
+        elif right == 0 and operation == (ADD if math.copysign(1, right) < 0 else SUB):
             target = x
         else:
             target = self._count

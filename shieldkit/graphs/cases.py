@@ -70,11 +70,14 @@ def cases_of(graph: Graph, fixed: Array) -> Cases | None:
         return None
     tape = splitter.tape(rows)
     observed, extra, acted = graph.sizes
+    if len(tape) * min(len(rows), acted) > _MOST_WORK * 2:  # roughly what the gradients would take
+        return None
     with exact():
         inputs = observation, extras, action = symbols(observed, extra + len(rows), acted)
         given = [observation, *(extras[at] for at in range(extra)), action]
         values = enumerate(expressions_of(tape, given), extra)
         flagged = Graph(inputs, [where(extras[at], value, -1.0) for at, value in values])
+    _ = flagged.tape  # now, so that no decision has to write it
     groups = [np.array([[row in case for row in rows] for case in group]) for group in formula]
     required = np.any([group.all(axis=0) for group in groups], axis=0)
     return Cases(flagged, required, [group for group in groups if len(group) > 1])

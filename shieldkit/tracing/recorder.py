@@ -136,6 +136,8 @@ class Recorder:
         apply, known = self.assembler.apply, self.assembler.constants.get(condition)
         if known is not None or chosen == otherwise:
             return chosen if known else otherwise
+        if otherwise == self.assembler.constant(-0.0):
+            return apply(machine.IF_ELSE_ZERO, condition, chosen)
         return apply(
             machine.ADD,
             apply(machine.IF_ELSE_ZERO, condition, chosen),

@@ -6,6 +6,8 @@ from gymnasium.spaces import Box
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import shieldkit as sk
+from shieldkit.graphs.cases import cases_of
 from shieldkit.graphs.tape import NO_EXTRA
 from shieldkit.tracing import tracer
 from shieldkit.tracing.readings import Readings
@@ -108,6 +110,28 @@ def test_a_narrow_trace_matches_float32_in_every_bit_or_stops(source):
             return
     np.testing.assert_array_equal(on_tape, expected)
     np.testing.assert_array_equal(in_graph, expected)
+
+
+CHOOSING = [
+    *("({} + {})", "({} - {})", "({} * {})", "(-2 * {})", "abs({})", "({} ** 2)", "np.tanh({})"),
+    *("np.maximum({}, {})", "np.minimum({}, {})", "np.where({} > {}, {}, {})", "{}[::-1]"),
+    *("(0.5 - (({} < {}) | ({} > 0.3)))", "(0.5 - (({} < 0.2) & ~({} >= 1)))", "({}.min() + {})"),
+    *("({} if {}[0] > 0.5 else {})", "(x + ({} > 0.1).any())", "np.clip({}, -0.5, 0.7)"),
+]
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(source=expressions(2, CHOOSING, ("x", "a", "(a - 0.4)", "(x + a[::-1])")))
+def test_some_case_of_each_group_holds_just_where_the_cost_is_safe(source):
+    rule = sk.limit(eval(f"lambda x, a: ({source})[0]", {"np": np}), at_most=0.123)
+    spaces = sk.spaces.observation_set(SPACE), sk.spaces.action_set(SPACE)
+    graph = rule.bind(sk.Context(*spaces)).graph()
+    if graph is None or (cases := cases_of(graph, np.zeros(3, bool))) is None:
+        return
+    x, a = np.random.default_rng(0).normal(size=(2, 200, 3))
+    broken = cases.graph.costs(x, np.ones((1, cases.graph.count)), a) > 0
+    holds = [~(broken @ group.T).all(axis=1) for group in [cases.required[None], *cases.groups]]
+    np.testing.assert_array_equal(np.all(holds, axis=0), graph.costs(x, NO_EXTRA, a)[:, 0] <= 0)
 
 
 @settings(max_examples=80, deadline=None, derandomize=True)

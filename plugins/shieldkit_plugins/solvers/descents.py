@@ -177,7 +177,7 @@ class Descents:
                 points = self.run(programmes, starts, {}).points
             else:
                 points = self.representable(np.minimum(np.maximum(starts, low), high))
-            given = linearize(np.arange(size), points)
+            given = linearize(live := np.arange(size), points)
             own = [(name, each.costs.shape[1]) for name, each in given.items()]
             counts += own
             kinds = kinds + [e.equality for e in given.values() for _ in range(e.costs.shape[1])]
@@ -202,7 +202,7 @@ class Descents:
                 _run(*fixed, *costs, *rest, loop.STOP)
                 break
             if linearize is not None and asks:
-                live = (status == RUNNING).nonzero()[0]
+                live = (status == RUNNING).nonzero()[0] if size > 1 else live
                 given = linearize(live, points.take(live, axis=0))
         return Reached(points, status, linked.folded(prices, m), counts)
 

@@ -284,4 +284,4 @@ class _Compiled:
 
 def _excess(after: Array, ceiling: Array) -> Array:
     with np.errstate(invalid="ignore"):
-        return np.where(after == -np.inf, after, after - ceiling)
+        return after - np.where(after != -np.inf, ceiling, -0.0)

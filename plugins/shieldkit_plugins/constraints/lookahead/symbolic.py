@@ -81,11 +81,13 @@ class SymbolicModel:
         """Return the probes of `costs_and_rounding`, their costs, and that rounding."""
         probes = self.model.probes(state[None])[:, 0]
         costs: Any = np.stack([self.traces["cost"].unguarded(self._seen(p))[:-1] for p in probes])
-        moved: Any = np.zeros_like(costs[0])
+        moved: Any = np.full_like(
+            costs[0], -0.0
+        )  # unlike 0.0, it takes no instruction to add or choose
         for other in costs[1:]:
             reached = other.registers != costs.registers[0]  # a probe leaves most costs alone
-            moved[reached] += abs(other[reached] - costs[0][reached])
-        return probes, costs, np.where(moved < math.inf, moved, 0.0)
+            moved[reached] = abs(other[reached] - costs[0][reached]) + moved[reached]
+        return probes, costs, np.where(moved < math.inf, moved, -0.0)
 
     def tangents(
         self, part: str, state: Any, moves: Any, action: Any = None, turns: Any = None
