@@ -11,17 +11,17 @@ from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.lookahead.avoid.practice import Practice
 from shieldkit_plugins.constraints.lookahead.avoid.regulators import linear_fits
 
-_GENERATIONS, _POPULATION, _ELITE = 8, 32, 8
+_GENERATIONS, _POPULATION, _ELITE = 10, 32, 8
 #: The steps in each leg of a run, for each round. The last shows what fails only slowly.
 _LEGS = (20, 20, 40), (20, 20, 40, 80), (20, 20, 40, 80, 240)
-_FEWEST_STATES, _MOST_STATES = 12, 128
+_FEWEST_STATES, _MOST_STATES = 12, 192
 #: Learning takes about this many operations, and untraced steps count as this many each.
-_OPERATIONS, _UNTRACED = 2 * 10**9, 1500
+_OPERATIONS, _UNTRACED = 3 * 10**9, 1500
 # Saving a state scores 1. These are the scores for lasting longer, and for each power of ten by
 # which the plant moves less in a leg of the run.
-_LASTING, _RESTING = 0.3, 0.03
+_LASTING, _RESTING = 0.3, 0.01
 # A gain is dropped unless that costs more than this.
-_NEEDLESS = 0.004
+_NEEDLESS = 0.002
 _MOST_PAIRED, _MOST_DROPS = 7, 64
 
 
@@ -72,13 +72,15 @@ class _Contest:
             # A state that tells the better policies apart is kept, and the rest are drawn anew.
             saves = scores[order[: 2 * _ELITE]] >= 1
             telling = saves.any(axis=0) & ~saves.all(axis=0)
+            if not telling.any() and np.ptp(scores.mean(axis=1)[order[:_ELITE]]) < _NEEDLESS:
+                break
             states = np.where(telling[:, None], states, self._drawn())
             elite = tried[order[:_ELITE]]
             best, mean, deviations, jitter = (
                 elite[0],
                 elite.mean(axis=0),
                 elite - mean,
-                jitter * 0.6,
+                jitter * 0.7,
             )
         return self.won([gains, *self._raw(np.array([best, mean]))], 8)
 
