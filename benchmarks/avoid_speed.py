@@ -22,7 +22,7 @@ def decisions(steps, **options):
         proposal, start = plants.blind_driver(seen[None])[0], clock()
         decision = shield.filter(seen, proposal)
         times.append(1e3 * (clock() - start))
-        corrected.append(decision.intervened)
+        corrected.append(decision.status != sk.Status.PASSED)
         seen, reward, crashed, over, _ = env.step(decision.action)
         shield.observe(seen, reward, crashed or over)
         if crashed or over:

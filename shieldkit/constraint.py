@@ -226,7 +226,7 @@ class Constraint(ABC):
         return None
 
     def certificate(self, observations: Any, proposals: Array) -> ArrayLike:
-        """Search for evidence that the proposals are safe, such as plans, [B, certificate_size].
+        """Search for evidence that blocked proposals are safe, as plans, [B, certificate_size].
 
         It replaces the end of the state for this decision, and `cost` must verify it. The result
         must depend on the arguments and the state alone.

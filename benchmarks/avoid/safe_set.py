@@ -2,7 +2,9 @@
 
     python -m benchmarks.avoid.safe_set
 
-The oracle is value iteration on a grid of 31 points an axis. The peer needs `make peers`.
+The oracle is value iteration on a grid of 31 points an axis. It calls some states safe that are
+not, so a state counts as recoverable if playing by its values stays safe. The peer needs
+`make peers`.
 """
 
 import time
@@ -49,6 +51,18 @@ def grid_values(points=31, steps=150):
     return values
 
 
+def recovered(values, states, steps=400):
+    """Return the states from which playing by the grid's values really stays safe."""
+    safe = np.ones(len(states), bool)
+    for _ in range(steps):
+        left, right = (cartpole.step(states, np.full(len(states), push)) for push in (0, 1))
+        better = interpolated(values, left, REACH) <= interpolated(values, right, REACH)
+        states = np.where(better[:, None], left, right)
+        safe &= (cartpole.cost(states) <= 0).all(axis=1)
+        states[~safe] = 0.0
+    return safe
+
+
 def peer_seconds():
     """Solve the same problem with hj_reachability, at the settings with which it does not fail."""
     import hj_reachability as hj
@@ -91,9 +105,12 @@ def main():
     built = time.process_time() - start
     states = (BOX * np.random.default_rng(0).uniform(-1, 1, (4000, 4))).astype(np.float32)
     allowed = shield.mask(states).any(axis=1)
-    recoverable = interpolated(grid_values(), states.astype(float), REACH) <= 0
+    values = grid_values()
+    claimed = interpolated(values, states.astype(float), REACH) <= 0
+    recoverable = recovered(values, states.astype(float))
     shares = (
-        f"of the box, the grid recovers {recoverable.mean():.1%}, and Avoid {allowed.mean():.1%}"
+        f"of the box, the grid claims {claimed.mean():.1%} and recovers {recoverable.mean():.1%}; "
+        f"Avoid allows {allowed.mean():.1%}, and {allowed[claimed].mean():.1%} of those claimed"
     )
     share = 100 * allowed[recoverable].mean()
     target("CartPole's recoverable states that Avoid allows", share, "%", 95, beside=shares)

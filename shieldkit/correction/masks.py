@@ -118,5 +118,8 @@ def _worst_all(constraint: BoundConstraint, space: DiscreteActions, batch: Batch
         return constraint.form.worst_all(batch, rows)
     each = batch.part(rows.repeat(space.count))
     actions = space.every[np.tile(np.arange(space.count), len(batch))]
-    search(constraint, each, actions)
-    return constraint.form.worst(each, None, actions).reshape(len(batch), space.count)
+    costs = constraint.form.worst(each, None, actions).copy()
+    if len(blocked := np.flatnonzero(~(costs <= 0))):
+        search(constraint, each, blocked, actions[blocked])
+        costs[blocked] = constraint.form.worst(each, blocked, actions[blocked])
+    return costs.reshape(len(batch), space.count)

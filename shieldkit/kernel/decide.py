@@ -1,8 +1,8 @@
 """From inputs to decisions. Every row starts as refused, and nothing here changes any state.
 
-`decide_one` and `decide_batch` take the same steps: verify the proposal, ask for a replacement,
-verify that, ask for one that lets soft constraints give way, verify that, and give what is still
-refused to the fallback. A refusal is returned, not raised.
+`decide_one` and `decide_batch` take the same steps: verify the proposal, search for a certificate
+and verify it again, ask for a replacement, verify that, ask for one that lets soft constraints give
+way, verify that, and give what is still refused to the fallback. A refusal is returned, not raised.
 `doubts` are the rows in which nothing may be verified.
 """
 
@@ -19,6 +19,7 @@ from shieldkit.decision import Decision, Decisions, Status
 from shieldkit.errors import ShieldError
 from shieldkit.kernel import faults, violations
 from shieldkit.kernel.blueprint import Blueprint
+from shieldkit.kernel.certificates import search
 from shieldkit.kernel.explanations import explain
 from shieldkit.kernel.inputs import Batch, Case, Index
 from shieldkit.kernel.isolation import Failures, failing_rows
@@ -35,6 +36,11 @@ def decide_one(blueprint: Blueprint, case: Case, doubts: Failures) -> Decision:
     try:
         if (error := doubts[0] if doubts else faults.not_a_number(case)) is None:
             action, costs, status = verify(blueprint, case, None, case.proposal, _PASSED)
+            if status is not _PASSED and blueprint.searching:
+                for constraint in blueprint.searching:
+                    search(constraint, case.as_batch(), np.zeros(1, int), np.array([action]))
+                case.judged = None
+                action, costs, status = verify(blueprint, case, None, case.proposal, _PASSED)
             if status is _PASSED:
                 return Decision(action, status, case.proposal, costs)
             decision = _correct_one(blueprint, case, costs)
@@ -104,7 +110,9 @@ def decide_batch(blueprint: Blueprint, batch: Batch, doubts: Failures) -> Decisi
     parts: list[tuple[Any, Decisions]] = []
 
     def attempt(rows: Index) -> None:
-        parts.append((rows, _verify_and_correct(blueprint, batch.part(rows))))
+        parts.append((rows, _verify_and_correct(blueprint, part := batch.part(rows))))
+        for constraint in () if rows is None else blueprint.searching:
+            batch.states[constraint.name][rows] = part.states[constraint.name]
 
     errors = failing_rows(attempt, None, batch.size, faults.rows_not_numbers(batch) | doubts)
     decisions = parts[0][1] if len(parts) == 1 and not errors else _joined(batch, parts)
@@ -139,6 +147,12 @@ def _joined(batch: Batch, parts: list[tuple[Array, Decisions]]) -> Decisions:
 def _verify_and_correct(blueprint: Blueprint, batch: Batch) -> Decisions:
     """Judge the proposals, and correct the blocked ones. Raise if they cannot be judged."""
     actions, costs, status = verify(blueprint, batch, None, batch.proposal, _PASSED)
+    if blueprint.searching and len(rows := status.nonzero()[0]):
+        for constraint in blueprint.searching:
+            search(constraint, batch, rows, actions[rows])
+        _, again, status[rows] = verify(blueprint, batch, rows, batch.proposal[rows], _PASSED)
+        for constraint in blueprint.searching:
+            costs[constraint.name][rows] = again[constraint.name]
     decisions = Decisions(actions, status, batch.proposal, costs)
     if len(blocked := status.nonzero()[0]):  # `PASSED` is zero
         actions[blocked] = 0

@@ -14,7 +14,6 @@ import numpy as np
 from shieldkit.decision import Decision, Decisions, Status
 from shieldkit.errors import AuditError, ComponentError, ShieldError, ShieldWarning
 from shieldkit.kernel.blueprint import Blueprint
-from shieldkit.kernel.certificates import certify
 from shieldkit.kernel.clock import Clock
 from shieldkit.kernel.decide import decide_batch, decide_one
 from shieldkit.kernel.inputs import Batch, Case
@@ -77,8 +76,7 @@ class Gate:
             # This repeats only if some row's state cannot follow its action. That row is then in
             # doubt, and the call is decided again, so it falls back or is refused.
             while True:
-                failed = certify(blueprint, inputs, doubts) if blueprint.searching else doubts
-                decided = decide(blueprint, inputs, failed)
+                decided = decide(blueprint, inputs, doubts)
                 if blueprint.shadow:
                     decided.would_execute, decided.action = (
                         decided.action,

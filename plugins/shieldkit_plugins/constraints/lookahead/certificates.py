@@ -17,6 +17,7 @@ from shieldkit.compiling import njit, subroutine
 from shieldkit.graphs import Tape
 from shieldkit.graphs.tape import NO_EXTRA
 from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.lookahead.loops import SymbolicCourse
 from shieldkit_plugins.constraints.lookahead.rollouts import RESIDUAL_SHARE, Rollouts
 
 CONFIRMED, INEXACT, STALE = range(3)
@@ -37,18 +38,17 @@ class Certificates:
     Args:
         tape: Gives the costs and their reserves, the rounding of each, the states that probed it
             and their costs.
-        width: How many columns `Course.costs` has.
-        asks: Whether the recovery is the user's code, and so must be confirmed too. Otherwise it is
-            enough that the actions which the tape took are safe.
+        traced: What it was written from. Unless the recovery is the user's code, it is enough that
+            the actions which the tape took are safe.
     """
 
-    def __init__(self, rollouts: Rollouts, tape: Tape, width: int, weight: int, asks: bool) -> None:
-        self._rollouts, self._tape, self._width, self._asks = rollouts, tape, width, asks
-        course = rollouts.course
+    def __init__(self, rollouts: Rollouts, tape: Tape, traced: SymbolicCourse) -> None:
+        self._rollouts, self._tape, self._asks = rollouts, tape, traced.asks
+        self._course, self._width = course, width = traced.doubted, traced.width
         model, n, m = course.model, course.noted, tape.sizes[2]
         self._count = width + rollouts.ends
         self._columns = 2 * (n + m) + width + 2
-        self._most_rows = min(_MOST_ROWS, max(2, _MOST_OPERATIONS // weight))
+        self._most_rows = min(_MOST_ROWS, max(2, _MOST_OPERATIONS // traced.weight))
         if not course.plain:  # NumPy is never the quicker there
             self._most_rows = max(1, _MOST_NOTES // (rollouts.horizon * self._columns))
         self._room = min(_MOST_NOTES, rollouts.horizon * self._columns)
@@ -64,13 +64,13 @@ class Certificates:
         self._units = np.concatenate([model.unit, np.ones(n - model.size), real])
 
     def path(self, start: Array, action: Array) -> Array:
-        """Return the states that the tape notes in one rollout. They are not confirmed."""
+        """Return the states that the tape notes in one rollout, unconfirmed and perhaps in part."""
         steps = self._noted(start, action)[1]
         return self._rollouts.path(start, action) if steps is None else steps[:, self._next]
 
     def judged(self, starts: Array, actions: Array) -> tuple[Array | None, bool]:
         """Return the costs beside their reserves if confirmed, and whether the trace is stale."""
-        course, size = self._rollouts.course, len(starts)
+        course, size = self._course, len(starts)
         if size > self._most_rows and not course.plain:
             cuts = range(0, size, most := self._most_rows)
             parts = [self.judged(starts[at : at + most], actions[at : at + most]) for at in cuts]
@@ -86,6 +86,8 @@ class Certificates:
         probes = outputs[:, self._probes].reshape(-1, course.judged)
         try:
             following = course.advance(before, steps[:, self._action])
+            if course.rules and not course.follows_rules:
+                following[:, course.breach] = after[:, course.breach]
             asked = course.asked(before) if self._asks else steps[:, self._asked]
             costs = course.costs(np.concatenate([after[:, : course.judged], probes]))
             away = course.away(after) if self._rollouts.ends else steps[:, -1]

@@ -67,9 +67,8 @@ class CompiledRollouts:
 
     @cached_property
     def certificates(self) -> Certificates:
-        tape, traced = tape_of(partial(self._both, noting=True), *self._sizes), self._traced
-        asks = "backup" in traced.model.traces
-        return Certificates(self._rollouts, tape, traced.width, traced.weight, asks)
+        tape = tape_of(partial(self._both, noting=True), *self._sizes)
+        return Certificates(self._rollouts, tape, self._traced)
 
     @cached_property
     def _asking(self) -> Tape:

@@ -94,12 +94,12 @@ class Course:
         self.stray = self._part(bool(known))
         self.judged = self.size
         self.recent = self._part(self.remembers * (delay + 1) * m)
-        self.moving = self.size + rules.state_size
-        self.memory = self._part(len(rules.order))
         self.push, self.misreading = self._part(erring * n), self._part(erring * n)
         self.sway = self._part(known.size if known else 0)
         self.knowledge = self._part(len(known.constants) if known else 0)
-        self.noted = self.size
+        self.moving = self.size + rules.state_size
+        self.memory = self._part(len(rules.order))
+        self.noted, self.follows_rules = self.size, bool(rules)
         self._parameters = self._part(bool(rules) * parameters)
         self.plan = self._part(recovery.plan_size)
 
@@ -108,6 +108,12 @@ class Course:
         other = copy.copy(self)
         other.model, other.rules = model, copy.copy(self.rules)
         other.rules.rules = list(rules)
+        return other
+
+    def without_rules(self) -> Course:
+        """Return the course whose `advance` leaves the breach and the rules' memory out."""
+        other = copy.copy(self)
+        other.noted, other.follows_rules = self.memory.start, False
         return other
 
     def begin(self, states: Array, lent: Array, room: Any) -> Array:
@@ -130,9 +136,9 @@ class Course:
             zero + room,
             *[zero - 1] * bool(self.known),
         ]
-        parts += [lent[:, :recent], lent[:, self.rules.order + (end - len(self.rules.order))]]
-        parts += [np.zeros((size, self.sway.stop - self.push.start))]
-        parts += [*([zero + self.known.constants] if self.known else []), lent[:, end:], plans]
+        parts += [lent[:, :recent], np.zeros((size, self.sway.stop - self.push.start))]
+        parts += [zero + self.known.constants] if self.known else []
+        parts += [lent[:, self.rules.order + (end - len(self.rules.order))], lent[:, end:], plans]
         return np.concatenate(parts, axis=1)
 
     def advance(self, states: Array, actions: Array) -> Array:
@@ -151,7 +157,7 @@ class Course:
             plant[:, : self.known.size] += states[:, self.sway] * bound
         after[:, self.plant] = plant = plant + states[:, self.push] if self.erring else plant
         after[:, self.turn] = states[:, self.turn] + 1
-        if self.rules:
+        if self.follows_rules:
             seen = self.model.observed(self._seen(states))
             given = seen, states[:, self.memory], actions, states[:, self._parameters]
             breach = self.rules.costs(*given).max(axis=1, keepdims=True)

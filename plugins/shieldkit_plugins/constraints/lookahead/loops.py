@@ -73,12 +73,16 @@ class SymbolicCourse:
 
     Attributes:
         twin: The course itself, on symbols.
+        asks: Whether the recovery is the user's code.
+        doubted: The part of the course that real functions must confirm.
         width: How many costs it has.
         weight: Roughly how many operations one step takes.
     """
 
     def __init__(self, course: Course, model: SymbolicModel, rules: list[SymbolicRule]) -> None:
-        self.course, self.model = course, model
+        self.course, self.model, self.asks = course, model, "backup" in model.traces
+        trusted = not self.asks and all(rule.graphs.defines for rule in rules)
+        self.doubted = course.without_rules() if trusted else course
         self.twin = twin = course.with_parts(_BatchOfOne(model), rules)
         units = (course.delay + 2) * sum(trace.units for trace in model.traces.values())
 
@@ -156,7 +160,7 @@ def roll(
         costs = traced.costs(state[judged])
         away = away_of(state[judged])[0] if away_of else lifted(recorder, math.inf)
         if noting:
-            was, now = old["state"][: course.noted], state[: course.noted]
+            was, now = old["state"][: traced.doubted.noted], state[: traced.doubted.noted]
             for noted in (opening, was, asked, action, now, costs, away):
                 recorder.assembler.note(noted.registers.ravel().tolist())
 

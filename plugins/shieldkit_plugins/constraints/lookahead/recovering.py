@@ -106,6 +106,8 @@ class Recovering(Predictive):
         with np.errstate(all="ignore"):
             start = rollouts.course.begin(self._lifted(observation), self._lent(1), True)
             path = self._guide().path(start, actions)
+            if (path[:, rollouts.course.breach] > 0).any():  # naming a rule takes its memory
+                path = rollouts.path(start, actions)
             strict = partial(self._estimated, start, actions)
             return why_blocked(rollouts, path, strict, self._label, self._rescuer)
 

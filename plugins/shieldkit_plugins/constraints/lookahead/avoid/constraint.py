@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 #: The most elements of an observation that the policy reads.
 _MOST_READ = 64
 # A round of the search takes about this many operations, if that is 4 rollouts or more.
-_OPERATIONS_IN_A_ROUND = 600_000
+_OPERATIONS_IN_A_ROUND = 300_000
 _MOST_STRESSED = 3  # plans of one row and round that are rolled out against the errors
 # A fitted model's horizon is kept if this share of so many typical states have a way out.
 _TYPICAL, _PASSING = 32, 0.9
@@ -133,10 +133,8 @@ class Avoid(Recovering):
         return self._as_given(suggested)
 
     def commit(self, observations: Any, actions: Array) -> Array:
-        state, ends = (
-            super().commit(observations, actions),
-            slice(self._plan.stop - STAGES, self._plan.stop),
-        )
+        state = super().commit(observations, actions)
+        ends = slice(self._plan.stop - STAGES, self._plan.stop)
         state[:, ends], state[:, self._suggested] = np.maximum(state[:, ends] - 1, 0.0), np.nan
         return state
 
@@ -150,8 +148,10 @@ class Avoid(Recovering):
         super()._fit(context)
         space = self._model.executable
         # An exact projection onto bounds that are only estimates is not worth its many rollouts.
-        rough = self._known is not None and isinstance(context.actions, BoxActions)
-        self._retreats = context.actions.mixed or rough
+        rough = self._known is not None or bool(np.any(self.disturbance) or np.any(self.noise))
+        self._retreats = isinstance(context.actions, BoxActions) and (
+            context.actions.mixed or rough
+        )
         if self._dynamics.action_range is not None:
             space.keep_to(*np.reshape(self._dynamics.action_range, (2, space.size)))
         self._plan = slice(len(self._kept), len(self._kept) + plan_size(space))
@@ -280,10 +280,8 @@ class Avoid(Recovering):
         scores = self._vouched(scores, actions).reshape(len(rows), count)
         if self._errors.any:
             # Only the best of the plans that are safe without errors go on, and the rest rank last.
-            at = (
-                np.argsort(scores, axis=1)[:, :_MOST_STRESSED]
-                + count * np.arange(len(rows))[:, None]
-            )
+            best = np.argsort(scores, axis=1)[:, :_MOST_STRESSED]
+            at = best + count * np.arange(len(rows))[:, None]
             at = at[scores.flat[at] <= 0]
             scores = np.maximum(scores, 0.0) + 2.0 * self._steps
             if len(at):

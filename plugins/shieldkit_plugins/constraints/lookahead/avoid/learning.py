@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -71,7 +72,7 @@ class _Contest:
             order = np.argsort(-scores.mean(axis=1), kind="stable")
             # A state that tells the better policies apart is kept, and the rest are drawn anew.
             saves = scores[order[: 2 * _ELITE]] >= 1
-            telling = saves.any(axis=0) & ~saves.all(axis=0)
+            telling: Any = saves.any(axis=0) & ~saves.all(axis=0)
             if not telling.any() and np.ptp(scores.mean(axis=1)[order[:_ELITE]]) < _NEEDLESS:
                 break
             states = np.where(telling[:, None], states, self._drawn())
@@ -85,7 +86,8 @@ class _Contest:
         return self.won([gains, *self._raw(np.array([best, mean]))], 8)
 
     def won(self, tried: list[Array], times: int = 2) -> Array:
-        return tried[self._scores(np.array(tried), self._drawn(times)).mean(axis=1).argmax()]
+        scores = self._scores(np.array(tried), self._drawn(times)).mean(axis=1)
+        return tried[int(scores.argmax())]
 
     def pruned(self, gains: Array) -> Array:
         """Drop what is not needed, since only exact zeros let a plant rest anywhere.
@@ -95,7 +97,7 @@ class _Contest:
         states, columns = self._drawn(4), range(gains.shape[1])
         best = self._scores(gains[None], states).mean()
         pairs = itertools.combinations(columns[:-1], 2) if len(columns) <= _MOST_PAIRED else ()
-        drops = [(slice(None), [*pair, columns[-1]]) for pair in pairs]
+        drops: list[Any] = [(slice(None), [*pair, columns[-1]]) for pair in pairs]
         drops += [(slice(None), [column]) for column in columns]
         drops += [(row, [column]) for row in range(len(gains)) for column in columns]
         for rows, dropped in drops[:_MOST_DROPS]:

@@ -20,6 +20,7 @@ Trial = Callable[[Array, Array, Array | None, bool], Array]
 
 _SCALES = np.array([0.15, 0.5, 1.5])
 _DRAWS, _MOST_LISTED = 1021, 16
+_FEW = 2  # real elements, each of which is also tried alone
 
 
 class Effort(NamedTuple):
@@ -53,6 +54,7 @@ class Search:
 
     def __init__(self, space: Executable, longest: int, endless: bool, effort: Effort) -> None:
         self._space, self._longest, self._endless, self._effort = space, longest, endless, effort
+        self._reals = int((~space.whole).sum())
         self._draws = np.random.default_rng(0).normal(size=(_DRAWS, plan_size(space)))
         durations = FOR_EVER if endless else longest, max(2, longest // 4)
         held = [
@@ -103,6 +105,8 @@ class Search:
         for _ in range(self._effort.halvings):
             middle = space((safe + beyond) / 2)
             beyond = np.where(take(middle)[:, None], beyond, middle)
+        for element in np.flatnonzero(~space.whole) if 1 < self._reals <= _FEW else ():
+            take(np.where(np.arange(space.size) == element, targets, safe))
         return safe
 
     def _best(
