@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import gymnasium as gym
 
     from shieldkit.correction.projector import Projector
+    from shieldkit.export.offers import Offer
     from shieldkit.foresight import Other
     from shieldkit.graphs import Graph
     from shieldkit.tracing.reports import Compilation
@@ -77,12 +78,14 @@ class StepGraphs(NamedTuple):
         following: The flat state that `commit` gives, or None if there is no state.
         defines: False if they were traced from a function that may read values that change.
         parameters: The extra is the flat state, and then these elements of `Parameters.flat`.
+        widened: True if they would define, but that the function works in float32, and they do not.
     """
 
     costs: Graph
     following: Graph | None = None
     defines: bool = True
     parameters: tuple[int, ...] = ()
+    widened: bool = False
 
 
 @dataclass(slots=True)
@@ -301,6 +304,13 @@ class Constraint(ABC):
         """Return `cost` and `commit` as graphs, where `graph` and `commit_graph` do not.
 
         Only rollouts and export ask, so build them here. Raise `Untraceable` to say why not.
+        """
+        raise NotImplementedError
+
+    def exported(self) -> Offer:
+        """Return what an export to C needs beyond `step_graphs`, above all in place of `observe`.
+
+        Raise `Untraceable` to say why it cannot be exported.
         """
         raise NotImplementedError
 

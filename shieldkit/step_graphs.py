@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 from shieldkit.constraint import StepGraphs, offered
 from shieldkit.kernel.blueprint import BoundConstraint
 from shieldkit.tracing.upkeep import Stop, Untraceable
+
+T = TypeVar("T")
 
 # A subclass that overrides one of these is no longer what its parent's graphs say.
 _DESCRIBED = ("cost", "row_cost", "halfspaces", "commit")
@@ -19,7 +22,7 @@ def step_graphs(constraint: BoundConstraint) -> StepGraphs:
     """
     source, form = constraint.source, constraint.form
     if all(offered(source, "step_graphs", describing=method) for method in _DESCRIBED):
-        return _unblamed(constraint, source.step_graphs)
+        return asked(constraint, source.step_graphs)
     defined = getattr(form, "graph", None)
     costs = defined or (constraint.graph and form.call(None, constraint.graph))
     if not costs:
@@ -34,13 +37,14 @@ def step_graphs(constraint: BoundConstraint) -> StepGraphs:
     return StepGraphs(costs, following, defines=defined is not None)
 
 
-def _unblamed(constraint: BoundConstraint, method: Any) -> StepGraphs:
-    def attempt() -> StepGraphs | Untraceable:
+def asked(constraint: BoundConstraint, method: Callable[[], T]) -> T:
+    """Call a constraint's method, and blame it for anything that it raises but `Untraceable`."""
+
+    def attempt() -> T | Untraceable:
         try:
-            graphs: StepGraphs = method()
-        except Untraceable as error:  # that is an answer, and no failure of the constraint
+            return method()
+        except Untraceable as error:
             return error
-        return graphs
 
     if isinstance(found := constraint.form.call(None, attempt), Untraceable):
         raise found

@@ -4,10 +4,13 @@ A `python` or `toml` block whose first line is a comment with a file name is sav
 and a later block must use it. Other `python` blocks run in one namespace. In `bash` blocks, the
 `shieldkit` commands run, and must succeed unless they end with a comment such as `# exits 1`.
 A `text` block after a command shows what it printed. A `py` block needs Ray, and tests/ray runs it.
+A `c` block is compiled, where there is a compiler.
 """
 
 import re
 import shlex
+import shutil
+import subprocess
 import sys
 import types
 from contextlib import redirect_stdout
@@ -57,6 +60,14 @@ def run_command(line):
             pytest.fail(f"nothing runs this command: {line}")
 
 
+def check_c(code):
+    """Compile a block against the header that the page has exported."""
+    if shutil.which("cc"):
+        (header,) = Path().rglob("shield.h")
+        flags = "-std=c99", "-Wall", "-Werror", "-fsyntax-only", "-I", header.parent
+        subprocess.run(["cc", *flags, "-xc", "-"], input=code.encode(), check=True)
+
+
 @each_page
 def test_code_blocks_run(page, program, capsys):
     blocks = BLOCK.findall(page.read_text())
@@ -75,6 +86,8 @@ def test_code_blocks_run(page, program, capsys):
                 run_command(line)
         elif language == "text" and number and blocks[number - 1][0] == "bash":
             assert code in capsys.readouterr().out
+        elif language == "c":
+            check_c(code)
         elif language == "py":
             assert "rllib" in code, f"only Ray's blocks are run elsewhere:\n{code}"
         elif language != "text" or code.startswith("shieldkit "):

@@ -34,6 +34,7 @@ SCRIPTS = (
     "battery",
     "heat_pump",
     "avoid_speed",
+    "export",
 )
 
 

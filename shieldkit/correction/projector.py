@@ -58,9 +58,14 @@ class Projector(ABC):
 
 
 class RiskScorer(ABC):
-    """Ranks actions that are all safe. It cannot make an unsafe action acceptable."""
+    """Ranks actions that are all safe. It cannot make an unsafe action acceptable.
+
+    Attributes:
+        static: Promises that `score` depends on its arguments alone, so it may be exported.
+    """
 
     name: str
+    static: bool = False
 
     @abstractmethod
     def score(self, observations: Any, actions: Array, costs: Mapping[str, Array]) -> ArrayLike:

@@ -12,8 +12,11 @@ _WORD = 2**64 - 1
 _FEW = 12  # draws, which Python's integers give sooner than NumPy's
 
 
-def _scramble(origin: Any, count: Any) -> Any:
-    """Return output `count` of the SplitMix64 generator, for Python ints or uint64 arrays."""
+def scramble(origin: Any, count: Any) -> Any:
+    """Return output `count` of the SplitMix64 generator, for Python ints or uint64 arrays.
+
+    Export translates this to C.
+    """
     word = (origin + (count + 1) * 0x9E3779B97F4A7C15) & _WORD
     word = ((word ^ (word >> 30)) * 0xBF58476D1CE4E5B9) & _WORD
     word = ((word ^ (word >> 27)) * 0x94D049BB133111EB) & _WORD
@@ -97,14 +100,18 @@ class Clock:
     def draw(self, row: int) -> float:
         """Return a uniform number in [0, 1) for the environment's next decision."""
         self.drawn = True
-        draw: float = (_scramble(self._origins.item(row), self.tick[row]) >> 11) * 2.0**-53
+        draw: float = (scramble(self._origins.item(row), self.tick[row]) >> 11) * 2.0**-53
         return draw
+
+    def origin(self, row: int) -> int:
+        """Return the origin from which `scramble` gives the environment's draws."""
+        return int(self._origins.item(row))
 
     def draws(self, rows: Array) -> Array:
         if len(rows) <= _FEW:
             return np.array([self.draw(row) for row in rows.tolist()])
         self.drawn = True
-        words = _scramble(self._origins.take(rows), self.ticks.take(rows))
+        words = scramble(self._origins.take(rows), self.ticks.take(rows))
         draws: Array = (words >> 11).view(np.int64) * 2.0**-53
         return draws
 
@@ -118,4 +125,4 @@ class Clock:
         )
 
     def _seed(self, rows: Array, seed: int) -> None:
-        self._origins[rows] = _scramble(_scramble(self.seed, seed), rows.astype(np.uint64))
+        self._origins[rows] = scramble(scramble(self.seed, seed), rows.astype(np.uint64))

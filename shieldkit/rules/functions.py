@@ -68,6 +68,11 @@ class _Rule(ReadOnly, Constraint):
         self.trace = check.flag("trace", trace)
         self._safe = safe
 
+    @property
+    def declared_safe_action(self) -> Any:
+        """The `safe_action` that was given: None, an action or a function."""
+        return self._safe
+
     def bind(self, context: Context) -> Self:
         bound = copy.copy(self)
         bound._spaces = context.observations.space, context.actions.space
@@ -82,7 +87,8 @@ class _Rule(ReadOnly, Constraint):
         if not self.trace:
             raise Untraceable({"function": TURNED_OFF})
         graph = self.graph() or self._build_graph(Readings())
-        return StepGraphs(graph, defines=self.static and not (graph.equality or _inexact(graph)))
+        pure, inexact = self.static and not graph.equality, _inexact(graph) is not None
+        return StepGraphs(graph, defines=pure and not inexact, widened=pure and inexact)
 
     def retrace(self) -> None:
         if self._traced is not None and not self.graph_defines:

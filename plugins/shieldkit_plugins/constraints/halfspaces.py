@@ -116,7 +116,7 @@ class Halfspaces(LinearConstraint, ReadOnly):
             return sum((normals[:, at] * action[at] for at in range(width)), -0.0) - offsets
 
         graph = graph_of(costs, Layout(self._observations.space).size, width)
-        return StepGraphs(graph, defines=defines)
+        return StepGraphs(graph, defines=defines, widened=self.static and not defines)
 
     def compilations(self) -> list[Compilation]:
         return [] if self._traced is None else self._traced.reports(self.name, True)

@@ -12,11 +12,13 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from shieldkit import ComponentError, ConfigError, Constraint, Context
+from shieldkit.constraint import StepGraphs
 from shieldkit.option_checks import OptionChecks
 from shieldkit.read_only import ReadOnly
 from shieldkit.spaces import Observations, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
+from shieldkit.tracing.readings import Readings
 from shieldkit_plugins.constraints.grid import GridMoves
 
 # Above this many fixed hazards, a search tree beats measuring the distance to each.
@@ -42,6 +44,7 @@ class ManhattanHazard(Constraint, ReadOnly):
     """
 
     _observations: Observations
+    _action_space: spaces.Space[Any]
 
     def __init__(
         self,
@@ -75,7 +78,7 @@ class ManhattanHazard(Constraint, ReadOnly):
         if isinstance(self.next_position, GridMoves):
             self._check_grid(self.next_position, context)
         bound = copy.copy(self)
-        bound._observations = context.observations
+        bound._observations, bound._action_space = context.observations, context.actions.space
         return bound
 
     def cost(self, observations: Any, actions: Array) -> Array:
@@ -86,6 +89,37 @@ class ManhattanHazard(Constraint, ReadOnly):
             distances = _nearest(cells, hazards)
         costs: Array = self.min_distance - distances
         return costs
+
+    def step_graphs(self) -> StepGraphs:
+        from shieldkit.tracing.tracer import trace  # loads CasADi
+        from shieldkit.tracing.traces import graph_of
+
+        sides = [self._observations.space, self._action_space]
+        axes: list[int] = []  # that of the next cell, which is traced first
+
+        def traced(part: str, function: Any, arguments: int) -> Any:
+            def read(result: Any, size: int, as_array: Callable[[Any], Any]) -> Any:
+                cells = as_array(result)
+                if cells.dtype.kind not in "fiu" or cells.ndim - self.batched > 2 or not cells.size:
+                    raise ValueError("expected a cell or cells")
+                axes.append(cells.shape[-1] if cells.ndim > self.batched else 1)
+                return cells.astype(float).reshape(size, -1)
+
+            options = {"batched": self.batched, "static": self.static}
+            return trace(part, function, sides[:arguments], read, Readings(), **options)
+
+        moved = traced("next_position", self.next_position, 2)
+        moving = traced("hazards", self._hazards, 1) if callable(self._hazards) else None
+
+        def costs(observation: Any, action: Any) -> Any:
+            hazards: Any = self._hazards if moving is None else moving(observation)
+            hazards = hazards.reshape(-1, axes[0]) if moving else hazards
+            if hazards.shape[1] != axes[0]:
+                raise ValueError("the next cell and the hazards have different coordinates")
+            cells = moved(observation, action).reshape(-1, 1, axes[0])
+            return self.min_distance - abs(cells - hazards).sum(axis=2).min(axis=1)
+
+        return StepGraphs(graph_of(costs, *moved.sizes), defines=self.static)
 
     def explain(self, observation: Any, action: Any) -> str:
         cells, hazards = self._places(self._observations.lift(observation), np.array([action]))

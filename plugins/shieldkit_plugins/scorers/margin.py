@@ -24,6 +24,7 @@ class Margin(RiskScorer, ReadOnly):
     """
 
     name = "margin"
+    static = True
     _counted: Sequence[str]
 
     def __init__(self, constraints: Iterable[str] | None = None) -> None:

@@ -49,6 +49,8 @@ class Barrier(Predictive):
         max_disturbance, tolerance, rounding, labels, static, trace: As for `BackupRollout`.
     """
 
+    exported = Predictive.exported  # a class that defines `cost` inherits no offer
+
     def __init__(
         self,
         step: Callable[[Any, Array], Any],
@@ -200,6 +202,11 @@ class Barrier(Predictive):
         gaps = after - np.concatenate([decayed, last])
         gentle = decayed[0] - margin - margin_of(gaps) - rounding
         return np.minimum(decayed[0], np.maximum(edge, gentle))
+
+    def _for_export(self) -> tuple[Graph, Graph | None, tuple[int, ...]]:
+        if (graph := self.graph()) is None:
+            raise Untraceable({"step": Stop("with its delay and errors, its graph is too large")})
+        return graph, None, ()
 
     def _why_not(self) -> Stop | None:
         useless = isinstance(self._model.actions, DiscreteActions) and not self.static

@@ -29,9 +29,9 @@ class CompiledRollouts:
         self, rollouts: Rollouts, model: SymbolicModel, rules: list[loops.SymbolicRule]
     ) -> None:
         self._rollouts, self.course = rollouts, rollouts.course
-        self._traced = traced = loops.SymbolicCourse(self.course, model, rules)
+        self.traced = traced = loops.SymbolicCourse(self.course, model, rules)
         self._sizes = self.course.size, model.sizes[1]
-        self.weight, self._count = traced.weight, traced.width + rollouts.ends
+        self.weight, self.count = traced.weight, traced.width + rollouts.ends
         self._observed = self.course.model.size - self.course.model.memory
         self._judging: dict[bool, Tape] = {}
         self._graph: Graph | None = None
@@ -43,7 +43,7 @@ class CompiledRollouts:
         return self.halves(tape(starts, NO_EXTRA, actions))
 
     def halves(self, both: Array) -> tuple[Array, Array]:
-        return both[:, : self._count], both[:, self._count :]
+        return both[:, : self.count], both[:, self.count :]
 
     def own(self, starts: Array) -> Array:
         return self._asking(starts, NO_EXTRA, NO_EXTRA)
@@ -62,44 +62,44 @@ class CompiledRollouts:
         """Return the costs as a graph, whose extras are what `Course.begin` is lent."""
         if self._graph is None:
             sizes = self._observed, self._sizes[1]
-            self._graph = Program(self._written, sizes, self._count, extras)
+            self._graph = Program(self._written, sizes, self.count, extras)
         return self._graph
 
     @cached_property
     def certificates(self) -> Certificates:
         tape = tape_of(partial(self._both, noting=True), *self._sizes)
-        return Certificates(self._rollouts, tape, self._traced)
+        return Certificates(self._rollouts, tape, self.traced)
 
     @cached_property
     def _asking(self) -> Tape:
-        return tape_of(lambda start, _: self._traced.asked(start), self.course.size)
+        return tape_of(lambda start, _: self.traced.asked(start), self.course.size)
 
     @cached_property
     def _allowing(self) -> Tape:
-        allowed = self._traced.twin.allowed
+        allowed = self.traced.twin.allowed
         return tape_of(lambda start, wanted: allowed(start[None], wanted[None]), *self._sizes)
 
     @cached_property
     def _running(self) -> Tape:
-        write = partial(loops.run, self._traced, self._rollouts.horizon)
+        write = partial(loops.run, self.traced, self._rollouts.horizon)
         return tape_of(write, self.course.size, 1)
 
-    def _rolled(self, start: Any, action: Any, **options: bool) -> tuple[Any, ...]:
-        rolled = loops.roll(self._traced, self._rollouts.horizon, start, action, **options)
-        probes, probed, rounding = self._traced.probed(rolled.state)
+    def rolled(self, start: Any, action: Any, **options: bool) -> tuple[Any, ...]:
+        rolled = loops.roll(self.traced, self._rollouts.horizon, start, action, **options)
+        probes, probed, rounding = self.traced.probed(rolled.state)
         reserve = self._rollouts.reserve(rolled.steps, rounding)
         return rolled, reserve, [rounding, probes.ravel(), probed.ravel()]
 
     def _both(self, start: Any, action: Any, hasty: bool = False, noting: bool = False) -> Any:
-        rolled, reserve, evidence = self._rolled(start, action, hasty=hasty, noting=noting)
+        rolled, reserve, evidence = self.rolled(start, action, hasty=hasty, noting=noting)
         return np.concatenate([rolled.costs, reserve, *evidence * noting])
 
     def _written(self, given: Any, action: Any, slopes: bool) -> tuple[Any, Any]:
         n, begin = self._observed, self.course.begin
         state, lent, room = given[None, :n], given[None, n:], True
         if not slopes:  # a search is not told that the recovery's own action needs no room
-            room = (self._traced.asked(begin(state, lent, 1.0)[0]) != action).any()
-        rolled, reserve, _ = self._rolled(begin(state, lent, room)[0], action, slopes=slopes)
+            room = (self.traced.asked(begin(state, lent, 1.0)[0]) != action).any()
+        rolled, reserve, _ = self.rolled(begin(state, lent, room)[0], action, slopes=slopes)
         return rolled.costs + np.where(room, reserve, 0.0), rolled.gradients
 
 

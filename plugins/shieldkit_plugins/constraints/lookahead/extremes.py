@@ -64,8 +64,7 @@ def worst_case(
         if course.known:
             singly, other = np.split(np.delete(singly, -course.further_costs, 2), [len(moves)], 1)
         rises = (singly[:, 1:] - other).swapaxes(1, 2)
-        pressing = np.argsort(-singly[:, 0] - abs(rises).sum(axis=2), axis=1)[:, :_PRESSING]
-        signs = np.where(np.take_along_axis(rises, pressing[..., None], axis=1) < 0, -1.0, 1.0)
+        signs = _of_most_pressing(singly[:, 0] + abs(rises).sum(axis=2), rises < 0)
         signs = np.concatenate([signs, -signs], axis=1)
     costs, reserves = tried(judged, np.concatenate([exact, signs], axis=1), 1)
     if course.recovery.dwell:
@@ -75,8 +74,8 @@ def worst_case(
 
 def in_error(course: Course, errors: Errors, starts: Array, erring: Array, signs: Array) -> Array:
     """Return the starts of cases, [B, cases, size], given each one's direction for the `erring`."""
-    directions = np.zeros((*signs.shape[:2], len(errors.noise)))
-    directions[..., erring] = signs
+    places = erring[:, None] == np.arange(len(errors.noise))
+    directions = signs[..., places.argmax(axis=0)] * places.any(axis=0)
     cases = starts[:, None].repeat(signs.shape[1], axis=1)
     room, noise = cases[..., course.room] != 0, directions * errors.noise
     n = len(errors.noise)
@@ -87,3 +86,16 @@ def in_error(course: Course, errors: Errors, starts: Array, erring: Array, signs
     if course.known:
         cases[..., course.sway] = directions * np.where(room, _FITTED_WITH_ROOM, 1.0)
     return cases
+
+
+def _of_most_pressing(pressure: Array, falls: Array) -> Array:
+    """Return the directions [B, few, e] that raise the most pressing of the costs [B, k].
+
+    It sorts nothing, so that an export can run it on symbols.
+    """
+    columns, signs = np.arange(pressure.shape[1]), []
+    for _ in range(min(_PRESSING, len(columns))):
+        top = pressure.argmax(axis=1)[:, None] == columns
+        signs.append(np.where((falls & top[..., None]).any(axis=1), -1.0, 1.0))
+        pressure = np.where(top, -np.inf, pressure)
+    return np.stack(signs, axis=1)

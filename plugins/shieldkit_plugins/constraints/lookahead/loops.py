@@ -194,7 +194,7 @@ def roll(
             new["away_slopes"] = away_of.tangents(*point) if away_of else old["away_slopes"]
         return new, ~(unknown | (away <= 0) | (harmed & hasty))
 
-    last = _repeated(before, one_step, horizon)
+    last = repeated(before, one_step, horizon)
     costs = np.where(last["unknown"], math.nan, last["peaks"])
     if away_of:
         away = last["away"]
@@ -215,11 +215,11 @@ def run(traced: SymbolicCourse, most: int, start: Any, stop: Any) -> Any:
         state, worst, goes_on = turn_of(traced.twin, old["state"][None], stop[None])
         return {"state": state[0], "worst": worst[0]}, goes_on[0]
 
-    last = _repeated({"state": start, "worst": 0.0}, one_step, most)
+    last = repeated({"state": start, "worst": 0.0}, one_step, most)
     return np.append(last["state"], last["worst"])
 
 
-def _repeated(
+def repeated(
     before: Mapping[str, Any], body: Callable[..., tuple[dict[str, Any], Any]], most: int
 ) -> dict[str, Any]:
     """As `Assembler.repeat`, for named arrays, of which `state` holds symbols."""

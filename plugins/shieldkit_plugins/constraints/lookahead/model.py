@@ -200,11 +200,11 @@ class Model:
         Stiff dynamics, and a switch such as a contact, make far more of them than they are.
         """
         count = min(self.size, _PROBES)
-        errors = self.blank(errors[None])[0]
-        errors += self.rounding * np.maximum(np.abs(state), self.unit) * self.stepped.real
+        rounding = self.rounding * np.maximum(np.abs(state), self.unit) * self.stepped.real
+        errors = self.blank(errors[None])[0] + rounding
         nudges = errors * (np.arange(self.size) % count == np.arange(-1, count)[:, None])
         probes = state + np.concatenate([nudges, -nudges])
-        following = self.advance(probes, np.repeat([action], len(probes), axis=0))
+        following = self.advance(probes, np.repeat(action[None], len(probes), axis=0))
         moved = np.abs(following - following[0]).reshape(2, -1, len(state)).max(axis=0).sum(axis=0)
         return np.where(moved < np.inf, moved, 0.0)[: self.layout.size]
 

@@ -13,6 +13,8 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from numpy.typing import ArrayLike
 
 from shieldkit import ComponentError, ConfigError, Constraint, Context, Outcome
+from shieldkit.constraint import StepGraphs
+from shieldkit.export.offers import NOT_STATIC, Offer
 from shieldkit.option_checks import OptionChecks
 from shieldkit.read_only import ReadOnly
 from shieldkit.spaces.trees import Array
@@ -28,10 +30,12 @@ from shieldkit_plugins.models.dynamics import Dynamics
 from shieldkit_plugins.models.fitting.spaces import require_fitted_spaces
 
 if TYPE_CHECKING:
+    from shieldkit.graphs import Graph
     from shieldkit_plugins.constraints.lookahead.symbolic import SymbolicModel
 
 BATCH = "a batch of observations"
 MAX_DELAY = 100
+_FITTED = Stop("a fitted model goes on learning its errors from outcomes, which C cannot do")
 
 
 class Predictive(Constraint, ReadOnly):
@@ -178,6 +182,24 @@ class Predictive(Constraint, ReadOnly):
         if self._known:
             self._known.relearn(learnt)
 
+    def exported(self) -> Offer:
+        from shieldkit_plugins.constraints.lookahead import exporting  # loads CasADi
+
+        dynamics = self._dynamics
+        if dynamics.has_doubts or dynamics.memory or not dynamics.knows_every_action:
+            raise Untraceable({"step": _FITTED})
+        if not self.static:
+            raise Untraceable({"functions": NOT_STATIC})
+        if self._compiled.current() is None:
+            reports = self.compilations()
+            raise Untraceable({r.function: Stop(r.reason or "", r.line) for r in reports})
+        model = self._symbolic()
+        stored = 0 if (state := self.initial_state()) is None else len(state)
+        costs, refuge, parameters = self._for_export()
+        following = exporting.following(model.sizes, len(self._recent), stored, costs.sizes[1])
+        prediction = exporting.prediction(model, self._watch, stored, bool(self.delay))
+        return Offer(StepGraphs(costs, following, True, parameters), prediction, refuge)
+
     def unsafe_start(self, observation: Any) -> str | None:
         with np.errstate(all="ignore"):
             costs = self._model.costs(self._lifted(observation))[0]
@@ -285,10 +307,17 @@ class Predictive(Constraint, ReadOnly):
         """Return why the functions are not to be traced, if so."""
         return None if self.trace else TURNED_OFF
 
-    def _traced(self, readings: Readings) -> Any:
+    def _for_export(self) -> tuple[Graph, Graph | None, tuple[int, ...]]:
+        """Return the graphs of the costs and of any safe action, and the parameters they read."""
+        raise NotImplementedError
+
+    def _symbolic(self, readings: Readings | None = None) -> SymbolicModel:
         from shieldkit_plugins.constraints.lookahead.symbolic import SymbolicModel
 
-        model = SymbolicModel(self._model, self._functions(), readings, self.static)
+        return SymbolicModel(self._model, self._functions(), readings or Readings(), self.static)
+
+    def _traced(self, readings: Readings) -> Any:
+        model = self._symbolic(readings)
         try:
             self._margins(model.width)
         except BadResult as error:

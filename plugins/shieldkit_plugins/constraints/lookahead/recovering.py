@@ -36,6 +36,7 @@ class Recovering(Predictive):
     """
 
     rolls_out = True
+    exported = Predictive.exported  # a class that defines `cost` inherits no offer
     #: What explanations call the recovery.
     _rescuer: str
     _recovery: Recovery
@@ -141,6 +142,19 @@ class Recovering(Predictive):
         from shieldkit_plugins.constraints.lookahead.compiled import Twins
 
         return Twins(model, self._others, self.static)
+
+    def _for_export(self) -> tuple[Graph, Graph | None, tuple[int, ...]]:
+        from shieldkit_plugins.constraints.lookahead import exporting  # loads CasADi
+
+        compiled, extras = self._guide(), self._fresh_lent().shape[1]
+        sizes = self._model.size, self._model.executable.size
+        costs = (
+            exporting.in_worst_case(compiled, self._errors, sizes, extras)
+            if self._errors.any
+            else compiled.graph(extras)
+        )
+        parameters = range(self._with_parameters(np.zeros((1, 0))).size)
+        return costs, exporting.own_action(compiled, sizes, extras), tuple(parameters)
 
     def _warm(self) -> None:
         states, lent = self._states(self._samples(3), 3), self._fresh_lent().repeat(3, axis=0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -52,14 +53,7 @@ class Watch:
         seen = model.layout.flatten(outcome.next_observation, len(before))
         predicted = model.observed(model.advance(before, executed := space(actions)))
         errors.expect(abs(predicted - (was := model.observed(before))))
-        scale = (np.maximum(abs(was), abs(seen)) * model.layout.real).max(axis=1, keepdims=True)
-        rounding = (
-            model.rounding * np.maximum(scale, model.unit[: seen.shape[1]]) * model.layout.real
-        )
-        tolerance, within = self._tolerance, self._within_margins(predicted, seen)
-        if within is not None:  # an error that has used up a whole margin is not tolerated
-            tolerance = np.where(within | (tolerance == np.inf), tolerance, 0.0)
-        excess = abs(seen - predicted) - rounding - errors.noise
+        excess, rounding, tolerance, within = self._excess(was, predicted, seen)
         if (known := self._known) is not None:
             doubts = model.doubts(before, executed)
             errors.lift_cap(CAP_OF_DECLARED * doubts[:, : known.size].min(axis=0))
@@ -99,6 +93,27 @@ class Watch:
                 )
                 outcome.report(told + self._remedy(covered, error[at], at), row, covered=covered)
 
+    def surprised(self, before: Array, actions: Array, seen: Array) -> Any:
+        """Return whether one outcome of a plain model is beyond the bounds. Export traces this."""
+        model, errors = self._model, self._errors
+        predicted = model.advance(before, actions)
+        excess, _, tolerance, _ = self._excess(before, predicted, seen)
+        error = excess[0] - model.amplified(before[0], actions[0], errors.noise)
+        return (error - tolerance > errors.disturbance).any(keepdims=True)
+
+    def _excess(self, was: Array, predicted: Array, seen: Array) -> tuple[Array, Array, Array, Any]:
+        """Return the errors beyond rounding and noise, that rounding, and what is tolerated.
+
+        With them comes `_within_margins`.
+        """
+        model, real = self._model, self._model.layout.real
+        scale = (np.maximum(abs(was), abs(seen)) * real).max(axis=1, keepdims=True)
+        rounding = model.rounding * np.maximum(scale, model.unit[: seen.shape[1]]) * real
+        tolerance, within = self._tolerance, self._within_margins(predicted, seen)
+        if within is not None:  # an error that has used up a whole margin is not tolerated
+            tolerance = np.where(within | (tolerance == np.inf), tolerance, 0.0)
+        return abs(seen - predicted) - rounding - self._errors.noise, rounding, tolerance, within
+
     def _remedy(self, covered: bool, error: float, at: int) -> str:
         if covered:
             bounds = show([float(f"{bound:.3g}") for bound in self._errors.disturbance])
@@ -121,8 +136,8 @@ class Watch:
         )
         expected, costs = np.split(both, 2)
         allowed = expected + rounding[: len(seen)] + self._margins(both.shape[1])
-        allowed[expected == -np.inf] = 0  # a limit that comes into view need only hold
-        within: Array = ~(costs > allowed).any(axis=1, keepdims=True)
+        allowed = np.where(expected == -np.inf, 0.0, allowed)  # a new limit need only hold
+        within: Array = np.logical_not((costs > allowed).any(axis=1, keepdims=True))
         return within
 
     def _harmed_unforeseen(self, predicted: Array, seen: Array) -> bool:

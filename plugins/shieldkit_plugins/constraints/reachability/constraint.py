@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shieldkit import ConfigError, Constraint, Context, Outcome, UnsafeSetup
+from shieldkit.export.offers import Offer
 from shieldkit.foresight import Other
 from shieldkit.option_checks import OptionChecks
 from shieldkit.read_only import ReadOnly
@@ -20,6 +21,7 @@ from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.reachability import environments, rules
 from shieldkit_plugins.constraints.reachability.budget import SPENT
 from shieldkit_plugins.constraints.reachability.danger import Danger
+from shieldkit_plugins.constraints.reachability.exporting import offer_of
 from shieldkit_plugins.constraints.reachability.memory import Memory
 from shieldkit_plugins.constraints.reachability.outcomes import OutcomeMonitor
 from shieldkit_plugins.constraints.reachability.product import Product
@@ -183,6 +185,9 @@ class Reachability(Constraint, ReadOnly):
             return None
         self._accounts()[~going_on] = SPENT
         return self.state
+
+    def exported(self) -> Offer:
+        return offer_of(self._solution, self._table)
 
     def explain(self, observation: Any, action: Any) -> str | None:
         solution, states = self._locate(np.array([observation]))

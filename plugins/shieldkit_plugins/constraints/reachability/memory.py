@@ -79,6 +79,10 @@ class Memory:
         keys: list[bytes] = np.ascontiguousarray(rows).view(f"V{8 * rows.shape[1]}")[:, 0].tolist()
         return keys
 
+    def telling_columns(self) -> Array:
+        """Return the columns that tell rows apart. A sum follows from its window's values."""
+        return np.delete(np.arange(len(self.initial)), [window.total for window in self._windows])
+
     def rows(self, keys: Sequence[bytes]) -> Array:
         return np.frombuffer(b"".join(keys)).reshape(len(keys), -1)
 

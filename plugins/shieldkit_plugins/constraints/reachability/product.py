@@ -81,6 +81,11 @@ class Product(TransitionTable):
             return None
         return np.array(situations, np.int64)
 
+    def listing(self) -> tuple[Array, Array, Array]:
+        """Return every row of memory, and then the codes and numbers of all the situations."""
+        codes, situations = np.array(list(self._situations.items())).T
+        return self.memory.rows(self._keys), codes, situations
+
     def including(self, states: Array, rows: Array) -> Product:
         """Return a product that has these situations too. The others keep their numbers."""
         wider = copy.copy(self)

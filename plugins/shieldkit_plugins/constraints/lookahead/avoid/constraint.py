@@ -14,6 +14,7 @@ from shieldkit import ConfigError, Context, Projector
 from shieldkit.option_checks import OptionChecks
 from shieldkit.spaces import BoxActions
 from shieldkit.spaces.trees import Array
+from shieldkit.tracing.upkeep import Stop, Untraceable
 from shieldkit_plugins.constraints.lookahead.avoid import learning, storage
 from shieldkit_plugins.constraints.lookahead.avoid.outlook import PUNCTUAL, Outlook, outlook_of
 from shieldkit_plugins.constraints.lookahead.avoid.plans import STAGES, Planned, Policy, plan_size
@@ -35,6 +36,8 @@ _OPERATIONS_IN_A_ROUND = 300_000
 _MOST_STRESSED = 3  # plans of one row and round that are rolled out against the errors
 # A fitted model's horizon is kept if this share of so many typical states have a way out.
 _TYPICAL, _PASSING = 32, 0.9
+#: For an export, the policy alone must save this share of the states that learning set out from.
+_SAVED_ALONE = 0.9
 
 
 class Avoid(Recovering):
@@ -59,6 +62,7 @@ class Avoid(Recovering):
     """
 
     _rescuer = "the best way out that was found"
+    exported = Recovering.exported
     guarantee: str
 
     def __init__(
@@ -161,6 +165,22 @@ class Avoid(Recovering):
         self._setting = *map(repr, spaces), *(other.name for other in context.others)
         self._starts = self._start_states(context)
         self._follow(Planned(space, np.zeros(0, np.int64), np.zeros((space.size, 1))), 1)
+
+    def _for_export(self) -> tuple[Graph, Graph | None, tuple[int, ...]]:
+        """C does not search, so its plan stays empty, and the policy is a plain backup."""
+        costs, own, parameters = super()._for_export()
+        assert own is not None
+        starts, lent = np.ascontiguousarray(self._lesson.starts), self._fresh_lent()
+        actions = own.costs(starts, lent, self._model.executable.neutral[None])
+        saved = (costs.costs(starts, lent, actions) <= 0).all(axis=1).mean()
+        if not self._recovery.dwell:
+            why = "its learned policy holds no set for ever"
+        elif saved < _SAVED_ALONE:
+            why = f"its learned policy saves only {saved:.0%} of its `starts`"
+        else:
+            return costs, own, parameters
+        why += ", and C cannot search for plans; write a backup for BackupRollout"
+        raise Untraceable({"recovery": Stop(why)})
 
     def _start_states(self, context: Context) -> Array:
         if (lesson := self._saved or getattr(self, "_lesson", None)) is not None:

@@ -1,0 +1,112 @@
+"""Exported C: its speed, its size, and how it decides beside the Python shield. It needs cc.
+
+    python benchmarks/export.py [STEPS]
+
+Each plant takes 100,000 hostile steps from seed 0, or 5,000 under `benchmarks.matrix`. Calls are
+timed by a loop in C, on the inputs of that run. Sizes need arm-none-eabi-gcc.
+"""
+
+import ctypes
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import export_jobs
+import nonlinear
+import nonlinear_jobs
+import numpy as np
+from timing import TARGETS_ONLY, machine, side_by_side, target
+
+from examples.exported import CompiledShield
+from shieldkit.export import export
+
+LOOP = """
+#include "shield.h"
+long replay(shield_state *state, const double *row, long count) {
+    double action[SHIELD_ACTION_SIZE];
+    long changed = 0;
+    shield_reset(state);
+    for (; count; count--, row += 1 + SHIELD_OBSERVATION_SIZE + SHIELD_ACTION_SIZE) {
+        if (row[0]) shield_restart(state);
+        const double *observation = row + 1, *proposal = observation + SHIELD_OBSERVATION_SIZE;
+        changed += shield_filter(state, observation, proposal, action) == SHIELD_CORRECTED;
+    }
+    return changed;
+}
+"""
+CORTEX = "arm-none-eabi-gcc", "-std=c99", "-Os", "-mcpu=cortex-m4", "-mthumb"
+
+
+def built(shield, folder):
+    export(shield, folder)
+    (loop := Path(folder, "loop.c")).write_text(LOOP)
+    size = np.size(shield.actions.low)
+    return CompiledShield(folder, size, ("-std=c99", "-O2", loop))
+
+
+def replayed(compiled, rows):
+    return lambda: compiled.c.replay(compiled.state, rows.ctypes, ctypes.c_long(len(rows)))
+
+
+def sizes(folder):
+    """Describe the shield's own code and constants on a Cortex-M4, and with what it links."""
+
+    def output(*command):
+        return subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, check=True
+        ).stdout
+
+    output(*CORTEX, "-fstack-usage", "-c", "shield.c")
+    entry = "-nostartfiles", "-Wl,--gc-sections,-e,shield_filter,-u,shield_reset"
+    output(*CORTEX, *entry, "--specs=nano.specs", "shield.o", "-lm", "-o", "linked")
+    own, linked = re.findall(r"(?m)^\s*(\d+)", output("arm-none-eabi-size", "shield.o", "linked"))
+    # Nothing recurses, so all the frames together bound the stack.
+    stack = sum(map(int, re.findall(r"\t(\d+)\t", Path(folder, "shield.su").read_text())))
+    return f"{int(own):,} bytes, {int(linked):,} with libm; stack at most {stack:,} besides libm's"
+
+
+def plants(steps):
+    for name, job in export_jobs.JOBS.items():
+        shield = job.shield(job.make())
+        with tempfile.TemporaryDirectory() as folder:
+            compiled = built(shield, folder)
+            size = sizes(folder) if shutil.which(CORTEX[0]) else "no cross-compiler"
+        counts, rows = export_jobs.drive(job, shield, compiled, steps)
+        print(f"{name}, {steps:,} steps: {export_jobs.bare_failures(job, steps):,} failures bare")
+        print(f"  through C: {counts}\n  {size}; state {compiled.c.shield_state_size():,}")
+        micros = 1e6 * side_by_side({"": replayed(compiled, rows)}, 5)[""] / steps
+        wrong = counts["failures"] + counts["rejected"]
+        target(
+            f"Exported {name}: failures, and actions that Python rejects", wrong, "steps", at_most=0
+        )
+        beside = f"{counts['corrected'] / steps:.0%} of steps replaced"
+        if name in ("unicycle", "CartPole"):
+            print(f"A step of the exported {name}: {micros:.2f} µs; {beside}")
+        else:
+            target(f"A step of the exported {name}", micros, "µs", at_most=2, beside=beside)
+
+
+def beside_casadi():
+    states, proposals = nonlinear_jobs.unicycle_rows(4096)
+    # Each row follows from no other, so it restarts, and the check of the model is left out.
+    rows = np.column_stack([np.ones(len(states)), states, proposals])
+    with tempfile.TemporaryDirectory() as folder:
+        ours = replayed(built(nonlinear_jobs.unicycle(static=True), folder), rows)
+        theirs = nonlinear.generated(nonlinear.casadi_solver(), folder)
+        mapped = nonlinear.buffered(theirs.map(len(states)))
+        assert ours() == len(rows)
+        seconds = side_by_side({0: ours, 1: lambda: mapped(states.ravel(), proposals.ravel())}, 7)
+    beside = " and ".join(f"{1e6 * each / len(rows):.1f}" for each in seconds.values()) + " µs"
+    job = "An exported unicycle correction, verified, beside CasADi's generated C"
+    target(job, seconds[0] / seconds[1], "x", at_most=1.2, beside=beside)
+
+
+if __name__ == "__main__":
+    print(machine())
+    if not shutil.which("cc"):
+        sys.exit(print("There is no C compiler, so nothing is measured"))
+    beside_casadi()
+    plants(int(sys.argv[1]) if len(sys.argv) > 1 else 5000 if TARGETS_ONLY else 100_000)

@@ -1,0 +1,56 @@
+"""Exporting a shield as C99, for machines with no Python."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shieldkit.errors import ConfigError
+from shieldkit.spaces.numbers import show
+
+if TYPE_CHECKING:
+    from shieldkit.shield import Shield
+
+__all__ = ["export"]
+
+NO_LOG = "the audit log: C keeps none; accept that with --no-log, or no_log=True"
+_NO_CLOCK = "the deadline: C has no clock; leave it out, and bound the search by SHIELD_BUDGET"
+
+
+def export(
+    shield: Shield, folder: str | os.PathLike[str], *, name: str = "shield", no_log: bool = False
+) -> list[Path]:
+    """Write a shield's header, source, self-test and README into a folder. Return their paths.
+
+    The C starts as a new episode does, with the parameters that the shield has now. The shield
+    itself is left as it was.
+
+    Args:
+        name: Begins the name of each file and public symbol, so that one program can hold several.
+        no_log: Accepts that the C keeps no audit log, where the shield keeps one.
+
+    Raises:
+        ConfigError: Part of the shield cannot be exported. It names each such part, and why.
+    """
+    # These load CasADi and numba, which a constraint that only imports `offers` does not need.
+    from shieldkit.export import folder as written
+    from shieldkit.export.plan import Plan
+    from shieldkit.export.recording import record
+    from shieldkit.shield import Shield
+
+    if not isinstance(shield, Shield):
+        raise ConfigError(f"export needs a Shield, such as env.shield; received {show(shield)}")
+    if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]{0,23}", name)):
+        raise ConfigError(
+            f"an export's name must be a lower-case letter, then at most 23 of them, digits and _; "
+            f"received {show(name)}"
+        )
+    gate = shield._gate
+    with gate.lock:
+        refusals = [NO_LOG] * (gate.log is not None and not no_log)
+        refusals += [_NO_CLOCK] * (shield.deadline is not None)
+        plan = Plan(gate.blueprint, gate.standing.clock.seed, refusals)
+        texts = written.render(plan, record(plan, gate.blueprint), name)
+    return written.write(Path(folder).expanduser(), texts)
