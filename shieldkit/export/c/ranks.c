@@ -4,8 +4,8 @@
  * out on each side until that does not pay. Where they are FEW, every value is tried. */
 static int nearest(solver *s, answer *best)
 {
-    double x[NUMBERS], centre[NUMBERS], value[NUMBERS];
-    int depth = 0, side[NUMBERS];
+    double x[NUMBERS], centre[NUMBERS] = {0.0}, value[NUMBERS] = {0.0};
+    int depth = 0, side[NUMBERS] = {0};
     answer found = {0, {0.0}};
     for (int j = 0; j < NUMBERS; j++) {
         s->low[j] = action_low[number_at[j]], s->high[j] = action_high[number_at[j]];
