@@ -136,7 +136,8 @@ class Constraint(ABC):
         watches: True if `observe` changes the state only after a surprise. A rollout expects none,
             so it can obey this constraint. Otherwise state that follows outcomes is refused there.
         reads_environment: True if it reads the real environments, and not only their observations.
-            It is lent each row's number as the last element of its state, which must be a vector.
+            Its state must be a vector, and is lent with two more elements: a number that is new in
+            each call of the shield, and the row's number.
             A log does not hold what it read, so its decisions cannot be replayed.
         certificate_size: How many numbers at the end of its state `certificate` may replace.
         looks_back: Promises that so many of the latest steps, without their outcomes, give it its

@@ -120,6 +120,19 @@ class Avoid(Barrier):
     recovery: ConfigPath | None = None
 
 
+class AvoidInSimulator(Spelling):
+    component = "shieldkit_plugins.constraints.lookahead.simulator.constraint:InSimulator"
+    harm: Imported
+    factory: Imported = None
+    get_state: Imported = None
+    set_state: Imported = None
+    recovery: ConfigPath | None = None
+
+    @classmethod
+    def build(cls, *, env: Any = None, **options: Any) -> Any:
+        return super().build(env=env, **options)
+
+
 class LearnedLinear(Spelling):
     """Keeps cost(next observation) <= 0, by a model that `shieldkit fit` learned from a log."""
 

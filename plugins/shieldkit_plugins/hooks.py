@@ -28,6 +28,7 @@ def shieldkit_constraints() -> list[sk.Factory]:
         _plain("action_rate", "ActionRate"),
         _spelt("reachability", "Reachability"),
         _spelt("avoid", "Avoid"),
+        _spelt("avoid_in_simulator", "AvoidInSimulator"),
         _spelt("backup_rollout", "BackupRollout"),
         _spelt("barrier", "Barrier"),
         _spelt("learned_linear", "LearnedLinear"),

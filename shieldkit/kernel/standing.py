@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,8 @@ from shieldkit.spaces.trees import Array
 #: A committed decision whose outcome has not come: its inputs, its action, and for a batch the
 #: positions of the rows that have not been reset since.
 Awaited = tuple[Case | Batch, Any, Index]
+
+_CALLS = itertools.count(1)
 
 
 class Standing:
@@ -197,7 +200,7 @@ class Standing:
             if other in self._windows:
                 parts += self._windows[other].leaving(rows, steps)
         if self._borrowed[name].reads_environment:
-            parts.append(np.reshape(rows, (-1, 1)))
+            parts += [np.full((len(parts[0]), 1), next(_CALLS)), np.reshape(rows, (-1, 1))]
         return np.concatenate(parts, axis=1)
 
     def _admit(self, width: int) -> None:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shieldkit import ConfigError, Context, Projector
+from shieldkit import ConfigError, Context, Projector, Step
+from shieldkit.config.hookspecs import resolved
 from shieldkit.option_checks import OptionChecks
 from shieldkit.spaces import BoxActions
 from shieldkit.spaces.trees import Array
@@ -98,6 +99,21 @@ class Avoid(Recovering):
         super().__init__(
             step, cost, margin, tolerance, rounding, labels, name, static, trace, *errors
         )
+
+    @staticmethod
+    def in_simulator(env: Any, harm: Callable[[Step], Any], **options: Any) -> Avoid:
+        """Return an `Avoid` whose model is a private copy of the environment.
+
+        Args:
+            harm: Is given each simulated `sk.Step`, and returns a bool, or a number that is above 0
+                for harm.
+            **options: `horizon`, `disturbance`, `max_disturbance`, `recovery` and `name`. For
+                anything but MuJoCo and classic control, `factory`, `get_state` and `set_state`.
+        """
+        # By name, since the subclass imports this module.
+        kind = resolved("shieldkit_plugins.constraints.lookahead.simulator.constraint:InSimulator")
+        made: Avoid = kind(env, harm, **options)
+        return made
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write what it has learned, for `recovery=`. Call it on `shield.constraints[i]`."""

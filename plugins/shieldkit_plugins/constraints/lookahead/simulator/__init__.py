@@ -1,0 +1,1 @@
+"""A private copy of an environment as the model of `Avoid`."""
