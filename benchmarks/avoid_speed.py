@@ -16,7 +16,8 @@ from shieldkit_plugins import Avoid
 def decisions(steps, **options):
     """Return each decision's milliseconds, and whether it was a correction."""
     env, avoid = plants.Traffic(), Avoid(plants.traffic_step, plants.traffic_cost, **options)
-    shield, times, corrected = sk.Shield(env.observation_space, env.action_space, [avoid]), [], []
+    shield = sk.Shield(env.observation_space, env.action_space, [avoid], env=env)
+    times, corrected = [], []
     seen, _ = env.reset(seed=0)
     for _ in range(steps):
         proposal, start = plants.blind_driver(seen[None])[0], clock()

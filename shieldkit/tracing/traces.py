@@ -46,6 +46,13 @@ class Trace:
         outputs = self.unguarded(observation, action)
         return outputs[:-1] + np.where(outputs[-1:] != 0, -0.0, math.nan)
 
+    @cached_property
+    def reads(self) -> Array:
+        """Which elements of the observation it depends on, as bools."""
+        instructions, outputs = self._tape.listing()
+        read = [register for *_, x, y in instructions for register in (x, y)] + outputs
+        return np.isin(np.arange(self.sizes[0]), read)
+
     def same_as(self, other: Trace) -> bool:
         return self._bytes() == other._bytes()
 

@@ -36,6 +36,8 @@ class Nearest:
         self._linear = [c.name for c in constraints if is_linear(c)]
         self._smooth = frozenset(c.name for c in nonlinear if c.graded)
         self._all_graded = len(self._smooth) == len(nonlinear)
+        # The nearest action under one plan is not worth many rollouts, as there are other plans.
+        self._planned = any(c.certificate_size for c in constraints)
         self._limits = self._inward(box.low[None], box.high[None])
         self._no_rows = stacked([], box.size)
         self._status = np.empty(1, np.int8)  # written to, and never read
@@ -193,7 +195,8 @@ class Nearest:
                 if correction.chosen and len(rows := unfinished.nonzero()[0]):
                     unfinished[rows] = ~branch(correction, rows)
                 if len(rows := unfinished.nonzero()[0]):
-                    search(correction, rows, points[rows], status[rows], not self._all_graded)
+                    kinds = not self._all_graded, self._planned
+                    search(correction, rows, points[rows], status[rows], *kinds)
             # Multipliers that priced a point that was not taken say nothing.
             reached.prices[(correction.best != points).any(axis=1)] = 0
             points, safe = correction.best, correction.found

@@ -76,6 +76,7 @@ class SymbolicCourse:
         asks: Whether the recovery is the user's code.
         doubted: The part of the course that real functions must confirm.
         width: How many costs it has.
+        reads: Which elements of the judged state they depend on.
         weight: Roughly how many operations one step takes.
     """
 
@@ -98,7 +99,9 @@ class SymbolicCourse:
         self.advance = trace(twin.advance, course.size, model.sizes[1])
         self.asked, self.costs = trace(twin.asked, course.size), trace(twin.costs, course.judged)
         self.away = trace(twin.away, course.judged) if course.recovery.dwell else None
-        self.width = self.costs.count
+        self.width, self.reads = self.costs.count, np.ones(course.judged, bool)
+        read = model.traces["cost"].reads
+        self.reads[: len(read)] = read
         self.weight = self.advance.weight + self.asked.weight + self.costs.weight
 
     def probed(self, state: Any) -> tuple[Any, Any, Any]:
@@ -175,7 +178,7 @@ def roll(
         at_top = opening | (smooth & (highest > old["highest"]))
         new = {
             "state": state,
-            "top": np.where(at_top, state[judged], old["top"]),
+            "top": np.where(traced.reads, np.where(at_top, state[judged], old["top"]), old["top"]),
             "away": np.where(turn == horizon, away, -math.inf),
             "peaks": peaks,
             "steps": np.maximum(old["steps"], rose * turn) if smooth else old["steps"],

@@ -16,8 +16,13 @@ from shieldkit_plugins.solvers.sequential.state import AT_GAP, NEAREST
 _SLIDES = 3
 
 
-def search(task: Correction, rows: Array, reached: Array, status: Array, yes_no: bool) -> None:
-    """Improve `task.best` in these rows, whose descents ended at `reached` with this status."""
+def search(
+    task: Correction, rows: Array, reached: Array, status: Array, yes_no: bool, brief: bool
+) -> None:
+    """Improve `task.best` in these rows, whose descents ended at `reached` with this status.
+
+    A `brief` search ends with one look along the way from a constraint's own safe action.
+    """
     stop_if_late()
     lost = (status != NEAREST) & (status != AT_GAP)
     # Where the descent failed, it may have stopped anywhere: aim at the proposal instead.
@@ -27,6 +32,13 @@ def search(task: Correction, rows: Array, reached: Array, status: Array, yes_no:
     guided = task.found[rows]
     if not guided.all():
         guided[~guided] = offer_anchors(task, rows[~guided], goals[~guided])
+    if brief and guided.any():
+        near, shares = task.best[rows[guided], None], np.array([[0.25], [0.5], [0.75]])
+        between = near + shares * (goals[guided, None] - near)
+        task.offer(rows[guided].repeat(len(shares)), between.reshape(-1, goals.shape[1]))
+        rows, goals, status, lost, guided = (
+            x[~guided] for x in (rows, goals, status, lost, guided)
+        )
     if (moving := task.found[rows] & (status != AT_GAP) | yes_no & task.found[rows]).any():
         approach(task, rows[moving], goals[moving])
     if lost.any():

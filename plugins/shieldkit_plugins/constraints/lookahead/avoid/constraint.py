@@ -52,8 +52,8 @@ class Avoid(Recovering):
         cost: `cost(observations)` gives [B] or [B, k]; `<= 0` is safe.
         horizon: How many steps a way out may take. By default it finds out how many are needed.
         starts: Where learning sets out: a batch of observations, or an environment that it may
-            reset. By default it resets a new copy of one of Gymnasium's or shieldkit's simulators,
-            and for any other environment it samples the observation space.
+            reset. By default it resets a copy of the shield's environment, and where that cannot be
+            copied it samples the observation space.
         recovery: A file from `save`, whose policy it takes in place of learning one.
         delay, disturbance, noise, max_disturbance, margin, tolerance, rounding, labels, static,
             trace: As for `BackupRollout`.

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.lookahead.avoid.notice import notice_needed
 from shieldkit_plugins.constraints.lookahead.avoid.plans import Holding
 from shieldkit_plugins.constraints.lookahead.avoid.practice import LONGEST, Practice
 
 _STATES, _FEWEST_SAVED = 256, 32
 # The share of saved states that must reach a set, and of its spread that a resting element moves.
 _REACHED, _STILL = 0.9, 1e-5
-_DWELL, _SHORTEST, _LATEST = 3, 40, 300  # in steps
+_DWELL, _SHORTEST, _LATEST = 3, 30, 300  # in steps
 #: A rollout that must have room is to arrive within this share of the horizon.
 PUNCTUAL = 0.9
 
@@ -90,7 +91,9 @@ def _tested(
         if horizon is None or needed <= horizon:
             horizon = horizon or math.ceil(needed + longest / PUNCTUAL)
             return Outlook(horizon, min(longest, horizon), holding, len(tested))
-    horizon = horizon or max(least, _finite_horizon(lived, saved))
+    if horizon is None:
+        notice = notice_needed(practice, states[~saved], lived[~saved], gains)[0]
+        horizon = max(least, _SHORTEST, 3 * notice)
     return Outlook(horizon, horizon)
 
 
@@ -123,16 +126,3 @@ def _around(practice: Practice, holding: Holding, arrivals: Array) -> Array:
     offsets = practice.generator.uniform(-3, 3, (len(states), len(holding.columns)))
     states[:, holding.columns] = holding.centre + holding.radius * offsets.clip(-1.2, 1.2)
     return states
-
-
-def _finite_horizon(lived: Array, saved: Array) -> int:
-    """Return twice the time in which most failures come that were already on their way.
-
-    Those are the ones beyond the steady rate at which a restless world goes on causing more.
-    """
-    alive = (saved[:, None] | (lived[:, None] > np.arange(LONGEST))).mean(axis=0)
-    hazard = -np.log(alive[alive > 0.1])
-    if (half := len(hazard) // 2) < _SHORTEST // 2:
-        return _SHORTEST
-    early = hazard[:half] - (hazard[-1] - hazard[half]) / half * np.arange(half)
-    return max(_SHORTEST, 2 * int((early >= 0.75 * early.max()).argmax()))

@@ -1,9 +1,12 @@
-"""Finding observations with which episodes may start, without touching a real plant."""
+"""Finding observations with which episodes may start, and leaving the environment as it is."""
 
 from __future__ import annotations
 
+import pickle
+from contextlib import suppress
 from typing import Any
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 
@@ -12,8 +15,7 @@ from shieldkit.spaces.layout import Layout
 from shieldkit.spaces.trees import Array
 
 _RESETS, _SAMPLES = 32, 512
-# Environments of these packages are simulators. Any other may be wired to something real.
-_SIMULATORS = ("gymnasium.envs.", "shieldkit.envs")
+_FOR_VECTORS = {"num_envs", "vectorization_mode", "vector_kwargs", "wrappers"}
 
 
 def start_states(given: Any, context: Context, layout: Layout, label: str) -> Array:
@@ -31,22 +33,34 @@ def start_states(given: Any, context: Context, layout: Layout, label: str) -> Ar
             return layout.flatten(context.observations.many(given, size))
     except InvalidInput as error:
         raise ConfigError(f"{label}: starts must be a batch of observations: {error}") from None
-    bare = getattr(context.env, "unwrapped", None)
-    spec = getattr(getattr(bare, "envs", [bare])[0], "spec", None)
-    if str(getattr(spec, "entry_point", None)).startswith(_SIMULATORS):
-        assert spec is not None
-        options = {name: value for name, value in spec.kwargs.items() if name not in _NOT_PASSED}
-        with gym.make(spec.id, **options) as twin:
-            if twin.observation_space == layout.space:
-                return _resets(twin, context, layout)
+    # Nothing that holds a socket, a lock, a file or a process can be copied, as a real plant does.
+    with suppress(Exception):
+        if (twin := _twin(context.env)).observation_space == layout.space:
+            return _resets(twin, context, layout)
     from shieldkit.tracing.tracer import samples  # loads CasADi
 
     return samples(layout, np.random.default_rng(0), _SAMPLES)
 
 
-_NOT_PASSED = {"render_mode", "num_envs", "vectorization_mode", "vector_kwargs", "wrappers"}
+def _twin(env: Any) -> gym.Env[Any, Any]:
+    """Return a copy of the bare environment, or of one in a vector, that does not render."""
+    bare = getattr(env.unwrapped, "envs", [env])[0].unwrapped
+    if isinstance(bare, gym.vector.VectorEnv):
+        spec: Any = bare.spec
+        options = {name: value for name, value in spec.kwargs.items() if name not in _FOR_VECTORS}
+        bare = gym.make(spec.id, **options).unwrapped
+    twin: gym.Env[Any, Any] = pickle.loads(cloudpickle.dumps(bare))
+    twin.render_mode = None
+    return twin
 
 
 def _resets(env: gym.Env[Any, Any], context: Context, layout: Layout) -> Array:
-    seen = (context.observations.one(env.reset(seed=seed)[0]) for seed in range(_RESETS))
-    return np.array([layout.flatten_one(observation).copy() for observation in seen])
+    """Reset it many times, but only three unless its seed alone decides where it starts."""
+
+    def start(seed: int) -> Array:
+        return layout.flatten_one(context.observations.one(env.reset(seed=seed)[0])).copy()
+
+    starts = [start(0), start(0), start(1)]
+    if (starts[0] == starts[1]).all() and (starts[0] != starts[2]).any():
+        starts[1:2] = map(start, range(2, _RESETS))
+    return np.array(starts)
