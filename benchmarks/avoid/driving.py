@@ -38,6 +38,7 @@ def drive(job, shielded, steps, seed, rows=16, episodes=None):
     if shielded:
         stats, avoid = env.shield.stats, env.shield.constraints[-1]
         counts |= {"changed": stats.intervention_rate, "model errors": stats.model_errors}
-        counts |= {"horizon": avoid.horizon, "for ever": "not proved" in avoid.guarantee}
+        promise = getattr(avoid, "guarantee", "")
+        counts |= {"horizon": avoid.horizon, "for ever": "holds for ever" in promise}
         counts["built in CPU s"] = built
     return counts | {"CPU s": time.process_time() - start, "plants": env.unwrapped.envs}

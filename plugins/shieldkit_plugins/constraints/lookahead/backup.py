@@ -24,7 +24,7 @@ from shieldkit_plugins.constraints.lookahead.rules import Rules
 class _Backup:
     """The recovery that a user's `backup` and `terminal` make."""
 
-    plan_size, latest = 0, math.inf
+    plan_size, latest, sure = 0, math.inf, math.inf
 
     def __init__(self, dwell: int) -> None:
         self.dwell = dwell

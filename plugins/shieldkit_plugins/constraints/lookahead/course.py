@@ -29,11 +29,13 @@ class Recovery(Protocol):
         plan_size: How many numbers its plan has.
         dwell: How many steps it must stay in its terminal set, after its plan. 0 if it has none.
         latest: The last step at which a rollout that must have room may arrive there.
+        sure: The last step at which harm counts in a rollout that needs no room.
     """
 
     plan_size: int
     dwell: int
     latest: float
+    sure: float
 
     def wanted(self, model: Model, states: Array, plans: Array, turns: Array) -> Array:
         """Return executable actions, given the plant's states once the pending actions are done."""
@@ -200,11 +202,14 @@ class Course:
         costs = self.model.costs(states[:, self.plant])
         if self.known:
             costs = np.concatenate([costs, states[:, self.stray]], axis=1)
-        if not self.rules:
+        if self.rules:
+            # A rule that is just met must not look like a limit that a correction is up against.
+            breach = states[:, self.breach]
+            costs = np.concatenate([costs, np.where(breach <= 0, -np.inf, breach)], axis=1)
+        if self.recovery.sure == np.inf:
             return costs
-        # A rule that is just met must not look like a limit that a correction is up against.
-        breach = states[:, self.breach]
-        return np.concatenate([costs, np.where(breach <= 0, -np.inf, breach)], axis=1)
+        far_off = (states[:, self.room] == 0) & (states[:, self.turn] > self.recovery.sure)
+        return np.where(far_off, -np.inf, costs)
 
     def away(self, states: Array) -> Array:
         """Return [B]; `<= 0` means that the rollout has arrived."""

@@ -223,7 +223,10 @@ class Avoid(Recovering):
         space, latest = self._model.executable, PUNCTUAL * (outlook.horizon + self.delay)
         used = np.append(policy.gains[:, :-1].any(axis=0), True)
         columns, gains = policy.columns[used[:-1]], policy.gains[:, used]
-        self._follow(Planned(space, columns, gains, outlook.holding, latest), outlook.horizon)
+        recovery = Planned(
+            space, columns, gains, outlook.holding, latest, outlook.sure + self.delay
+        )
+        self._follow(recovery, outlook.horizon)
 
     def _within_errors(self, policy: Policy, outlook: Outlook) -> Outlook:
         """Halve the horizon while a rough model's errors would block even its typical states."""

@@ -28,6 +28,8 @@ class Outlook(NamedTuple):
         longest: The most steps that a plan may take before the policy acts.
         tested: From how many states the policy reached the set, and then kept it.
         despite_errors: Whether it did so under the disturbance and the noise.
+        sure: With no set, how many steps the recovery's own action must be safe for. Harm that comes
+            into view at the horizon then leaves the search many decisions to find another way.
     """
 
     horizon: int
@@ -35,12 +37,14 @@ class Outlook(NamedTuple):
     holding: Holding | None = None
     tested: int = 0
     despite_errors: bool = True
+    sure: float = math.inf
 
     @property
     def guarantee(self) -> str:
         if self.holding is None:
+            steps = min(self.horizon, self.sure)
             return (
-                f"every action that it allows has a safe continuation of {self.horizon} steps; it "
+                f"every action that it allows has a safe continuation of {steps:g} steps; it "
                 "found no set that it can hold for ever, so harm beyond that may become unavoidable"
             )
         proviso = "" if self.despite_errors else " where the model is exact"
@@ -91,10 +95,11 @@ def _tested(
         if horizon is None or needed <= horizon:
             horizon = horizon or math.ceil(needed + longest / PUNCTUAL)
             return Outlook(horizon, min(longest, horizon), holding, len(tested))
-    if horizon is None:
-        notice = notice_needed(practice, states[~saved], lived[~saved], gains)[0]
-        horizon = max(least, _SHORTEST, 3 * notice)
-    return Outlook(horizon, horizon)
+    if horizon is not None:
+        return Outlook(horizon, horizon)
+    notice = notice_needed(practice, states[~saved], lived[~saved], gains)[0]
+    horizon = max(least, _SHORTEST, 3 * notice)
+    return Outlook(horizon, horizon, sure=horizon - notice)
 
 
 def _sets(

@@ -48,11 +48,12 @@ class Planned:
         gains: Array | None,
         holding: Holding | None = None,
         latest: float = math.inf,
+        sure: float = math.inf,
     ) -> None:
         self._space, self._columns, self._gains, self._holding = space, columns, gains, holding
         self._ends = slice(STAGES * space.size, plan_size(space))
         self.plan_size = plan_size(space) + (gains is None) * space.size * (len(columns) + 1)
-        self.dwell, self.latest = 0 if holding is None else holding.dwell, latest
+        self.dwell, self.latest, self.sure = 0 if holding is None else holding.dwell, latest, sure
 
     def wanted(self, model: Model, states: Array, plans: Array, turns: Array) -> Array:
         space, m, gains = self._space, self._space.size, self._gains

@@ -79,7 +79,7 @@ class Search:
         for room, rounds in (True, with_room), (False, effort.last_rounds):
             if len(rows := rows[scores[rows] > 0]):
                 # What came nearest to saving the target is likely to leave a correction near it.
-                known = [plans[rows], stored[rows]] if room else [stored[rows], plans[rows]]
+                known = [plans[rows], stored[rows]]
                 found = self._best(trial, states, rows, known, None, room, rounds)
                 plans[rows], scores[rows] = found
         return plans, passed

@@ -1,0 +1,219 @@
+"""Avoid with no backup and no fallback. Failures are counted by the plants themselves."""
+
+import copy
+import pickle
+import threading
+from pathlib import Path
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shieldkit as sk
+from benchmarks.avoid import plants
+from benchmarks.avoid.driving import drive
+from shieldkit.testing import check_constraint
+from shieldkit_plugins import Avoid
+from shieldkit_plugins.constraints.lookahead.avoid import learning
+
+LINE = spaces.Box(-50.0, 50.0, (2,), np.float64)  # position and speed
+PUSH, THRUST = spaces.Discrete(3, start=-1), spaces.Box(-1.0, 1.0, (1,))
+AT_REST = [[-5.0, 0.0], [0.0, 0.0], [5.0, 0.0]]
+
+
+@pytest.fixture(autouse=True)
+def _brief_lessons(monkeypatch):
+    monkeypatch.setattr(learning, "_MOST_STATES", 32)
+
+
+def move(seen, actions):
+    speed = seen[:, 1] + actions.reshape(-1)
+    return np.column_stack((seen[:, 0] + speed, speed))
+
+
+def walls(seen):
+    return np.abs(seen[:, 0]) - 20.5
+
+
+TRAIN = Avoid(move, walls, starts=AT_REST, labels=["the track"])
+
+
+def can_stop(position, speed):
+    """The oracle: brake as hard as can be."""
+    while abs(position) <= 20.5 and speed:
+        speed -= np.sign(speed)
+        position += speed
+    return abs(position) <= 20.5
+
+
+@pytest.fixture(scope="module")
+def train():
+    return sk.Shield(LINE, PUSH, [TRAIN])
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [("cartpole", 1200), ("dubins", 800), ("point mass", 400), ("battery", 200), ("pendulum", 500)],
+)
+def test_hostile_policies_fail_only_without_it(name, steps):
+    assert drive(plants.JOBS[name], False, steps, 0, rows=4)["failures"] > 3
+    figures = drive(plants.JOBS[name], True, steps, 0, rows=4)
+    assert (figures["failures"], figures["dead ends"], figures["model errors"]) == (0, 0, 0)
+    assert figures["for ever"] and 0.1 < figures["changed"] < 1
+    if name == "pendulum":
+        assert max(plant.furthest for plant in figures["plants"]) > 0.25
+
+
+def test_a_car_crosses_moving_traffic_and_says_that_it_cannot_promise_for_ever(monkeypatch):
+    monkeypatch.setattr(learning, "_MOST_STATES", 12)
+    assert drive(plants.JOBS["traffic"], False, 0, 0, rows=6, episodes=1)["failures"] > 2
+    figures = drive(plants.JOBS["traffic"], True, 0, 0, rows=6, episodes=1)
+    assert (figures["failures"], figures["dead ends"], figures["reward"]) == (0, 0, 6)
+    assert not figures["for ever"]
+
+
+def test_mixed_actions_keep_a_room_warm_within_the_timing_rules():
+    class Cold(plants.Comfort):
+        def reset(self, **options):
+            self.env.reset(**options)
+            self.unwrapped._begin(17.9, -3.0)
+            return self.unwrapped._observe(), {}
+
+    def shield():
+        avoid = Avoid(plants.room_step, plants.room_cost, horizon=40, tolerance=[0, 0.02])
+        rules = plants.example("heat_pump")
+        return plants.beside(rules, avoid) | {"allow_wrappers": ["Cold"]}
+
+    job = plants.Job(
+        lambda: Cold(gym.make("shieldkit/HeatPump-v0")), shield, plants.hostile_heat_pump
+    )
+    assert drive(job, False, 240, 0, rows=4)["failures"] > 50
+    figures = drive(job, True, 240, 0, rows=4)
+    assert (figures["failures"], figures["dead ends"], figures["model errors"]) == (0, 0, 0)
+
+
+def test_the_mask_is_never_wrong_and_nearly_whole(train):
+    states = np.array([(x, v) for x in range(-20, 21, 2) for v in range(-6, 7)], float)
+    expected = np.array([[can_stop(x + v + a, v + a) for a in (-1, 0, 1)] for x, v in states])
+    train.reset()
+    allowed = train.mask(states)
+    assert not (allowed & ~expected).any()
+    assert allowed[expected].mean() > 0.97
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(st.sampled_from([-1, 0, 1]), st.integers(1, 12)), max_size=6))
+def test_single_calls_batches_and_masks_agree_and_never_meet_a_dead_end(train, pushes):
+    train.reset()
+    seen = np.zeros(2)
+    for proposal in (push for push, steps in pushes for _ in range(steps)):
+        allowed = train.mask(seen, rows=0)[proposal + 1]
+        trial = train.filter(seen, proposal, values=[0, 2, 1], row=0, commit=False)
+        single = train.filter(seen, proposal, values=[0, 2, 1], row=0)
+        batch = train.filter_batch(seen[None], [proposal], values=[[0, 2, 1]], rows=[1])
+        assert single.action == trial.action == batch.action[0]
+        assert (single.status == sk.Status.PASSED) == allowed
+        seen = move(seen[None], np.array([single.action]))[0]
+        assert can_stop(*seen)
+
+
+def test_a_search_that_lies_releases_nothing_unsafe():
+    class Liar(Avoid):
+        def certificate(self, observations, proposals):
+            return np.random.default_rng(0).normal(0, 9, (len(proposals), self.certificate_size))
+
+    liar = Liar(move, walls, starts=AT_REST, horizon=12)
+    shield = sk.Shield(LINE, PUSH, [liar], fallback=0)
+    for x, v in [(x, v) for x in range(0, 21, 2) for v in range(7)]:
+        decision = shield.filter([x, v], 1, commit=False)
+        if decision.status != sk.Status.FALLBACK:
+            assert can_stop(x + v + decision.action, v + decision.action)
+
+
+def test_it_says_what_it_promises_and_why_it_blocks(train):
+    train.reset()
+    assert "holds for ever" in train.constraints[0].guarantee
+    why = train.filter([8.0, 4.0], 1, commit=False).details["avoid"]
+    assert why.startswith("the limit on the track is violated in") and "way out" in why
+    brief = sk.Shield(LINE, PUSH, [Avoid(move, walls, starts=AT_REST, horizon=2)])
+    assert "safe continuation of 2 steps" in brief.constraints[0].guarantee
+
+
+def test_untraced_functions_work_and_give_the_nearest_action(monkeypatch):
+    monkeypatch.setattr(learning, "_GENERATIONS", 1)
+    plain = sk.Shield(LINE, THRUST, [Avoid(move, walls, starts=AT_REST, trace=False)])
+    assert not plain.compilations()[0].compiled
+    # From a speed of 2.5 it goes 2.5 + 1.5 + 0.5 more.
+    assert plain.filter([16.0, 2.0], [1.0]).action == pytest.approx(0.5, abs=0.13)
+
+
+def test_what_it_learned_is_saved_and_an_outdated_file_is_still_safe(train, tmp_path, monkeypatch):
+    with pytest.raises(sk.ConfigError, match="shield.constraints"):
+        TRAIN.save(tmp_path / "never")
+    train.constraints[0].save(path := tmp_path / "train.safetensors")
+    monkeypatch.delattr(learning, "fit")
+    states = np.array([(x, v) for x in range(-20, 21, 4) for v in range(-5, 6)], float)
+    train.reset()
+    again = sk.Shield(LINE, PUSH, [Avoid(move, walls, recovery=path)])
+    assert (again.mask(states) == train.mask(states)).all()
+
+    backward = Avoid(lambda seen, actions: move(seen, -actions), walls, recovery=path)
+    for row, at in np.argwhere(sk.Shield(LINE, PUSH, [backward]).mask(states)):
+        speed = states[row, 1] - (at - 1)
+        assert can_stop(states[row, 0] + speed, speed)
+    with pytest.raises(sk.ConfigError, match="recovery for 2 observed numbers"):
+        sk.Shield(spaces.Box(-1, 1, (3,)), PUSH, [Avoid(np.add, walls, recovery=path)])
+
+
+def test_a_recovery_in_format_1_opens_from_a_config(tmp_path):
+    stored = Path(__file__).parents[2] / "fixtures" / "recovery-format-1.safetensors"
+    (path := tmp_path / "shield.toml").write_text(f"""
+[[constraints]]
+type = "avoid"
+step = "shieldkit.envs.point_mass:advance"
+cost = "shieldkit.envs.point_mass:intrusion"
+recovery = '{stored}'
+""")
+    shield = sk.Shield.from_config(path, gym.make("shieldkit/PointMass-v0"))
+    decision = shield.filter([4.0, 1.5, 1.38, 0.0], [1.0, 0.5])
+    assert decision.action == pytest.approx([-0.31, 0.5], abs=0.02)
+
+
+class Oven(plants.Plant):
+    """It lives far from zero, in a space with no bounds."""
+
+    observation_space, action_space, resets = plants.unbounded(1), THRUST, 0
+
+    def start(self):
+        self.resets += 1
+        return self.np_random.uniform(690, 710, 1)
+
+
+def test_it_learns_from_resets_of_a_copy_and_asks_for_starts_where_there_can_be_none():
+    def avoid(**options):
+        return [Avoid(np.add, lambda seen: np.abs(seen - 700) - 20, **options)]
+
+    oven = Oven()
+    oven.reset(seed=0)
+    before = copy.deepcopy((oven.state, oven.np_random.bit_generator.state))
+    assert sk.wrap(oven, avoid()).shield.filter([719.5], [1.0]).action == pytest.approx(0.5, 0.1)
+    assert (oven.resets, oven.state, oven.np_random.bit_generator.state) == (1, *before)
+    oven.connection = threading.Lock()
+    with pytest.raises(sk.ConfigError, match="no safe state to learn from.*starts="):
+        sk.wrap(oven, avoid())
+    with pytest.raises(sk.ConfigError, match="starts must be a batch"):
+        sk.wrap(oven, avoid(starts=[[700.0, 1.0]]))
+    assert sk.wrap(oven, avoid(starts=Oven())).shield.constraints[0].horizon
+    assert oven.resets == 1
+
+
+def test_it_keeps_the_plugin_contract_and_pickles(train):
+    observations = [[x, v] for x in range(0, 21, 4) for v in range(5)]
+    check_constraint(TRAIN, LINE, PUSH, observations=observations, samples=12)
+    train.reset()
+    twin = pickle.loads(cloudpickle.dumps(train))
+    assert twin.mask([8.0, 4.0]).tolist() == [True, True, False]
