@@ -55,10 +55,6 @@ class Practice:
         ends, worst = (runner or self._free).run(starts, np.zeros((len(starts), 1)) + steps)
         return ends, worst <= 0, ends[:, course.turn.start]
 
-    def harmed(self, ends: Array, unharmed: Array) -> Array:
-        """Return which runs count as failures, given what `run` returned."""
-        return ~unharmed
-
     def in_error(self, states: Array) -> Array:
         """Return the states, each in an extreme case of the errors."""
         if not self.course.erring:

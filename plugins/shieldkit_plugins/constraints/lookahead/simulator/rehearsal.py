@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.constraints.lookahead.avoid.plans import FOR_EVER, STAGES, Policy
+from shieldkit_plugins.constraints.lookahead.avoid.notice import NOTICES, notice_needed
+from shieldkit_plugins.constraints.lookahead.avoid.plans import Policy
 from shieldkit_plugins.constraints.lookahead.avoid.practice import Practice
 from shieldkit_plugins.constraints.lookahead.avoid.regulators import LinearFit
 from shieldkit_plugins.constraints.lookahead.simulator.futures import ENDED, HARM
 
 _ROUNDS, _STATES, _FEW, _STEPS = 3, 32, 8, 120
 _LASTING = 0.3  # saving a state scores 1, and lasting to the last step this much
-#: How many steps of warning the shield may need. The horizon is twice that.
-_WARNINGS = 5, 10, 20, 40, 80
-_UNTESTED = 10
-_CLOSE_CALLS, _PLANS, _RESCUED = 24, 24, 0.95
+_UNTESTED = 10  # steps of notice, where the policy was never seen to fail
 
 
 class Rehearsed(NamedTuple):
@@ -37,10 +36,11 @@ class Rehearsed(NamedTuple):
 def rehearse(practice: Practice, starts: Array, fits: list[LinearFit], gains: Array) -> Rehearsed:
     """Improve on these gains with the fits' regulators, and find how far ahead to look."""
     gains, states = _improved(practice, starts, fits, gains)
-    ends, _, lived = practice.run(states, gains, 2 * _WARNINGS[-1])
-    failed = _harmed(practice, ends)
-    warning, outlasts = _warning_needed(practice, states[failed], lived[failed], gains)
-    return Rehearsed(Policy(practice.columns, gains), 2 * warning, outlasts)
+    ends, _, lived = practice.run(states, gains, 2 * NOTICES[-1])
+    harmed, notice, outlasts = partial(_harmed, practice), _UNTESTED, False
+    if (failed := harmed(ends)).any():
+        notice, outlasts = notice_needed(practice, states[failed], lived[failed], gains, harmed)
+    return Rehearsed(Policy(practice.columns, gains), 2 * notice, outlasts)
 
 
 def _improved(
@@ -70,40 +70,6 @@ def _improved(
 def _score(practice: Practice, states: Array, gains: Array) -> float:
     _, saved, lived = practice.run(states, gains, _STEPS)
     return float((saved + _LASTING * lived / _STEPS).mean())
-
-
-def _warning_needed(
-    practice: Practice, failing: Array, lived: Array, gains: Array
-) -> tuple[int, bool]:
-    """Return the fewest steps of warning with which a plan could put off the policy's failures.
-
-    The second result is True if the policy has no failure that is further off than that.
-    """
-    if not len(failing):
-        return _UNTESTED, False
-    for warning in _WARNINGS:
-        if not len(late := np.flatnonzero(lived > warning)[-_CLOSE_CALLS:]):
-            return warning, True
-        close = practice.run(failing[late], gains, (lived[late] - warning)[:, None])[0]
-        if _rescued(practice, close, gains, 2 * warning) >= _RESCUED:
-            return warning, False
-    return _WARNINGS[-1], False
-
-
-def _rescued(practice: Practice, states: Array, gains: Array, steps: int) -> float:
-    """Return the share of the states from which some held actions stay unharmed this long."""
-    space, draw, count = practice.space, practice.generator, len(states)
-    for _ in range(_PLANS):
-        shape = len(states), STAGES, space.size
-        actions = space(space.middle + space.reach * draw.normal(size=shape))
-        ends = np.sort(draw.integers(1, steps + 1, shape[:2]), axis=1).astype(float)
-        ends[:, -1] = FOR_EVER
-        plans = np.hstack([actions.reshape(len(states), -1), ends])
-        if not len(
-            states := states[_harmed(practice, practice.run(states, gains, steps, plans)[0])]
-        ):
-            break
-    return 1 - len(states) / count
 
 
 def _harmed(practice: Practice, ends: Array) -> Array:
