@@ -136,7 +136,8 @@ def read_folder(path: Path, spaces: Mapping[str, Space]) -> Steps:
 
 
 def _read_lerobot(path: Path, spaces: Mapping[str, Space]) -> Steps:
-    from shieldkit.transitions.tables import Options, read_steps
+    from shieldkit.transitions.tables.options import Options
+    from shieldkit.transitions.tables.steps import read_steps
 
     info = _json(path / "meta" / "info.json")
     features = {

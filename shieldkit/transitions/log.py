@@ -167,7 +167,8 @@ class Transitions:
             max_left_out: The share of faulty rows above which the table is refused.
         """
         given = {key: value for key, value in locals().items() if key not in ("cls", "frame")}
-        from shieldkit.transitions.tables import Options, read_steps  # loads pandas
+        from shieldkit.transitions.tables.options import Options  # loads pandas
+        from shieldkit.transitions.tables.steps import read_steps
 
         source = frame if isinstance(frame, str | os.PathLike) else "the table"
         return cls._of(read_steps(frame, Options(**given)), source, {})
