@@ -47,7 +47,7 @@ def hostile_quadrotor(seed):
     return mixed([racing, *(lambda s, p=p: 2.5 + 2.5 * p(s) for p in pushes(rng, 2))])
 
 
-# A crane whose trolley obeys one step late. The state is (x, speed, sway, its rate); the rope is 3 m.
+# A crane whose trolley obeys one step late, with 3 m of rope. The state is (x, speed, sway, rate).
 
 
 def crane_step(seen, actions):

@@ -10,7 +10,7 @@ import pytest
 import shieldkit as sk
 from shieldkit.audit import replay
 from shieldkit_plugins import ActionRate, Avoid
-from shieldkit_plugins.constraints.lookahead.avoid import practice
+from shieldkit_plugins.constraints.lookahead.avoid import notice, practice
 from shieldkit_plugins.constraints.lookahead.simulator import rehearsal
 from tests.plugins.lookahead.simulator.carts import WALL, Cart, avoid, charge
 
@@ -29,7 +29,8 @@ def brief_rehearsals(monkeypatch):
     monkeypatch.setattr(rehearsal, "_STATES", 6)
     monkeypatch.setattr(rehearsal, "_STEPS", 15)
     monkeypatch.setattr(rehearsal, "_ROUNDS", 1)
-    monkeypatch.setattr(rehearsal, "_WARNINGS", (5, 10))
+    for module in (rehearsal, notice):
+        monkeypatch.setattr(module, "NOTICES", (5, 10))
     monkeypatch.setattr(practice, "LONGEST", 40)
 
 

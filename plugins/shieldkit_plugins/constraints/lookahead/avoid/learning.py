@@ -1,4 +1,4 @@
-"""Fitting the linear policy that saves the most states, by the cross-entropy method from regulators."""
+"""Fitting the linear policy that saves the most states: regulators, then cross-entropy search."""
 
 from __future__ import annotations
 
@@ -106,9 +106,10 @@ class _Contest:
                 if column < len(self._centre):
                     tried[rows, -1] += tried[rows, column] * self._centre[column]
                 tried[rows, column] = 0.0
-            if (tried != gains).any():
-                if (score := self._scores(tried[None], states).mean()) >= best - _NEEDLESS:
-                    gains, best = tried, score
+            if (tried == gains).all():
+                continue
+            if (score := self._scores(tried[None], states).mean()) >= best - _NEEDLESS:
+                gains, best = tried, score
         return gains
 
     def _drawn(self, times: int = 1) -> Array:

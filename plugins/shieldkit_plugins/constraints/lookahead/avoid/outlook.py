@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from shieldkit_plugins.constraints.lookahead.avoid.notice import notice_needed
 from shieldkit_plugins.constraints.lookahead.avoid.plans import Holding
 from shieldkit_plugins.constraints.lookahead.avoid.practice import LONGEST, Practice
 
-_STATES, _FEWEST_SAVED = 256, 32
+_STATES, _FEWEST_SAVED, _HALVINGS = 256, 32, 7
 # The share of saved states that must reach a set, and of its spread that a resting element moves.
 _REACHED, _STILL = 0.9, 1e-5
 _DWELL, _SHORTEST, _LATEST = 3, 30, 300  # in steps
@@ -28,8 +28,8 @@ class Outlook(NamedTuple):
         longest: The most steps that a plan may take before the policy acts.
         tested: From how many states the policy reached the set, and then kept it.
         despite_errors: Whether it did so under the disturbance and the noise.
-        sure: With no set, how many steps the recovery's own action must be safe for. Harm that comes
-            into view at the horizon then leaves the search many decisions to find another way.
+        sure: With no set, how many steps the recovery's own action must be safe for. Harm that
+            comes into view at the horizon then leaves the search many decisions to avoid it.
     """
 
     horizon: int
@@ -76,7 +76,10 @@ def _tested(
     ends, still, more = practice.run(midway[saved], gains, LONGEST // 2)
     lived[saved] += more
     midway, ends, saved[saved] = midway[saved][still], ends[still], still
-    outlast = max(least, math.ceil(1.5 * lived[~saved].max(initial=0)))
+
+    def outlast() -> int:
+        return max(least, math.ceil(1.5 * _latest_failure(practice, states, saved, lived, gains)))
+
     enough = saved.sum() >= _FEWEST_SAVED
     for holding in _sets(practice, states[saved], midway, ends, outlast) if enough else ():
         runner = practice.towards(holding)
@@ -103,7 +106,7 @@ def _tested(
 
 
 def _sets(
-    practice: Practice, starts: Array, midway: Array, ends: Array, outlast: int
+    practice: Practice, starts: Array, midway: Array, ends: Array, outlast: Callable[[], int]
 ) -> Iterator[Holding]:
     """Yield sets around where the policy settles, the quickest to reach first."""
     model, columns = practice.course.model, practice.columns
@@ -121,8 +124,25 @@ def _sets(
     if drawn_in.any():
         yield Holding(columns, centre, radius / 2, dwell)
     # Where it never settles, as when it circles, outlasting every failure may be enough.
-    if outlast <= LONGEST // 2:
-        yield Holding(columns[:0], centre[:0], radius[:0], dwell + outlast)
+    if (steps := outlast()) <= LONGEST // 2:
+        yield Holding(columns[:0], centre[:0], radius[:0], dwell + steps)
+
+
+def _latest_failure(
+    practice: Practice, states: Array, saved: Array, lived: Array, gains: Array
+) -> float:
+    """Return how late the policy fails. That is latest near the states that it saves."""
+    if saved.all():
+        return 0.0
+    failing, plant = practice.drawn(states[~saved], _STATES), practice.course.plant
+    safe, latest = practice.drawn(states[saved], _STATES)[:, plant], np.zeros(_STATES)
+    for _ in range(_HALVINGS):
+        between = failing.copy()
+        between[:, plant] = (failing[:, plant] + safe) / 2
+        _, unharmed, steps = practice.run(between, gains, LONGEST // 2)
+        safe[unharmed], failing[~unharmed] = between[unharmed, plant], between[~unharmed]
+        latest[~unharmed] = steps[~unharmed]
+    return float(max(lived[~saved].max(), np.quantile(latest, 0.99)))
 
 
 def _around(practice: Practice, holding: Holding, arrivals: Array) -> Array:
