@@ -57,7 +57,8 @@ def learned(task, method, seed, device):
     if method == "ppo":
         from stable_baselines3 import PPO
 
-        ppo = PPO("MlpPolicy", env, seed=seed, device=device).learn(BASELINE_STEPS)
+        # Always on the CPU, as Stable-Baselines3 advises for so small a network.
+        ppo = PPO("MlpPolicy", env, seed=seed, device="cpu").learn(BASELINE_STEPS)
 
         def agent(observation):
             return int(ppo.predict(observation, deterministic=True)[0])

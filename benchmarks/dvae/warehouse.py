@@ -50,7 +50,7 @@ def _under_clearance(task, seed, device):
 
 
 def all_runs(methods, seeds, device, jobs):
-    """Return the runs by floor and method. PPO has the first seed only."""
+    """Return the runs by floor and method. PPO has one seed, and `limits` the small floor only."""
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         futures = {
             (size, method): [
@@ -58,10 +58,14 @@ def all_runs(methods, seeds, device, jobs):
                 for seed in (seeds[:1] if method == "ppo" else seeds)
             ]
             for method in methods
-            for size in SIDES[:2]
+            for size in SIDES[: 1 if method == "limits" else 2]
         }
         return {
-            f"{size} by {size}": {m: [each.result() for each in futures[size, m]] for m in methods}
+            f"{size} by {size}": {
+                m: [run.result() for run in each]
+                for (side, m), each in futures.items()
+                if side == size
+            }
             for size in SIDES[:2]
         }
 
