@@ -1,6 +1,7 @@
 """DreamingDQN with no declared limits, where a step away from the expert often crashes."""
 
 import functools
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -58,6 +59,14 @@ def test_a_saved_agent_keeps_its_precedents(tmp_path):
         [s.action for s in rollout(warehouse(), a.guarded(), 60, 5)] for a in (agent, loaded)
     )
     assert one == other
+
+
+def test_stored_precedents_still_bind():
+    path = Path(__file__).parents[1] / "fixtures" / "dreaming-precedents-1.safetensors"
+    *_, rule = load_agent(path).consult(deliver).guarded(unproven=True).shield.constraints
+    for observation in ([4.0, 0, 2], [8.0, 1, -3], [4.0, 1, 2]):
+        allowed = rule.cost(np.array([observation] * 3), np.array([-1, 0, 1])) <= 0
+        assert np.flatnonzero(allowed).tolist() == [deliver(observation) + 1]
 
 
 def test_exploring_keeps_to_its_budget_of_failures():
