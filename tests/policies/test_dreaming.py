@@ -208,6 +208,16 @@ def test_the_expert_stands_in_at_times_but_never_past_the_limits(backup):
     assert sum(decision.status == sk.Status.FALLBACK for decision in decisions) > 2
 
 
+def test_a_backups_rollout_need_not_keep_to_the_experts_habits():
+    def brake(observations):
+        return -observations[:, 1].astype(int)
+
+    log = sk.record(Courier(), deliver, 400, explore=0.4)
+    options = BRIEF | {"cost": off_the_line, "backup": brake, "share": 0.99, "look_ahead": 5}
+    agent = DreamingDQN(Courier(), expert=deliver, log=log, **options).learn(1)
+    assert "must obey" not in str(agent.shield.compilations())
+
+
 def test_a_tenth_of_the_blocked_steps_are_deferred():
     rule, env = sk.allow(lambda observation, action: action < 1, name="back"), Courier()
     shield = sk.Shield(env.observation_space, env.action_space, [rule], Deferring(0.1), fallback=0)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
-from shieldkit import ConfigError, Constraint, Problem, Projection, Projector, Shield
+from shieldkit import ConfigError, Constraint, Context, Problem, Projection, Projector, Shield
 from shieldkit.errors import blame
 from shieldkit.spaces import observation_set, trees
 from shieldkit.spaces.numbers import show
@@ -37,6 +37,17 @@ class Deferring(Masking):
         actions, found, _ = super().project(problem)
         # The leading digits of a draw pick the replacement, so this takes later ones.
         return Projection(actions, np.asarray(found) & (problem.draws * 1024 % 1 >= self.share))
+
+
+class WithinLimits(BackupRollout):
+    """A rollout that is held to the limits alone.
+
+    Habits and doubts only choose between the agent and the fallback, which need not obey them. So
+    they cannot strand the backup, and asking them at every step of a rollout is ten times as slow.
+    """
+
+    def bind(self, context: Context) -> Self:
+        return super().bind(replace(context, others=()))
 
 
 @dataclass(frozen=True)
@@ -79,7 +90,7 @@ class Mentor:
             return [Headroom(self.cost)]
         if self.backup is None:
             return [Barrier(model, self.cost, rate=1.0, rounding=0.0)]
-        return [BackupRollout(model, self.cost, self.backup, settings.look_ahead, rounding=0.0)]
+        return [WithinLimits(model, self.cost, self.backup, settings.look_ahead, rounding=0.0)]
 
     def shield(
         self, model: DVAE, settings: DreamingSettings, adviser: Adviser, further: list[Constraint]
