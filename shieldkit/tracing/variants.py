@@ -42,7 +42,7 @@ class Variants(Generic[T]):
         self.own: T | None = self.wide
         self.stop: Stop | None = None
         self._dtypes = [np.dtype(leaf.dtype) for leaf in leaves_of(space).values()]
-        if any(map(_is_narrow, self._dtypes)):
+        if has_narrow_floats(space):
             try:
                 if not (narrow := traced(True)).same_as(wide):
                     self.own = build(narrow)
@@ -57,7 +57,15 @@ class Variants(Generic[T]):
             given = [getattr(leaf, "dtype", _INTEGER) for leaf in trees.leaves(observation)]
         if given == self._dtypes:
             return self.own
-        return None if any(map(_is_narrow, given)) else self.wide
+        for dtype, own in zip(given, self._dtypes, strict=True):
+            # Where the space has integers, every trace counts on that, and a float may be 2.5.
+            if _is_narrow(dtype) or (dtype.kind == "f" and own.kind != "f"):
+                return None
+        return self.wide
+
+
+def has_narrow_floats(space: Space[Any]) -> bool:
+    return any(_is_narrow(np.dtype(leaf.dtype)) for leaf in leaves_of(space).values())
 
 
 def _is_narrow(dtype: np.dtype[Any]) -> bool:
