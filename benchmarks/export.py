@@ -94,7 +94,8 @@ def beside_casadi():
     # Each row follows from no other, so it restarts, and the check of the model is left out.
     rows = np.column_stack([np.ones(len(states)), states, proposals])
     with tempfile.TemporaryDirectory() as folder:
-        ours = replayed(built(nonlinear_jobs.unicycle(static=True), folder), rows)
+        compiled = built(shield := nonlinear_jobs.unicycle(static=True), folder)
+        ours = replayed(compiled, rows)
         theirs = nonlinear.generated(nonlinear.casadi_solver(), folder)
         mapped = nonlinear.buffered(theirs.map(len(states)))
         assert ours() == len(rows)
@@ -102,6 +103,8 @@ def beside_casadi():
     beside = " and ".join(f"{1e6 * each / len(rows):.1f}" for each in seconds.values()) + " µs"
     job = "An exported unicycle correction, verified, beside CasADi's generated C"
     target(job, seconds[0] / seconds[1], "x", at_most=1.2, beside=beside)
+    counts, _ = export_jobs.drive(export_jobs.JOBS["unicycle"], shield, compiled, 2000)
+    print(f"That barrier guards a point ahead, and not the body. In 2,000 steps: {counts}")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box
 
 import shieldkit as sk
 from shieldkit.spaces.layout import Layout
+from shieldkit_plugins import Barrier
 
 sys.path.append(str(ROOT := Path(__file__).parents[1]))
 from benchmarks import nonlinear_jobs
@@ -17,7 +18,7 @@ from examples import cartpole
 
 
 class Unicycle(gym.Env):
-    """The unicycle among its ring of discs. It fails if its nose, 0.5 s ahead, is inside one."""
+    """The unicycle among its ring of discs. It fails if it is inside one."""
 
     observation_space = Box(-np.inf, np.inf, (4,), np.float64)
     action_space = Box(-1, 1, (2,), np.float64)
@@ -30,11 +31,21 @@ class Unicycle(gym.Env):
     def step(self, action):
         self._state = nonlinear_jobs.drive(self._state[None], np.clip(action, -1, 1)[None])[0]
         self._steps += 1
-        x, y, heading, speed = self._state
-        x = x + speed / 2 * np.cos(heading) - nonlinear_jobs.DISCS_X
-        y = y + speed / 2 * np.sin(heading) - nonlinear_jobs.DISCS_Y
+        x, y = self._state[0] - nonlinear_jobs.DISCS_X, self._state[1] - nonlinear_jobs.DISCS_Y
         hit = bool(np.hypot(x, y).min() < nonlinear_jobs.RADIUS)
         return self._state, 0.0, hit, self._steps == 100, {"violation": hit}
+
+
+def too_near_to_stop(states):
+    """The timed job's barrier keeps only a point ahead out of the discs, and the body cuts in."""
+    x, y, _, speed = states.T[:, :, None]
+    apart = np.sqrt((x - nonlinear_jobs.DISCS_X) ** 2 + (y - nonlinear_jobs.DISCS_Y) ** 2)
+    return nonlinear_jobs.RADIUS + speed**2 / 2 - apart
+
+
+def braking(env):
+    barrier = Barrier(nonlinear_jobs.drive, too_near_to_stop, nonlinear_jobs.RATE, static=True)
+    return sk.Shield(env.observation_space, env.action_space, [barrier])
 
 
 def at_the_discs(state, random):
@@ -80,7 +91,7 @@ JOBS = {
     "cliff": configured("CliffWalking-v1", "cliff", at_the_cliff, lambda r, *_: r == -100),
     "battery": configured("shieldkit/Battery-v0", "battery", at_the_ends),
     "heat pump": configured("shieldkit/HeatPump-v0", "heat_pump", short_cycling),
-    "unicycle": Job(Unicycle, lambda env: nonlinear_jobs.unicycle(static=True), at_the_discs),
+    "unicycle": Job(Unicycle, braking, at_the_discs),
     "CartPole": Job(
         lambda: gym.make("CartPole-v1"),
         lambda env: sk.Shield(env.observation_space, env.action_space, [cartpole.upright(True)]),
