@@ -78,14 +78,15 @@ class StepGraphs(NamedTuple):
         following: The flat state that `commit` gives, or None if there is no state.
         defines: False if they were traced from a function that may read values that change.
         parameters: The extra is the flat state, and then these elements of `Parameters.flat`.
-        widened: True if they would define, but that the function works in float32, and they do not.
+        rounded: For a `static` function that computes in the observation's float32, builds costs
+            that take its place in an export: a trace that is `nearly` narrow.
     """
 
     costs: Graph
     following: Graph | None = None
     defines: bool = True
     parameters: tuple[int, ...] = ()
-    widened: bool = False
+    rounded: Callable[[], Graph] | None = None
 
 
 @dataclass(slots=True)

@@ -68,6 +68,9 @@ class Shield(Operation):
             rules in words, the default is twice their longest window, and at least 1,024.
     """
 
+    # Whether a wrapper adds its environment's own mask, or None until a reset shows. Export asks.
+    _env_masks: bool | None = False
+
     def __init__(
         self,
         observation_space: spaces.Space[Any],

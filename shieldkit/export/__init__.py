@@ -17,6 +17,14 @@ __all__ = ["export"]
 
 NO_LOG = "the audit log: C keeps none; accept that with --no-log, or no_log=True"
 _NO_CLOCK = "the deadline: C has no clock; leave it out, and bound the search by SHIELD_BUDGET"
+_NO_MASK = (
+    "the environment's own action mask: C is not given it; state it as a constraint, and set "
+    "env_mask to false"
+)
+_UNSEEN = (
+    "the shield yet: its environment may have an action mask, which C would not be given; call "
+    "env.reset() first, or wrap it with env_mask=False"
+)
 
 
 def export(
@@ -51,6 +59,7 @@ def export(
     with gate.lock:
         refusals = [NO_LOG] * (gate.log is not None and not no_log)
         refusals += [_NO_CLOCK] * (shield.deadline is not None)
+        refusals += {None: [_UNSEEN], True: [_NO_MASK], False: []}[shield._env_masks]
         plan = Plan(gate.blueprint, gate.standing.clock.seed, refusals)
         texts = written.render(plan, record(plan, gate.blueprint), name)
     return written.write(Path(folder).expanduser(), texts)

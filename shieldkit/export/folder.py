@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import lru_cache
 from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
@@ -29,24 +31,8 @@ _MOST_ROWS = 64
 
 def render(plan: Plan, recorded: Sequence[Recorded], name: str) -> dict[str, str]:
     """Return the text of each file, by its name."""
-
-    def renamed(code: str) -> str:
-        return _OWN_NAME.sub(lambda found: name if found[1] == "shield" else name.upper(), code)
-
-    def load(template: str) -> str:
-        # Users' text is put in afterwards, so it is neither renamed nor read as a template.
-        code = renamed((files(__package__) / "c" / template).read_text("utf-8"))
-        return f"{{% raw %}}{code}{{% endraw %}}" if template.endswith(".c") else code
-
-    templates = jinja2.Environment(
-        loader=jinja2.FunctionLoader(load),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    templates.filters.update(text=printer.text, listed=printer.listed)
     formulas = Formulas(plan)
-    generated, tables = renamed(formulas.source()), _tables(plan)
+    generated, tables = _renamed(formulas.source(), name), _tables(plan)
     narrow = any(leaf.dtype == np.float32 for leaf in plan.observations.leaves.values())
     readme = "README.md" if name == "shield" else f"README_{name}.md"
     values = {
@@ -62,7 +48,7 @@ def render(plan: Plan, recorded: Sequence[Recorded], name: str) -> dict[str, str
         "mark": f"{zlib.crc32(ascii((generated, tables)).encode()) | 1:#010x}",
     }
     return {
-        file: templates.get_template(f"{template}.jinja").render(values)
+        file: _templates(name).get_template(f"{template}.jinja").render(values)
         for template, file in {
             "shield.h": f"{name}.h",
             "shield.c": f"{name}.c",
@@ -73,15 +59,38 @@ def render(plan: Plan, recorded: Sequence[Recorded], name: str) -> dict[str, str
 
 
 def write(folder: Path, texts: dict[str, str]) -> list[Path]:
-    """Write the files, unless one would replace a file that no export wrote."""
+    """Write all the files before any takes its place, and replace only those of an export."""
     paths = [folder / file for file in texts]
     for path in paths:
         if path.exists() and not (path.is_file() and _SIGNATURE in _beginning(path)):
             raise ConfigError(f"{path} exists, and is not from an export; choose another folder")
-    for path, content in zip(paths, texts.values(), strict=True):
-        with atomic_write(path) as file:
+    with ExitStack() as stack:  # so that a full disk leaves the last export whole
+        for path, content in zip(paths, texts.values(), strict=True):
+            file = stack.enter_context(atomic_write(path))
             file.write(content.encode())
+            file.flush()
     return paths
+
+
+def _renamed(code: str, name: str) -> str:
+    return _OWN_NAME.sub(lambda found: name if found[1] == "shield" else name.upper(), code)
+
+
+@lru_cache(8)
+def _templates(name: str) -> jinja2.Environment:
+    def load(template: str) -> str:
+        # Users' text is put in afterwards, so it is neither renamed nor read as a template.
+        code = _renamed((files(__package__) / "c" / template).read_text("utf-8"), name)
+        return f"{{% raw %}}{code}{{% endraw %}}" if template.endswith(".c") else code
+
+    templates = jinja2.Environment(
+        loader=jinja2.FunctionLoader(load),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters.update(text=printer.text, listed=printer.listed)
+    return templates
 
 
 def _beginning(path: Path) -> bytes:

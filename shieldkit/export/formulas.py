@@ -67,9 +67,7 @@ class Formulas:
             FALLBACK="NO_FALLBACK" if plan.fallback is None else declared,
             SEED=f"UINT64_C({clock.Clock(plan.seed).origin(0):#x})",
         )
-        low, high = np.where(
-            plan.choices_observed(), plan.observations.bounds, [[-np.inf], [np.inf]]
-        )
+        low, high = plan.whole_bounds()
         yield _arrays(
             "double",
             observation_low=low,

@@ -37,6 +37,7 @@ from shieldkit.tracing.readings import Readings
 from shieldkit.tracing.tracer import trace
 from shieldkit.tracing.traces import Program, Trace
 from shieldkit.tracing.upkeep import Stop, Untraceable
+from shieldkit.tracing.variants import has_narrow_floats
 
 _MEASURED = Stop("the default tolerance of `equals` is measured by calls; give tolerance=")
 _OBSERVES = Stop("only its own Python code can follow outcomes, or search as it does")
@@ -94,7 +95,9 @@ def read_part(constraint: BoundConstraint, spaces: Context, gives_way: bool) -> 
     if lasts:
         raise Untraceable({"lasting_cost": _LASTING})
     graphs = definition or step_graphs(constraint)
-    if not (graphs.defines or graphs.widened):
+    if graphs.rounded is not None:
+        graphs = graphs._replace(costs=asked(constraint, graphs.rounded))
+    elif not graphs.defines:
         raise Untraceable({"function": _MEASURED if graphs.costs.equality else NOT_STATIC})
     ways: Sequence[Graph] = ()
     refuge, guessed = offer.refuge, False
@@ -125,7 +128,8 @@ def read_part(constraint: BoundConstraint, spaces: Context, gives_way: bool) -> 
 def read_fallback(function: Callable[[Any], Any], spaces: Context) -> Trace:
     """Return the trace of a function from one observation to an action."""
     sides, read = [spaces.observations.space], _action_reader(spaces)
-    return trace("function", function, sides, read, Readings(), **_options(batched=False))
+    options = _options(batched=False) | {"nearly": has_narrow_floats(sides[0])}
+    return trace("function", function, sides, read, Readings(), **options)
 
 
 def read_scorer(scorer: RiskScorer, spaces: Context, names: Sequence[str]) -> Trace:

@@ -153,10 +153,16 @@ class Plan:
         both = self.observations.size + self.actions.size
         self.recalled = both + self.recalled_states if self.watched else 1
 
-    def choices_observed(self) -> Array:
-        """Return which elements of an observation are `Discrete`, and so must be in their space."""
-        leaves = self.observations.leaves.values()
-        return self.observations.per_column(isinstance(x, gym_spaces.Discrete) for x in leaves)
+    def whole_bounds(self) -> Array:
+        """Return the bounds of an observation's whole elements, and infinities for the others.
+
+        Python holds only a `Discrete` to its space, but a trace counts on all of them being whole.
+        """
+        layout = self.observations
+        leaves = layout.leaves.values()
+        chosen = layout.per_column(isinstance(leaf, gym_spaces.Discrete) for leaf in leaves)
+        reach = np.where(layout.real, np.inf, np.finfo(np.float64).max)
+        return np.where(chosen, layout.bounds, [-reach, reach])
 
     def _fits(self, blueprint: Blueprint) -> bool:
         actions, before = self.actions, len(self._refusals)

@@ -87,8 +87,14 @@ class _Rule(ReadOnly, Constraint):
         if not self.trace:
             raise Untraceable({"function": TURNED_OFF})
         graph = self.graph() or self._build_graph(Readings())
-        pure, inexact = self.static and not graph.equality, _inexact(graph) is not None
-        return StepGraphs(graph, defines=pure and not inexact, widened=pure and inexact)
+        if not self.static or graph.equality:
+            return StepGraphs(graph, defines=False)
+
+        def rounded() -> Graph:
+            return self._graph_of(self._trace(Readings(), True, nearly=True))
+
+        rounds = graph.variants.own is not graph.variants.wide
+        return StepGraphs(graph, defines=not _inexact(graph), rounded=rounded if rounds else None)
 
     def retrace(self) -> None:
         if self._traced is not None and not self.graph_defines:
@@ -124,7 +130,7 @@ class _Rule(ReadOnly, Constraint):
         graph.variants = variants
         return graph
 
-    def _trace(self, readings: Readings, narrow: bool) -> Trace:
+    def _trace(self, readings: Readings, narrow: bool, nearly: bool = False) -> Trace:
         from shieldkit.tracing.tracer import trace  # loads CasADi and numba
 
         def read(result: Any, size: int, as_array: Callable[[Any], Any]) -> Any:
@@ -133,7 +139,12 @@ class _Rule(ReadOnly, Constraint):
                 raise ValueError(self._needs)
             return self._shaped(values.reshape(size, values.size // size))
 
-        options = {"batched": self.batched, "static": self.static, "narrow": narrow}
+        options = {
+            "batched": self.batched,
+            "static": self.static,
+            "narrow": narrow,
+            "nearly": nearly,
+        }
         return trace("function", self.function, self._spaces, read, readings, **options)
 
     def _checked(self, result: Any, size: int | None = None) -> Array:

@@ -48,7 +48,12 @@ def _bilinear(function: Any, r: Recorder, *given: Any, **options: Any) -> Traced
     first = int(function is np.einsum)
     end = len(given) if first else 1 if function in (np.trace, np.diff) else 2
     arrays = [lifted(r, each) for each in given[first:end]]
-    if np.result_type(*(array.dtype for array in arrays)) != np.float64:
+    dtype = np.result_type(*(array.dtype for array in arrays))
+    if dtype == np.float32 and r.nearly:
+        wide = *given[:first], *(array.astype(float) for array in arrays), *given[end:]
+        rounded: Traced = _bilinear(function, r, *wide, **options).astype(dtype)
+        return rounded
+    if dtype != np.float64:
         raise TypeError("its result is not float64")
     if function in (np.dot, np.matmul) and _is_layer(r, *arrays):
         vector, matrix = arrays
@@ -82,7 +87,9 @@ def _polyval(r: Recorder, coefficients: Any, x: Any) -> Any:
 def _solve(r: Recorder, matrix: Any, right: Any) -> Any:
     """Gauss-Jordan elimination, with the largest pivot chosen as the tape runs."""
     if np.result_type(lifted(r, matrix).dtype, lifted(r, right).dtype) == np.float32:
-        raise TypeError("its result is not float64")
+        if not r.nearly:
+            raise TypeError("its result is not float64")
+        return _solve(r, array_of(r, matrix, float), right).astype(np.float32)
     matrix, right = array_of(r, matrix, float), array_of(r, right, float)
     if right.ndim == 1:
         return _solve(r, matrix, right[:, None])[..., 0]

@@ -305,7 +305,7 @@ def _elementwise(recorder: Recorder, ufunc: np.ufunc, given: Any) -> Traced:
         recorder.require(recorder.apply(machine.LE, 0.0, operands[1].registers))
     registers = UFUNCS[name](recorder, *(operand.registers for operand in operands))
     if dtype == np.float32 and recorder.narrow and name not in NEVER_ROUNDED:
-        if name not in ROUNDED_ONCE:
+        if name not in ROUNDED_ONCE and not recorder.nearly:
             recorder.refuse(f"NumPy's {name} in float32 cannot be reproduced to the last bit")
         registers = recorder.apply(machine.SINGLE, registers)
     return _result(recorder, registers.copy(), dtype)

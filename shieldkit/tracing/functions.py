@@ -205,7 +205,7 @@ def _reduce(
     initial: Any = None,
 ) -> Any:
     slices, axes = _slices(r, ufunc, array, axis)
-    in_turn = len(slices) < _IN_TURN and len(axes) < 2 and initial is None
+    in_turn = r.nearly or (len(slices) < _IN_TURN and len(axes) < 2 and initial is None)
     if slices.dtype == np.float32 and ufunc in (np.add, np.multiply) and not in_turn:
         r.refuse(f"the order in which NumPy combines {len(slices)} float32 numbers is not known")
     start = [] if initial is None else [_full(r, slices.shape[1:], initial, slices.dtype)]
@@ -262,7 +262,7 @@ def _position(function: Any, r: Recorder, array: Any, axis: int | None = None) -
 def _norm(r: Recorder, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     if (x := lifted(r, x)).dtype != np.float32:
         x = x.astype(float)
-    elif ord in (None, 2) and axis is None:
+    elif ord in (None, 2) and axis is None and not r.nearly:
         r.refuse("NumPy's norm in float32 cannot be reproduced to the last bit")
     if ord is not None and (x.ndim != 1 if axis is None else np.ndim(axis)):
         raise ValueError("it is a matrix norm")

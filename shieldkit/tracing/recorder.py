@@ -51,10 +51,11 @@ class Recorder:
         spare: Input registers that are free to stand for the results of such products.
         reached: The code of each function that the traced one could call.
         narrow: Whether float32 is traced, as it is where the observation holds some.
+        nearly: Whether float32 results may then be off in their last bits.
         refusal: The first refusal. It voids the trace even if the function caught it.
     """
 
-    narrow = False
+    narrow = nearly = False
 
     def __init__(self, assembler: Assembler, limit: float = MAX_OPERATIONS) -> None:
         self.assembler, self._limit = assembler, limit

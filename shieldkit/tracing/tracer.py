@@ -30,7 +30,7 @@ MAX_INPUTS = 4096
 _SAMPLES = 48
 _LAYER_UNITS = 4096
 # A trace may differ from its function by this share of a result's usual size.
-_AGREEMENT = 1e-9
+_AGREEMENT, _NEAR_AGREEMENT = 1e-9, 1e-4
 
 #: `read(result, size, as_array)` returns a function's result for `size` rows as [size, k], or
 #: raises if it is wrong. It serves for numbers and for symbols, so it converts by `as_array`.
@@ -49,6 +49,7 @@ def trace(
     layers: bool = False,
     widened: bool = False,
     narrow: bool = False,
+    nearly: bool = False,
 ) -> Trace:
     """Trace a function of an observation, or of that and an action. Raise `Untraceable` if not.
 
@@ -57,6 +58,8 @@ def trace(
     products are kept whole; such a trace has no `graph`. Unless observations are `widened`
     for it, their integers keep their own type, in which sums may wrap round. Their floats are
     float64, unless the trace is `narrow`: then they have the space's dtypes, and NumPy's rounding.
+    One that is `nearly` so serves where the function cannot be called. It rounds the observation
+    to those dtypes itself, and does what it cannot reproduce in float64, and rounds that too.
     """
     try:
         layouts = [Layout(space, "a trace") for space in spaces]
@@ -69,11 +72,12 @@ def trace(
             raise Refusal(f"its arguments hold more than {MAX_INPUTS:,} numbers")
         with np.errstate(all="ignore"):
             recorder = Recorder(Assembler(sizes[0], _LAYER_UNITS * layers, sum(sizes[1:])))
-            recorder.narrow = narrow
+            recorder.narrow, recorder.nearly = narrow or nearly, nearly
             traced = _recorded(
                 recorder, function, layouts, read, readings, batched, static, widened
             )
-            _check(traced, function, layouts, read, batched, static, narrow)
+            agreement = _NEAR_AGREEMENT if nearly else _AGREEMENT
+            _check(traced, function, layouts, read, batched, static, recorder.narrow, agreement)
     except Refusal as refusal:
         raise Untraceable({part: Stop(refusal.reason, refusal.line)}) from None
     except Exception as error:  # the function works untraced, so this must not stop a shield
@@ -152,9 +156,10 @@ def _symbols(
         else:
             dtype = np.int64 if wide else leaf.dtype
         shape = (1,) * batched + (leaf.shape or ())
-        leaves.append(
-            value := Traced(recorder, np.reshape(registers[layout.columns[path]], shape), dtype)
-        )
+        own = np.reshape(registers[layout.columns[path]], shape)
+        if recorder.nearly and dtype == np.float32:
+            own = Traced(recorder, own).astype(dtype).registers
+        leaves.append(value := Traced(recorder, own, dtype))
         if isinstance(leaf, Discrete) and not batched:
             leaves[-1] = value.item()
         elif not shape and value.dtype.kind != "f":  # a row of a batch has a Python int here
@@ -183,6 +188,7 @@ def _check(
     batched: bool,
     static: bool,
     narrow: bool,
+    agreement: float,
 ) -> None:
     generator = np.random.default_rng(0)
     rows = [samples(layout, generator) for layout in layouts]
@@ -223,7 +229,7 @@ def _check(
         got = found[index]
         if expected.shape != got.shape:
             raise Refusal("the size of its result varies")
-        near = (abs(got - expected) <= _AGREEMENT * (usual + abs(got))) & np.isfinite(got)
+        near = (abs(got - expected) <= agreement * (usual + abs(got))) & np.isfinite(got)
         wrong = ~(near | (got == expected) | (np.isnan(got) & np.isnan(expected)))
         for row, column in np.argwhere(wrong)[:1].tolist():
             raise Refusal(

@@ -58,6 +58,9 @@ class VectorMasks:
             masks = np.asarray(tensors.moved(masks, None))[rows]
             self._from_info[rows], self._in_info[rows] = self._parse(masks), True
 
+    def has_any(self) -> bool:
+        return bool(self._in_observation or self._method or self._enforced or self._in_info.any())
+
     def current(self, observations: Any) -> Array | None:
         """Return each row's mask from the first source that has one, and from any inner shield."""
         count = np.count_nonzero(self._in_info)

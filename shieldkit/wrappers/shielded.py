@@ -46,6 +46,7 @@ class Shielded(CloudPickled):
         # An inner shield of mixed actions has no mask to give.
         maskable = bool(shield.actions.sizes) and not (nested and shield.actions.mixed)
         self._masked = recipe.env_mask and maskable
+        shield._env_masks = None if self._masked else False
         exact = direct and self._masked and isinstance(shield.action_space, gym.spaces.Discrete)
         exact = exact and not (nested and any(have(env, "enforced_soft")))
         if nested and not exact and not shield.shadow:

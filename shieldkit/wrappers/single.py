@@ -50,6 +50,8 @@ class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         self._beneath.finish_trials()
         self.shield.reset(seed=seed)
         self._see(observation, info)
+        masks = self._mask is not None or bool(self._mask_method or self._enforced)
+        self.shield._env_masks = self.shield._env_masks or masks
         return observation, info
 
     def step(

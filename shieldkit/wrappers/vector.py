@@ -94,6 +94,8 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
             self._ended = self._ended & ~fresh
         self._see(observations, infos, None if chosen is None else fresh)
         self._in_doubt = self._in_doubt & ~fresh
+        masks = self._masks is not None and self._masks.has_any()
+        self.shield._env_masks = self.shield._env_masks or masks
         return observations, infos
 
     def step(

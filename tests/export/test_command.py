@@ -1,6 +1,7 @@
 """`shieldkit export`: what it writes, what it refuses, and the compilers that take the result."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -183,3 +184,32 @@ def test_a_log_and_an_environments_mask_are_not_dropped_unasked(tmp_path, capsys
     assert command(config, taxi, out) == 1 and "--no-log" in capsys.readouterr().err
     assert command(config, taxi, out, "--no-log") == 0
     assert not (tmp_path / "log.jsonl").exists()
+
+
+@pytest.mark.parametrize("make", [gym.make, partial(gym.make_vec, vectorization_mode="sync")])
+def test_nor_is_the_mask_of_a_shield_that_is_taken_from_its_wrapper(make, tmp_path):
+    def wrapped(name, **options):
+        return sk.wrap(make(name), [sk.rule("move != 3")], action_names="move", **options)
+
+    taxi = next(name for name in gym.registry if name.startswith("Taxi"))
+    masked, plain = wrapped(taxi), wrapped("CliffWalking-v1")
+    with pytest.raises(sk.ConfigError, match=r"env.reset\(\) first"):
+        export(masked.shield, tmp_path)
+    masked.reset(seed=0), plain.reset(seed=0)
+    with pytest.raises(sk.ConfigError, match="own action mask"):
+        export(masked.shield, tmp_path)
+    assert export(plain.shield, tmp_path) and export(wrapped(taxi, env_mask=False).shield, tmp_path)
+
+
+def test_an_export_that_cannot_be_written_leaves_the_last_one_whole(tmp_path):
+    resource = pytest.importorskip("resource")
+    first, second = (sk.Shield(LINE, LINE, [sk.rule(f"action <= {n}")]) for n in (0, 0.5))
+    before = {path: path.read_bytes() for path in export(first, tmp_path)}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))  # room for the header alone
+    try:
+        with pytest.raises(sk.ShieldError, match="cannot write .*shield.c"):
+            export(second, tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

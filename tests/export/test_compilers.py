@@ -46,6 +46,18 @@ int main(void)
     return shield_self_test();
 }
 """
+ONE_STEP = """
+#include "shield.h"
+
+int main(void)
+{
+    double zero = 0.0;
+    shield_state state;
+    shield_reset(&state);
+    const int status = shield_filter(&state, &zero, &zero, &zero);
+    return status != SHIELD_REFUSED || state.fault != SHIELD_MISCOMPILED;
+}
+"""
 LIBM = "sin cos sincos sqrt fabs rint frexp ldexp ilogb floor ceil copysign fmod"
 
 
@@ -70,13 +82,18 @@ SHIELDS = {
 def folder(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("shieldkit.export.recording.DECISIONS", 4)
-        export(SHIELDS[request.param](), out := tmp_path_factory.mktemp("export"))
+        export(SHIELDS[request.param](), out := tmp_path_factory.mktemp(request.param))
     (out / "hostile.c").write_text(HOSTILE)
     return out
 
 
-@pytest.mark.parametrize("compiler", [pytest.param(c, marks=needs(c)) for c in ("gcc", "clang")])
-def test_hostile_inputs_under_the_sanitizers(compiler, folder):
+@needs("gcc")
+@needs("clang")
+def test_hostile_inputs_under_the_sanitizers(folder):
+    """Both compilers must take each shield. Their sanitizers are slow, so they take turns."""
+    first = folder.name.startswith(("table", "everything"))
+    compiler, other = ("gcc", "clang") if first else ("clang", "gcc")
+    run(other, *STRICT, "-fsyntax-only", "shield.c", "shield_test.c", folder=folder)
     checks = "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"
     flags = *STRICT, *checks, "-DSHIELD_NO_MAIN", "-DSHIELD_BUDGET=600"
     run(compiler, *flags, "shield.c", "shield_test.c", "hostile.c", "-lm", "-o", "t", folder=folder)
@@ -94,3 +111,26 @@ def test_on_a_cortex_m_it_has_no_writable_data_and_needs_only_libm(folder):
     called = {name for kind, name in symbols if kind == "U" and not name.startswith("__aeabi_")}
     assert called <= {*LIBM.split(), "memcpy", "memset", "memmove"}
     assert all(name.startswith("shield_") for kind, name in symbols if kind == "T")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        pytest.param(command, marks=needs(command.split()[0]))
+        for command in (
+            "clang -fno-honor-nans",
+            "gcc -ffast-math -fno-finite-math-only",
+            "gcc -fsingle-precision-constant",
+        )
+    ],
+)
+def test_no_action_is_released_under_a_part_of_fast_math(command, tmp_path):
+    export(sk.Shield(Box(0, 1), Discrete(2), [sk.rule("a < 1")], action_names="a"), tmp_path)
+    (tmp_path / "main.c").write_text(ONE_STEP)
+    build = *command.split(), "-O1", "shield.c", "main.c", "-lm", "-o", "t"
+    if "constant" in command:
+        with pytest.raises(AssertionError, match="constants_that_are_doubles"):
+            run(*build, folder=tmp_path)
+    else:
+        run(*build, folder=tmp_path)
+        run(tmp_path / "t")

@@ -227,9 +227,34 @@ def test_corrections_are_pythons(name):
     assert statuses - {Status.PASSED, Status.REFUSED}
 
 
-def test_a_function_that_works_in_float32_is_exported_in_float64():
-    turned = sk.limit(lambda angle, push: np.cos(angle) * push, at_most=0.25, static=True)
-    planes = Halfspaces(lambda angle: (-np.cos(angle)[:, None], [[0.5]]), static=True)
-    compiled = Compiled(sk.Shield(Box(-1, 1, (1,)), LINE, [turned, planes]))
-    assert compiled.agree(np.float32([0.5]), [2.0])[1] == pytest.approx(0.25 / math.cos(0.5))
-    assert compiled.agree(np.float32([0.5]), [-2.0])[1] == pytest.approx(-0.5 / math.cos(0.5))
+def test_a_trace_of_integers_judges_no_fraction():
+    gear = sk.limit(lambda x, a: (int(x[0]) == 2) * a, at_most=0, static=True)
+    shield = sk.Shield(Box(0, 5, (1,), np.int64), LINE, [gear])
+    compiled = Compiled(shield)
+    assert compiled.agree([2], [1.0]) == (Status.CORRECTED, 0) and compiled.agree([9], [1.0])[1]
+    assert shield.filter([2.5], [1.0]).action <= 0
+    assert shield.filter_batch([[2.5]], [[1.0]]).action <= 0
+    assert compiled.filter([2.5], [1.0])[0] == Status.REFUSED
+    assert compiled.report.fault == c.INVALID_INPUT
+
+
+def test_functions_work_in_the_float32_of_the_observation():
+    """0.7 is at the threshold and in cell 7 in float32, and below both once that is widened."""
+    weights = np.eye(9, dtype=np.float32) * 2
+
+    def inexact(x):
+        return np.cos(x[1]) + np.linalg.norm(x) + np.linalg.solve(weights, weights @ x).sum()
+
+    rules = [
+        sk.allow(lambda x, a: x[0] > 0.7 or a[0] < 1, static=True, name="exact"),
+        sk.limit(lambda x, a: (x[0] >= 0.7) * inexact(x) * a, at_most=1, static=True, name="near"),
+        Halfspaces(lambda x: ([[[1.0]]], 2 - np.cos(x[:, 1:2]) * (x[:, :1] >= 0.7)), static=True),
+        ManhattanHazard([[8]], lambda x, a: np.floor(x[:1] * 10) + a, 0.5, static=True),
+    ]
+    shield = sk.Shield(Box(0, 1, (9,)), LINE, rules, fallback=lambda x: np.floor(x[:1] * 10) / 8)
+    compiled, seen = Compiled(shield), np.array([0.7, *[0.1] * 8])
+    costs = list(shield.filter(np.float32(seen), [1.25]).costs.values())
+    for given in (seen, np.float32(seen)):
+        assert compiled.filter(given, [1.25])[0] == Status.CORRECTED
+        assert all(compiled.report.blocked) and compiled.report.costs == pytest.approx(costs, 1e-6)
+        assert compiled.filter(given, [math.nan]) == (Status.FALLBACK, 7 / 8)

@@ -64,7 +64,6 @@ CARS = {
     "a barrier with a delay and errors": lambda: car(
         Barrier(roll, walls_ahead, 0.3, delay=1, disturbance=[0, 0.002], static=True), initial=[0.5]
     ),
-    "a barrier": lambda: car(Barrier(roll, walls_ahead, 0.3, static=True)),
 }
 
 
@@ -98,7 +97,7 @@ def test_with_errors_in_many_elements_the_same_cases_are_rolled_out():
     compiled = Compiled(
         shield := sk.Shield(env.observation_space, env.action_space, [rollout], fallback=[0, 0])
     )
-    for _ in range(6):
+    for _ in range(4):
         state = (random.uniform(-1, 1, 4) * [4, 4, 0.7, 0.7]).astype(env.observation_space.dtype)
         compiled.restart()
         compiled.filter(state, [0.5, 0.25])

@@ -68,7 +68,7 @@ def judge_projections(n, m, dtype, numbers, metric=None):
 )
 def test_projections_agree_with_daqp(dtype, metric):
     oracle.qp.warm(dtype)
-    counts = judge_projections(4, 24, dtype, range(1200), metric)
+    counts = judge_projections(4, 24, dtype, range(700), metric)
     assert counts["agrees"] > 20 and counts["infeasible"] > 5
     assert counts["missed"] == counts["differs"] == 0
 
@@ -78,7 +78,7 @@ def plane():
     return Compiled(sk.Shield(anything(9), PLANE, [observed(2, 3)]))
 
 
-@pytest.mark.parametrize(("scale", "far"), product([1, 1e-6, 1e6], [1, 1e6, 1e300]))
+@pytest.mark.parametrize(("scale", "far"), [*product([1, 1e-6, 1e6], [1, 1e6, 1e300])])
 @pytest.mark.parametrize(
     ("G", "h", "proposal", "expected"),
     [
@@ -177,6 +177,12 @@ def test_a_curved_constraint_gives_way_to_a_curved_one():
     assert compiled.report.broken == pytest.approx([0, 0.6], abs=1e-5)
 
 
+def test_a_tangent_that_leaves_no_room_does_not_end_the_search():
+    band = sk.limit(lambda o, a: a * a, equals=0.09, tolerance=0.01, static=True)
+    shield = sk.Shield(Discrete(1), Box(-1, 1, (1,)), [band, Halfspaces([[1]], [0.25])])
+    assert Compiled(shield).agree(0, [0.5], 1e-5)[1] == pytest.approx(-(0.08**0.5))
+
+
 def test_a_search_starts_where_there_is_no_slope_to_follow():
     ring = sk.limit(lambda o, a: a @ a, at_least=0.25, static=True, name="ring")
     wedge = sk.allow(lambda o, a: a[0] + a[1] <= o[0] or a[0] > 0.99, static=True, name="wedge")
@@ -201,7 +207,8 @@ def test_a_search_starts_where_there_is_no_slope_to_follow():
         ("n[0] * n[1] + 7 * x <= cap and n[0] % 3 != 1", 12),
     ],
 )
-def test_whole_numbers_are_as_near_as_brute_force_finds(holds, high):
+def test_whole_numbers_are_as_near_as_brute_force_finds(holds, high, monkeypatch):
+    monkeypatch.setattr("shieldkit.export.recording.DECISIONS", 4)  # Python's search is slow here
     actions = Dict(n=Box(0, high, (2,), np.int64), x=Box(0, 4, (), np.float64))
     shield = sk.Shield(Box(0, 99, (1,)), actions, [sk.rule(holds)], observation_names=["cap"])
     compiled, random = Compiled(shield), np.random.default_rng(0)

@@ -24,6 +24,7 @@ from shieldkit.tracing.upkeep import TURNED_OFF, Stop, Untraceable, Upkeep
 from shieldkit.tracing.variants import Variants
 
 if TYPE_CHECKING:
+    from shieldkit.graphs import Graph
     from shieldkit.tracing.traces import Trace
 
 _ONE_CALL = Stop("it is called once in a decision to verify, which only static=True can spare")
@@ -98,15 +99,16 @@ class Halfspaces(LinearConstraint, ReadOnly):
         width, function = self._actions.size, self._function
         if function is not None and not self.trace:
             raise Untraceable({"function": TURNED_OFF})
-        traced, defines = None, self.static
+        traced, defines, rounds = None, self.static, False
         if function is not None:
             tracing = partial(
                 _traced, function, self._observations, width, Readings(), defines, False
             )
             variants = Variants(self._observations.space, tracing, lambda trace: trace)
             traced, defines = variants.own or variants.wide, defines and not variants.stop
+            rounds = self.static and variants.own is not variants.wide
 
-        def costs(observation: Any, action: Any) -> Any:
+        def costs(traced: Trace | None, observation: Any, action: Any) -> Any:
             if not traced:
                 normals, offsets = self._fixed
             else:
@@ -115,8 +117,12 @@ class Halfspaces(LinearConstraint, ReadOnly):
             # Summed in the order of the kernel's own loop, which gives the same roundings.
             return sum((normals[:, at] * action[at] for at in range(width)), -0.0) - offsets
 
-        graph = graph_of(costs, Layout(self._observations.space).size, width)
-        return StepGraphs(graph, defines=defines, widened=self.static and not defines)
+        def rounded() -> Graph:
+            return graph_of(partial(costs, tracing(True, nearly=True)), *sizes)
+
+        sizes = Layout(self._observations.space).size, width
+        graph = graph_of(partial(costs, traced), *sizes)
+        return StepGraphs(graph, defines=defines, rounded=rounded if rounds else None)
 
     def compilations(self) -> list[Compilation]:
         return [] if self._traced is None else self._traced.reports(self.name, True)
@@ -163,6 +169,7 @@ def _traced(
     static: bool,
     layers: bool,
     narrow: bool,
+    nearly: bool = False,
 ) -> Trace:
     """Return the trace of the user's function. Its results are G, row after row, and then h."""
     from shieldkit.tracing.tracer import trace  # loads CasADi
@@ -177,7 +184,9 @@ def _traced(
         return np.hstack([part.astype(float) for part in parts])
 
     options = {"batched": True, "static": static, "layers": layers, "narrow": narrow}
-    return trace("function", function, [observations.space], read, readings, **options)
+    return trace(
+        "function", function, [observations.space], read, readings, nearly=nearly, **options
+    )
 
 
 def _compile(function: Any, observations: Observations) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import spaces
@@ -19,6 +20,10 @@ from shieldkit.spaces import Observations, trees
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit.tracing.readings import Readings
+from shieldkit.tracing.variants import has_narrow_floats
+
+if TYPE_CHECKING:
+    from shieldkit.graphs import Graph
 from shieldkit_plugins.constraints.grid import GridMoves
 
 # Above this many fixed hazards, a search tree beats measuring the distance to each.
@@ -91,6 +96,11 @@ class ManhattanHazard(Constraint, ReadOnly):
         return costs
 
     def step_graphs(self) -> StepGraphs:
+        rounds = self.static and has_narrow_floats(self._observations.space)
+        rounded = partial(self._graph, True) if rounds else None
+        return StepGraphs(self._graph(False), defines=self.static, rounded=rounded)
+
+    def _graph(self, nearly: bool) -> Graph:
         from shieldkit.tracing.tracer import trace  # loads CasADi
         from shieldkit.tracing.traces import graph_of
 
@@ -105,7 +115,7 @@ class ManhattanHazard(Constraint, ReadOnly):
                 axes.append(cells.shape[-1] if cells.ndim > self.batched else 1)
                 return cells.astype(float).reshape(size, -1)
 
-            options = {"batched": self.batched, "static": self.static}
+            options = {"batched": self.batched, "static": self.static, "nearly": nearly}
             return trace(part, function, sides[:arguments], read, Readings(), **options)
 
         moved = traced("next_position", self.next_position, 2)
@@ -119,7 +129,7 @@ class ManhattanHazard(Constraint, ReadOnly):
             cells = moved(observation, action).reshape(-1, 1, axes[0])
             return self.min_distance - abs(cells - hazards).sum(axis=2).min(axis=1)
 
-        return StepGraphs(graph_of(costs, *moved.sizes), defines=self.static)
+        return graph_of(costs, *moved.sizes)
 
     def explain(self, observation: Any, action: Any) -> str:
         cells, hazards = self._places(self._observations.lift(observation), np.array([action]))

@@ -1,5 +1,13 @@
 /* ---- One decision: validate, verify, correct, verify, fall back, commit. ---- */
 
+/* Parts of -ffast-math, such as clang's -fno-honor-nans, set no macro. They fold these away. */
+static int miscompiled(void)
+{
+    const volatile double unknown = UNKNOWN, infinite = INF, huge = 0x1p53, tenth = 0.1;
+    const double x = unknown, y = infinite, z = huge, small = tenth, sum = z + small;
+    return !isnan(x) || isfinite(y) || sum - z != 0.0 || single(small) == small;
+}
+
 /* A table may be read only at an observation that has no fault. */
 static int observation_fault(const double *observation)
 {
@@ -97,8 +105,9 @@ int shield_filter(shield_state *state, const double *observation, const double *
     int status = SHIELD_REFUSED;
 
     clear_report(state);
-    state->fault = SHIELD_NOT_RESET;
-    if (state->mark != SHIELD_MARK) return SHIELD_REFUSED;
+    if (state->mark != SHIELD_MARK) state->fault = SHIELD_NOT_RESET;
+    if (miscompiled()) state->fault = SHIELD_MISCOMPILED;
+    if (state->fault) return SHIELD_REFUSED;
     state->fault = unseen > unusable ? unseen : unusable;
     if (unseen) state->awaiting = 0;
     observe(state, observation);

@@ -102,6 +102,7 @@ static double read_limit(const solver *s, int limit, const double *step, double 
         return sum_limit(s, limit - FIRST_SUM, step, normal);
     }
     if (s->level[row_owner[limit]] != 0.0 || !in_play(s, limit)) return INF;
+    if (s->demand == 0.0 && !row_linear[limit]) return INF; /* a tangent proves nothing */
     const double cost = s->linear[limit] + s->margin[limit], steepest = largest(slope(s, limit));
     if (!(steepest < INF) || isnan(cost) || (steepest == 0.0 && !row_linear[limit])) return INF;
     copy(slope(s, limit), normal, NUMBERS);
