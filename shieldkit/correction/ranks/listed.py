@@ -77,7 +77,7 @@ def best_listed(
 
 def _least(constraint: BoundConstraint, batch: Batch, among: Array) -> Array:
     """Return those of the actions `among` [B, count] whose violation is least in their row."""
-    if not (constraint.graded and among.any()):
+    if not (constraint.graded and (among.sum(axis=1) > 1).any()):
         return among
     space = cast(DiscreteActions, batch.spaces.actions)
     rows, actions = among.nonzero()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from shieldkit import Context, Linearization
+from shieldkit.deadline import time_is_up
 from shieldkit.spaces import BoxActions, trees
 from shieldkit.spaces.differences import differentiate
 from shieldkit.spaces.trees import Array
@@ -96,6 +97,8 @@ class Recovering(Predictive):
             states = course.advance(states, self._flat(actions))
             harm: Array = np.fmax(costs(states[:, course.plant]), 0.0).sum(axis=1)
             for _ in range(self._steps - 1):
+                if time_is_up():
+                    break
                 states = rollouts.follow(states, 1)[0]
                 harm += np.fmax(costs(states[:, course.plant]), 0.0).sum(axis=1)
         return harm

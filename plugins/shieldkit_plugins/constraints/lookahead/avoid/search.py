@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shieldkit.deadline import time_is_up
+from shieldkit.deadline import time_is_up, was_cut
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.lookahead.avoid.plans import FOR_EVER, STAGES, plan_size
 from shieldkit_plugins.constraints.lookahead.executable import Executable
@@ -77,11 +77,13 @@ class Search:
         passed = scores <= 0
         with_room = effort.rounds + effort.spare_rounds
         for room, rounds in (True, with_room), (False, effort.last_rounds):
-            if len(rows := rows[scores[rows] > 0]):
+            if len(rows := rows[scores[rows] > 0]) and not time_is_up():
                 # What came nearest to saving the target is likely to leave a correction near it.
                 known = [plans[rows], stored[rows]]
                 found = self._best(trial, states, rows, known, None, room, rounds)
                 plans[rows], scores[rows] = found
+        if was_cut():  # the stored plan is the way out that the last decision counted on
+            plans = np.where((scores > 0)[:, None], stored, plans)
         return plans, passed
 
     def nearest(
