@@ -341,6 +341,14 @@ class Constraint(ABC):
         """Adopt what `learnt` returned, as when a saved shield is restored."""
         return
 
+    def basis(self) -> Any:
+        """Return the numbers and functions that its state and `learnt` rest on, such as a model.
+
+        An update passes what was learnt to any new constraint with the same basis. No state is
+        kept, or loaded, under another basis.
+        """
+        return None
+
     def observe(self, outcome: Outcome) -> ArrayLike | None:
         """Learn what followed. Return the new state [B, ...], or None, as `commit` does."""
         return None

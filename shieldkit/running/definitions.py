@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from shieldkit.kernel.blueprint import BoundConstraint
 from shieldkit.rules.words.rule import Rule
 
 _DEEPEST, _MOST_VALUES = 8, 200_000
@@ -30,6 +31,12 @@ def definition(constraint: Any, portable: bool) -> str:
     for _, piece in zip(range(_MOST_VALUES), _pieces(constraint, portable, _DEEPEST), strict=False):
         digest.update(piece if isinstance(piece, bytes) else ascii(piece).encode())
     return digest.hexdigest()
+
+
+def basis_of(constraint: BoundConstraint, portable: bool) -> str | None:
+    """Return the digest of a constraint's `basis`, if it has one."""
+    basis = constraint.form.call(None, constraint.source.basis)
+    return None if basis is None else definition(basis, portable)
 
 
 def _pieces(value: Any, portable: bool, depth: int) -> Iterator[Any]:

@@ -88,7 +88,8 @@ class Operation(CloudPickled):
                 )
             values = values.changed(parameters, adding=new is not old)
             if new is not old:
-                new = replace(new, declared=_with_added(declared, values))
+                first = old.first or old.marks(blueprint, old.declared)
+                new = replace(new, declared=_with_added(declared, values), first=first)
             try:
                 updates.update(self._gate, old, new, values, env, self._follow)
             finally:

@@ -100,6 +100,12 @@ def _steps_back(constraint: BoundConstraint) -> float:
 
 
 def _refusal(constraint: BoundConstraint, why: str) -> ConfigError:
+    if constraint.source.composes:  # which a parameter changes too
+        return ConfigError(
+            f"update: {constraint.form.label} is new or changed, or so are the rules that it plans "
+            "around, and it could not keep its promise for an episode that has begun. Update just "
+            "after a reset"
+        )
     return ConfigError(
         f"update: {constraint.form.label} is new or changed, and cannot join in the middle of an "
         f"episode: {why}. Update just after a reset, or make the limit that changes a parameter"

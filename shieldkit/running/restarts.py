@@ -30,6 +30,8 @@ def save(gate: Gate, setup: Setup, path: Path) -> None:
         facts |= {"time": time.time(), "progress": _progress(gate)}
         facts["log"] = log and log.head and {"head": log.head, "decisions": log.counts()}
     facts["shield"] = state_files.identity(blueprint, setup)
+    facts["replaced"] = state_files.replaced(blueprint, setup)
+    facts["bases"] = state_files.bases(blueprint)
     save_model(path, KIND, FORMAT, arrays, facts)
     # Only now, or a kill would leave the last file that was written looking outdated.
     with gate.lock:
@@ -47,6 +49,7 @@ def load(
     before = after = gate.blueprint
     with reading(path):
         state_files.require_same(facts["shield"], state_files.identity(before, setup))
+        state_files.require_updated(facts.get("replaced", {}), before, setup)
         values = state_files.restored_parameters(before.parameters, facts)
         if changes := parameter_changes(before.parameters, values):
             after = with_parameters(before, setup, values, env)
@@ -61,7 +64,7 @@ def load(
         progress = facts["progress"]
     with gate.lock:
         if (here := _progress(gate))["steps"] and here != progress:
-            sign = "this shield has executed steps that it does not hold"
+            sign = "this shield has executed steps that it does not hold, or met a model error"
         if sign and not accept_outdated:
             raise InvalidInput(
                 f"{path}: the state is outdated: {sign}. Save after each step, or give "
@@ -84,10 +87,10 @@ def load(
 
 
 def _progress(gate: Gate) -> Facts:
-    """Return what tells whether this very shield has executed a step since."""
+    """Return what tells whether this very shield has executed a step since, or been surprised."""
     stats = gate.stats
     steps = stats.decisions - stats.by_status["refused"] + stats.overrides
-    return {"shield": gate.id, "steps": steps}
+    return {"shield": gate.id, "steps": steps + stats.model_errors}
 
 
 def _sign_in_log(gate: Gate, facts: Facts) -> str | None:

@@ -31,6 +31,7 @@ class Setup:
     Attributes:
         declared: The parameters as the constructor or the latest config gave them.
         history: The `history` option.
+        first: The constructor's `marks`, once an update has replaced its constraints.
     """
 
     constraints: tuple[Any, ...]
@@ -42,6 +43,7 @@ class Setup:
     declared: Values
     history: int | None
     env: weakref.ref[Any] | None = field(default=None, compare=False)
+    first: Mapping[str, str] | None = None
 
     def bind(
         self, spaces: Context, values: Values, env: Any, kept: Mapping[int, BoundConstraint]
@@ -81,6 +83,20 @@ class Setup:
     def definitions(self) -> tuple[str, ...]:
         """Each constraint's digest, as another process would find it too."""
         return tuple(definition(unmarked(c), portable=True) for c in self.constraints)
+
+    def marks(self, blueprint: Blueprint, values: Values) -> dict[str, str]:
+        """Return a mark of each constraint and parameter that tells more than `definitions`.
+
+        It sees a function's code, so under another Python it differs, and matches nothing.
+        """
+        return {
+            f"constraint {bound.name!r}": f"{bound.soft} {digest}"
+            for bound, digest in zip(blueprint.constraints, self._exact, strict=True)
+        } | {f"parameter {name!r}": repr(value) for name, value in values.named().items()}
+
+    @cached_property
+    def _exact(self) -> tuple[str, ...]:
+        return tuple(definition(unmarked(c), portable=False) for c in self.constraints)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"env": None}

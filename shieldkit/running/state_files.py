@@ -16,6 +16,7 @@ from shieldkit.errors import InvalidInput, ShieldError
 from shieldkit.kernel.blueprint import Blueprint
 from shieldkit.kernel.inputs import Batch
 from shieldkit.kernel.standing import Standing
+from shieldkit.running.definitions import basis_of
 from shieldkit.running.setup import Setup
 from shieldkit.spaces import trees
 from shieldkit.spaces.layout import from_leaves, leaves_of
@@ -89,6 +90,31 @@ def require_same(saved: Facts, ours: Facts) -> None:
         )
 
 
+def replaced(blueprint: Blueprint, setup: Setup) -> Facts:
+    """Return the marks of what the constructor gave, and updates that no state holds replaced."""
+    if setup.first is None:
+        return {}
+    now = [setup.marks(blueprint, values) for values in (setup.declared, blueprint.parameters)]
+    return {
+        what: mark for what, mark in setup.first.items() if all(mark != n.get(what) for n in now)
+    }
+
+
+def require_updated(replaced: Facts, blueprint: Blueprint, setup: Setup) -> None:
+    """Raise if this shield was built as the saved one was before an update."""
+    ours = setup.marks(blueprint, blueprint.parameters) if replaced else {}
+    for what, mark in replaced.items():
+        if ours.get(what) == mark:
+            raise InvalidInput(
+                f"an update had changed {what}, and this shield has it as it was before. Build "
+                "the shield from the newer constraints or config, and then load the state"
+            )
+
+
+def bases(blueprint: Blueprint) -> Facts:
+    return {c.name: basis for c in blueprint.constraints if (basis := basis_of(c, True))}
+
+
 def restored_parameters(values: Values, facts: Facts) -> Values:
     """Return the values with the saved updates. What was never updated stays as it is now."""
     now, changes = plain(values.named()), {}
@@ -106,6 +132,12 @@ def restored_parameters(values: Values, facts: Facts) -> Values:
 
 def restored_standing(blueprint: Blueprint, setup: Setup, arrays: Arrays, facts: Facts) -> Standing:
     """Return a new standing, or raise if the arrays do not fit these constraints."""
+    for name, basis in bases(blueprint).items():
+        if facts.get("bases", {}).get(name, basis) != basis:
+            raise InvalidInput(
+                f"it is the state of another shield: here, constraint {name!r} has another model, "
+                "or plans around other limits. Build the shield as it was when it was saved"
+            )
     standing, size = Standing(blueprint, 0), facts["environments"]
     if not 0 < size <= MAX_ENVIRONMENTS or arrays["clock.ticks"].shape != (size,):
         raise ValueError("its clock does not match its number of environments")

@@ -11,7 +11,7 @@ from shieldkit.errors import ConfigError, suggest
 from shieldkit.kernel.blueprint import Blueprint, BoundConstraint
 from shieldkit.kernel.gate import Gate
 from shieldkit.rules.words.rule import Rule
-from shieldkit.running.definitions import definition
+from shieldkit.running.definitions import basis_of, definition
 from shieldkit.running.recall import Recall
 from shieldkit.running.setup import Setup
 from shieldkit.softness import Soft, soft, unmarked
@@ -39,6 +39,7 @@ def update(
     same = {name: c for name, c in same.items() if name not in changed}
     joining = [c for c in after.constraints if _has_state(c) and not _fits(c, same)]
     recall = Recall(gate, after, joining) if joining else None
+    teachers = {c.name: same.get(c.name) or _alike(c, before) for c in after.constraints}
     history = None if new is old else new.history_for(after)
     with Pin(parameters, values):
         if recall is not None:
@@ -47,7 +48,7 @@ def update(
             if recall is not None:
                 recall.catch_up()
             for constraint in after.constraints:
-                _pass_on_learnt(same.get(constraint.name), constraint)
+                _pass_on_learnt(teachers[constraint.name], constraint)
             if gate.log is not None:
                 gate.write(gate.log.update, after, new.metadata, _changes(before, after, changed))
             recalled = {c.name: recall.standing for c in joining if recall is not None}
@@ -119,7 +120,18 @@ def _fits(constraint: BoundConstraint, same: Mapping[str, BoundConstraint]) -> b
     old = same.get(constraint.name)
     if old is None or old.initial is None or constraint.initial is None:
         return False
-    return old.initial.shape == constraint.initial.shape and old.windows == constraint.windows
+    return old is constraint or (
+        (old.initial.shape, old.windows, basis_of(old, False))
+        == (constraint.initial.shape, constraint.windows, basis_of(constraint, False))
+    )
+
+
+def _alike(constraint: BoundConstraint, before: Blueprint) -> BoundConstraint | None:
+    """Return an earlier constraint with the same basis, and of the same name if there is one."""
+    if (basis := basis_of(constraint, False)) is None:
+        return None
+    earlier = sorted(before.constraints, key=lambda old: old.name != constraint.name)
+    return next((old for old in earlier if basis_of(old, False) == basis), None)
 
 
 def _pass_on_learnt(old: BoundConstraint | None, new: BoundConstraint) -> None:

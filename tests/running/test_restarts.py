@@ -143,6 +143,42 @@ def test_a_parameter_that_was_never_updated_keeps_its_new_value(path):
     assert dict(second.names.parameters) == {"cap": 2, "other": np.inf}
 
 
+def below(most):
+    return sk.allow(lambda heat, speed: speed <= most, name="below")
+
+
+@pytest.mark.parametrize("first", [below(2), sk.soft(below(1))], ids=["function", "softness"])
+def test_a_restart_cannot_undo_an_update_of_a_constraint(first, path):
+    (running := shield(first)).update(constraints=[below(1)])
+    running.save_state(path)
+    with pytest.raises(sk.InvalidInput, match="an update had changed constraint 'below'"):
+        shield(first).load_state(path)
+    shield(below(1)).load_state(path)
+    running.update(constraints=[first])
+    running.save_state(path)
+    shield(first).load_state(path)
+
+
+def test_a_restart_cannot_undo_a_config_that_changed_a_parameter(path, tmp_path):
+    def config(cap):
+        rule = '[[constraints]]\ntype = "rule"\nholds = "action <= cap"\n'
+        (file := tmp_path / f"{cap}.toml").write_text(
+            f"format = 1\n[parameters]\ncap = {cap}\n{rule}"
+        )
+        return file
+
+    def built(cap):
+        return sk.Shield.from_config(config(cap), gym.make("FrozenLake-v1"))
+
+    (running := built(3)).update(config(2))
+    running.save_state(path)
+    with pytest.raises(sk.InvalidInput, match="an update had changed parameter 'cap'"):
+        built(3).load_state(path)
+    for cap in 2, 1:
+        (restored := built(cap)).load_state(path)
+        assert restored.filter(0, cap + 1).action <= cap
+
+
 LATER = {
     "a decision": lambda first, path: first.filter(HOT, 2),
     "an override": lambda first, path: first.override(HOT, 0),

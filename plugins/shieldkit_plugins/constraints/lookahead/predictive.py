@@ -175,12 +175,19 @@ class Predictive(Constraint, ReadOnly):
         return state
 
     def learnt(self) -> dict[str, Array]:
-        return self._errors.learnt() | (self._known.learnt() if self._known else {})
+        first = {} if self._first is None else {"first": self._first.copy()}
+        return self._errors.learnt() | (self._known.learnt() if self._known else {}) | first
 
     def relearn(self, learnt: Mapping[str, Array]) -> None:
         self._errors.relearn(learnt)
         if self._known:
             self._known.relearn(learnt)
+        first = learnt.get("first")
+        self._first = None if first is None else np.array(first).reshape(1, self._model.layout.size)
+
+    def basis(self) -> Any:
+        """A model is just as wrong under another cost, horizon or recovery."""
+        return self._dynamics, self.delay, self.noise
 
     def exported(self) -> Offer:
         from shieldkit_plugins.constraints.lookahead import exporting  # loads CasADi
@@ -234,9 +241,9 @@ class Predictive(Constraint, ReadOnly):
         self._recent = np.tile(
             np.where(first == first, first, model.executable.neutral), self.delay + 1
         )
-        self._first = None
         cap = None if self.max_disturbance is None else self._per_element("max_disturbance")
         learnt = self.learnt() if hasattr(self, "_errors") else None  # as after an update
+        self._first = None
         self._known = known = self._knowing()
         declared = self._per_element("disturbance"), self._per_element("noise")
         self._errors = errors = Errors(*declared, cap, known is not None)

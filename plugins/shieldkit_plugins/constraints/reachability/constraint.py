@@ -137,6 +137,13 @@ class Reachability(Constraint, ReadOnly):
     def borrows(self) -> Mapping[str, int]:
         return {} if self._memory is None else self._memory.borrowed
 
+    def basis(self) -> Any:
+        """An account holds shares of each state's risks, which differ in another game."""
+        if self._solution.budget is None:
+            return None
+        table, game = self._solution.table, self._solution.game
+        return table.offsets, table.successor, table.probability, table.reward, game.usable
+
     def cost(self, observations: Any, actions: Array) -> Array:
         solution, states = self._locate(observations)
         actions = actions - self._first_action if self._first_action else actions

@@ -130,6 +130,9 @@ class InSimulator(Avoid):
         if self._model.chance is not None:
             self._model.chance.errors.relearn(learnt)
 
+    def basis(self) -> Any:
+        return self._factory, self._get_state, self._set_state
+
     def explain(self, observation: Any, action: Any) -> str | None:
         """Say when the harm would come, and whether the way out ends the episode.
 
