@@ -197,6 +197,26 @@ def test_a_row_that_is_blank_or_unlabelled_is_still_a_moment(tmp_path):
         assert pairs(log) == [[0, 1], [3, 4], [4, 5]]
 
 
+@pytest.mark.parametrize(
+    ("title", "cells", "values", "name"),
+    [
+        ("x", ["0.0%", "12.5%", "100%", "Bad"], [0, 12.5], "x [%]"),
+        ("x \uff08°F\uff09", ["-2.5 °F", "20 °F", "21.5 °F", ""], [-2.5, 20], "x [°F]"),
+        ("x", ["0.5", "0.25", "0.75", "40%"], [0.5, 0.25], "x"),
+        ("x [°C]", ["70 °F"] * 4, None, None),
+        ("x", ["900 W", "950 W", "1.1 kW", "1.2 kW"], None, None),
+    ],
+)
+def test_a_unit_in_the_cells_is_taken_only_if_all_agree(title, cells, values, name):
+    frame = {title: cells, "u": [0.5] * 4}
+    if values is None:
+        with pytest.raises(sk.InvalidInput, match="is not a number"):
+            sk.Transitions.from_table(frame, "x", "u")
+        return
+    log = sk.Transitions.from_table(frame, "x", "u")
+    assert (log.observations.ravel().tolist(), log.names["observation_names"]) == (values, [name])
+
+
 def test_a_first_row_of_failures_is_no_row_of_units():
     log = sk.Transitions.from_table({"x": ["I/O Timeout", "2.5", "3"], "u": ["", 1, 1]}, "x", "u")
     assert log.names["observation_names"] == ["x"] and len(log.left_out) == 2

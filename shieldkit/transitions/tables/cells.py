@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from shieldkit.spaces.trees import Array
-from shieldkit.transitions.tables.headers import folded
+from shieldkit.transitions.tables.headers import folded, unit_of
 from shieldkit.transitions.tables.options import Options
 from shieldkit.transitions.tables.table import Table
 
@@ -35,6 +35,7 @@ DOUBTFUL_CODES = (-32768, -32767, -999.9, -999, 999, 999.9, 9999, 9999.9, 32767,
 _OTHER_NOTATION = re.compile(
     r"[-+]?\d*,\d+(?:[eE][-+]?\d+)?|[-+]?\d{1,3}(?:[,.' ]\d{3})+(?:[.,]\d+)?|\([\d.,]+\)|[\d.,]+-"
 )
+_AMOUNT = re.compile(r"([-+\N{MINUS SIGN}]?[\d.,]*\d)\s*((?:[%°]|[^\W\d])\S*)")
 _SWAP = str.maketrans(",.", ".,")
 
 
@@ -159,6 +160,8 @@ def distinct(cells: Array) -> tuple[Array, Array]:
 
 def _from_text(table: Table, name: Any, states: Any, options: Options) -> Column:
     index, items = distinct(table.cells[name])
+    if states is None:
+        items = _without_unit(table, name, items)
     texts = np.array([_in_our_notation(item, options) for item in items], object)
     values = np.full(len(items), np.nan)
     # pandas decides what is a number. It may miss the last digit, and `float` does not.
@@ -182,6 +185,21 @@ def _from_text(table: Table, name: Any, states: Any, options: Options) -> Column
         values = values.astype(np.int64)
     blank = np.array([BLANK], np.int8)
     return Column(name, np.append(values, 0)[index], np.append(faults, blank)[index], choices)
+
+
+def _without_unit(table: Table, name: Any, items: Array) -> Array:
+    """Move a unit that every number carries, as in `40%` or `20.5 °F`, to the column."""
+    found = [_AMOUNT.fullmatch(str(item).strip()) for item in items] if _none_is_bare(items) else []
+    units = {match[2] for match in found if match}
+    if len(units) != 1 or table.units[name] not in ("", unit := unit_of(units.pop())) or not unit:
+        return items
+    table.units[name] = unit
+    return np.array([m[1] if m else item for m, item in zip(found, items, strict=True)], object)
+
+
+def _none_is_bare(items: Array) -> bool:
+    """Return whether no cell is a bare number. Beside `40%`, 0.5 might mean a half."""
+    return all(isinstance(item, str) and not item.rstrip()[-1:].isdigit() for item in items)
 
 
 def _float(text: Any) -> float:

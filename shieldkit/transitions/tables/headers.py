@@ -15,6 +15,7 @@ from shieldkit.spaces.labels import MAX_LABEL
 _MAX_UNIT = 24
 # Digits alone, as in `q[0]`, are an index.
 _WITH_UNIT = re.compile(r"(.*\S)\s*(?:\[(?!\d+\])([^\[\]]*)\]|\((?!\d+\))([^()]*)\))", re.DOTALL)
+_WIDE_BRACKETS = str.maketrans("\uff08\uff09\uff3b\uff3d", "()[]")
 _NUMBER_FIRST = re.compile(r"[-+\N{MINUS SIGN}(]?[.,]?\d(?!/[^\W\d])")
 _NO_UNIT = re.compile(
     r"(?i)^(n/a|nan|none|null|true|false|on|off)$|^#|bad|error|fail|timeout|invalid|no data"
@@ -29,7 +30,7 @@ def name_and_unit(title: Any) -> tuple[str, str]:
     """Split `power [kW]`, `power (kW)`, or the pair that two rows of headers give in pandas."""
     if isinstance(title, tuple) and len(title) == 2:
         return str(title[0]), "" if str(title[1]).startswith("Unnamed:") else unit_of(title[1])
-    text = str(title).strip()
+    text = str(title).strip().translate(_WIDE_BRACKETS)
     found = _WITH_UNIT.fullmatch(text) if len(text) <= 10 * MAX_LABEL else None
     return (found[1], unit_of(found[2] or found[3] or "")) if found else (text, "")
 
