@@ -114,10 +114,10 @@ def pushed(shield, place, steps, error=lambda place: 0.0):
 
 def test_the_known_region_grows_only_with_outcomes_and_only_in_that_shield():
     shield, other = sliding(), sliding()
-    assert shield.filter([1.15], [1.0], commit=False).action == pytest.approx([0.5], abs=0.01)
+    assert shield.filter([1.35], [1.0], commit=False).action == pytest.approx([0.5], abs=0.01)
     assert (
         "would go too far from"
-        in shield.filter([1.15], [1.0], commit=False).details["backup_rollout"]
+        in shield.filter([1.35], [1.0], commit=False).details["backup_rollout"]
     )
     with pytest.raises(sk.NoSafeAction):
         shield.filter([2.0], [1.0])

@@ -12,12 +12,10 @@ from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.fitting.coverage import SMALL_STEP, distance, slopes_needed
 
 # The recovery's own action may go this many small steps out, so that noise does not strand it.
-_OWN_STEPS = 2.0
+_OWN_STEPS = 1.5
 # The weight of the latest error in the running mean that shows a lasting one.
 _LATEST = 0.1
 _EVERYWHERE = 1e9
-# A recovery is learned in a region this many times as wide as the data, which it will grow into.
-_PRACTISED = 2.0
 # A rollout is worth its steps until its errors add up to this share of typical states' spread.
 _SPOILT = 0.25
 
@@ -44,7 +42,7 @@ class Known:
 
     def for_practice(self) -> Array:
         """Return the constants under which a recovery is learned, whatever outcomes have shown."""
-        return np.concatenate([self._first_growth, np.full(len(self._reach), _PRACTISED)])
+        return np.concatenate([self._first_growth, np.ones(len(self._reach))])
 
     def reliable_steps(self, doubts: Array, states: Array) -> int:
         """Return for how many steps from these states a typical element stays predictable."""

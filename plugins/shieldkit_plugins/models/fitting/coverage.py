@@ -9,7 +9,7 @@ import numpy as np
 from shieldkit.spaces.trees import Array
 
 #: A small step beyond what is known, in halves of the log's range.
-SMALL_STEP = 0.2
+SMALL_STEP = 0.4
 # Beyond the log, a bound is kept this many times as steep as the errors have been seen to rise.
 _AHEAD = 2.0
 # Up to this many columns, their principal axes are coordinates too.
