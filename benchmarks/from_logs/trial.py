@@ -46,10 +46,8 @@ def shielded(env, task, constraints):
         fallback = partial(clipped, task.old, task.make().action_space)
         return sk.wrap(env, constraints, fallback=fallback) if constraints else env
     # The old controller would break the timing rules, so here they outrank the learned limit.
-    options = as_config(task.rules).options(env, {})
-    return sk.wrap(
-        env, [*options.pop("constraints"), *constraints], fallback="least_unsafe", **options
-    )
+    options = as_config(task.rules).options(env, {"fallback": "least_unsafe"})
+    return sk.wrap(env, [*options.pop("constraints"), *constraints], **options)
 
 
 def run(task, constraints, makers, envs, steps, seed):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -137,8 +138,19 @@ def _chosen(predictor: Predictor, log: _Log) -> Stepper:
     explained[series.rows] = series.changes[series.rows] - left_by(best, series.rows)
     if history := history_needed(series, explained, delay):
         past = {"past_states": min(history, MAX_PAST_STATES), "past_actions": history}
-        best = better(fitted(replace(best, **past)), best, _WORTH_A_HISTORY)  # type: ignore[arg-type]
+        best = better(_trimmed(fitted(replace(best, **past))), best, _WORTH_A_HISTORY)  # type: ignore[arg-type]
     return best
+
+
+def _trimmed(stepper: Stepper) -> Stepper:
+    """Return the same stepper with no more of a memory than its terms read."""
+    n, m, factors = len(stepper.coding.mean), len(stepper.coding.action_mean), stepper.terms.factors
+    end = n + m * (1 + stepper.past_actions)  # of the controls, among the variables
+    past_actions = max(0, math.ceil((factors[factors <= end].max(initial=0) - n - m) / m))
+    past_states = max(0, math.ceil((factors.max(initial=0) - end) / n))
+    factors = np.where(factors > end, factors - m * (stepper.past_actions - past_actions), factors)
+    terms = Terms(factors, stepper.terms.weights)
+    return replace(stepper, terms=terms, past_states=past_states, past_actions=past_actions)
 
 
 def _bounds(stepper: Stepper, log: _Log) -> Bounds:
