@@ -2,7 +2,8 @@
 
 Targets: random and hostile policies fail 100 times less often than bare, and a sensible controller
 keeps 90% of its return. The plants count their own failures. The defaults were chosen on the first
-four plants with seed 0.
+four plants with seed 0. The rule that shortens a horizon to one step came later, from HalfCheetah
+with seed 1.
 
 Usage: python -m benchmarks.from_logs [--plants ...] [--seeds ...] [--policies FOLDER]
 """
@@ -22,11 +23,12 @@ def report(name, trials):
         for policy, pair in results.items():
             for total, counts in zip(totals[policy], pair, strict=True):
                 total.update(counts)
+    horizons = ", ".join(str(results["random"][1]["horizon"]) for results in trials)
     for policy, (bare, shielded) in totals.items():
         steps = shielded["steps"]
         kept = f"{shielded['reward'] / bare['reward']:.1%}" if policy == "sensible" else ""
         print(
-            f"| {name} | {policy} | {steps:,} | {bare['failures']:,} | {shielded['failures']:,} | "
+            f"| {name} | {horizons} | {policy} | {steps:,} | {bare['failures']:,} | {shielded['failures']:,} | "
             f"{kept} | {shielded['corrected'] / steps:.1%} | {shielded['fallback'] / steps:.1%} | "
             f"{shielded['model errors']:,} | {1000 * shielded['seconds'] / steps:.1f} |",
             flush=True,
@@ -36,13 +38,13 @@ def report(name, trials):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--plants", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
-    parser.add_argument("--envs", type=int, default=12)
-    parser.add_argument("--steps", type=int, default=500, help="in each environment")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[2, 3])
+    parser.add_argument("--envs", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=400, help="in each environment")
     parser.add_argument("--policies", type=Path, help="a folder that keeps the runners' policies")
     arguments = parser.parse_args()
     print(
-        "| Plant | Policy | Steps | Failures, bare | Shielded | Return kept | Corrected | Fallback "
+        "| Plant | Horizon | Policy | Steps | Failures, bare | Shielded | Return kept | Corrected | Fallback "
         "| Model errors | ms a step |"
     )
     with tempfile.TemporaryDirectory() as scratch:

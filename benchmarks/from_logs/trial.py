@@ -72,7 +72,9 @@ def run(task, constraints, makers, envs, steps, seed):
     if constraints:
         stats = env.shield.stats
         totals.update({name: stats.by_status[name] for name in ("corrected", "fallback")})
-        totals["model errors"] = stats.model_errors
+        totals.update(
+            {"model errors": stats.model_errors, "horizon": env.shield.constraints[-1].horizon}
+        )
     return totals
 
 

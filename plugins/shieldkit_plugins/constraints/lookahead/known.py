@@ -16,8 +16,6 @@ _OWN_STEPS = 1.5
 # The weight of the latest error in the running mean that shows a lasting one.
 _LATEST = 0.1
 _EVERYWHERE = 1e9
-# A rollout is worth its steps until its errors add up to this share of typical states' spread.
-_SPOILT = 0.25
 
 
 class Known:
@@ -43,12 +41,6 @@ class Known:
     def for_practice(self) -> Array:
         """Return the constants under which a recovery is learned, whatever outcomes have shown."""
         return np.concatenate([self._first_growth, np.ones(len(self._reach))])
-
-    def reliable_steps(self, doubts: Array, states: Array) -> int:
-        """Return for how many steps from these states a typical element stays predictable."""
-        spread, errors = np.ptp(states, axis=0), (doubts[:, : self.size] * self._lasting).mean(0)
-        steps = _SPOILT * spread[spread > 0] / np.maximum(errors, 1e-6 * spread)[spread > 0]
-        return max(2, round(np.median(steps))) if len(steps) else 2
 
     def unfenced(self, constants: Array) -> Array:
         """Return constants under which a rollout may go anywhere."""

@@ -21,6 +21,7 @@ from shieldkit_plugins.constraints.lookahead.avoid.outlook import PUNCTUAL, Outl
 from shieldkit_plugins.constraints.lookahead.avoid.plans import STAGES, Planned, Policy, plan_size
 from shieldkit_plugins.constraints.lookahead.avoid.practice import LONGEST, Practice
 from shieldkit_plugins.constraints.lookahead.avoid.retreat import Retreat
+from shieldkit_plugins.constraints.lookahead.avoid.rough import within_errors
 from shieldkit_plugins.constraints.lookahead.avoid.search import Effort, Search
 from shieldkit_plugins.constraints.lookahead.avoid.starts import start_states
 from shieldkit_plugins.constraints.lookahead.predictive import whole_steps
@@ -35,10 +36,6 @@ _MOST_READ = 64
 # A round of the search takes about this many operations, if that is 4 rollouts or more.
 _OPERATIONS_IN_A_ROUND = 300_000
 _MOST_STRESSED = 3  # plans of one row and round that are rolled out against the errors
-# A fitted model's horizon is kept if this share of so many typical states have a way out.
-_TYPICAL, _PASSING = 32, 0.9
-#: For an export, the policy alone must save this share of the states that learning set out from.
-_SAVED_ALONE = 0.9
 
 
 class Avoid(Recovering):
@@ -209,7 +206,8 @@ class Avoid(Recovering):
         with np.errstate(all="ignore"):
             policy, outlook = self._learned()
             if self._known and self._asked_horizon is None:
-                outlook = self._within_errors(policy, outlook)
+                passing = partial(self._passing, policy)
+                outlook = within_errors(self._model, self._known, self._starts, outlook, passing)
         space = self._model.executable
         self._adopt(policy, outlook)
         vars(self).update(horizon=outlook.horizon, guarantee=outlook.guarantee)
@@ -228,22 +226,12 @@ class Avoid(Recovering):
         )
         self._follow(recovery, outlook.horizon)
 
-    def _within_errors(self, policy: Policy, outlook: Outlook) -> Outlook:
-        """Halve the horizon while a rough model's errors would block even its typical states."""
-        model, known = self._model, self._known
-        assert known is not None
-        states = self._starts[(model.costs(self._starts) <= 0).all(axis=1)][:_TYPICAL]
-        rest = np.tile(model.executable(model.executable.rest), (len(states), 1))
-        reliable = known.reliable_steps(model.doubts(model.blank(states), rest), states)
-        while outlook.horizon > reliable:
-            self._adopt(policy, outlook)
-            lent = self._fresh_lent().repeat(len(states), axis=0)
-            starts = self._rollouts().course.begin(states, lent, True)
-            if (self._estimated(starts, self._own(starts))[0] <= 0).all(axis=1).mean() >= _PASSING:
-                break
-            shorter = outlook.horizon if outlook.holding else max(reliable, outlook.horizon // 2)
-            outlook = Outlook(shorter, shorter)
-        return outlook
+    def _passing(self, policy: Policy, outlook: Outlook, states: Array) -> float:
+        """Return the share of these states from which the policy alone is a way out with room."""
+        self._adopt(policy, outlook)
+        lent = self._fresh_lent().repeat(len(states), axis=0)
+        starts = self._rollouts().course.begin(states, lent, True)
+        return float((self._estimated(starts, self._own(starts))[0] <= 0).all(axis=1).mean())
 
     def _effort(self) -> Effort:
         if (weight := getattr(self._guide(), "weight", None)) is None:
