@@ -1,6 +1,4 @@
-"""A shield from 5,000 logged CartPole steps: looking ahead, uncertainty and drift."""
-
-import time
+"""`Uncertainty` from 5,000 logged CartPole steps. benchmarks/from_logs measures looking ahead."""
 
 import gymnasium as gym
 import numpy as np
@@ -8,31 +6,8 @@ import numpy as np
 import shieldkit as sk
 from benchmarks.dvae.cache import kept
 from benchmarks.dvae.tasks import balance
-from examples import cartpole
 from shieldkit.rollout import rollout
-from shieldkit_plugins import DVAE, BackupRollout, Uncertainty
-
-ENVS, STEPS, HORIZON = 50, 50_000, 100
-
-
-def hostile(observations, random):
-    """Half of the carts push the pole over, and the others run for an end of the track."""
-    rows = np.arange(len(observations))
-    return np.where(rows % 2, 1 - cartpole.backup(observations), rows // 2 % 2)
-
-
-POLICIES = {"random": lambda o, random: random.integers(2, size=len(o)), "hostile": hostile}
-
-
-def falls(env, policy, seed):
-    """Return the failures, counted by the environment, and the mean length of an episode."""
-    random, (observations, _) = np.random.default_rng(seed), env.reset(seed=seed)
-    steps = failures = episodes = 0
-    while steps < STEPS:
-        observations, rewards, terminated, truncated, _ = env.step(policy(observations, random))
-        steps, failures = steps + rewards.sum(), failures + terminated.sum()
-        episodes += (terminated | truncated).sum()
-    return {"failures": failures, "return": steps / episodes}
+from shieldkit_plugins import DVAE, Uncertainty
 
 
 def blocked(shield, observations, actions):
@@ -64,19 +39,7 @@ def steps_to_notice(model, seed, stretch, steps):
 @kept
 def shield(seed):
     log = sk.record(gym.make("CartPole-v1"), balance, 5000, seed, explore=0.3)
-    start = time.process_time()
-    model = DVAE.fit(log, seed)
-    figures = {"fit seconds": time.process_time() - start, "log failures": log.terminated.sum()}
-
-    ahead = BackupRollout(model, cartpole.cost, cartpole.backup, HORIZON)
-    figures["margin"] = ahead.margin
-    for name, policy in POLICIES.items():
-        bare = gym.make_vec("CartPole-v1", ENVS)
-        figures[f"{name} bare"] = falls(bare, policy, seed)
-        env = sk.wrap(bare, [ahead], fallback=balance)
-        figures[name] = falls(env, policy, seed) | {"changed": env.shield.stats.intervention_rate}
-
-    return figures | sureness(model, log, seed)
+    return sureness(DVAE.fit(log, seed), log, seed)
 
 
 def sureness(model, log, seed):

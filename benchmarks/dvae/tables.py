@@ -29,24 +29,11 @@ def span(values, form=",.0f"):
 
 
 def shields(runs):
-    rows = {"Failures while logging": lambda r: r["log failures"]}
-    rows["Margin: position, angle"] = lambda r: "{:.3f}, {:.3f}".format(*r["margin"])
-    for name in ("random", "hostile"):
-        rows |= {
-            f"Falls of the {name} policy, bare": lambda r, n=name: (
-                f"{r[n + ' bare']['failures']:,}"
-            ),
-            f"Falls of the {name} policy, shielded": lambda r, n=name: r[n]["failures"],
-            f"Return, and steps changed ({name})": lambda r, n=name: (
-                f"{r[n]['return']:.0f}, {r[n]['changed']:.0%}"
-            ),
-        }
-    rows |= {
+    rows = {
         "New steps blocked by `Uncertainty`": lambda r: f"{r['false alarms']:.1%}",
         "Far steps blocked": lambda r: f"{r['far flagged']:.1%}",
         "Steps to notice a pole 3 times as long": lambda r: r["drift noticed after"] or "never",
         "False drift in 5,000 steps": lambda r: "no" if r["false drift after"] is None else "yes",
-        "Seconds to fit, on one core": lambda r: f"{r['fit seconds']:.0f}",
     }
     show(["Seed", *runs], [[label, *map(cell, runs.values())] for label, cell in rows.items()])
 

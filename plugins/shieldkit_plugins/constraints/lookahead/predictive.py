@@ -141,7 +141,8 @@ class Predictive(Constraint, ReadOnly):
     @property
     def looks_back(self) -> int | None:  # type: ignore[override]
         """The pending actions and the last one. Any plan will do, as it is verified afresh."""
-        return self.delay + 1
+        # A model's memory of so many numbers holds no more steps than that.
+        return self.delay + 1 + self._dynamics.memory
 
     def initial_state(self) -> Array | None:
         return self._kept if self.delay or len(self._kept) > len(self._recent) else None
@@ -254,8 +255,6 @@ class Predictive(Constraint, ReadOnly):
         self._kept = np.append(
             self._recent, np.zeros(2 * model.memory + (known.size if known else 0))
         )
-        # A memory of so many numbers holds no more steps than that, or fades as they pass.
-        vars(self)["looks_back"] = self.delay + 1 + model.memory
         margins = self._margins if self.margin.any() else None
         self._watch = Watch(model, errors, self._per_element("tolerance"), margins, known)
 
