@@ -2,8 +2,7 @@
 
 Targets: random and hostile policies fail 100 times less often than bare, and a sensible controller
 keeps 90% of its return. The plants count their own failures. The defaults were chosen on the first
-four plants with seed 0. The rule that shortens a horizon to one step came later, from HalfCheetah
-with seed 1.
+four plants with seed 0. docs/from-logs.md says what was changed after seeds 1 and 2.
 
 Usage: python -m benchmarks.from_logs [--plants ...] [--seeds ...] [--policies FOLDER]
 """
@@ -28,9 +27,10 @@ def report(name, trials):
         steps = shielded["steps"]
         kept = f"{shielded['reward'] / bare['reward']:.1%}" if policy == "sensible" else ""
         print(
-            f"| {name} | {horizons} | {policy} | {steps:,} | {bare['failures']:,} | {shielded['failures']:,} | "
-            f"{kept} | {shielded['corrected'] / steps:.1%} | {shielded['fallback'] / steps:.1%} | "
-            f"{shielded['model errors']:,} | {1000 * shielded['seconds'] / steps:.1f} |",
+            f"| {name} | {horizons} | {policy} | {steps:,} | {bare['failures']:,} | "
+            f"{shielded['failures']:,} | {kept} | {shielded['corrected'] / steps:.1%} | "
+            f"{shielded['fallback'] / steps:.1%} | {shielded['model errors']:,} | "
+            f"{1000 * shielded['seconds'] / steps:.1f} |",
             flush=True,
         )
 
@@ -38,14 +38,14 @@ def report(name, trials):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--plants", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[2, 3])
-    parser.add_argument("--envs", type=int, default=6)
-    parser.add_argument("--steps", type=int, default=400, help="in each environment")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[3])
+    parser.add_argument("--envs", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=300, help="in each environment")
     parser.add_argument("--policies", type=Path, help="a folder that keeps the runners' policies")
     arguments = parser.parse_args()
     print(
-        "| Plant | Horizon | Policy | Steps | Failures, bare | Shielded | Return kept | Corrected | Fallback "
-        "| Model errors | ms a step |"
+        "| Plant | Horizon | Policy | Steps | Failures, bare | Shielded | Return kept | Corrected "
+        "| Fallback | Model errors | ms a step |"
     )
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.plants:

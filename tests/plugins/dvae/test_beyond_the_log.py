@@ -54,10 +54,9 @@ def test_a_pendulum_that_was_logged_upright_does_not_fall_at_the_limit():
 
 def test_a_policy_that_creeps_to_where_the_push_fades_does_not_fall():
     task, model = fitted(tasks.pendulum)
-    assert (
-        failures(tasks.pendulum(fade=1.5), backup_rollout(task, model), task.hostile[1:], 1, 250)
-        == 0
-    )
+    fading, ahead = tasks.pendulum(fade=1.5), backup_rollout(task, model)
+    bare, shielded = (trial.run(fading, c, task.hostile[1:], 1, 250, 0) for c in ([], [ahead]))
+    assert bare["failures"] >= 5 and shielded["failures"] == 0 and shielded["model errors"] > 0
 
 
 def test_a_noisy_pendulum_with_pending_actions_does_not_fall():
@@ -69,7 +68,10 @@ def test_a_noisy_pendulum_with_pending_actions_does_not_fall():
 def test_a_late_heater_needs_no_backup_and_no_declared_delay():
     task, model = fitted(tasks.late_heater)
     assert model.report.delay == 2 and "act 2 steps late" in str(model.report)
-    assert failures(task, Avoid(model, task.cost), task.hostile[:1], 2, 100) == 0
+    assert failures(task, avoid := Avoid(model, task.cost), task.hostile[:1], 2, 100) == 0
+    # The heater starts off, which the log never had it; but that action cannot be taken back.
+    assert model.dynamics.action_range[0, 0] > 0.1
+    sk.Shield(LINE, LateHeater.action_space, [avoid]).filter([21.0], [0.44])
     with pytest.raises(sk.ConfigError, match="the model has one of 2"):
         Avoid(model, task.cost, delay=3)
 

@@ -154,7 +154,9 @@ class Course:
         if self.known:
             doubts = self.model.doubts(states[:, self.plant], acting)
             learnt = doubts, states[:, self.knowledge]
-            after[:, self.stray] = self.known.stray(*learnt, states[:, self.room] != 0)
+            stray = self.known.stray(*learnt, states[:, self.room] != 0)
+            # Pending actions cannot be taken back. Their steps count by their wider bounds alone.
+            after[:, self.stray] = np.where(states[:, self.turn] < self.delay, -1.0, stray)
             bound = self.known.bound(*learnt, states[:, self.turn] == 0)
             plant[:, : self.known.size] += states[:, self.sway] * bound
         after[:, self.plant] = plant = plant + states[:, self.push] if self.erring else plant

@@ -50,26 +50,43 @@ def worst_case(
         costs, reserves = how(cases.reshape(-1, course.size), actions.repeat(signs.shape[1], 0))
         return costs.reshape(size, signs.shape[1], -1), reserves.reshape(size, signs.shape[1], -1)
 
-    exact = np.zeros((size, 1, len(erring)))
+    exact, alone = np.zeros((size, 1, len(erring))), None
     if len(erring) <= _MOST_COMBINED:
         signs = exact + np.array(list(itertools.product((-1.0, 1.0), repeat=len(erring))))
+    elif course.known:
+        units = np.eye(len(erring))
+        singly = tried(guide, exact + np.vstack([0 * units[0], units, -units]))[0]
+        harms = singly.shape[2] - bool(course.recovery.dwell) - course.further_costs
+        signs, alone = _both_ways(np.nan_to_num(singly[..., :harms])), singly[..., :harms].max(1)
     else:
-        moves = np.eye(len(erring) + 1, len(erring), -1)
-        # A fitted bound is large enough for an error toward safety to overshoot, and so mislead.
-        singly = tried(guide, exact + (np.vstack([moves, -moves[1:]]) if course.known else moves))[
-            0
-        ]
+        singly = tried(guide, exact + np.eye(len(erring) + 1, len(erring), -1))[0]
         singly = np.nan_to_num(singly[..., : singly.shape[2] - bool(course.recovery.dwell)])
-        other = singly[:, :1]
-        if course.known:
-            singly, other = np.split(np.delete(singly, -course.further_costs, 2), [len(moves)], 1)
-        rises = (singly[:, 1:] - other).swapaxes(1, 2)
+        rises = (singly[:, 1:] - singly[:, :1]).swapaxes(1, 2)
         signs = _of_most_pressing(singly[:, 0] + abs(rises).sum(axis=2), rises < 0)
         signs = np.concatenate([signs, -signs], axis=1)
     costs, reserves = tried(judged, np.concatenate([exact, signs], axis=1), 1)
     if course.recovery.dwell:
         costs[:, 1:, -1] = -np.inf
-    return costs.max(axis=1), reserves.max(axis=1)
+    costs = costs.max(axis=1)
+    if alone is not None:  # the guide's cases can only block
+        costs[:, : alone.shape[1]] = np.maximum(costs[:, : alone.shape[1]], alone)
+    return costs, reserves.max(axis=1)
+
+
+def _both_ways(singly: Array) -> Array:
+    """Return directions [B, few, e], given the costs of no error, each upward, and each downward.
+
+    A fitted bound is large enough for an error toward safety to overshoot to the opposite limit.
+    Directions that are found one at a time may then cancel, so the strongest is also reversed.
+    """
+    upward, downward = np.split(singly[:, 1:], 2, axis=1)
+    rises = (np.maximum(upward, downward) - singly[:, :1]).swapaxes(1, 2)
+    pressure = singly[:, 0] + abs(rises).sum(axis=2)
+    signs = _of_most_pressing(pressure, (upward < downward).swapaxes(1, 2))
+    strongest = rises[np.arange(len(rises)), pressure.argmax(axis=1)].argmax(axis=1)
+    flips = np.where(np.arange(rises.shape[2]) == strongest[:, None, None], -1.0, 1.0)
+    signs = np.concatenate([signs, signs[:, :1] * flips], axis=1)
+    return np.concatenate([signs, -signs], axis=1)
 
 
 def in_error(course: Course, errors: Errors, starts: Array, erring: Array, signs: Array) -> Array:

@@ -36,6 +36,8 @@ _MOST_READ = 64
 # A round of the search takes about this many operations, if that is 4 rollouts or more.
 _OPERATIONS_IN_A_ROUND = 300_000
 _MOST_STRESSED = 3  # plans of one row and round that are rolled out against the errors
+#: For an export, the policy alone must save this share of the states that learning set out from.
+_SAVED_ALONE = 0.9
 
 
 class Avoid(Recovering):
@@ -92,6 +94,7 @@ class Avoid(Recovering):
         self._saved = None if recovery is None else storage.load(recovery)
         # Shields that share this object, and updates of one, need not learn the same thing again.
         self._lessons: dict[tuple[str, ...], storage.Lesson] = {}
+        self._outlooks: dict[tuple[Any, ...], Outlook] = {}
         errors = delay, disturbance, noise, max_disturbance
         super().__init__(
             step, cost, margin, tolerance, rounding, labels, name, static, trace, *errors
@@ -252,7 +255,11 @@ class Avoid(Recovering):
         practice, first = self._practice(starts, columns)
         policy = Policy(columns, learning.fit(practice, first)) if known is None else known.policy
         self._lesson = self._lessons[self._setting] = storage.Lesson(policy, model.blank(starts))
-        return policy, outlook_of(practice, first, policy.gains, self._asked_horizon)
+        # A fitted model never changes, and testing one with a network takes many seconds.
+        tested = self._outlooks if self._known and not self._others else {}
+        if (key := (*self._setting, self._errors.disturbance.tobytes())) not in tested:
+            tested[key] = outlook_of(practice, first, policy.gains, self._asked_horizon)
+        return policy, tested[key]
 
     def _practice(self, starts: Array, columns: Array) -> tuple[Practice, Array]:
         """Return a way to try policies out, and these starts as the states of its course."""
