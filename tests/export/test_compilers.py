@@ -102,6 +102,7 @@ def test_hostile_inputs_under_the_sanitizers(folder):
 
 
 @needs("arm-none-eabi-gcc")
+@pytest.mark.parametrize("folder", ["table", "everything"], indirect=True)
 def test_on_a_cortex_m_it_has_no_writable_data_and_needs_only_libm(folder):
     target = "arm-none-eabi-gcc", *STRICT, "-Os", "-mcpu=cortex-m4", "-mthumb"
     run(*target, "-DSHIELD_NO_MAIN", "-c", "shield.c", "shield_test.c", folder=folder)

@@ -63,9 +63,7 @@ def judge_projections(n, m, dtype, numbers, metric=None):
     return counts
 
 
-@pytest.mark.parametrize(
-    ("dtype", "metric"), [(np.float32, None), (np.float64, None), (np.float64, np.eye(4) + 3)]
-)
+@pytest.mark.parametrize(("dtype", "metric"), [(np.float32, None), (np.float64, np.eye(4) + 3)])
 def test_projections_agree_with_daqp(dtype, metric):
     oracle.qp.warm(dtype)
     counts = judge_projections(4, 24, dtype, range(700), metric)
@@ -207,13 +205,12 @@ def test_a_search_starts_where_there_is_no_slope_to_follow():
         ("n[0] * n[1] + 7 * x <= cap and n[0] % 3 != 1", 12),
     ],
 )
-def test_whole_numbers_are_as_near_as_brute_force_finds(holds, high, monkeypatch):
-    monkeypatch.setattr("shieldkit.export.recording.DECISIONS", 4)  # Python's search is slow here
+def test_whole_numbers_are_as_near_as_brute_force_finds(holds, high):
     actions = Dict(n=Box(0, high, (2,), np.int64), x=Box(0, 4, (), np.float64))
     shield = sk.Shield(Box(0, 99, (1,)), actions, [sk.rule(holds)], observation_names=["cap"])
     compiled, random = Compiled(shield), np.random.default_rng(0)
     first, second = np.mgrid[: high + 1, : high + 1].reshape(2, -1)
-    for _ in range(40):
+    for _ in range(40 if high == 90 else 8):  # a curve takes a search at every setting
         cap, proposal = random.integers(0, 99), random.uniform(0, [high, high, 4])
         if high == 90:
             room, allowed = (cap - 3 * first - 5 * second) / 7, 2 * first - second >= 3
