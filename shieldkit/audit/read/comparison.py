@@ -35,12 +35,10 @@ class Comparison:
         result.replayed += 1
         before, after = record["status"], STATUSES[decision.status]
         if step.violated or (stateful and not self.strayed):
-            strays = not _same(decision.would_execute, record["executed"])
+            strays = not same(decision.would_execute, record["executed"])
             result.violations_blocked += step.violated and strays
             self.strayed |= strays
-        if before == after and (
-            after == "passed" or _same(decision.would_execute, verdict(record))
-        ):
+        if before == after and (after == "passed" or same(decision.would_execute, verdict(record))):
             return
         if before == "passed":
             kind = "newly_blocked"
@@ -64,14 +62,15 @@ class Comparison:
             result.changes.append(change)
 
 
-def _same(action: Any, logged: Any) -> bool:
+def same(action: Any, logged: Any) -> bool:
+    """Return whether an action is the logged one, but for rounding."""
     if action is None or logged is None or type(action) is int:
         return bool(action is logged or (type(action) is int and action == logged))
     if type(action) in (dict, tuple):
         if isinstance(action, dict) and isinstance(logged, dict):
             action, logged = [*action.values()], [logged.get(str(key)) for key in action]
         return (
-            type(logged) is list and len(logged) == len(action) and all(map(_same, action, logged))
+            type(logged) is list and len(logged) == len(action) and all(map(same, action, logged))
         )
     if action.tolist() == logged if isinstance(action, np.ndarray) else action == logged:
         return True

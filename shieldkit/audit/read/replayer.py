@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import nan
 from typing import Any
 
 from shieldkit.audit.encoding import Record
 from shieldkit.audit.observations import NotWhole
 from shieldkit.audit.read.changes import Replay
-from shieldkit.audit.read.comparison import Comparison
+from shieldkit.audit.read.comparison import Comparison, same
 from shieldkit.audit.read.log import Log
 from shieldkit.audit.read.naming import Naming
 from shieldkit.audit.read.phrases import mapping, moment
 from shieldkit.audit.read.spaces import require_spaces
 from shieldkit.audit.read.stand_ins import StandIn, StandIns
 from shieldkit.audit.read.steps import MISFITS, LoggedStep, rebuilt_outcome, rebuilt_step
+from shieldkit.decision import Decision
 from shieldkit.errors import InvalidInput
 
 _NOT_WHOLE = "the observation was not logged whole"
@@ -209,7 +210,7 @@ class Replayer:
                 shield.override(step.observation, step.executed, row=track.row)
             elif follows and record["proposed"] != record["executed"]:
                 decision = shield.rehearse(step.observation, step.proposed, row=row, **step.options)
-                _execute(stand_in, step, decision.error is not None, track.row)
+                _execute(stand_in, step, decision, track.row)
             else:
                 given = step.observation, step.proposed
                 decision = shield.filter(*given, commit=follows, row=row, **step.options)
@@ -262,10 +263,18 @@ class Replayer:
         return result
 
 
-def _execute(stand_in: StandIn, step: LoggedStep, failed: bool, row: int) -> None:
+def _execute(stand_in: StandIn, step: LoggedStep, decision: Decision, row: int) -> None:
     """Let the state follow what was really executed, in place of the proposal."""
-    shield = stand_in.shield
-    if failed and step.record["status"] == "fallback":
+    shield, gate = stand_in.shield, stand_in.shield._gate
+    if gate.blueprint.searching and _agrees(decision, step):
+        # Only the search for the proposal leaves the plan that the logged shield went on with.
+        in_shadow, gate.blueprint = gate.blueprint, replace(gate.blueprint, shadow=False)
+        try:
+            shield.filter(step.observation, step.proposed, row=row, **step.options)
+        finally:
+            gate.blueprint = in_shadow
+        return
+    if decision.error is not None and step.record["status"] == "fallback":
         # The logged run went on without its state, so this one has to meet the same failure.
         tried = shield.filter(
             step.observation, step.proposed, commit=False, row=row, **step.options
@@ -277,6 +286,10 @@ def _execute(stand_in: StandIn, step: LoggedStep, failed: bool, row: int) -> Non
         shield.filter(step.observation, step.executed, row=row)
     elif step.executed is not None:
         shield.override(step.observation, step.executed, row=row)
+
+
+def _agrees(decision: Decision, step: LoggedStep) -> bool:
+    return step.executed is not None and same(decision.would_execute, step.record["executed"])
 
 
 def _would_pass(stand_in: StandIn, step: LoggedStep, row: int) -> bool:
