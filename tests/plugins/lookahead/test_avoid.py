@@ -16,9 +16,10 @@ from hypothesis import strategies as st
 import shieldkit as sk
 from benchmarks.avoid import plants
 from benchmarks.avoid.driving import drive
+from shieldkit import audit
 from shieldkit.testing import check_constraint
 from shieldkit_plugins import Avoid
-from shieldkit_plugins.constraints.lookahead.avoid import learning
+from shieldkit_plugins.constraints.lookahead.avoid import learning, outlook
 
 LINE = spaces.Box(-50.0, 50.0, (2,), np.float64)  # position and speed
 PUSH, THRUST = spaces.Discrete(3, start=-1), spaces.Box(-1.0, 1.0, (1,))
@@ -27,7 +28,11 @@ AT_REST = [[-5.0, 0.0], [0.0, 0.0], [5.0, 0.0]]
 
 @pytest.fixture(autouse=True)
 def _brief_lessons(monkeypatch):
-    monkeypatch.setattr(learning, "_MOST_STATES", 32)
+    """`train` is built before this, and so learns with the real defaults."""
+    monkeypatch.setattr(learning, "_MOST_STATES", 12)
+    monkeypatch.setattr(learning, "_GENERATIONS", 3)
+    monkeypatch.setattr(learning, "_POPULATION", 16)
+    monkeypatch.setattr(outlook, "_STATES", 48)
 
 
 def move(seen, actions):
@@ -68,8 +73,7 @@ def test_hostile_policies_fail_only_without_it(name, steps):
         assert max(plant.furthest for plant in figures["plants"]) > 0.25
 
 
-def test_a_car_crosses_moving_traffic_and_says_that_it_cannot_promise_for_ever(monkeypatch):
-    monkeypatch.setattr(learning, "_MOST_STATES", 12)
+def test_a_car_crosses_moving_traffic_and_says_that_it_cannot_promise_for_ever():
     assert drive(plants.JOBS["traffic"], False, 0, 0, rows=6, episodes=1)["failures"] > 2
     figures = drive(plants.JOBS["traffic"], True, 0, 0, rows=6, episodes=1)
     assert (figures["failures"], figures["dead ends"], figures["reward"]) == (0, 0, 6)
@@ -121,17 +125,49 @@ def test_single_calls_batches_and_masks_agree_and_never_meet_a_dead_end(train, p
         assert can_stop(*seen)
 
 
-def test_a_search_that_lies_releases_nothing_unsafe():
+@pytest.mark.parametrize(("space", "static"), [(PUSH, False), (THRUST, True)])
+def test_a_search_that_lies_releases_nothing_unsafe(space, static):
+    draw, lies = np.random.default_rng(0), [np.nan, np.inf, -np.inf, -9, -1, -1, 0, 1, 2.5, 3, 9]
+
     class Liar(Avoid):
         def certificate(self, observations, proposals):
-            return np.random.default_rng(0).normal(0, 9, (len(proposals), self.certificate_size))
+            return draw.choice(lies, (len(proposals), self.certificate_size))
 
-    liar = Liar(move, walls, starts=AT_REST, horizon=12)
-    shield = sk.Shield(LINE, PUSH, [liar], fallback=0)
-    for x, v in [(x, v) for x in range(0, 21, 2) for v in range(7)]:
-        decision = shield.filter([x, v], 1, commit=False)
-        if decision.status != sk.Status.FALLBACK:
-            assert can_stop(x + v + decision.action, v + decision.action)
+    liar, rest = Liar(move, walls, starts=AT_REST, horizon=30, static=static), np.zeros(space.shape)
+    shield = sk.Shield(LINE, space, [liar], fallback=rest.astype(space.dtype))
+    states = np.array([(x, v) for x in range(0, 21, 2) for v in range(7)], float)
+    decisions = shield.filter_batch(states, np.ones((len(states), *space.shape), space.dtype))
+    released = decisions.status != sk.Status.FALLBACK
+    assert 10 < released.sum() < len(states)
+    for position, speed in move(states, decisions.action)[released]:
+        assert position + np.arange(speed - 1, 0, -1).sum() <= 20.5
+
+
+def test_a_plan_whose_end_is_no_number_still_has_to_end(train):
+    plans = np.array([[0, 0, 0, np.nan, 50, np.nan]])
+    assert train.constraints[0]._recovery.busy(plans) == 50
+
+
+def test_from_an_unsafe_start_the_least_unsafe_action_heads_straight_back():
+    shield, seen = sk.Shield(LINE, THRUST, [TRAIN], fallback="least_unsafe"), np.array([[25.0, 2]])
+    for position in 26, 26, 25, 23:
+        seen = move(seen, shield.filter(seen[0], [1.0]).action)
+        assert seen[0, 0] == pytest.approx(position, abs=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:.*has a wrong model")
+def test_a_replay_goes_on_with_the_plans_that_the_run_had(tmp_path):
+    log = sk.Audit(path := tmp_path / "audit.jsonl", every_step=True)
+    shield = sk.Shield(LINE, THRUST, [TRAIN], audit=log)
+    for start in -4.0, 3.0:
+        seen = np.array([[start, 0.0]])
+        for _ in range(20):
+            seen = move(seen, 0.9 * shield.filter(seen[0], [1.0]).action)
+            shield.observe(seen[0], 0.0, False)
+        shield.reset()
+    shield.close()
+    again = audit.replay(path, [TRAIN])
+    assert (again.replayed, again.changed) == (40, 0)
 
 
 def test_it_says_what_it_promises_and_why_it_blocks(train):
@@ -205,8 +241,9 @@ def test_it_learns_from_resets_of_a_copy_and_asks_for_starts_where_there_can_be_
     oven.connection = threading.Lock()
     with pytest.raises(sk.ConfigError, match="no safe state to learn from.*starts="):
         sk.wrap(oven, avoid())
-    with pytest.raises(sk.ConfigError, match="starts must be a batch"):
-        sk.wrap(oven, avoid(starts=[[700.0, 1.0]]))
+    for starts in [[700.0, 1.0]], []:
+        with pytest.raises(sk.ConfigError, match="starts must be a batch"):
+            sk.wrap(oven, avoid(starts=starts))
     assert sk.wrap(oven, avoid(starts=Oven())).shield.constraints[0].horizon
     assert oven.resets == 1
 

@@ -148,3 +148,38 @@ class Earned(sk.Constraint):
 def test_what_cannot_be_composed_is_refused_when_the_shield_is_built(other, complaint):
     with pytest.raises(sk.ConfigError, match=complaint):
         sk.Shield(LEVEL, PUMP, [stays_full(), other])
+
+
+def test_a_plugin_that_passes_on_only_the_cost_works_beside_a_rule_with_state():
+    class Holder(sk.Constraint):
+        name, looks_ahead = "holder", True
+
+        def bind(self, context):
+            self.held = can_stop().bind(context)
+            return self
+
+        def cost(self, observations, actions):
+            return self.held.cost(observations, actions)
+
+    alone = sk.Shield(LINE, THRUST, [can_stop()]).filter([2.4, 1.0], [1.0]).action
+    shield = sk.Shield(LINE, THRUST, [Holder(), ActionRate(2.0, initial=0)])
+    assert shield.filter([2.4, 1.0], [1.0]).action == pytest.approx(alone, abs=1e-4)
+    assert alone < 1
+
+
+def test_a_subclass_may_keep_state_but_not_in_place_of_the_pending_actions():
+    class Counting(BackupRollout):
+        def initial_state(self):
+            return np.zeros(1)
+
+        def commit(self, observations, actions):
+            return self.state + 1
+
+    def shield(**options):
+        counting = can_stop(**options)
+        counting.__class__ = Counting
+        return sk.Shield(LINE, THRUST, [counting])
+
+    assert shield().filter([2.4, 1.0], [1.0]).status == sk.Status.CORRECTED
+    with pytest.raises(sk.ConfigError, match="after the parent's `initial_state`"):
+        shield(delay=1)

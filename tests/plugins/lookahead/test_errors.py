@@ -76,6 +76,37 @@ def test_with_many_elements_the_worst_directions_are_found():
     assert shield.filter(np.zeros(6), [1.0]).action == pytest.approx(1 - 1.25 * 0.12, abs=1e-5)
 
 
+def test_an_error_toward_safety_that_overshoots_does_not_hide_the_worst_direction():
+    weights = np.array([1.0, -1, 0.1, -0.1, 0.1, -0.1])
+    sides = spaces.Box(-9.0, 9.0, (6,), np.float64), FLOW
+
+    def highest(bound):
+        functions = lambda s, a: s, lambda s: np.abs(s @ weights) - bound, lambda s: s[:, :1] * 0
+        shield = sk.Shield(*sides, [BackupRollout(*functions, 1, disturbance=0.2)], fallback=[0.0])
+        return shield.filter(0.05 * np.eye(6)[0], [1.0]).status
+
+    worst = 0.05 + 1.25 * 0.2 * np.abs(weights).sum()
+    assert highest(worst + 0.01) == sk.Status.PASSED != highest(worst - 0.01)
+
+
+def test_one_bound_for_all_elements_leaves_a_mode_as_it_is():
+    def step(seen, actions):
+        return seen[0] + actions * np.array([1.0, 0.5])[seen[1], None], seen[1]
+
+    rule = BackupRollout(step, lambda s: s[0] - 1, lambda s: -s[0], 3, noise=0.2)
+    shield = sk.Shield(spaces.Tuple([LEVEL, spaces.Discrete(2)]), FLOW, [rule])
+    assert shield.filter(([0.0], 1), [1.0]).action == pytest.approx(2 * (1 - 3 * 0.2), abs=1e-5)
+
+
+def test_the_graph_that_corrections_use_follows_the_bound():
+    shield = tank(disturbance=0.01, max_disturbance=1)
+    graphs = [shield.constraints[0].graph()]
+    outcome(shield, 0.02)
+    graphs.append(shield.constraints[0].graph())
+    costs = [graph.costs(np.zeros((1, 1)), np.zeros((1, 0)), np.ones((1, 1))) for graph in graphs]
+    assert np.ravel(costs) == pytest.approx([1.25 * 0.01, 1.25 * 0.04], abs=1e-5)
+
+
 class Weak(gym.ActionWrapper):
     def action(self, action):
         return 0.9 * action

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,6 +14,8 @@ from shieldkit.spaces.trees import Array
 from shieldkit.tracing.traces import Program, tape_of
 from shieldkit_plugins.constraints.lookahead import loops
 from shieldkit_plugins.constraints.lookahead.certificates import Certificates
+from shieldkit_plugins.constraints.lookahead.errors import Errors
+from shieldkit_plugins.constraints.lookahead.extremes import worst_case
 from shieldkit_plugins.constraints.lookahead.rollouts import Rollouts
 from shieldkit_plugins.constraints.lookahead.rules import Rule
 from shieldkit_plugins.constraints.lookahead.symbolic import SymbolicModel
@@ -35,6 +38,7 @@ class CompiledRollouts:
         self._observed = self.course.model.size - self.course.model.memory
         self._judging: dict[bool, Tape] = {}
         self._graph: Graph | None = None
+        self._under: dict[bytes, Graph] = {}  # by the bounds on errors
 
     def judged(self, starts: Array, actions: Array, hasty: bool = False) -> tuple[Array, Array]:
         hasty = hasty or not self._rollouts.smooth
@@ -65,6 +69,21 @@ class CompiledRollouts:
             self._graph = Program(self._written, sizes, self.count, extras)
         return self._graph
 
+    def in_worst_case(self, errors: Errors, extras: int) -> Graph:
+        """As `graph`, under the bounds now in force. Each cost's slope is its worst case's."""
+        if (bounds := errors.disturbance.tobytes()) not in self._under:
+            write, sizes = (
+                partial(self._stressed, copy.copy(errors)),
+                (self._observed, self._sizes[1]),
+            )
+            self._under = {bounds: Program(write, sizes, self.count, extras)}
+        return self._under[bounds]
+
+    def begun(self, given: Any, room: Any) -> Any:
+        """Return the start [1, size] of a rollout, given a graph's observation and extras."""
+        n = self._observed
+        return self.course.begin(given[None, :n], given[None, n:], room)
+
     @cached_property
     def certificates(self) -> Certificates:
         tape = tape_of(partial(self._both, noting=True), *self._sizes)
@@ -94,13 +113,58 @@ class CompiledRollouts:
         rolled, reserve, evidence = self.rolled(start, action, hasty=hasty, noting=noting)
         return np.concatenate([rolled.costs, reserve, *evidence * noting])
 
+    def _room(self, given: Any, action: Any, slopes: bool) -> Any:
+        """A search, with its slopes, is not told that the recovery's own action needs no room."""
+        return True if slopes else (self.traced.asked(self.begun(given, 1.0)[0]) != action).any()
+
     def _written(self, given: Any, action: Any, slopes: bool) -> tuple[Any, Any]:
-        n, begin = self._observed, self.course.begin
-        state, lent, room = given[None, :n], given[None, n:], True
-        if not slopes:  # a search is not told that the recovery's own action needs no room
-            room = (self.traced.asked(begin(state, lent, 1.0)[0]) != action).any()
-        rolled, reserve, _ = self.rolled(begin(state, lent, room)[0], action, slopes=slopes)
+        room = self._room(given, action, slopes)
+        rolled, reserve, _ = self.rolled(self.begun(given, room)[0], action, slopes=slopes)
         return rolled.costs + np.where(room, reserve, 0.0), rolled.gradients
+
+    def _stressed(self, errors: Errors, given: Any, action: Any, slopes: bool) -> tuple[Any, Any]:
+        room, gradients = self._room(given, action, slopes), []
+
+        def judged(starts: Any, _: Any, slopes: bool = False) -> tuple[Any, Any]:
+            found = self._each_case(starts, action, slopes)
+            gradients.append(found.get("gradients"))
+            return found["costs"], found["reserves"]
+
+        start, how = self.begun(given, room), partial(judged, slopes=slopes)
+        bare, reserve = worst_case(self.course, errors, start, action[None], how, judged)
+        return bare[0] + np.where(room, reserve[0], 0.0), gradients[-1]
+
+    def _each_case(self, starts: Any, action: Any, slopes: bool) -> Any:
+        """Write one loop over the cases, so that the code holds a rollout only once."""
+        count, width = len(starts), self.count
+        numbers = np.arange(1.0, count + 1)[:, None]
+        before = {
+            "state": action,
+            "costs": np.zeros((count, width)),
+            "reserves": np.zeros((count, width)),
+        }
+        if slopes:
+            before |= {
+                "highest": np.full(width, -np.inf),
+                "gradients": np.zeros((width, len(action))),
+            }
+        # Only the exact case, which is the first, must arrive.
+        arrival = np.arange(width) >= width - bool(self.course.recovery.dwell)
+
+        def one_case(old: Any, turn: Any) -> tuple[dict[str, Any], Any]:
+            start = starts[0]
+            for case in range(1, count):
+                start = np.where(turn == case + 1, starts[case], start)
+            rolled, reserve, _ = self.rolled(start, action, slopes=slopes)
+            new = {"state": action, "costs": np.where(turn == numbers, rolled.costs, old["costs"])}
+            new["reserves"] = np.where(turn == numbers, reserve, old["reserves"])
+            if slopes:
+                rose = (rolled.costs > old["highest"]) & ((turn == 1) | ~arrival)
+                new["highest"] = np.where(rose, rolled.costs, old["highest"])
+                new["gradients"] = np.where(rose[:, None], rolled.gradients, old["gradients"])
+            return new, turn < count
+
+        return loops.repeated(before, one_case, count)
 
 
 class Twins:

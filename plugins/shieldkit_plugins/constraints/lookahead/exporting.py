@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,10 +15,7 @@ import numpy as np
 from shieldkit.export.offers import Prediction
 from shieldkit.graphs import Graph
 from shieldkit.tracing.traces import Program, tape_of
-from shieldkit_plugins.constraints.lookahead import loops
 from shieldkit_plugins.constraints.lookahead.compiled import CompiledRollouts
-from shieldkit_plugins.constraints.lookahead.errors import Errors
-from shieldkit_plugins.constraints.lookahead.extremes import worst_case
 from shieldkit_plugins.constraints.lookahead.symbolic import SymbolicModel
 from shieldkit_plugins.constraints.lookahead.watching import Watch
 
@@ -57,67 +53,9 @@ def following(sizes: tuple[int, int], recent: int, stored: int, extras: int) -> 
 
 def own_action(compiled: CompiledRollouts, sizes: tuple[int, int], extras: int) -> Graph:
     def written(given: Any, *_: Any) -> tuple[Any, None]:
-        return compiled.traced.asked(_begun(compiled, given, 1.0)[0]), None
+        return compiled.traced.asked(compiled.begun(given, 1.0)[0]), None
 
     return Program(written, sizes, sizes[1], extras)
-
-
-def in_worst_case(
-    compiled: CompiledRollouts, errors: Errors, sizes: tuple[int, int], extras: int
-) -> Graph:
-    """Return `Recovering.cost` under errors. Each cost's slope is that of its worst case."""
-
-    def written(given: Any, action: Any, slopes: bool) -> tuple[Any, Any]:
-        own = compiled.traced.asked(_begun(compiled, given, 1.0)[0])
-        room = True if slopes else (own != action).any()
-        gradients: list[Any] = []
-
-        def judged(starts: Any, _: Any, slopes: bool = False) -> tuple[Any, Any]:
-            found = _each_case(compiled, starts, action, slopes)
-            gradients.append(found.get("gradients"))
-            return found["costs"], found["reserves"]
-
-        start = _begun(compiled, given, room)
-        how = partial(judged, slopes=slopes)
-        bare, reserve = worst_case(compiled.course, errors, start, action[None], how, judged)
-        return bare[0] + np.where(room, reserve[0], 0.0), gradients[-1]
-
-    return Program(written, sizes, compiled.count, extras)
-
-
-def _each_case(compiled: CompiledRollouts, starts: Any, action: Any, slopes: bool) -> Any:
-    """Write one loop over the cases, so that the code holds a rollout only once."""
-    count, width = len(starts), compiled.count
-    numbers = np.arange(1.0, count + 1)[:, None]
-    before = {
-        "state": action,
-        "costs": np.zeros((count, width)),
-        "reserves": np.zeros((count, width)),
-    }
-    if slopes:
-        before |= {"highest": np.full(width, -np.inf), "gradients": np.zeros((width, len(action)))}
-    # Only the exact case, which is the first, must arrive.
-    arrival = np.arange(width) >= width - bool(compiled.course.recovery.dwell)
-
-    def one_case(old: Any, turn: Any) -> tuple[dict[str, Any], Any]:
-        start = starts[0]
-        for case in range(1, count):
-            start = np.where(turn == case + 1, starts[case], start)
-        rolled, reserve, _ = compiled.rolled(start, action, slopes=slopes)
-        new = {"state": action, "costs": np.where(turn == numbers, rolled.costs, old["costs"])}
-        new["reserves"] = np.where(turn == numbers, reserve, old["reserves"])
-        if slopes:
-            rose = (rolled.costs > old["highest"]) & ((turn == 1) | ~arrival)
-            new["highest"] = np.where(rose, rolled.costs, old["highest"])
-            new["gradients"] = np.where(rose[:, None], rolled.gradients, old["gradients"])
-        return new, turn < count
-
-    return loops.repeated(before, one_case, count)
-
-
-def _begun(compiled: CompiledRollouts, given: Any, room: Any) -> Any:
-    n = compiled.course.model.size
-    return compiled.course.begin(given[None, :n], given[None, n:], room)
 
 
 def _row_by_row(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -36,57 +36,31 @@ def worst_case(
 
     `guide` may stand in for `judged` where it only chooses the directions.
     """
-    size, erring = (
-        len(starts),
-        np.flatnonzero(errors.disturbance + errors.noise + bool(course.known)),
-    )
+    erring = np.flatnonzero(errors.disturbance + errors.noise + bool(course.known))
 
-    def tried(how: Judged, signs: Array, fenced: int = 0) -> tuple[Array, Array]:
-        cases = in_error(course, errors, starts, erring, signs)
-        if course.known:  # only the exact case must keep to what is known; errors grow beyond it
-            cases[:, fenced:, course.knowledge] = course.known.unfenced(
-                cases[:, fenced:, course.knowledge]
-            )
-        costs, reserves = how(cases.reshape(-1, course.size), actions.repeat(signs.shape[1], 0))
-        return costs.reshape(size, signs.shape[1], -1), reserves.reshape(size, signs.shape[1], -1)
+    def tried(how: Judged, signs: Array) -> tuple[Array, Array]:
+        """Judge the exact case and then those with these signs. Each result is [B, cases, k]."""
+        signs = np.concatenate([np.zeros((len(starts), 1, len(erring))), signs], axis=1)
+        cases, shape = in_error(course, errors, starts, erring, signs), (*signs.shape[:2], -1)
+        if known := course.known:  # only the exact case must keep to what is known
+            cases[:, 1:, course.knowledge] = known.unfenced(cases[:, 1:, course.knowledge])
+        costs, reserves = how(cases.reshape(-1, course.size), actions.repeat(shape[1], 0))
+        return costs.reshape(shape), reserves.reshape(shape)
 
-    exact, alone = np.zeros((size, 1, len(erring))), None
+    every_row, singly = np.zeros((len(starts), 1, 1)), None
     if len(erring) <= _MOST_COMBINED:
-        signs = exact + np.array(list(itertools.product((-1.0, 1.0), repeat=len(erring))))
-    elif course.known:
-        units = np.eye(len(erring))
-        singly = tried(guide, exact + np.vstack([0 * units[0], units, -units]))[0]
-        harms = singly.shape[2] - bool(course.recovery.dwell) - course.further_costs
-        signs, alone = _both_ways(np.nan_to_num(singly[..., :harms])), singly[..., :harms].max(1)
+        signs = every_row + list(itertools.product((-1.0, 1.0), repeat=len(erring)))
     else:
-        singly = tried(guide, exact + np.eye(len(erring) + 1, len(erring), -1))[0]
-        singly = np.nan_to_num(singly[..., : singly.shape[2] - bool(course.recovery.dwell)])
-        rises = (singly[:, 1:] - singly[:, :1]).swapaxes(1, 2)
-        signs = _of_most_pressing(singly[:, 0] + abs(rises).sum(axis=2), rises < 0)
-        signs = np.concatenate([signs, -signs], axis=1)
-    costs, reserves = tried(judged, np.concatenate([exact, signs], axis=1), 1)
+        singly = tried(guide, _both_ways(every_row + np.eye(len(erring))))[0]
+        harms = singly.shape[2] - course.further_costs - bool(course.recovery.dwell)
+        signs = _both_ways(_worst_directions(np.nan_to_num(singly[..., :harms])))
+    costs, reserves = tried(judged, signs)
     if course.recovery.dwell:
         costs[:, 1:, -1] = -np.inf
     costs = costs.max(axis=1)
-    if alone is not None:  # the guide's cases can only block
-        costs[:, : alone.shape[1]] = np.maximum(costs[:, : alone.shape[1]], alone)
+    if course.known and singly is not None:  # the guide's cases can only block
+        costs[:, :harms] = np.maximum(costs[:, :harms], singly[..., :harms].max(axis=1))
     return costs, reserves.max(axis=1)
-
-
-def _both_ways(singly: Array) -> Array:
-    """Return directions [B, few, e], given the costs of no error, each upward, and each downward.
-
-    A fitted bound is large enough for an error toward safety to overshoot to the opposite limit.
-    Directions that are found one at a time may then cancel, so the strongest is also reversed.
-    """
-    upward, downward = np.split(singly[:, 1:], 2, axis=1)
-    rises = (np.maximum(upward, downward) - singly[:, :1]).swapaxes(1, 2)
-    pressure = singly[:, 0] + abs(rises).sum(axis=2)
-    signs = _of_most_pressing(pressure, (upward < downward).swapaxes(1, 2))
-    strongest = rises[np.arange(len(rises)), pressure.argmax(axis=1)].argmax(axis=1)
-    flips = np.where(np.arange(rises.shape[2]) == strongest[:, None, None], -1.0, 1.0)
-    signs = np.concatenate([signs, signs[:, :1] * flips], axis=1)
-    return np.concatenate([signs, -signs], axis=1)
 
 
 def in_error(course: Course, errors: Errors, starts: Array, erring: Array, signs: Array) -> Array:
@@ -105,14 +79,34 @@ def in_error(course: Course, errors: Errors, starts: Array, erring: Array, signs
     return cases
 
 
-def _of_most_pressing(pressure: Array, falls: Array) -> Array:
-    """Return the directions [B, few, e] that raise the most pressing of the costs [B, k].
+def _both_ways(signs: Array) -> Array:
+    return np.concatenate([signs, -signs], axis=1)
 
-    It sorts nothing, so that an export can run it on symbols.
+
+def _worst_directions(singly: Array) -> Array:
+    """Return the directions [B, few, e] that raise the most pressing costs.
+
+    An error toward safety may overshoot to the opposite limit. Directions that are found one at a
+    time may then cancel, so those of the most pressing cost also come with the strongest reversed.
+    Nothing is sorted or indexed by a result, so that this runs on symbols too.
+
+    Args:
+        singly: The costs [B, 1 + 2e, k] with no error, each element upward, and each downward.
     """
-    columns, signs = np.arange(pressure.shape[1]), []
-    for _ in range(min(_PRESSING, len(columns))):
-        top = pressure.argmax(axis=1)[:, None] == columns
-        signs.append(np.where((falls & top[..., None]).any(axis=1), -1.0, 1.0))
+    count, costs = singly.shape[1] // 2, singly.swapaxes(1, 2)
+    exact, upward, downward = costs[..., :1], costs[..., 1 : 1 + count], costs[..., 1 + count :]
+    rises = np.maximum(upward, downward) - exact
+    pressure = exact[..., 0] + abs(rises).sum(axis=2)
+    first = _highest(pressure)[..., None]
+    strongest, signs = _highest(np.where(first, rises, -np.inf).max(axis=1)), []
+    for _ in range(min(_PRESSING, pressure.shape[1])):
+        top = _highest(pressure)
+        signs.append(np.where(((upward < downward) & top[..., None]).any(axis=1), -1.0, 1.0))
         pressure = np.where(top, -np.inf, pressure)
-    return np.stack(signs, axis=1)
+    return np.stack([*signs, np.where(strongest, -signs[0], signs[0])], axis=1)
+
+
+def _highest(values: Array) -> Array:
+    """Return which column of each row is the highest, as bools."""
+    chosen: Array = values.argmax(axis=1)[:, None] == np.arange(values.shape[1])
+    return chosen

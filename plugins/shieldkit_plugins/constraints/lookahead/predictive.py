@@ -292,7 +292,11 @@ class Predictive(Constraint, ReadOnly):
         if value is not None and value.size not in (1, size):
             wanted = f"a number, or {size} of them like an observation"
             raise OptionChecks("constraint", self.name).refusal(option, wanted, value)
-        return np.zeros(size) + (0.0 if value is None else value.ravel())
+        each: Array = np.zeros(size) + (0.0 if value is None else value.ravel())
+        if option in ("noise", "disturbance") and value is not None and value.size < size:
+            # A mode beside real elements cannot be off by a fraction, and has no next value to try.
+            each *= self._model.layout.real | (each >= 1)
+        return each
 
     def _can_act(self) -> bool:
         """Return whether it would verify some action at `_first`, under the bounds in force."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from shieldkit import Context, Linearization
+from shieldkit import ConfigError, Context, Linearization
 from shieldkit.deadline import time_is_up
 from shieldkit.spaces import BoxActions, trees
 from shieldkit.spaces.differences import differentiate
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from shieldkit_plugins.constraints.lookahead.symbolic import SymbolicModel
 
 MAX_HORIZON = 100_000
+# With more elements in error than this, a tape of their extreme cases takes too long to write.
+_MOST_ON_A_TAPE = 16
 
 
 class Recovering(Predictive):
@@ -45,6 +47,13 @@ class Recovering(Predictive):
 
     def bind(self, context: Context) -> Self:
         bound = super().bind(context)
+        stored = bound.initial_state()
+        kept = np.ravel([] if stored is None else stored)[: len(bound._kept)]
+        if bound._stateful and not np.array_equal(kept, bound._kept):
+            raise ConfigError(
+                f"constraint {self.name!r} must keep its recent actions, for a delay or for the "
+                "other rules; in a subclass, put further state after the parent's `initial_state`"
+            )
         bound._prepare()
         return bound
 
@@ -56,10 +65,14 @@ class Recovering(Predictive):
 
     def graph(self) -> Graph | None:
         twins = self._compiled.current() if self.static else self._compiled.fresh()
-        if twins is None or self._errors.any:
+        if twins is None or self._known:
             return None
         compiled: CompiledRollouts = twins.of(self._rollouts())
-        return compiled.graph(self._fresh_lent().shape[1])
+        extras, errors = self._fresh_lent().shape[1], self._errors
+        if not errors.any:
+            return compiled.graph(extras)
+        few = np.count_nonzero(errors.disturbance + errors.noise) <= _MOST_ON_A_TAPE
+        return compiled.in_worst_case(errors, extras) if few else None
 
     def extra(self) -> Array:
         return self._lent(1)
@@ -152,7 +165,7 @@ class Recovering(Predictive):
         compiled, extras = self._guide(), self._fresh_lent().shape[1]
         sizes = self._model.size, self._model.executable.size
         costs = (
-            exporting.in_worst_case(compiled, self._errors, sizes, extras)
+            compiled.in_worst_case(self._errors, extras)
             if self._errors.any
             else compiled.graph(extras)
         )
@@ -185,7 +198,7 @@ class Recovering(Predictive):
 
     def _fresh_lent(self) -> Array:
         """As `_lent`, for one environment whose episode starts."""
-        stored = self.initial_state()
+        stored = self.initial_state() if self._stateful else None
         lent = np.append([] if stored is None else stored, self._rules.fresh)
         return self._with_parameters(lent[None])
 
@@ -233,7 +246,7 @@ class Recovering(Predictive):
         return self._rollouts().judged(starts, actions)
 
     def _estimated(self, starts: Array, actions: Array) -> tuple[Array, Array]:
-        """As `Rollouts.judged` in the worst case. Without errors, `graph` has the quick answer."""
+        """As `Rollouts.judged` in the worst case. Mostly, `graph` has the quick answer."""
         judged = self._guide().judged if self._errors.any else self._rollouts().judged
         return self._in_worst_case(starts, actions, judged)
 

@@ -121,6 +121,8 @@ class Rules:
 def rules_of(context: Context, layout: Layout, name: str) -> list[Rule]:
     """Return the rules that a rollout must obey. Raise if it could not keep its promise."""
     label = f"constraint {name!r}"
+    if not any(c.rolls_out for c in context.constraints):
+        return []  # a plugin holds it, and the shield lends it nothing
     rolling = [c.name for c in context.constraints if c.rolls_out and c.name not in context.soft]
     if len(rolling) > 1:
         raise ConfigError(

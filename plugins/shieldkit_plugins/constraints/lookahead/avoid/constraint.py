@@ -137,7 +137,10 @@ class Avoid(Recovering):
             targets = self._flat(proposals).copy()
             if self._rules:
                 targets = guide.allowed(guide.course.begin(states, lent, False), targets)
-            plans, passed = self._search(trial, states, lent[:, self._plan], targets)
+            plans, passed, lost = self._search(trial, states, lent[:, self._plan], targets)
+            if len(lost) and self._rollouts().smooth:  # `least_unsafe` will weigh the whole rollout
+                whole = partial(trial, hasty=False)
+                plans[lost] = self._search.least_harmful(whole, states, lost, plans[lost])
             if len(rows := np.flatnonzero(~passed)):
                 lent[:, self._plan] = plans
                 safe = self._own(guide.course.begin(states[rows], lent[rows], False))
@@ -295,8 +298,9 @@ class Avoid(Recovering):
         plans: Array,
         firsts: Array | None,
         room: bool,
+        hasty: bool = True,
     ) -> Array:
-        """Score plans by the same rollouts that verify them, but ended at the first harm."""
+        """Score plans by the rollouts that verify them. If `hasty`, those end at the first harm."""
         guide, count = self._guide(), plans.shape[1]
         each = rows.repeat(count)
         given = lent[each]
@@ -304,7 +308,7 @@ class Avoid(Recovering):
         starts = guide.course.begin(states[each], given, room)
         starts[:, guide.course.breach] = 0.0  # the other rules count at the first step too
         actions = guide.own(starts) if firsts is None else firsts.repeat(count, axis=0)
-        judged = partial(guide.judged, hasty=True)
+        judged = partial(guide.judged, hasty=hasty)
 
         def scored(bare: Array, reserve: Array) -> Array:
             scores: Array = np.fmin((bare + reserve if room else bare).max(axis=1), np.inf)

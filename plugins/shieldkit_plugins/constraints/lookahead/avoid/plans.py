@@ -77,5 +77,6 @@ class Planned:
         return distances
 
     def busy(self, plans: Array) -> Array:
-        steps: Array = np.maximum(plans[:, self._ends].max(axis=1, keepdims=True), 0.0)
+        ends = plans[:, self._ends]  # one that is NaN has passed, as it has for `wanted`
+        steps: Array = np.where(ends > 0, ends, 0.0).max(axis=1, keepdims=True)
         return steps

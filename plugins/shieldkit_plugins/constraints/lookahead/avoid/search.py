@@ -67,10 +67,10 @@ class Search:
 
     def __call__(
         self, trial: Trial, states: Array, stored: Array, targets: Array
-    ) -> tuple[Array, Array]:
-        """Return a plan for each row, and whether it makes the target safe.
+    ) -> tuple[Array, Array, Array]:
+        """Return a plan for each row, whether it makes the target safe, and the rows that are lost.
 
-        Where it does not, the plan's own first action is safe, if any such plan was found.
+        In any other row, the plan's own first action is safe, unless time ran out.
         """
         effort, rows = self._effort, np.arange(len(stored))
         plans, scores = self._best(trial, states, rows, [stored], targets, True, effort.rounds)
@@ -83,8 +83,13 @@ class Search:
                 found = self._best(trial, states, rows, known, None, room, rounds)
                 plans[rows], scores[rows] = found
         if was_cut():  # the stored plan is the way out that the last decision counted on
-            plans = np.where((scores > 0)[:, None], stored, plans)
-        return plans, passed
+            return np.where((scores > 0)[:, None], stored, plans), passed, rows[:0]
+        return plans, passed, np.flatnonzero(scores > 0)
+
+    def least_harmful(self, trial: Trial, states: Array, rows: Array, plans: Array) -> Array:
+        """Return the best plans for rows that are lost, by a trial that goes on past the harm."""
+        known = [np.tile(self.policy_alone, (len(rows), 1)), plans]
+        return self._best(trial, states, rows, known, None, False, self._effort.rounds)[0]
 
     def nearest(
         self, trial: Trial, rows: Array, plans: Array, safe: Array, targets: Array

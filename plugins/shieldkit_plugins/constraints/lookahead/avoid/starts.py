@@ -11,7 +11,9 @@ import gymnasium as gym
 import numpy as np
 
 from shieldkit import ConfigError, Context, InvalidInput
+from shieldkit.layers import stacks
 from shieldkit.spaces.layout import Layout
+from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 
 _RESETS, _SAMPLES = 32, 512
@@ -28,8 +30,8 @@ def start_states(given: Any, context: Context, layout: Layout, label: str) -> Ar
         if isinstance(given, gym.Env):
             return _resets(given, context, layout)
         if given is not None:
-            size = context.observations.batch_size(given, True)
-            assert size is not None
+            if not (size := context.observations.batch_size(given, True)):
+                raise InvalidInput(f"received {show(given)}")
             return layout.flatten(context.observations.many(given, size))
     except InvalidInput as error:
         raise ConfigError(f"{label}: starts must be a batch of observations: {error}") from None
@@ -44,7 +46,7 @@ def start_states(given: Any, context: Context, layout: Layout, label: str) -> Ar
 
 def _twin(env: Any) -> gym.Env[Any, Any]:
     """Return a copy of the bare environment, or of one in a vector, that does not render."""
-    bare = getattr(env.unwrapped, "envs", [env])[0].unwrapped
+    bare = stacks(env)[0][-1]
     if isinstance(bare, gym.vector.VectorEnv):
         spec: Any = bare.spec
         options = {name: value for name, value in spec.kwargs.items() if name not in _FOR_VECTORS}
