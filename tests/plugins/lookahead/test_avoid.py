@@ -248,6 +248,15 @@ def test_it_learns_from_resets_of_a_copy_and_asks_for_starts_where_there_can_be_
     assert oven.resets == 1
 
 
+def test_it_finds_the_environment_beneath_stable_baselines():
+    vec_env = pytest.importorskip("stable_baselines3.common.vec_env")
+    from shieldkit_adapters.sb3 import ShieldVecEnv
+
+    ovens = vec_env.VecMonitor(vec_env.DummyVecEnv([Oven]))
+    shielded = ShieldVecEnv(ovens, [Avoid(np.add, lambda seen: np.abs(seen - 700) - 20)])
+    assert shielded.shield.filter([719.5], [1.0]).action == pytest.approx(0.5, 0.1)
+
+
 def test_it_keeps_the_plugin_contract_and_pickles(train):
     observations = [[x, v] for x in range(0, 21, 4) for v in range(5)]
     check_constraint(TRAIN, LINE, PUSH, observations=observations, samples=12)
