@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import socket
 import threading
 from pathlib import Path
 
@@ -255,6 +256,27 @@ def test_it_finds_the_environment_beneath_stable_baselines():
     ovens = vec_env.VecMonitor(vec_env.DummyVecEnv([Oven]))
     shielded = ShieldVecEnv(ovens, [Avoid(np.add, lambda seen: np.abs(seen - 700) - 20)])
     assert shielded.shield.filter([719.5], [1.0]).action == pytest.approx(0.5, 0.1)
+
+
+@pytest.mark.parametrize("line", ["a socket", "a file"])
+def test_a_copy_that_would_drive_the_real_plant_is_stopped(line, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as plant:
+        plant.setblocking(False)
+        address, relay = plant.getsockname(), tmp_path / "relay"
+
+        class Remote(Oven):
+            def start(self):
+                if line == "a file":
+                    relay.write_text("home")
+                else:
+                    socket.create_connection(address).close()
+                return super().start()
+
+        with pytest.raises(sk.ConfigError, match="starts="):
+            sk.wrap(Remote(), [Avoid(np.add, lambda seen: np.abs(seen - 700) - 20)])
+        with pytest.raises(BlockingIOError):
+            plant.accept()
+        assert not (relay.exists() and relay.read_text())
 
 
 def test_it_keeps_the_plugin_contract_and_pickles(train):

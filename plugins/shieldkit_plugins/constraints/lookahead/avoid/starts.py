@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import gymnasium as gym
@@ -15,6 +15,7 @@ from shieldkit.layers import stacks
 from shieldkit.spaces.layout import Layout
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.lookahead.avoid.unplugged import unplugged
 
 _RESETS, _SAMPLES = 32, 512
 _FOR_VECTORS = {"num_envs", "vectorization_mode", "vector_kwargs", "wrappers"}
@@ -35,24 +36,30 @@ def start_states(given: Any, context: Context, layout: Layout, label: str) -> Ar
             return layout.flatten(context.observations.many(given, size))
     except InvalidInput as error:
         raise ConfigError(f"{label}: starts must be a batch of observations: {error}") from None
-    # Nothing that holds a socket, a lock, a file or a process can be copied, as a real plant does.
+    # A real plant holds a connection, which cannot be copied, or makes one, which is stopped.
     with suppress(Exception):
-        if (twin := _twin(context.env)).observation_space == layout.space:
-            return _resets(twin, context, layout)
+        pickled = cloudpickle.dumps(_bare(context.env))
+        return unplugged(lambda: _resets(_twin(pickled, layout), context, layout))
     from shieldkit.tracing.tracer import samples  # loads CasADi
 
     return samples(layout, np.random.default_rng(0), _SAMPLES)
 
 
-def _twin(env: Any) -> gym.Env[Any, Any]:
-    """Return a copy of the bare environment, or of one in a vector, that does not render."""
-    bare = stacks(env)[0][-1]
+def _bare(env: Any) -> gym.Env[Any, Any]:
+    """Return the bare environment, or one like those in a vector."""
+    bare: Any = stacks(env)[0][-1]
     if isinstance(bare, gym.vector.VectorEnv):
         spec: Any = bare.spec
         options = {name: value for name, value in spec.kwargs.items() if name not in _FOR_VECTORS}
-        bare = gym.make(spec.id, **options).unwrapped
-    twin: gym.Env[Any, Any] = pickle.loads(cloudpickle.dumps(bare))
+        return unplugged(lambda: gym.make(spec.id, **options).unwrapped)
+    return cast(gym.Env[Any, Any], bare)
+
+
+def _twin(pickled: bytes, layout: Layout) -> gym.Env[Any, Any]:
+    twin: gym.Env[Any, Any] = pickle.loads(pickled)
     twin.render_mode = None
+    if twin.observation_space != layout.space:
+        raise InvalidInput("a wrapper changes its observations")
     return twin
 
 
