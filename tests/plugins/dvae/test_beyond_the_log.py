@@ -68,7 +68,8 @@ def test_a_noisy_pendulum_with_pending_actions_does_not_fall():
 def test_a_late_heater_needs_no_backup_and_no_declared_delay():
     task, model = fitted(tasks.late_heater)
     assert model.report.delay == 2 and "act 2 steps late" in str(model.report)
-    assert failures(task, avoid := Avoid(model, task.cost), task.hostile[:1], 2, 100) == 0
+    avoid = Avoid(model, task.cost)
+    assert failures(task, avoid, task.hostile[:1], 2, 100) == 0
     # The heater starts off, which the log never had it; but that action cannot be taken back.
     assert model.dynamics.action_range[0, 0] > 0.1
     sk.Shield(LINE, LateHeater.action_space, [avoid]).filter([21.0], [0.44])
