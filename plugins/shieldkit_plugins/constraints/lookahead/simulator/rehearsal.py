@@ -16,6 +16,10 @@ from shieldkit_plugins.constraints.lookahead.simulator.futures import ENDED, HAR
 
 _ROUNDS, _STATES, _FEW, _STEPS = 3, 32, 8, 120
 _LASTING = 0.3  # saving a state scores 1, and lasting to the last step this much
+_SLOW, _SPARED = 80, 2  # a horizon that is long; and states that a homing policy may fail to save
+# A policy holds if it keeps this share of the explored states going. Where an episode can end
+# without harm, the search has that way out too, and is trusted sooner.
+_HOLDS, _HOLDS_BESIDE_ENDINGS = 0.1, 0.5
 _UNTESTED = 10  # steps of notice, where the policy was never seen to fail
 
 
@@ -23,7 +27,7 @@ class Rehearsed(NamedTuple):
     """What a rehearsal found.
 
     Attributes:
-        outlasts: Whether the policy, where it lasted half the horizon, was never harmed later.
+        outlasts: Whether every plan is to end with the policy, and outlast its failures.
         ends: Whether some episode ended without harm.
     """
 
@@ -36,11 +40,29 @@ class Rehearsed(NamedTuple):
 def rehearse(practice: Practice, starts: Array, fits: list[LinearFit], gains: Array) -> Rehearsed:
     """Improve on these gains with the fits' regulators, and find how far ahead to look."""
     gains, states = _improved(practice, starts, fits, gains)
-    ends, _, lived = practice.run(states, gains, 2 * NOTICES[-1])
-    harmed, notice, outlasts = partial(_harmed, practice), _UNTESTED, False
-    if (failed := harmed(ends)).any():
-        notice, outlasts = notice_needed(practice, states[failed], lived[failed], gains, harmed)
-    return Rehearsed(Policy(practice.columns, gains), 2 * notice, outlasts)
+    found = _with_horizon(practice, states, gains)
+    # Where failures come slowly, a policy that rests wherever it is may creep over a limit.
+    if fits and found.horizon >= _SLOW:
+        homing = _homing(practice, starts, states, fits, gains)
+        if homing is not gains:
+            other = _with_horizon(practice, states, homing)
+            return other._replace(horizon=max(found.horizon, other.horizon))
+    return found
+
+
+def _with_horizon(practice: Practice, states: Array, gains: Array) -> Rehearsed:
+    policy, longest = Policy(practice.columns, gains), 2 * NOTICES[-1]
+    ends, holds, lived = practice.run(states, gains, longest)
+    harmed = partial(_harmed, practice)
+    if not (failed := harmed(ends)).any():
+        return Rehearsed(policy, 2 * _UNTESTED, False)
+    if holds.mean() >= (_HOLDS_BESIDE_ENDINGS if (~holds & ~failed).any() else _HOLDS):
+        # A search can often put off a failure that it cannot prevent, so where the policy holds,
+        # plans must outlast its failures. A hostile driver finds later ones than were seen.
+        notice = next((each for each in NOTICES if each >= lived[failed].max()), longest)
+        return Rehearsed(policy, min(4 * notice, longest), True)
+    notice, outlasts = notice_needed(practice, states[failed], lived[failed], gains, harmed)
+    return Rehearsed(policy, 2 * notice, outlasts)
 
 
 def _improved(
@@ -65,6 +87,26 @@ def _improved(
         if gains is before:
             break
     return gains, states
+
+
+def _homing(
+    practice: Practice, starts: Array, states: Array, fits: list[LinearFit], gains: Array
+) -> Array:
+    """Return the policy that ends nearest to the starts, of those that save about as much."""
+    drawn, columns = practice.drawn(states, _STATES), practice.columns
+    home, spread = starts[:, columns].mean(axis=0), states[:, columns].std(axis=0) + 1e-12
+
+    def tried(gains: Array) -> tuple[int, float]:
+        ends, saved, _ = practice.run(drawn, gains, 2 * NOTICES[-1])
+        away = np.square((ends[saved][:, columns] - home) / spread).sum()
+        return saved.sum(), away / max(1, saved.sum())
+
+    most, nearest = tried(gains)
+    for other in (each for fit in fits for each in fit.regulators(states)):
+        saved, away = tried(other)
+        if saved >= most - _SPARED and away < nearest / 2:
+            gains, nearest = other, away
+    return gains
 
 
 def _score(practice: Practice, states: Array, gains: Array) -> float:
