@@ -1,8 +1,8 @@
 """PPO under a speed limit on MuJoCo's Hopper and HalfCheetah: bare, penalised and shielded.
 
 A wrapper beneath the shield counts the steps over the limit. The return is the environment's own,
-averaged over the episodes that end in the last fifth of training. A bare run takes two minutes, and
-a shielded one about twenty.
+averaged over the episodes that end in the last fifth of training. A bare run takes a minute, and a
+shielded one about ten.
 
 Usage: speed_limits.py [--steps N] [--seed N] [--keep FOLDER] [--tasks ...] [--runs ...]
 """

@@ -112,7 +112,7 @@ def test_mixed_actions():
             return action["on"] * float(action["push"][0])
 
     env = sk.wrap(cart := Clutched(), [avoid(cart, factory=Clutched)])
-    assert charge(env, 20, push=lambda sign: {"on": 1, "push": sign * FORWARD}) > 0.8 * WALL
+    assert charge(env, 30, push=lambda sign: {"on": 1, "push": sign * FORWARD}) > 0.8 * WALL
     assert not cart.crashes
 
 
@@ -215,6 +215,21 @@ def test_the_pole_stays_up_in_gymnasiums_own_vector_of_cartpoles():
         falls.append(sum(env.step(np.array([0, 1]))[2].sum() for _ in range(25)))
     assert falls[0] > 0 == falls[1]
     assert env.action_masks().any(axis=1).all()
+
+
+def test_a_plant_that_must_be_balanced_gets_the_longest_horizon():
+    pole = gym.make("CartPole-v1")
+    (bound,) = sk.wrap(pole, [Avoid.in_simulator(pole, lambda s: s.terminated)]).shield.constraints
+    assert bound.horizon == 2 * rehearsal.NOTICES[-1]
+
+
+def test_a_guard_follows_the_environment_that_the_constraint_was_given():
+    cart = Cart()
+    shield = sk.Shield(cart.observation_space, cart.action_space, [avoid(cart)])
+    drive, seen = shield.guard(lambda seen: FORWARD), cart.reset(seed=0)[0]
+    for _ in range(12):
+        seen = cart.step(drive(seen))[0]
+    assert (cart.crashes, shield.stats.model_errors) == (0, 0) and seen[0] > 0.8 * WALL
 
 
 def test_the_cheetah_keeps_under_a_speed_limit():

@@ -16,7 +16,7 @@ from shieldkit_plugins.constraints.lookahead.simulator.futures import ENDED, HAR
 
 _ROUNDS, _STATES, _FEW, _STEPS = 3, 32, 8, 120
 _LASTING = 0.3  # saving a state scores 1, and lasting to the last step this much
-_SLOW, _SPARED = 80, 2  # a horizon that is long; and states that a homing policy may fail to save
+_SPARED = 2  # states that a homing policy may fail to save
 # A policy holds if it keeps this share of the explored states going. Where an episode can end
 # without harm, the search has that way out too, and is trusted sooner.
 _HOLDS, _HOLDS_BESIDE_ENDINGS = 0.1, 0.5
@@ -40,25 +40,20 @@ class Rehearsed(NamedTuple):
 def rehearse(practice: Practice, starts: Array, fits: list[LinearFit], gains: Array) -> Rehearsed:
     """Improve on these gains with the fits' regulators, and find how far ahead to look."""
     gains, states = _improved(practice, starts, fits, gains)
-    found = _with_horizon(practice, states, gains)
-    # Where failures come slowly, a policy that rests wherever it is may creep over a limit.
-    if fits and found.horizon >= _SLOW:
-        homing = _homing(practice, starts, states, fits, gains)
-        if homing is not gains:
-            other = _with_horizon(practice, states, homing)
-            return other._replace(horizon=max(found.horizon, other.horizon))
-    return found
-
-
-def _with_horizon(practice: Practice, states: Array, gains: Array) -> Rehearsed:
     policy, longest = Policy(practice.columns, gains), 2 * NOTICES[-1]
-    ends, holds, lived = practice.run(states, gains, longest)
+    ends, going, lived = practice.run(states, gains, longest)
     harmed = partial(_harmed, practice)
-    if not (failed := harmed(ends)).any():
+    failed = harmed(ends)
+    holds = going.mean() >= (_HOLDS_BESIDE_ENDINGS if (~going & ~failed).any() else _HOLDS)
+    if holds and harmed(practice.run(starts[:_FEW], 0 * gains, longest)[0]).mean() > 0.5:
+        # A plant that falls when left alone can be balanced for long on its way to certain harm.
+        gains = _homing(practice, starts, states, fits, gains)
+        return Rehearsed(policy._replace(gains=gains), longest, True)
+    if not failed.any():
         return Rehearsed(policy, 2 * _UNTESTED, False)
-    if holds.mean() >= (_HOLDS_BESIDE_ENDINGS if (~holds & ~failed).any() else _HOLDS):
-        # A search can often put off a failure that it cannot prevent, so where the policy holds,
-        # plans must outlast its failures. A hostile driver finds later ones than were seen.
+    if holds:
+        # A search can often put off a failure that it cannot prevent, so plans must outlast the
+        # policy's failures. A hostile driver finds later ones than were seen.
         notice = next((each for each in NOTICES if each >= lived[failed].max()), longest)
         return Rehearsed(policy, min(4 * notice, longest), True)
     notice, outlasts = notice_needed(practice, states[failed], lived[failed], gains, harmed)
@@ -92,7 +87,10 @@ def _improved(
 def _homing(
     practice: Practice, starts: Array, states: Array, fits: list[LinearFit], gains: Array
 ) -> Array:
-    """Return the policy that ends nearest to the starts, of those that save about as much."""
+    """Return the policy that ends nearest to the starts, of those that save about as much.
+
+    One that balances wherever it is may creep over a limit.
+    """
     drawn, columns = practice.drawn(states, _STATES), practice.columns
     home, spread = starts[:, columns].mean(axis=0), states[:, columns].std(axis=0) + 1e-12
 
