@@ -13,7 +13,7 @@ import shieldkit as sk
 from shieldkit import audit
 from tests.running.plant import SPACES, Margin, fates, inputs, load, rest, shield, starts
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/shield-state-1.safetensors"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "shield-state-1.safetensors"
 HOT = np.array([8.0])
 
 

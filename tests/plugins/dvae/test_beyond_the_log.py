@@ -164,9 +164,9 @@ def test_mixed_actions_are_fitted_and_the_heat_is_a_product_of_them():
     assert shield.filter(log.observations[50], proposal).status == sk.Status.PASSED
 
 
-@pytest.mark.parametrize("name", ["dvae-1", "dvae-2"])
+@pytest.mark.parametrize("name", ["dvae-1.safetensors", "dvae-2.safetensors"])
 def test_stored_models_are_safe_by_default(name):
-    model = DVAE.load(FIXTURES / f"{name}.safetensors")
+    model = DVAE.load(FIXTURES / name)
     ahead = BackupRollout(model, cartpole.cost, cartpole.backup, 40)
 
     def falls(env):

@@ -1,5 +1,6 @@
 """Delay, hidden lag, and telling an action's effect from the controller's habits."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -51,6 +52,27 @@ def test_a_hidden_lag_needs_history():
 def test_a_one_step_model_is_refused_with_the_lag(plant, words):
     with pytest.raises(sk.InvalidInput, match=f"{words}.*Avoid"):
         LearnedLinear.fit(held_log(plant), band, updates=10)
+
+
+def test_a_noisy_sensor_is_no_lag_and_hides_none():
+    def log(plant):
+        random = np.random.default_rng(0)
+        misread = gym.wrappers.TransformObservation(
+            plant, lambda room: room + random.normal(0, 0.1, 1), plant.observation_space
+        )
+        return sk.record(misread, lambda room: np.clip(11 - room / 2, 0, 1), 3000, explore=0.3)
+
+    LearnedLinear.fit(log(LateHeater(0)), band, updates=10)
+    with pytest.raises(sk.InvalidInput, match="signal 0 lags"):
+        LearnedLinear.fit(log(LateHeater(0, lag=0.6)), band, updates=10)
+
+
+@pytest.mark.filterwarnings("ignore:no action keeps signal")
+def test_a_nonlinear_plant_is_no_lag():
+    log = sk.record(gym.make("Acrobot-v1"), lambda seen: 2 * int(seen[5] > 0), 3000, 0, 0.3)
+    assert (
+        LearnedLinear.fit(log, lambda seen: seen[:, 5] - 9, updates=300).report.model == "network"
+    )
 
 
 def test_a_closed_loop_with_little_variety_shows_its_delay():

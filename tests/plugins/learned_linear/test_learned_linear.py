@@ -300,9 +300,9 @@ def test_a_saved_model_decides_the_same_and_knows_its_cost(network, tmp_path):
             LearnedLinear.load(path, other)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_every_format_still_opens(version):
-    path = Path(__file__).parents[2] / "fixtures" / f"learned-linear-{version}.safetensors"
+@pytest.mark.parametrize("name", ["learned-linear-1.safetensors", "learned-linear-2.safetensors"])
+def test_every_format_still_opens(name):
+    path = Path(__file__).parents[2] / "fixtures" / name
     env = gym.make("shieldkit/Ball-v0")
     shield = sk.Shield(env.observation_space, env.action_space, [LearnedLinear.load(path, walls)])
     # 0.45 leaves the reserve alone, and the margin grows a little beyond the log.

@@ -159,7 +159,6 @@ def _networks(
             f"{MAX_NUMBERS:,} numbers; fit to a part, such as log[:{MAX_NUMBERS // breadth}]"
         )
     require_variety(log, settings.seed, device)
-    refusals.require_prompt_effect(log, changes)
     features = layout.flatten(log.observations)
     actions = action_features(space, log.actions)
     reach = np.stack([actions.min(axis=0), actions.max(axis=0)])
@@ -173,6 +172,8 @@ def _networks(
     training = {"device": device, "progress": progress}
     training |= settings.model_dump(include={"hidden", "updates", "seed"})
     bare = fit_gains(features[train], actions[train], changes[train], reach, **training)
+    usual_action = np.broadcast_to(actions.mean(axis=0), actions.shape)
+    refusals.require_prompt_effect(log, changes, bare.changes(features, usual_action))
 
     unseen, taken = features[held], actions[held]
     predicted = bare.changes(unseen, taken)

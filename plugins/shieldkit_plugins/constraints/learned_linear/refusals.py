@@ -12,7 +12,7 @@ from shieldkit import InvalidInput, ShieldWarning, Transitions
 from shieldkit.spaces import Actions
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.learned_linear.report import SignalQuality
-from shieldkit_plugins.models.fitting.features import action_features, discrete_axes
+from shieldkit_plugins.models.fitting.features import action_features, discrete_axes, standardised
 from shieldkit_plugins.models.fitting.lags import Series, find_timing, late_effects
 
 #: A signal is refused if the action's effect is no more than this share of its change.
@@ -26,11 +26,16 @@ LOOK_AHEAD = (
 )
 
 
-def require_prompt_effect(log: Transitions, changes: Array) -> None:
-    """Raise if actions move a signal late. A fit would credit that to the next action."""
+def require_prompt_effect(log: Transitions, changes: Array, drifts: Array) -> None:
+    """Raise if actions move a signal late. A fit would credit that to the next action.
+
+    `drifts` are the changes that the fit foretells from the observation alone. Without them, what
+    is only nonlinear in the state would pass for a late effect of the actions that led there.
+    """
     if (series := Series.of(log)) is None:
         return
-    series = replace(series, changes=changes)
+    states = np.hstack([series.states, standardised(drifts)[0]])
+    series = replace(series, states=states, changes=changes)
     figures = zip(find_timing(series).delays, *late_effects(series), strict=True)
     for index, (delay, late, until) in enumerate(figures):
         if delay > 0:

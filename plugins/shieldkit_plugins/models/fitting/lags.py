@@ -153,17 +153,19 @@ def history_needed(series: Series, explained: Array, delay: int) -> int:
 def late_effects(series: Series) -> tuple[Array, Array]:
     """Return the share of the actions' effect on each change that comes late, and until when.
 
-    It compares what only the earlier actions explain with what only the latest one does.
+    It compares what only the earlier actions explain with what only the latest one does. Those
+    also tell how far off a noisy sensor is now, which is no lag. So they must explain as much
+    beside the reading that the past foretells, which is free of that noise.
     """
     rows, depth, count = series.rows, series.depth, series.changes.shape[1]
     if not depth:
         return np.zeros(count), np.zeros(count, int)
     controls, changes = _whitened(series.controls, rows), series.changes[rows]
 
-    def explained(order: range) -> Array:
+    def explained(states: Array, order: range) -> Array:
         """Return the sum of squares that each lag explains after those before, if beyond chance."""
         basis = _Basis(len(rows))
-        basis.add(series.states[rows])
+        basis.add(states)
         news = [basis.add(controls[rows - back])[0] for back in order]
         noise = np.square(basis.residual(changes)).mean(axis=0) + np.square(
             NEGLIGIBLE * series.size
@@ -172,8 +174,17 @@ def late_effects(series: Series) -> tuple[Array, Array]:
         real: Array = np.where(squares > (_EVIDENCE**2 + controls.shape[1]) * noise, squares, 0.0)
         return real
 
-    now, later = np.sqrt(explained(range(depth, -1, -1))[-1]), explained(range(depth + 1))[1:]
-    sums = later.cumsum(axis=0)
+    read, past = series.states[rows], _Basis(len(rows))
+    for back in range(1, depth + 1):
+        past.add(controls[rows - back])
+        if back <= MAX_PAST_STATES:
+            past.add(series.states[rows - back])
+    now = np.sqrt(explained(read, range(depth, -1, -1))[-1])
+    sums, filtered = (
+        explained(states, range(depth + 1))[1:].cumsum(axis=0)
+        for states in (read, read - past.residual(read))
+    )
+    sums = np.where(filtered[-1] < sums[-1], filtered, sums)
     late = np.sqrt(sums[-1])
     return late / (now + late + 1e-300), 1 + (sums < 0.99 * sums[-1]).sum(axis=0)
 
