@@ -83,7 +83,7 @@ class Mentor:
             raise blame("the expert", error)  # noqa: B904 (`blame` sets the cause)
 
     def look_ahead(self, model: DVAE | None, settings: DreamingSettings) -> list[Constraint]:
-        """Return the constraint on the known limits, if any. Its margin covers rounding too."""
+        """Return the constraint on the known limits, if any. A model's bounds cover rounding."""
         if self.cost is None:
             return []
         if model is None:

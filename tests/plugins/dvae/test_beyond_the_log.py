@@ -88,6 +88,16 @@ def test_a_hidden_lag_is_met_with_history_and_survives_saving(tmp_path):
     assert 22.5 < max(rooms) <= 23 and env.shield.stats.model_errors == 0
 
 
+@pytest.mark.parametrize("flag", ["truncated", "episodes"])
+def test_rows_that_hold_the_next_episodes_start_do_not_widen_the_bounds(flag):
+    plant = gym.wrappers.TimeLimit(LateHeater(0), 50)
+    log = sk.record(plant, lambda _: np.full(1, 0.6), 1000, explore=0.3)
+    chained = np.vstack([log.observations[1:], log.next_observations[-1:]])
+    assert abs(chained - log.next_observations).max() > 1
+    spoilt = sk.Transitions(log.observations, log.actions, chained, **{flag: getattr(log, flag)})
+    assert DVAE.fit(spoilt, **BRIEF).report.bounds[0] < 0.08  # the noise is 0.01
+
+
 def test_a_barrier_allows_for_the_delay_and_the_bound():
     task, model = fitted(tasks.late_heater)
     assert (
