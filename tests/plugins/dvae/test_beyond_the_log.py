@@ -72,7 +72,9 @@ def test_a_late_heater_needs_no_backup_and_no_declared_delay():
     assert failures(task, avoid, task.hostile[:1], 2, 100) == 0
     # The heater starts off, which the log never had it; but that action cannot be taken back.
     assert model.dynamics.action_range[0, 0] > 0.1
-    sk.Shield(LINE, LateHeater.action_space, [avoid]).filter([21.0], [0.44])
+    shield = sk.Shield(LINE, LateHeater.action_space, [avoid])
+    shield.filter([21.0], [0.44])
+    assert "near the model's log" in shield.constraints[0].guarantee
     with pytest.raises(sk.ConfigError, match="the model has one of 2"):
         Avoid(model, task.cost, delay=3)
 
@@ -187,3 +189,14 @@ def test_stored_models_are_safe_by_default(name):
     env = sk.wrap(gym.make("CartPole-v1"), [ahead], fallback=tasks.cart().old)
     assert falls(gym.make("CartPole-v1")) > 3 and falls(env) == 0
     assert env.shield.stats.by_status["passed"] > 50
+
+
+def test_a_horizon_that_is_asked_for_is_not_cut_to_what_sufficed_near_the_log():
+    # Whatever is done, this drifts slowly on, so it never settles and no run of it fails.
+    drifting = Dynamics(
+        lambda x, u: x + 1e-4 + 0 * u, coverage=lambda x, u: x, starts=np.linspace([-0.5], [0.5])
+    )
+    shield = sk.Shield(LINE, PUSH, [Avoid(drifting, lambda x: x - 1.2, horizon=100)])
+    assert shield.filter([1.185], [0.0], commit=False).status == sk.Status.PASSED
+    with pytest.raises(sk.NoSafeAction):
+        shield.filter([1.195], [0.0])

@@ -216,7 +216,10 @@ class Avoid(Recovering):
                 outlook = within_errors(self._model, self._known, self._starts, outlook, passing)
         space = self._model.executable
         self._adopt(policy, outlook)
-        vars(self).update(horizon=outlook.horizon, guarantee=outlook.guarantee)
+        guarantee = outlook.guarantee
+        if self._known and outlook.holding is not None:
+            guarantee += "; those states lie near the model's log, and the known region may grow"
+        vars(self).update(horizon=outlook.horizon, guarantee=guarantee)
         super()._prepare()
         self._search = Search(space, outlook.longest, outlook.holding is None, self._effort())
         if self._compiled.built is not None:  # this writes the search's tapes

@@ -82,6 +82,10 @@ def _tested(
 
     enough = saved.sum() >= _FEWEST_SAVED
     for holding in _sets(practice, states[saved], midway, ends, outlast) if enough else ():
+        # Outlasting the failures near a log says nothing of those beyond it, and would end each
+        # rollout short of the horizon that was asked for.
+        if practice.course.known and horizon is not None and not len(holding.columns):
+            continue
         runner = practice.towards(holding)
         there, arrived, steps = practice.run(states, gains, _LATEST, None, runner)
         arrived &= steps < _LATEST
