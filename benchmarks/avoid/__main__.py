@@ -2,7 +2,7 @@
 
     python -m benchmarks.avoid [--steps 100000] [--seed 0] [plant ...]
 
-All of it takes about 20 minutes. The traffic is driven for 200 episodes, whatever the steps.
+All of it takes about 25 minutes. The traffic is driven for 200 episodes, whatever the steps.
 """
 
 import argparse

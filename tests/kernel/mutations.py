@@ -19,6 +19,7 @@ from hypothesis import Phase, settings
 
 from shieldkit.correction import corrector, fallback, masks
 from shieldkit.kernel import (
+    certificates,
     decide,
     faults,
     forms,
@@ -37,7 +38,7 @@ from shieldkit.spaces.parameters import Pin
 
 GUARDS = [
     *(verify, decide, isolation, gate, standing, monitors, forms, halfspaces, graphs, inputs),
-    *(masks, fallback, corrector, faults.not_a_number, faults.rows_not_numbers),
+    *(certificates, masks, fallback, corrector, faults.not_a_number, faults.rows_not_numbers),
     *(history, recall, updates, restarts, state_files, Pin.__enter__, Pin.__exit__),
 ]
 TESTS = [
@@ -49,6 +50,8 @@ TESTS = [
     "tests/audit/test_summarizing.py",
     "tests/ranks",
     "tests/rules",
+    "tests/plugins/lookahead/test_composing.py",
+    "tests/plugins/lookahead/test_avoid.py",
     *(f"tests/core/test_{name}.py" for name in ("batches", "tensors")),
 ]
 
