@@ -197,6 +197,7 @@ CASES = [
 #: The built-ins whose own scripts time them, since they need names or mixed actions.
 TIMED_ELSEWHERE = {
     ("constraint", "avoid"),
+    ("constraint", "avoid_in_simulator"),
     ("constraint", "rule"),
     ("projector", "fewest_switches"),
 }

@@ -107,6 +107,21 @@ def test_the_graph_that_corrections_use_follows_the_bound():
     assert np.ravel(costs) == pytest.approx([1.25 * 0.01, 1.25 * 0.04], abs=1e-5)
 
 
+def test_wide_actions_under_errors_are_corrected_with_few_rollouts():
+    sides, calls = (spaces.Box(-9.0, 9.0, (8,), np.float64), spaces.Box(-1.0, 1.0, (8,))), []
+
+    def step(seen, actions):
+        calls.append(len(seen))
+        return seen + actions
+
+    rule = BackupRollout(step, lambda s: s - 1, lambda s: -s, 3, disturbance=0.04, trace=False)
+    shield = sk.Shield(*sides, [rule])
+    calls.clear()
+    action = shield.filter(np.full(8, 0.5), np.ones(8)).action
+    assert (action > 0.39).all() and (action <= 0.45).all()
+    assert sum(calls) < 2000
+
+
 class Weak(gym.ActionWrapper):
     def action(self, action):
         return 0.9 * action

@@ -9,16 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shieldkit import Context
+from shieldkit import Context, Projector
 from shieldkit.option_checks import OptionChecks
+from shieldkit.spaces import BoxActions
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.lookahead.course import Course
 from shieldkit_plugins.constraints.lookahead.model import Model
 from shieldkit_plugins.constraints.lookahead.predictive import BATCH, whole_steps
 from shieldkit_plugins.constraints.lookahead.recovering import MAX_HORIZON, Recovering
+from shieldkit_plugins.constraints.lookahead.retreat import Retreat
 from shieldkit_plugins.constraints.lookahead.rollouts import Rollouts
 from shieldkit_plugins.constraints.lookahead.rules import Rules
+
+_MOST_SOLVED, _HALVINGS = 4, 5
 
 
 class _Backup:
@@ -99,6 +103,12 @@ class BackupRollout(Recovering):
         super().__init__(
             step, cost, margin, tolerance, rounding, labels, name, static, trace, *errors
         )
+
+    def projector(self) -> Projector | None:
+        # Under errors a solver needs as many rollouts as the state's size times the action's.
+        space = self._model.actions
+        wide = isinstance(space, BoxActions) and not space.mixed and space.size > _MOST_SOLVED
+        return Retreat(self.name, _HALVINGS) if wide and self._errors.any else None
 
     def findings(self) -> list[str]:
         """Test the promise of the terminal set, where rollouts from sampled states reach it."""

@@ -20,12 +20,12 @@ from shieldkit_plugins.constraints.lookahead.avoid import learning, storage
 from shieldkit_plugins.constraints.lookahead.avoid.outlook import PUNCTUAL, Outlook, outlook_of
 from shieldkit_plugins.constraints.lookahead.avoid.plans import STAGES, Planned, Policy, plan_size
 from shieldkit_plugins.constraints.lookahead.avoid.practice import LONGEST, Practice
-from shieldkit_plugins.constraints.lookahead.avoid.retreat import Retreat
 from shieldkit_plugins.constraints.lookahead.avoid.rough import within_errors
 from shieldkit_plugins.constraints.lookahead.avoid.search import Effort, Search
 from shieldkit_plugins.constraints.lookahead.avoid.starts import start_states
 from shieldkit_plugins.constraints.lookahead.predictive import whole_steps
 from shieldkit_plugins.constraints.lookahead.recovering import MAX_HORIZON, Recovering
+from shieldkit_plugins.constraints.lookahead.retreat import Retreat
 from shieldkit_plugins.constraints.lookahead.rules import Rules
 
 if TYPE_CHECKING:

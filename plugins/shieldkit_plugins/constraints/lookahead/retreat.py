@@ -1,4 +1,4 @@
-"""The projector for an `Avoid` whose rollouts are too dear, or too rough, for a solver."""
+"""The projector for a constraint whose rollouts are too dear, or too rough, for a solver."""
 
 from __future__ import annotations
 
@@ -7,24 +7,27 @@ from dataclasses import replace
 
 import numpy as np
 
-from shieldkit import Context, Problem, Projection, Projector
+from shieldkit import Context, Problem, Projection, Projector, time_is_up
 from shieldkit.read_only import ReadOnly
 from shieldkit_plugins.projectors.fewest_switches import FewestSwitches
 from shieldkit_plugins.projectors.lagrangian import Lagrangian
 
 
 class Retreat(Projector, ReadOnly):
-    """Takes the best action under the other constraints, or else the one that `Avoid` suggests.
+    """Takes the best action under the other constraints, or else one that a constraint suggests.
 
     The first is the best of all, if it is safe. The second lies between the proposal and the
     recovery's own action.
+
+    Args:
+        halvings: How often the way from the second toward the first is halved.
     """
 
     name = "retreat"
     _usual: Projector
 
-    def __init__(self, constraint: str) -> None:
-        self._constraint = constraint
+    def __init__(self, constraint: str, halvings: int = 0) -> None:
+        self._constraint, self._halvings = constraint, halvings
 
     def bind(self, context: Context) -> Retreat:
         bound = copy.copy(self)
@@ -39,7 +42,15 @@ class Retreat(Projector, ReadOnly):
         usable = np.ones(len(problem), bool) if found is None else np.asarray(found, bool)
         if len(rows := np.flatnonzero(usable)):
             done[rows] = problem.take(rows).is_safe(actions[rows])
+        beyond, missed = actions.copy(), usable & ~done
         for guesses in () if done.all() else reversed(problem.safe_actions()):
             if len(rows := np.flatnonzero(~done)):
                 actions[rows], done[rows] = guesses[rows], problem.take(rows).is_safe(guesses[rows])
+        rows = np.flatnonzero(missed & done)
+        for _ in range(self._halvings if len(rows) else 0):
+            if time_is_up():
+                break
+            middle = (actions[rows] + beyond[rows]) / 2
+            safe = problem.take(rows).is_safe(middle)
+            actions[rows[safe]], beyond[rows[~safe]] = middle[safe], middle[~safe]
         return Projection(actions, done)
