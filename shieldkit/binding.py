@@ -41,47 +41,35 @@ def bind_components(
     kept: Mapping[int, BoundConstraint],
 ) -> Blueprint:
     """Return the blueprint. The constraints at the positions in `kept` are bound already."""
-    parameters, readers = context.names.parameters, set[str]()
+    parameters = context.names.parameters
     with Pin(parameters, parameters.seen) as pin:
-        blueprint = _blueprint(context, projector, scorers, fallback, shadow, kept, readers)
+        spaces = replace(context, constraints=(), env=None)  # the environment is not kept
+        marked = [isinstance(constraint, Soft) for constraint in context.constraints]
+        context = _with_constraints(context, tuple(map(unmarked, context.constraints)), marked)
+        constraints, readers = _bind_constraints(context, spaces, marked, kept)
+        bound = tuple(constraint.source for constraint in constraints)
+        context = _with_constraints(context, bound, marked)
+        if projector is None:
+            projector = _brought_projector(bound) or spaces.actions.default_projector
+        corrector = Corrector(
+            _bind(projector, Projector, context),  # type: ignore[type-abstract]
+            [_bind(scorer, RiskScorer, context) for scorer in scorers],  # type: ignore[type-abstract]
+        )
+        _require_distinct("scorer", [scorer.name for scorer in corrector.scorers])
+        name, default = spaces.actions.default_projector, None
+        if not (isinstance(projector, str) and projector == name):
+            default = partial(_bind, name, Projector, replace(context, env=None))  # type: ignore[type-abstract]
+        if corrector.name == name:
+            corrector = with_alternatives(corrector, constraints)
+        relaxer = Relaxer(spaces.actions, constraints, corrector, default)
+        declared = None if fallback is None else Fallback(fallback, spaces.actions, relaxer)
+        if context.soft or isinstance(fallback, str):
+            relaxer.prepare(constraints)
+        hard = tuple(constraint for constraint in constraints if not constraint.soft)
+        parts = corrector, declared, shadow, relaxer, hard, context.soft
+        blueprint = Blueprint(spaces, constraints, *parts, parameters.seen)
     readers.update([""] if pin.reads else [])  # the projector or a scorer
     return replace(blueprint, built_on_parameters=frozenset(readers))
-
-
-def _blueprint(
-    context: Context,
-    projector: Projector | str | None,
-    scorers: Iterable[RiskScorer | str],
-    fallback: Any,
-    shadow: bool,
-    kept: Mapping[int, BoundConstraint],
-    readers: set[str],
-) -> Blueprint:
-    spaces = replace(context, constraints=(), env=None)  # the environment is not kept
-    marked = [isinstance(constraint, Soft) for constraint in context.constraints]
-    context = _with_constraints(context, tuple(map(unmarked, context.constraints)), marked)
-    constraints = _bind_constraints(context, spaces, marked, kept, readers)
-    bound = tuple(constraint.source for constraint in constraints)
-    context = _with_constraints(context, bound, marked)
-    if projector is None:
-        projector = _brought_projector(bound) or spaces.actions.default_projector
-    corrector = Corrector(
-        _bind(projector, Projector, context),  # type: ignore[type-abstract]
-        [_bind(scorer, RiskScorer, context) for scorer in scorers],  # type: ignore[type-abstract]
-    )
-    _require_distinct("scorer", [scorer.name for scorer in corrector.scorers])
-    name, default = spaces.actions.default_projector, None
-    if not (isinstance(projector, str) and projector == name):
-        default = partial(_bind, name, Projector, replace(context, env=None))  # type: ignore[type-abstract]
-    if corrector.name == name:
-        corrector = with_alternatives(corrector, constraints)
-    relaxer = Relaxer(spaces.actions, constraints, corrector, default)
-    declared = None if fallback is None else Fallback(fallback, spaces.actions, relaxer)
-    if context.soft or isinstance(fallback, str):
-        relaxer.prepare(constraints)
-    hard = tuple(constraint for constraint in constraints if not constraint.soft)
-    parts = corrector, declared, shadow, relaxer, hard, context.soft
-    return Blueprint(spaces, constraints, *parts, spaces.names.parameters.seen)
 
 
 def _bind_constraints(
@@ -89,11 +77,13 @@ def _bind_constraints(
     spaces: Context,
     soft: list[bool],
     kept: Mapping[int, BoundConstraint],
-    readers: set[str],
-) -> tuple[BoundConstraint, ...]:
-    """Bind those that look ahead last, since they must know the others. The order is kept."""
+) -> tuple[tuple[BoundConstraint, ...], set[str]]:
+    """Return the constraints in their order, and the names of those that read a parameter to bind.
+
+    Those that look ahead are bound last, since they must know the others.
+    """
     given, read = context.constraints, dict[int, BoundConstraint]()
-    parameters = spaces.names.parameters
+    parameters, readers = spaces.names.parameters, set[str]()
     ranks = [
         2 if getattr(c, "rolls_out", False) is True else getattr(c, "looks_ahead", False) is True
         for c in given
@@ -109,7 +99,7 @@ def _bind_constraints(
                 read[at] = read_constraint(bound, spaces, soft[at])
             readers.update([bound.name] if pin.reads else [])
         _require_distinct("constraint", [spaces.actions.limit, *(c.name for c in read.values())])
-    return tuple(read[at] for at in sorted(read))
+    return tuple(read[at] for at in sorted(read)), readers
 
 
 def _with_constraints(context: Context, constraints: tuple[Any, ...], soft: list[bool]) -> Context:
