@@ -17,24 +17,14 @@ from shieldkit.errors import suggest
 from shieldkit.graphs import is_nan
 from shieldkit.rules.words.syntax import Unusable
 from shieldkit.rules.words.terms import Algebra, Term
+from shieldkit.time_units import SECONDS_IN
 
 #: The longest window of `held`, in steps.
 MAX_HELD = 10**12
 #: The most steps in the windows of one rule's `count` and `total` together. Each takes 16 bytes.
 MAX_SUMMED = 2**22
 
-_SECONDS = {
-    name: seconds
-    for names, seconds in {
-        "ms": 0.001,
-        "s sec second seconds": 1.0,
-        "min minute minutes": 60.0,
-        "h hr hour hours": 3600.0,
-        "d day days": 86400.0,
-        "week weeks": 604800.0,
-    }.items()
-    for name in names.split()
-}
+_SECONDS = SECONDS_IN | dict.fromkeys(("week", "weeks"), 604800.0)
 _PART = re.compile(r"\s*+([0-9]++(?:\.[0-9]++)?)\s*+([A-Za-z]++)\s*+")
 
 

@@ -10,23 +10,13 @@ import numpy as np
 import pandas as pd
 
 from shieldkit.spaces.trees import Array
+from shieldkit.time_units import SECONDS_IN
 from shieldkit.transitions.tables.cells import GOOD, read_single
 from shieldkit.transitions.tables.options import Options
 from shieldkit.transitions.tables.table import Table
 
-_SECONDS = {
-    unit: seconds
-    for units, seconds in {
-        "ns": 1e-9,
-        "us \N{MICRO SIGN}s \N{GREEK SMALL LETTER MU}s": 1e-6,
-        "ms": 1e-3,
-        "s sec second seconds": 1.0,
-        "min minute minutes": 60.0,
-        "h hr hour hours": 3600.0,
-        "d day days": 86400.0,
-    }.items()
-    for unit in units.split()
-}
+_MICROSECOND = "us", "\N{MICRO SIGN}s", "\N{GREEK SMALL LETTER MU}s"
+_SECONDS = {"ns": 1e-9} | dict.fromkeys(_MICROSECOND, 1e-6) | SECONDS_IN
 _ISO = re.compile(r"\d{4}-\d\d-\d\d|\d{8}T")
 _DATE_AND_CLOCK = re.compile(r"(\S+?[-./ ]\S+?[-./ ]\d+)(?:([ T,]+)(\d\d?:\d\d.*))?")
 _OFFSET = r":\d\d.*(?:Z|[-+]\d\d(?::?\d\d)?)$"
