@@ -1,6 +1,6 @@
 """What the audit log costs to write and to read.
 
-    python benchmarks/audit.py [--records 1000000]
+    python -m benchmarks.audit [--records 1000000]
 
 The long log is a real one, repeated under new run ids and hashes. The one that is ten times as long
 comes through a pipe, so that it needs no disk.
@@ -20,9 +20,9 @@ from subprocess import PIPE
 
 import gymnasium as gym
 import numpy as np
-from timing import TARGETS_ONLY, clock, machine, side_by_side, target
 
 import shieldkit as sk
+from benchmarks.timing import TARGETS_ONLY, clock, machine, side_by_side, target
 from shieldkit_plugins import Halfspaces, ManhattanHazard
 from shieldkit_plugins.constraints.grid import GridMoves
 

@@ -1,6 +1,6 @@
 """What tamper evidence costs: logging beside the last commit without it, and verify beside summary.
 
-    python benchmarks/audit_chain.py [--commit e35b51d]
+    python -m benchmarks.audit_chain [--commit e35b51d]
 
 Each tree runs in a process of its own, and they take turns. A figure is the best of the rounds.
 """
@@ -14,11 +14,10 @@ import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 
-from against import checked_out
-from audit import CALLS, long_log, scenes
-from timing import clock, machine, side_by_side, target
-
 import shieldkit as sk
+from benchmarks.against import checked_out
+from benchmarks.audit import CALLS, long_log, scenes
+from benchmarks.timing import clock, machine, side_by_side, target
 from shieldkit import audit
 
 ROOT = Path(__file__).resolve().parents[1]

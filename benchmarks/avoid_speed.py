@@ -1,11 +1,6 @@
 """The time of one Avoid decision, for a car that drives blindly among five moving discs."""
 
-import sys
-from pathlib import Path
-
 import numpy as np
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import shieldkit as sk
 from benchmarks.avoid import plants

@@ -1,6 +1,6 @@
 """A battery under rules in words: its breaches, its excess over a soft cap, and its speed.
 
-python benchmarks/battery.py
+python -m benchmarks.battery
 """
 
 from pathlib import Path
@@ -87,7 +87,7 @@ def run(controller, shielded, plants, steps, seed=0):
 
 def relaxed_step():
     """Return the median microseconds of a relaxed `filter`, over the states of a run."""
-    from timing import clock
+    from benchmarks.timing import clock
 
     env, times = sk.wrap(gym.make("shieldkit/Battery-v0").unwrapped, CONFIG), []
     shield, plant, rng = env.shield, env.unwrapped, np.random.default_rng(0)
@@ -103,7 +103,7 @@ def relaxed_step():
 
 
 def main():
-    from timing import machine, target
+    from benchmarks.timing import machine, target
 
     print(machine())
     breaches = needless = 0

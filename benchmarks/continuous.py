@@ -15,10 +15,10 @@ import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
-from point_mass_job import numba_rows, numpy_rows, visited
-from timing import latencies, machine, side_by_side, target
 
 import shieldkit as sk
+from benchmarks.point_mass_job import numba_rows, numpy_rows, visited
+from benchmarks.timing import latencies, machine, side_by_side, target
 from shieldkit.envs.point_mass import CENTRES, RADIUS, WALL
 from shieldkit_plugins import Halfspaces
 

@@ -1,6 +1,6 @@
 """How closely a deadline of 1 ms is kept on problems that need more, and what is released by then.
 
-    python benchmarks/deadline.py [--decisions 2000] [JOB ...]
+    python -m benchmarks.deadline [--decisions 2000] [JOB ...]
 
 Each action is judged afresh by a shield with no deadline. The figures are in CPU time, and so is
 the shield's own clock here: a process that is kept waiting would stop its searches early.
@@ -9,13 +9,13 @@ the shield's own clock here: a process that is kept waiting would stop its searc
 import argparse
 import time
 
-import chargers
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from scipy.special import i0
-from timing import machine, target
 
 import shieldkit as sk
+from benchmarks import chargers
+from benchmarks.timing import machine, target
 from shieldkit import deadline
 
 SECONDS, WITHOUT = 0.001, 3

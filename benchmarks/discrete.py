@@ -7,9 +7,9 @@ import sys
 
 import gymnasium as gym
 import numpy as np
-from timing import TARGETS_ONLY, clock, machine, side_by_side, target
 
 import shieldkit as sk
+from benchmarks.timing import TARGETS_ONLY, clock, machine, side_by_side, target
 from shieldkit_plugins import GridMoves, ManhattanHazard
 
 STEPS, ROUNDS = 500, 120

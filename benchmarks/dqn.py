@@ -7,8 +7,8 @@ loss, a gradient limit of 10, the same ε, and one torch thread.
 import gymnasium as gym
 import stable_baselines3 as sb3
 import torch
-from timing import TARGETS_ONLY, machine, side_by_side, target
 
+from benchmarks.timing import TARGETS_ONLY, machine, side_by_side, target
 from shieldkit_policies import DQN
 
 STEPS, WARMUP, EPSILON, ENVS = 500, 200, 0.05, 8

@@ -1,6 +1,6 @@
 """Exported C: its speed, its size, and how it decides beside the Python shield. It needs cc.
 
-    python benchmarks/export.py [STEPS]
+    python -m benchmarks.export [STEPS]
 
 Each plant takes 100,000 hostile steps from seed 0, or 5,000 under `benchmarks.matrix`. Calls are
 timed by a loop in C, on the inputs of that run. Sizes need arm-none-eabi-gcc.
@@ -14,12 +14,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-import export_jobs
-import nonlinear
-import nonlinear_jobs
 import numpy as np
-from timing import TARGETS_ONLY, machine, side_by_side, target
 
+from benchmarks import export_jobs, nonlinear, nonlinear_jobs
+from benchmarks.timing import TARGETS_ONLY, machine, side_by_side, target
 from examples.exported import CompiledShield
 from shieldkit.export import export
 

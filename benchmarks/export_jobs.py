@@ -1,6 +1,5 @@
 """The plants that exported shields are tried on, with hostile policies and their own failures."""
 
-import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,12 +8,12 @@ import numpy as np
 from gymnasium.spaces import Box
 
 import shieldkit as sk
+from benchmarks import nonlinear_jobs
+from examples import cartpole
 from shieldkit.spaces.layout import Layout
 from shieldkit_plugins import Barrier
 
-sys.path.append(str(ROOT := Path(__file__).parents[1]))
-from benchmarks import nonlinear_jobs
-from examples import cartpole
+ROOT = Path(__file__).parents[1]
 
 
 class Unicycle(gym.Env):

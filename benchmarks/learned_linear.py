@@ -4,7 +4,6 @@ The yardstick for a decision is the same shield with the true half-spaces writte
 What the constraint prevents is measured by learned_linear_quality.py.
 """
 
-import sys
 import tempfile
 import time
 from functools import partial
@@ -12,8 +11,6 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import shieldkit as sk
 from benchmarks import mixing_tank

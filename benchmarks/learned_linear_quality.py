@@ -1,18 +1,15 @@
 """What a constraint learned from 10,000 steps prevents and costs, with default settings.
 
-Violations are counted by the environment. Run: python benchmarks/learned_linear_quality.py [seeds]
+Violations are counted by the environment. Run: python -m benchmarks.learned_linear_quality [seeds]
 """
 
 import sys
 import warnings
 from collections import Counter
 from functools import partial
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import shieldkit as sk
 from benchmarks import mixing_tank

@@ -1,17 +1,13 @@
 """What the deep learners achieve with their default settings. Each task takes minutes.
 
-python benchmarks/learning.py {cartpole,shielded,ball} [--seeds 0 1 2 3 4] [--steps N]
+python -m benchmarks.learning {cartpole,shielded,ball} [--seeds 0 1 2 3 4] [--steps N]
 """
 
 import argparse
-import sys
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import torch
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import shieldkit as sk
 from examples import cartpole

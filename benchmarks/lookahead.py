@@ -1,20 +1,16 @@
 """Hostile policies against BackupRollout on CartPole and the point mass, and the time of a step.
 
-    python benchmarks/lookahead.py [--steps 100000]
+    python -m benchmarks.lookahead [--steps 100000]
 
 The full 100,000 steps take minutes, so the default is a fifth of them.
 Failures are the environments' own terminations. No fallback is declared, so a dead end would raise.
 """
 
 import argparse
-import sys
 import time
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import shieldkit as sk
 from benchmarks.timing import machine

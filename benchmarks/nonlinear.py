@@ -1,6 +1,6 @@
 """Nonlinear corrections, verification included: beside CasADi's SQP, and beside commit e35b51d.
 
-    python benchmarks/nonlinear.py [unicycle] [arm] [earlier]
+    python -m benchmarks.nonlinear [unicycle] [arm] [earlier]
 
 Every timed call is a correction. CasADi's generated C needs a compiler, and is left out without.
 """
@@ -76,7 +76,7 @@ def buffered(function):
 
 
 def unicycle():
-    from timing import latencies, side_by_side, target
+    from benchmarks.timing import latencies, side_by_side, target
 
     states, proposals = jobs.unicycle_rows(4096)
     default, static, solve = jobs.unicycle(), jobs.unicycle(static=True), casadi_solver()
@@ -112,7 +112,7 @@ def unicycle():
 
 
 def arm():
-    from timing import latencies, target
+    from benchmarks.timing import latencies, target
 
     shield = jobs.arm(static=True)
     rows, costs = jobs.arm_rows(shield, 12_000)
@@ -150,8 +150,8 @@ def answer_requests():
 
 
 def earlier():
-    from against import ROOT, checked_out, worker
-    from timing import target
+    from benchmarks.against import ROOT, checked_out, worker
+    from benchmarks.timing import target
 
     with checked_out(EARLIER) as folder:
         trees = worker(folder, __file__), worker(ROOT, __file__)
@@ -183,7 +183,7 @@ if __name__ == "__main__":
     if "--worker" in sys.argv:
         answer_requests()
     else:
-        from timing import machine
+        from benchmarks.timing import machine
 
         print(machine())
         for part in (unicycle, arm, earlier):

@@ -1,6 +1,6 @@
 """How near nonlinear corrections are to the nearest safe action, by independent oracles.
 
-    python benchmarks/nonlinear_quality.py [PROBLEMS]
+    python -m benchmarks.nonlinear_quality [PROBLEMS]
 
 There are 2,000 convex problems (seeds from 0), or a tenth of them under `benchmarks.matrix`. Their
 functions are not traced, so the solver has only finite differences to go by.
@@ -8,12 +8,11 @@ functions are not traced, so the solver has only finite differences to go by.
 
 import sys
 
-import chargers
-import convex_problems
 import numpy as np
-from timing import TARGETS_ONLY, machine, target
 
 import shieldkit as sk
+from benchmarks import chargers, convex_problems
+from benchmarks.timing import TARGETS_ONLY, machine, target
 
 
 def convex(count):

@@ -1,6 +1,6 @@
 """Check the projection against DAQP on seeded random problems.
 
-    python benchmarks/projection_oracle.py [--problems 100000] [--seed 0]
+    python -m benchmarks.projection_oracle [--problems 100000] [--seed 0]
 
 Each answer is compared with DAQP's: the same verdict on feasibility, and the same point within a
 relative 1e-6. Each is also checked on its own, by the KKT conditions or by a Farkas certificate,

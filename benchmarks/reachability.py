@@ -1,6 +1,6 @@
 """`Reachability` beside MASA's shields, and on tables of up to a million states.
 
-Run from the repository root: .venv-peers/bin/python benchmarks/reachability.py
+Run from the repository root: .venv-peers/bin/python -m benchmarks.reachability
 """
 
 import multiprocessing
@@ -10,9 +10,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import gymnasium as gym
 import numpy as np
-from timing import TARGETS_ONLY, clock, machine, side_by_side, target
 
 import shieldkit as sk
+from benchmarks.timing import TARGETS_ONLY, clock, machine, side_by_side, target
 from shieldkit_plugins import Reachability, TransitionTable
 
 STEPS = 500
@@ -57,7 +57,7 @@ def compare(job, seconds, unit, scale, least):
 
 
 def beside_masa():
-    import masa_lake
+    from benchmarks import masa_lake
 
     for job, max_risk, least in ("surely safe step", 0.0, 2), ("step at max_risk=0.2", 0.2, 10):
         theirs = masa_lake.labelled(*lake(map_name="8x8"))

@@ -1,7 +1,7 @@
 """What the risk budget guarantees and what it costs on the 4x4 lake: solved, and then sampled.
 
 The solver takes the dynamics from the environment's `P`, and from the constraint only what any
-shield gets: its costs and its next state. Run: .venv/bin/python benchmarks/risk_budget.py
+shield gets: its costs and its next state. Run: .venv/bin/python -m benchmarks.risk_budget
 """
 
 import gymnasium as gym

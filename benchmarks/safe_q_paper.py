@@ -1,6 +1,6 @@
 """Redraws Figures 4, 6 and 8 and Table 1 of Ge et al. 2019.
 
-python benchmarks/safe_q_paper.py [--runs 50] [--maze-runs 10] [--episodes 500] [--out docs/images]
+python -m benchmarks.safe_q_paper [--runs 50] [--maze-runs 10] [--episodes 500] [--out docs/images]
 """
 
 import argparse
@@ -13,8 +13,6 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 from matplotlib.figure import Figure
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from examples.safe_q_learning import greedy_path, shielded
 from shieldkit.cli.output import print_table

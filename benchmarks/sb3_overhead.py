@@ -13,9 +13,9 @@ import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnvWrapper
-from timing import machine, target
 
 import shieldkit as sk
+from benchmarks.timing import machine, target
 from shieldkit_adapters.sb3 import ShieldVecEnv
 from shieldkit_plugins import Reachability
 

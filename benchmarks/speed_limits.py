@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
-from timing import target
 
+from benchmarks.timing import target
 from shieldkit_adapters.sb3 import ShieldVecEnv
 from shieldkit_plugins import Avoid
 

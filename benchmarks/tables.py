@@ -1,48 +1,13 @@
-"""How long a table takes to become a log.
-
-The yardstick is `pandas.read_csv` alone, with the dates parsed in a given format. It makes no
-steps, and leaves a column with a bad cell as text.
-"""
-
-import sys
-import tempfile
-from functools import partial
-from pathlib import Path
-
-import numpy as np
-import pandas as pd
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
-import shieldkit as sk
-from benchmarks.timing import machine, side_by_side
-
-FORMATS = {"clean": "%Y-%m-%d %H:%M:%S", "export": "%d.%m.%Y %H:%M"}
+"""Figures as the Markdown tables that docs/results holds."""
 
 
-def table(rows, kind):
-    rng = np.random.default_rng(0)
-    frame = pd.DataFrame(rng.normal(20, 5, (rows, 6)).round(3), columns=list("abcduv"))
-    frame["t"] = pd.date_range("2025-01-13", periods=rows, freq="min").strftime(FORMATS[kind])
-    if kind == "export":
-        frame["u"] = np.where(frame["u"] > 20, "ON", "OFF")
-        frame["a"] = frame["a"].astype(object).mask(rng.random(rows) < 0.01, "Bad")
-        frame["b"] = frame["b"].mask(rng.random(rows) < 0.01, -9999)
-    return frame
+def table(head, rows):
+    """Return a table. Whole numbers get thousands separators, and floats three digits."""
+    lines = [head, ["---"] * len(head), *rows]
+    return "\n".join(f"| {' | '.join(map(_cell, line))} |" for line in lines)
 
 
-def main():
-    print(machine())
-    read = partial(sk.Transitions.from_table, observation=list("abcd"), action=list("uv"), time="t")
-    with tempfile.TemporaryDirectory() as folder:
-        for rows, rounds in ((100, 15), (200_000, 3)):
-            for kind, form in FORMATS.items():
-                table(rows, kind).to_csv(path := Path(folder, "log.csv"), index=False)
-                alone = partial(pd.read_csv, path, parse_dates=["t"], date_format=form)
-                times = side_by_side({"from_table": partial(read, path), "pandas": alone}, rounds)
-                figures = ", ".join(f"{name} {1e3 * time:.1f} ms" for name, time in times.items())
-                print(f"{rows:,} rows, {kind}: {figures}")
-
-
-if __name__ == "__main__":
-    main()
+def _cell(value):
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return f"{value:,}" if type(value) is int else str(value)

@@ -8,9 +8,9 @@ from importlib.util import find_spec
 
 import numpy as np
 from gymnasium import spaces
-from timing import machine, side_by_side, target
 
 import shieldkit as sk
+from benchmarks.timing import machine, side_by_side, target
 
 STEPS, ROUNDS = 2_000, 25
 WINDOWS = (10, 1_000, 1_000_000)

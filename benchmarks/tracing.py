@@ -1,6 +1,6 @@
 """Traced CartPole rollouts beside those of commit e35b51d, and what tracing adds to a build.
 
-    python benchmarks/tracing.py
+    python -m benchmarks.tracing
 
 Each tree runs its own examples/cartpole.py, whose functions are plain NumPy, in turns and in CPU
 time. The states are those of a shielded run under a random policy, with seed 0.

@@ -1,16 +1,16 @@
 """The warehouse's speed: beside RWARE, in batches, with the shield on, and as the fleet grows.
 
 Every job takes random actions, drawn beforehand. Crashes do not end episodes, except where a line
-says so. Run it with the peers' environment: `.venv-peers/bin/python benchmarks/warehouse.py`.
+says so. Run it with the peers' environment: `.venv-peers/bin/python -m benchmarks.warehouse`.
 """
 
 import itertools
 
 import gymnasium as gym
 import numpy as np
-from timing import TARGETS_ONLY, machine, side_by_side, target
 
 import shieldkit as sk
+from benchmarks.timing import TARGETS_ONLY, machine, side_by_side, target
 from shieldkit.envs.warehouse import Racer
 from shieldkit_plugins import Clearance, ManhattanHazard
 from shieldkit_policies import WarehouseExpert

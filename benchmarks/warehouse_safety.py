@@ -1,6 +1,6 @@
 """The warehouse's long runs: crashes, deliveries, and how the expert compares with the best.
 
-`python benchmarks/warehouse_safety.py [crashes] [deliveries] [alone]`; all three take several
+`python -m benchmarks.warehouse_safety [crashes] [deliveries] [alone]`; all three take several
 minutes. Crashes and deliveries are counted by the environment.
 """
 

@@ -109,8 +109,8 @@ def main():
         if given.only in (None, "targets"):
             with reported(folder, results["targets"]):
                 for script in given.script:
-                    path = Path(__file__).parents[1] / f"{script}.py"
-                    subprocess.run([sys.executable, path], stdout=sys.stderr, check=True)
+                    command = [sys.executable, "-m", f"benchmarks.{script}"]
+                    subprocess.run(command, stdout=sys.stderr, check=True)
         if given.only in (None, "cells"):
             results["cells"] = list(time_cells(given, folder))
         if given.only == "endurance":
