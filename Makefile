@@ -4,7 +4,7 @@ PEERS ?= .venv-peers
 RAY_VENV ?= .venv-ray
 INSTALL = -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-ray lint peers
+.PHONY: demo test test-ray lint docs peers
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/shieldkit demo
@@ -23,6 +23,9 @@ lint: $(VENV)/.installed-tools
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
+docs: $(VENV)/.installed-tools
+	$(VENV)/bin/mkdocs build --strict
+
 # The benchmarks' own environment, which holds the peers beside shieldkit.
 peers:
 	$(MAKE) VENV=$(PEERS) $(PEERS)/.installed
@@ -35,7 +38,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/.installed-tools: $(VENV)/.installed
-	$(VENV)/bin/python $(INSTALL) --editable '.[test,lint]'
+	$(VENV)/bin/python $(INSTALL) --editable '.[test,lint,docs]'
 	touch $@
 
 $(RAY_VENV)/.installed-ray: pyproject.toml constraints-ray.txt

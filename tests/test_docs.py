@@ -14,6 +14,7 @@ import subprocess
 import sys
 import types
 from contextlib import redirect_stdout
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -21,11 +22,11 @@ import pytest
 from shieldkit.cli.main import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 FILE_NAME = re.compile(r"# ([\w/.-]+\.(?:py|toml))\n")
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 @pytest.fixture
@@ -50,8 +51,8 @@ def run_command(line):
             assert main(arguments) == (int(expected[1]) if expected else 0), line
         case ["make", target]:
             assert f"\n{target}:" in (ROOT / "Makefile").read_text(), line
-        case ["python", "-m", package, *_]:
-            assert (ROOT / package.replace(".", "/") / "__main__.py").is_file(), line
+        case ["python", "-m", module, *_]:
+            assert find_spec(module), line
         case ["python", script, *_]:
             assert (ROOT / script).is_file(), line
         case ["pip", "install", "."] | []:
@@ -111,8 +112,10 @@ def test_links_lead_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
 
 
-def test_the_readme_leads_to_every_page():
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in prose(PAGES[0])] == []
+def test_the_index_leads_to_every_page():
+    index = ROOT / "docs/index.md"
+    pages = [page.relative_to(index.parent).as_posix() for page in PAGES[1:] if page != index]
+    assert [page for page in pages if f"({page})" not in prose(index)] == []
 
 
 def test_every_fixture_is_opened_by_a_test():

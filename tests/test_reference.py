@@ -1,9 +1,11 @@
-"""docs/reference.md lists every public name and command, and only those that exist."""
+"""The reference shows every public name and command, and the examples in their docstrings run."""
 
 import ast
+import doctest
 import importlib
 import inspect
 import re
+from collections import Counter
 from pathlib import Path
 
 import gymnasium as gym
@@ -14,17 +16,17 @@ from shieldkit.config import registry
 from shieldkit.config.hookspecs import resolved
 
 ROOT = Path(__file__).parents[1]
-PAGE = (ROOT / "docs/reference.md").read_text()
-#: By heading, the code in the first column of each table.
-ENTRIES = {
-    heading.strip("`"): re.findall(r"`([^`]+)`", " ".join(re.findall(r"(?m)^\| (`[^|]+)", body)))
-    for heading, body in re.findall(r"(?ms)^## (.+?)$(.*?)(?=^## |\Z)", PAGE)
-}
+PAGES = {path.stem: path.read_text() for path in sorted((ROOT / "docs/reference").glob("*.md"))}
+SHOWN = [name for text in PAGES.values() for name in re.findall(r"(?m)^::: (\S+)", text)]
 SOURCES = {
     ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for package in (ROOT / "shieldkit", *ROOT.glob("*/shieldkit_*"))
-    for path in package.rglob("*.py")
-    if "__all__" in path.read_text()
+    for path in sorted(package.rglob("*.py"))
+}
+MAIN_NAMES = {
+    "shieldkit": "wrap Shield rule allow limit soft Audit check record Transitions Constraint",
+    "shieldkit_plugins": "Avoid BackupRollout Barrier Reachability Halfspaces DVAE LearnedLinear",
+    "shieldkit_policies": "SafeQLearning DQN",
 }
 
 
@@ -34,26 +36,49 @@ def exported(module):
     return ast.literal_eval(value) if value[0] == "[" else importlib.import_module(module).__all__
 
 
-def listed(module):
-    return {re.match(r"\w+", entry)[0] for entry in ENTRIES.get(module, [])}
+@pytest.mark.parametrize("module", [m for m in SOURCES if "__all__" in SOURCES[m].read_text()])
+def test_every_public_name_is_shown(module):
+    homes = module, module.partition(".")[0]
+    shown = {name.rpartition(".")[2] for name in SHOWN if name.rpartition(".")[0] in homes}
+    packages = {name for name in exported(module) if f"{module}.{name}" in SOURCES}
+    assert set(exported(module)) - shown - packages == set()
 
 
-@pytest.mark.parametrize("module", sorted(SOURCES))
-def test_every_public_name_is_listed(module):
-    assert set(exported(module)) - listed(module) - listed(module.partition(".")[0]) == set()
-    assert listed(module) - set(exported(module)) == set()
+def test_no_name_is_shown_twice():
+    assert [name for name, count in Counter(SHOWN).items() if count > 1] == []
 
 
-@pytest.mark.parametrize("module", [name for name in ENTRIES if name.startswith("shieldkit")])
-def test_the_arguments_that_are_shown_exist(module):
-    if module.endswith("rllib"):
-        pytest.importorskip("ray")
-    for name, shown in re.findall(r"([\w.]+)\((.*?)\)", " ".join(ENTRIES[module])):
-        real = list(inspect.signature(resolved(f"{module}:{name}")).parameters)
-        given = re.findall(r"(\w+)(=?)", shown)
-        positional = [argument for argument, keyword in given if not keyword]
-        assert positional == real[: len(positional)], name
-        assert {argument for argument, _ in given} <= set(real), name
+@pytest.mark.parametrize("module", MAIN_NAMES)
+def test_the_main_names_have_an_example(module):
+    def has_example(name):
+        tests = doctest.DocTestFinder().find(resolved(f"{module}:{name}"), name)
+        return any(test.examples for test in tests)
+
+    assert [name for name in MAIN_NAMES[module].split() if not has_example(name)] == []
+
+
+@pytest.mark.parametrize("module", [m for m in SOURCES if ">>> " in SOURCES[m].read_text()])
+def test_the_examples_in_docstrings_run(module, tmp_path, monkeypatch):
+    """Each runs with no names but its own, as it would for a reader who copies it."""
+    monkeypatch.chdir(tmp_path)
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    for test in doctest.DocTestFinder().find(importlib.import_module(module), globs={}):
+        runner.run(test)
+    assert runner.tries > 0 and runner.failures == 0
+
+
+@pytest.mark.parametrize("name", [name for name in SHOWN if "rllib" not in name])
+def test_every_argument_is_described(name):
+    module, _, attribute = name.rpartition(".")
+    while module not in SOURCES:
+        module, _, owner = module.rpartition(".")
+        attribute = f"{owner}.{attribute}"
+    shown = resolved(f"{module}:{attribute}")
+    described = re.search(r"(?ms)^Args:\n(.*?)(?=^\S|\Z)", inspect.getdoc(shown) or "")
+    if callable(shown) and described:
+        words = set(re.findall(r"\w+", inspect.getdoc(shown)))
+        arguments = set(inspect.signature(shown).parameters) - {"self"}
+        assert {each for each in arguments if each[0] != "_"} - words == set()
 
 
 def test_every_command_is_listed():
@@ -64,16 +89,16 @@ def test_every_command_is_listed():
                 commands |= {f"{name} {each}" for each in typer.main.get_group(group).commands}
             else:
                 commands.add(name)
-    shown = {re.match(r"shieldkit ([a-z]+( [a-z]+)?)", entry)[1] for entry in ENTRIES["Commands"]}
-    assert shown == commands
+    listed = re.findall(r"(?m)^\| `shieldkit ([a-z]+(?: [a-z]+)?)", PAGES["commands"])
+    assert set(listed) == commands
 
 
 def test_every_environment_is_listed():
-    assert set(ENTRIES["Environments"]) == {e for e in gym.registry if e.startswith("shieldkit/")}
+    listed = set(re.findall(r"shieldkit/\w+-v\d+", PAGES["environments"]))
+    assert listed == {name for name in gym.registry if name.startswith("shieldkit/")}
 
 
 def test_every_type_of_a_config_is_listed():
-    page = (ROOT / "docs/config.md").read_text()
     built_in = next(plugin for plugin in registry.plugins() if plugin.name == "shieldkit_plugins")
     names = [name for factories in built_in.factories.values() for name in factories]
-    assert [name for name in names if f"`{name}`" not in page] == []
+    assert [name for name in names if f"`{name}`" not in PAGES["config"]] == []

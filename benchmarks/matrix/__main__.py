@@ -1,7 +1,7 @@
 """Time every built-in component through every interface, and run the peers beside them.
 
     make peers
-    .venv-peers/bin/python -m benchmarks.matrix --write
+    .venv-peers/bin/python -m benchmarks.matrix
 
 Each cell goes to stderr as it is measured, and the page's tables go to stdout.
 """
@@ -53,12 +53,7 @@ def arguments():
     add("--seed", type=int, default=0, help="of the cells' states and proposals")
     add("--cpu-time", action="store_true", help="count CPU time, for a machine that is busy")
     add("--json", action="store_true", help="print every figure as JSON, in place of the tables")
-    add("--write", action="store_true", help="put the tables into docs/performance.md")
-    given = parser.parse_args()
-    filters = ("case", "interface", "size", "audit", "script")
-    if given.write and any(getattr(given, key) != parser.get_default(key) for key in filters):
-        parser.error("--write takes no filters, or the page would lose rows")
-    return given
+    return parser.parse_args()
 
 
 def time_cells(given, folder):
@@ -124,10 +119,7 @@ def main():
 
     from benchmarks.matrix import page
 
-    tables = page.tables(results)
-    print(json.dumps(results, indent=1) if given.json else "\n\n".join(tables.values()))
-    if given.write:
-        page.write(tables)
+    print(json.dumps(results, indent=1) if given.json else page.markdown(results))
     if failed := [cell for cell in results["cells"] if "error" in cell]:
         raise SystemExit("\n".join(["These cells failed:", *map(str, failed)]))
 

@@ -1,40 +1,20 @@
-"""The figures as Markdown tables, and putting those into docs/performance.md."""
-
-import re
-from pathlib import Path
+"""The matrix's figures as Markdown."""
 
 from benchmarks.matrix.worlds import SIZES
-from shieldkit.files import atomic_write
+from benchmarks.tables import table
 
-PAGE = Path(__file__).parents[2] / "docs" / "performance.md"
 # The case that stands for discrete actions, and the one for a Box.
 TYPICAL = ("manhattan_hazard + masking: lake", "halfspaces + lagrangian: ball, fixed")
 
 
-def tables(results):
-    """Return each table that these results can fill, by the name of its marker."""
-    made = {}
-    if targets := results.get("targets"):
-        made["targets"] = _targets(targets)
-    if grown := results.get("endurance"):
-        made["endurance"] = _targets(grown)
+def markdown(results):
+    """Return each table that these results can fill."""
+    parts = [_targets(results[key]) for key in ("targets", "endurance") if results.get(key)]
     if cells := [cell for cell in results.get("cells", ()) if "error" not in cell]:
         found = {(c["case"], c["interface"], c["size"], c["audit"]): c for c in cells}
-        made["components"] = _components(cells, found)
-        made["interfaces"] = _interfaces(cells, found)
-        made["machine"] = f"{results['machine']}. {results['note']}"
-    return made
-
-
-def write(made, path=PAGE):
-    text = path.read_text()
-    for name, table in made.items():
-        pattern = rf"(?s)(<!-- {name} -->\n).*?(<!-- /{name} -->)"
-        text, count = re.subn(pattern, lambda m, table=table: f"{m[1]}{table}\n{m[2]}", text)
-        if count != 1:
-            raise SystemExit(f"{path} needs one pair of markers <!-- {name} --> <!-- /{name} -->")
-    with atomic_write(path) as file:
-        file.write(text.encode())
+        parts += ["### By component", _components(cells, found)]
+        parts += ["### By interface", _interfaces(cells, found)]
+    return "\n\n".join(parts)
 
 
 def _targets(rows):
@@ -48,7 +28,7 @@ def _targets(rows):
         )
         for row in rows
     ]
-    return _table(("Job", "Measured", "Target", "Detail", "Verdict"), lines)
+    return table(("Job", "Measured", "Target", "Detail", "Verdict"), lines)
 
 
 def _components(cells, found):
@@ -69,7 +49,7 @@ def _components(cells, found):
         figures += [logged.get("mean_us"), large.get("mean_us"), _per_row(batch), _per_row(wide)]
         blocked = f"{wide['blocked']:.0%}" if wide else ""
         lines.append((case, blocked, *map(_short, [*figures, wide.get("peak_kb")])))
-    return _table((*head, "A row of 100", "A row of 1,000", "Its peak, kB"), lines)
+    return table((*head, "A row of 100", "A row of 1,000", "Its peak, kB"), lines)
 
 
 def _interfaces(cells, found):
@@ -83,7 +63,7 @@ def _interfaces(cells, found):
             line += [_short(by_size[1].get("p99_us")), _short(logged.get("mean_us"))]
             rows = rows or " / ".join(dict.fromkeys(f"{c['rows']:,}" for c in by_size if c))
         lines.append((f"`{name}`", rows, *line))
-    return _table(("Interface", "Rows", "Lake", "p99", "Logged", "Ball", "p99", "Logged"), lines)
+    return table(("Interface", "Rows", "Lake", "p99", "Logged", "Ball", "p99", "Logged"), lines)
 
 
 def _per_row(cell):
@@ -94,8 +74,3 @@ def _short(figure):
     if figure is None:
         return ""
     return f"{float(f'{figure:.2g}'):,.0f}" if figure >= 10 else f"{figure:.2g}"
-
-
-def _table(head, lines):
-    rows = [head, ["---"] * len(head), *lines]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)

@@ -17,19 +17,34 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Run reckless controllers, bare and then shielded."""
-    from shieldkit import demo as cliff
+    from shieldkit.demo import cliff, point_mass
     from shieldkit.envs.warehouse import scene as fleet
 
+    scenes = {
+        "cliff": (
+            f"On a cliff, a controller heads straight for the goal for {cliff.STEPS:,} steps.",
+            cliff.cliff_scene,
+            ("falls", "episodes", "mean_return", "interventions"),
+        ),
+        "point_mass": (
+            f"A pilot flies blind among eight discs for {point_mass.STEPS:,} steps. "
+            "Avoid is told only how it moves, and what a crash is.",
+            point_mass.point_mass_scene,
+            ("crashes", "waypoints", "interventions"),
+        ),
+        "warehouse": (
+            f"In a warehouse, {fleet.TAXIS} taxis race to their orders for {fleet.STEPS} steps.",
+            fleet.warehouse_scene,
+            ("crashes", "deliveries", "moves", "changed_moves"),
+        ),
+    }
     if as_json:
-        scenes = {"cliff": cliff.cliff_scene, "warehouse": fleet.warehouse_scene}
-        print_json({name: scene(out, seed) for name, scene in scenes.items()})
+        print_json({name: run(out, seed) for name, (_, run, _) in scenes.items()})
         return
-    print(
-        f"On CliffWalking-v1, a controller heads straight for the goal for {cliff.STEPS:,} steps."
-    )
-    _show(cliff.cliff_scene(out, seed), "falls", "episodes", "mean_return", "interventions")
-    print(f"\nIn a warehouse, {fleet.TAXIS} taxis race to their orders for {fleet.STEPS} steps.")
-    _show(fleet.warehouse_scene(out, seed), "crashes", "deliveries", "moves", "changed_moves")
+    for introduction, run, keys in scenes.values():
+        print(introduction, flush=True)
+        _show(run(out, seed), *keys)
+        print()
 
 
 def _show(scene: dict[str, Any], *keys: str) -> None:

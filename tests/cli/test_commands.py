@@ -158,7 +158,9 @@ def test_a_mistake_ends_with_one_line(capsys, arguments, message):
 
 
 def test_the_demo_falls_only_without_its_shield(capsys):
-    scene, fleet = figures(capsys, "demo").values()
+    scene, flight, fleet = figures(capsys, "demo").values()
+    assert flight["bare"]["crashes"] > 10 and flight["shielded"]["crashes"] == 0
+    assert flight["shielded"]["waypoints"] > 5 and "disc" in flight["explained"]
     assert fleet["bare"]["crashes"] > 100 and fleet["shielded"]["crashes"] == 0
     assert fleet["shielded"]["deliveries"] > 100
     assert "cliff" in Path(scene["report"]).read_text()

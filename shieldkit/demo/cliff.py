@@ -1,4 +1,4 @@
-"""The scene that `shieldkit demo` shows."""
+"""A walker on a cliff, under a rule."""
 
 from __future__ import annotations
 
