@@ -27,7 +27,7 @@ from tests.adapters.tasks import Levers, hot_lever
 
 
 def docs_block():
-    page = (Path(__file__).parents[2] / "docs" / "adapters.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/adapters.md").read_text()
     return re.search(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[1]
 
 
