@@ -128,7 +128,8 @@ def read_part(constraint: BoundConstraint, spaces: Context, gives_way: bool) -> 
 def read_fallback(function: Callable[[Any], Any], spaces: Context) -> Trace:
     """Return the trace of a function from one observation to an action."""
     sides, read = [spaces.observations.space], _action_reader(spaces)
-    options = _options(batched=False) | {"nearly": has_narrow_floats(sides[0])}
+    # Nobody has promised that it is static, and the export is about to call it on made-up values.
+    options = _options(batched=False) | {"nearly": has_narrow_floats(sides[0]), "stateless": True}
     return trace("function", function, sides, read, Readings(), **options)
 
 

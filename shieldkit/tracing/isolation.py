@@ -22,7 +22,7 @@ import numpy as np
 from numba.extending import is_jitted
 
 from shieldkit.tracing.arrays import Traced, lifted
-from shieldkit.tracing.readings import ATOMS, Readings
+from shieldkit.tracing.readings import ATOMS, Readings, items_of
 from shieldkit.tracing.recorder import ISOLATED, Recorder
 from shieldkit.tracing.substitutes import NumpyFunction, substitutes
 
@@ -58,9 +58,8 @@ class Isolation:
             id(type): self._type_of,
             id(numba.prange): range,
         }
-        self._copies: dict[
-            int, tuple[Any, Any]
-        ] = {}  # the original is kept, so its id stays its own
+        # The original is kept too, so that its id stays its own.
+        self._copies: dict[int, tuple[Any, Any]] = {}
         self._scopes: dict[int, _Globals] = {}
 
     def of(self, value: Any) -> Any:
@@ -77,6 +76,28 @@ class Isolation:
         """Return the counterpart of `getter(owner, name)`, and watch the original for changes."""
         place, read = (id(owner), name), functools.partial(getter, owner, name)
         return self.of(self._readings.value(place, read))
+
+    def has_stored(self) -> bool:
+        """Return whether the code that ran here has changed anything that outlasts its call."""
+        for scope in self._scopes.values():
+            if any(scope.read.get(name, _MISSING) is not value for name, value in scope.items()):
+                return True
+        return any(self._differs(*pair) for pair in list(self._copies.values()))
+
+    def _differs(self, original: Any, copy: Any) -> bool:
+        if isinstance(copy, _Object):
+            return bool(vars(copy))
+        if isinstance(copy, Traced):
+            return not np.array_equal(copy.registers, lifted(self.recorder, original).registers)
+        if type(copy) is types.CellType:
+            return original != types.CellType() and copy.cell_contents is not self.of(
+                original.cell_contents
+            )
+        if type(copy) is set:
+            return copy != set(map(self.of, original))
+        if type(copy) in (list, deque, dict, OrderedDict):
+            return [*map(id, items_of(copy))] != [id(self.of(each)) for each in items_of(original)]
+        return False
 
     def _type_of(self, value: Any) -> Any:
         if isinstance(value, Traced):
@@ -179,14 +200,15 @@ class _Globals(dict[str, Any]):
 
         names = {key: real[key] for key in ("__name__", "__package__") if key in real}
         super().__init__({ISOLATED: True, "__builtins__": {"__import__": importing}} | names)
-        self._world, self._real = world, real
+        self._world, self._real, self.read = world, real, dict(self)
 
     def __missing__(self, name: str) -> Any:
         if name in self._real:
-            self[name] = self._world.read(operator.getitem, self._real, name)
+            value = self._world.read(operator.getitem, self._real, name)
         else:
-            self[name] = self._world.of(vars(builtins)[name])
-        return self[name]
+            value = self._world.of(vars(builtins)[name])
+        self[name] = self.read[name] = value
+        return value
 
 
 class _Object:

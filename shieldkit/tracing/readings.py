@@ -36,7 +36,7 @@ class Readings:
         return value
 
     def contents(self, container: Any) -> None:
-        self._kept.append(_items(container))
+        self._kept.append(items_of(container))
         self.value(id(container), partial(_summary, container))
 
     def traced(self, *parts: bytes) -> None:
@@ -61,9 +61,9 @@ class Readings:
         self._read = {place: entry for place, entry in self._read.items() if place not in places}
 
 
-def _items(container: Any) -> list[Any]:
+def items_of(container: Any) -> list[Any]:
     return [*container, *(container.values() if isinstance(container, dict) else ())]
 
 
 def _summary(container: Any) -> _Summary:
-    return _Summary(item if type(item) in ATOMS else id(item) for item in _items(container))
+    return _Summary(item if type(item) in ATOMS else id(item) for item in items_of(container))

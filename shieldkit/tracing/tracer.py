@@ -27,6 +27,10 @@ from shieldkit.tracing.upkeep import Stop, Untraceable
 MAX_PATHS = 64
 MAX_INPUTS = 4096
 
+_STORES = (
+    "it changes a value outside itself, such as a count or an integral, and its graph would not; "
+    "make it depend on its arguments alone"
+)
 _SAMPLES = 48
 _LAYER_UNITS = 4096
 # A trace may differ from its function by this share of a result's usual size.
@@ -50,6 +54,7 @@ def trace(
     widened: bool = False,
     narrow: bool = False,
     nearly: bool = False,
+    stateless: bool = False,
 ) -> Trace:
     """Trace a function of an observation, or of that and an action. Raise `Untraceable` if not.
 
@@ -60,6 +65,7 @@ def trace(
     float64, unless the trace is `narrow`: then they have the space's dtypes, and NumPy's rounding.
     One that is `nearly` so serves where the function cannot be called. It rounds the observation
     to those dtypes itself, and does what it cannot reproduce in float64, and rounds that too.
+    A function that has to be `stateless` is refused, uncalled, if it stores anything.
     """
     try:
         layouts = [Layout(space, "a trace") for space in spaces]
@@ -74,8 +80,11 @@ def trace(
             recorder = Recorder(Assembler(sizes[0], _LAYER_UNITS * layers, sum(sizes[1:])))
             recorder.narrow, recorder.nearly = narrow or nearly, nearly
             traced = _recorded(
-                recorder, function, layouts, read, readings, batched, static, widened
+                recorder, function, layouts, read, readings, batched, stateless, widened
             )
+            if static:
+                for code in recorder.reached:
+                    refuse_blind_spots(code)
             agreement = _NEAR_AGREEMENT if nearly else _AGREEMENT
             _check(traced, function, layouts, read, batched, static, recorder.narrow, agreement)
     except Refusal as refusal:
@@ -92,7 +101,7 @@ def _recorded(
     read: Reader,
     readings: Readings,
     batched: bool,
-    static: bool,
+    stateless: bool,
     widened: bool,
 ) -> Trace:
     assembler = recorder.assembler
@@ -104,7 +113,10 @@ def _recorded(
             for layout, registers in zip(layouts, assembler.inputs[::2], strict=False)
         ]
         try:
-            result = Isolation(recorder, readings, symbolic=True).of(function)(*arguments)
+            world = Isolation(recorder, readings, symbolic=True)
+            result = world.of(function)(*arguments)
+            if stateless and world.has_stored():
+                recorder.refuse(_STORES)
             rows = read(
                 result, 1, lambda v: lifted(recorder, v) if holds_symbols(v) else np.asarray(v)
             )
@@ -134,9 +146,6 @@ def _recorded(
         return results
 
     results = explore([]).tolist()
-    if static:
-        for code in recorder.reached:
-            refuse_blind_spots(code)
     tape = assembler.tape(results + [each for vector, _ in recorder.layers for each in vector])
     matrices = [matrix for _, matrix in recorder.layers]
     readings.traced(

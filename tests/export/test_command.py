@@ -3,6 +3,7 @@
 import re
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -135,6 +136,68 @@ def test_every_part_that_cannot_be_exported_is_named_with_its_reason(tmp_path):
     expected += ["'equal'.*tolerance=", "'planes'.*static=True", "'counting'.*outcomes", "shadow"]
     assert len(reasons) == len(expected) and all(map(re.search, expected, reasons)), reasons
     assert not (tmp_path / "out").exists()
+
+
+FALLBACKS_TAKEN = 0
+
+
+def stateful_fallbacks():
+    """Return fallbacks that each keep state in another place, and a way to read all of it."""
+    held, turns, integral, alarms, seen = SimpleNamespace(steps=0), 0, np.zeros(1), [], {"n": 0}
+
+    def ramps_down(observation):
+        held.steps += 1
+        return [0.5 * (held.steps < 500)]
+
+    def counts_in_a_closure(observation):
+        nonlocal turns
+        turns += 1
+        return [0.0]
+
+    def counts_in_a_global(observation):
+        global FALLBACKS_TAKEN
+        FALLBACKS_TAKEN += 1
+        return [0.0]
+
+    def integrates(observation):
+        integral[:] += observation
+        return np.clip(-integral, -1, 1)
+
+    def alarms_on_one_branch(observation):
+        if observation[0] > 0.5:
+            alarms.append("high")
+        return [0.0]
+
+    def counts_in_a_dict(observation):
+        seen["n"] += 1
+        return [0.0]
+
+    counting = counts_in_a_closure, counts_in_a_global, counts_in_a_dict
+    return (
+        (ramps_down, integrates, alarms_on_one_branch, *counting),
+        lambda: (held.steps, turns, FALLBACKS_TAKEN, integral[0], len(alarms), seen["n"]),
+    )
+
+
+def test_a_fallback_that_keeps_state_is_refused_and_left_undisturbed(tmp_path):
+    fallbacks, state = stateful_fallbacks()
+    for fallback in fallbacks:
+        shield = sk.Shield(LINE, LINE, [sk.rule("a <= 1")], action_names="a", fallback=fallback)
+        with pytest.raises(sk.ConfigError, match=r"the fallback.*changes a value outside"):
+            export(shield, tmp_path)
+    assert not any(state())
+
+
+def test_a_fallback_may_read_objects_and_change_its_own_values(tmp_path):
+    plant = SimpleNamespace(gains=np.array([0.5]), limits={"most": [0.25]}, modes={"on"})
+
+    def fallback(observation):
+        action = -plant.gains * observation
+        action[0] = min(action[0], plant.limits["most"][0]) if "on" in plant.modes else 0.0
+        return action.clip(-1, 1)
+
+    shield = sk.Shield(LINE, LINE, [sk.rule("a <= 1")], action_names="a", fallback=fallback)
+    assert len(export(shield, tmp_path)) == 4
 
 
 def anything(observation, action):
