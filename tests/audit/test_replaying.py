@@ -316,3 +316,17 @@ def test_steps_that_were_cut_out_make_a_replay_incomplete(log, lost):
     log.write_bytes(b"".join(lines))
     result = audit.replay(log, [EDGE], cliff())
     assert (result.replayed, result.complete, [*result.skipped.values()]) == (8, False, [2])
+
+
+@pytest.mark.parametrize("pinned", [{}, {"cap": 1}], ids=["logged", "pinned"])
+def test_each_run_is_judged_by_its_own_parameters(log, pinned):
+    rule, levels = sk.rule("power <= cap", name="cap"), spaces.Discrete(4)
+    for cap in (1, 3, 1, 0):
+        options = {"action_names": ["power"], "parameters": {"cap": cap}}
+        with sk.Shield(levels, levels, [rule], audit=sk.Audit(log, True), **options) as shield:
+            for power in range(4):
+                shield.filter(0, power)
+    result = audit.replay(log, [rule], **({"parameters": pinned} if pinned else {}))
+    assert (result.replayed, result.complete, result.updates) == (16, True, 0)
+    assert (result.newly_blocked, result.newly_allowed) == ((2, 1) if pinned else (0, 0))
+    assert pinned or not result.changed

@@ -129,3 +129,25 @@ def test_an_error_that_quotes_a_secret_is_logged_without_it(log):
     shield = sk.Shield(cells, cells, sk.allow(remote), fallback=0, audit=log)
     shield.report_violation({}, error=shield.filter(0, 1).error)
     assert log.read_text().count("host=db password=<left out>") == 2
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_an_explanation_keeps_no_secret(log, records, raises):
+    class Remote(sk.Constraint):
+        name = "remote"
+
+        def cost(self, observations, actions):
+            return actions * 1.0
+
+        def explain(self, observation, action):
+            words = "https://me:hunter1@example.org/check?token=hunter2 said no"
+            if raises:
+                raise OSError(words)
+            return words
+
+    cells = gym.spaces.Discrete(2)
+    with sk.Shield(cells, cells, [Remote()], audit=log) as shield:
+        shield.filter(0, 1)
+        shield.filter_batch([0, 1], [1, 1])
+    assert "hunter" not in log.read_text()
+    assert ["said no" in r["details"]["remote"] for r in records(log, "intervention")] == [True] * 3

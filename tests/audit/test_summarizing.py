@@ -154,3 +154,19 @@ def test_the_tail_of_a_log_has_no_rate(log, shield_for):
     result = audit.summary(log)
     assert (result.interventions, result.decisions, result.rate) == (2, None, None)
     assert "no start record" in " ".join(result.notes)
+
+
+@pytest.mark.parametrize("cost", [np.inf, np.nan])
+def test_a_fallback_that_breaks_a_constraint_by_no_finite_amount(log, cost):
+    class Hopeless(sk.Constraint):
+        name = "hopeless"
+
+        def cost(self, observations, actions):
+            return np.full(len(actions), cost)
+
+    cells = gym.spaces.Discrete(2)
+    with sk.Shield(cells, cells, [Hopeless()], fallback=0, audit=log) as shield:
+        shield.filter(0, 1)
+    counted = {"hopeless": {"steps": 1, "worst": np.inf, "total": np.inf}}
+    assert audit.summary(log).broken == (counted if cost > 0 else {})
+    assert ("hopeless is not known" in str(audit.explain(log))) == np.isnan(cost)

@@ -316,3 +316,20 @@ def test_a_record_without_a_hash_breaks_the_run_that_it_claims(log, shield_for, 
     (found,) = audit.verify(log, key_file=key, run=run).breaks
     assert (found.kind, found.line) == ("added", at + 1)
     assert audit.summary(log, run=run).chain == "broken"
+
+
+def test_a_key_finds_a_run_whose_hashes_were_taken_out(log, shield_for, monkeypatch):
+    monkeypatch.setenv("AUDIT_KEY", "0123456789abcdef")
+    with shield_for(sk.Audit(log, key_env="AUDIT_KEY")) as shield:
+        shield.filter(0, 1)
+    start, _, end = map(json.loads, log.read_text().splitlines())
+    for record in (start, end):
+        del record["seq"], record["signature"], record["hash"]
+    log.write_text(f"{json.dumps(start | {'format': 1})}\n{json.dumps(end)}\n")
+    assert audit.verify(log).status == "unchained"
+    result = audit.verify(log, key_env="AUDIT_KEY")
+    assert (result.status, result.breaks[0].kind, result.breaks[0].line) == (
+        "broken",
+        "unsigned",
+        1,
+    )

@@ -128,6 +128,9 @@ class Chains:
             found += misplaced(run, chain.stretches, first)
             if run in self.unchained:
                 found.append(Finding(self.unchained.pop(run), "added", run, why="it has no hash"))
+        if self._key is not None:  # else taking the seals out would pass for format 1
+            for run, place in self.unchained.items():
+                found.append(Finding(place, "unsigned", run, why=f"run {run} has no chain"))
         found += self._missing_ends()
         # Each run that stopped, and each write that failed, can have torn one line.
         excuses = self._failures + sum(not chain.ended for chain in self.runs.values())

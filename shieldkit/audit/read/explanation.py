@@ -168,12 +168,10 @@ def _decision(
         action=naming.acted(verdict(record))
     )
     for name, amount in mapping(record.get("broken")).items():
-        told = str(amount) != "nan"
-        yield (
-            f"That action breaks {name} by {brief(amount)}."
-            if told
-            else (f"Whether that action breaks {name} is not known.")
-        )
+        if amount == "NaN":
+            yield f"Whether that action breaks {name} is not known."
+        else:
+            yield f"That action breaks {name} by {brief(amount)}."
     if shadow:
         yield "The shield was in shadow mode, so the proposal was executed."
     if record.get("late"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,11 +52,17 @@ def logged_options(start: Record) -> dict[str, Any]:
     options = {
         "observation_names": naming.observation,
         "action_names": naming.action,
-        "parameters": {f"{p.name} [{p.unit}]": _numbers(value) for p, value in naming.parameters},
+        "parameters": logged_parameters(start),
         "step_seconds": names.get("step_seconds"),
     }
     first = {"initial": numbers(names["initial"], None, "initial")} if "initial" in names else {}
     return {key: value for key, value in options.items() if value} | first
+
+
+def logged_parameters(start: Record, without: Collection[str] = ()) -> dict[str, Any]:
+    """Return a run's parameters as `Shield` takes them, without those of these names."""
+    kept = ((p, value) for p, value in Naming.of(start).parameters if p.name not in without)
+    return {f"{p.name} [{p.unit}]": _numbers(value) for p, value in kept}
 
 
 def logged_rule(entry: Record) -> Rule | None:

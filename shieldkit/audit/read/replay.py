@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from shieldkit.audit.read.changes import Replay
 from shieldkit.audit.read.log import Log, Progress
-from shieldkit.audit.read.naming import logged_options
+from shieldkit.audit.read.naming import logged_options, logged_parameters
 from shieldkit.audit.read.replayer import Replayer
 from shieldkit.audit.read.sources import Source
 from shieldkit.audit.read.spaces import GIVE_ENV, LoggedSpaces
@@ -23,6 +23,7 @@ from shieldkit.audit.read.stand_ins import StandIns
 from shieldkit.config.shield_config import ShieldConfig, read_toml
 from shieldkit.constraint import Constraint
 from shieldkit.errors import ComponentError, ConfigError, ShieldWarning
+from shieldkit.spaces.labels import name_and_unit
 from shieldkit.wrappers import wrap
 
 
@@ -62,9 +63,13 @@ def replay(
     records = iter(source)
     first = next(records)
     where = LoggedSpaces(first) if env is None else env
-    pinned = options.get("parameters") or ()
-    if not isinstance(config, ShieldConfig) and first["event"] == "start":
+    given = options.get("parameters") or {}
+    pinned = {name_and_unit(text, "parameters")[0] for text in given}
+    as_logged = not isinstance(config, ShieldConfig)
+    if as_logged and first["event"] == "start":
         options = logged_options(first) | options
+        if isinstance(given, Mapping):
+            options["parameters"] = {**logged_parameters(first, pinned), **given} or None
     if updates and first.get("history"):  # a timing rule that joins will ask for as many steps
         options = {"history": first["history"]} | options
     try:
@@ -77,5 +82,5 @@ def replay(
         raise
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ShieldWarning)  # each shows as a change, with its error
-        stand_ins = StandIns(wrapped.shield, where, pinned, later)
+        stand_ins = StandIns(wrapped.shield, where, pinned, later, as_logged)
         return Replayer(source, wrapped, stand_ins, top, updates).run(chain([first], records))

@@ -66,6 +66,8 @@ class Replayer:
             event = record["event"]
             if event == "start":
                 require_spaces(record, self._stand_ins.shared.shield)
+                if self._log.starts[record["run"]] is record:  # its parameters may be its own
+                    self._read_change(record)
             elif event in ("step", "intervention", "override"):
                 self._read_decision(record)
             elif event in ("update", "restored"):

@@ -6,14 +6,15 @@ import copy
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import numpy as np
+
 from shieldkit.audit.encoding import Record
-from shieldkit.audit.read.naming import logged_options, logged_rule
+from shieldkit.audit.read.naming import logged_parameters, logged_rule
 from shieldkit.audit.read.phrases import changed_names, mapping
 from shieldkit.constraint import Constraint, offered
 from shieldkit.errors import ConfigError
 from shieldkit.shield import Shield
 from shieldkit.softness import soft, unmarked
-from shieldkit.spaces.labels import name_and_unit
 
 
 class StandIn:
@@ -42,13 +43,19 @@ class StandIns:
     Args:
         pinned: The parameters that keep the values they were given, whatever the log says.
         later: The constraints that updates may have brought, other than rules in words.
+        as_logged: Whether each run has its logged parameters, and not those of a config.
     """
 
     def __init__(
-        self, shield: Shield, env: Any, pinned: Collection[str], later: Iterable[Constraint]
+        self,
+        shield: Shield,
+        env: Any,
+        pinned: Collection[str],
+        later: Iterable[Constraint],
+        as_logged: bool,
     ) -> None:
         self.shared, self._env = StandIn(shield), env
-        self._pinned = {name_and_unit(text, "parameters")[0] for text in pinned}
+        self._pinned, self._as_logged = pinned, as_logged
         self._later = {constraint.name: unmarked(constraint) for constraint in later}
         self._own: dict[str, StandIn] = {}
 
@@ -56,23 +63,24 @@ class StandIns:
         return self._own.get(run, self.shared)
 
     def hand_over(self, run: str, successor: str) -> None:
+        self._own.pop(successor, None)
         if run in self._own:
             self._own[successor] = self._own.pop(run)
 
     def update(self, record: Record, setup: Record, live: Collection[int], rows: int) -> None:
-        """Make a logged change, or raise. Only the `live` among the rows have a known history."""
+        """Follow a start or a change, or raise. Only the `live` rows have a known history."""
         shield, changes = self.of(record["run"]).shield, mapping(record.get("changes"))
         constraints = self._constraints(shield, changes, setup)
-        values = {
-            text: value
-            for text, value in logged_options(setup).get("parameters", {}).items()
-            if (name := text.partition(" [")[0]) not in self._pinned
-            and (
-                name in mapping(changes.get("parameters"))
-                if name in shield.names.parameters
-                else constraints is not None
-            )
-        }
+        values, current = {}, shield.names.parameters
+        for text, value in logged_parameters(setup, self._pinned).items():
+            if (name := text.partition(" [")[0]) not in current:
+                wanted = constraints is not None
+            elif self._as_logged:
+                wanted = not np.array_equal(current[name], value)
+            else:
+                wanted = name in mapping(changes.get("parameters"))
+            if wanted:
+                values[text] = value
         if constraints is None and not values:
             return
         if record["run"] not in self._own:

@@ -248,7 +248,7 @@ class Tally:
 
     def _add_broken(self, broken: Any) -> None:
         for name, amount in broken.items() if isinstance(broken, dict) else ():
-            if isinstance(amount, int | float) or amount == "inf":  # NaN says that nobody knows
+            if isinstance(amount, int | float) or amount == "Infinity":  # NaN means unknown
                 row = self._broken.setdefault(name, {"steps": 0, "worst": 0.0, "total": 0.0})
                 row["steps"] += 1
                 row["worst"] = max(row["worst"], float(amount))

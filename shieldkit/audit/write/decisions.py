@@ -46,8 +46,10 @@ class DecisionRecords:
         self._deadline, self._actions = deadline, blueprint.spaces.actions
         self._plain = not (blueprint.shadow or self._actions.mixed)
         asked = [c for c in blueprint.constraints if details and (c.explain or c.linear)]
+        foreign = {c.name for c in asked if c.explain and not _is_ours(c.explain)}
         if deadline is not None:
-            asked = [c for c in asked if not c.explain or _is_ours(c.explain)]
+            asked = [c for c in asked if c.name not in foreign]
+        self._foreign = bool(foreign)  # whose words may quote a secret
         self._asked = frozenset(constraint.name for constraint in asked)
         # A table's words depend on the observation and the action alone.
         self._known: dict[tuple[int, int], dict[str, str]] | None = None
@@ -168,6 +170,8 @@ class DecisionRecords:
             words = explain(self._blueprint, case, costs)
             if decision is not None and self._deadline is None:  # so that nobody is asked twice
                 decision._details = words if known is None else words.copy()
+            if self._foreign:
+                words = {name: redacted_text(text) for name, text in words.items()}
             if known is not None and len(known) < _REMEMBERED:
                 known[case.observation, case.proposal] = words
         if words:
