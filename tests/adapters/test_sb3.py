@@ -348,3 +348,32 @@ def test_actions_that_start_elsewhere_are_shifted(learner):
         assert (model.replay_buffer.actions.ravel() - 1).tolist() == executed
     controller = guard(model, sk.Shield(envs.observation_space, space, []))
     assert controller(0) == model.predict(np.array(0), deterministic=True)[0] - 1
+
+
+def test_a_loaded_model_is_not_run_without_its_normalisation(tmp_path):
+    envs = VecNormalize(DummyVecEnv([Valve]))
+    PPO("MlpPolicy", envs, n_steps=8, batch_size=8, **small()).learn(0).save(tmp_path / "model")
+    model = PPO.load(tmp_path / "model", device="cpu")
+    shield = sk.Shield(Valve.observation_space, Valve.action_space, [pressure()])
+    with pytest.raises(sk.ConfigError, match="trained behind a VecNormalize"):
+        guard(model, shield)
+    assert guard(model, shield, normalize=envs)(np.ones(1, np.float32)) in Valve.action_space
+
+
+@pytest.mark.parametrize("learner", [DQN, PPO, RecurrentPPO], ids=lambda learner: learner.__name__)
+def test_one_pass_of_the_network_gives_the_proposal_and_the_best_safe_action(learner):
+    policy = "MlpLstmPolicy" if learner is RecurrentPPO else "MlpPolicy"
+    model, passes = learner(policy, Levers(), **small()), []
+    head = model.q_net.q_net[-1] if learner is DQN else model.policy.action_net
+    with torch.no_grad():
+        head.weight.zero_()
+        head.bias.copy_(torch.tensor([1.0, 9.0, 2.0, 5.0]))
+    head.register_forward_hook(lambda *_: passes.append(1))
+    shield = sk.Shield(Levers.observation_space, Levers.action_space, [hot_lever()])
+    controller = guard(model, shield)
+    assert [controller(1) for _ in range(8)] == [3] * 8 and len(passes) == 8
+    if learner is DQN:  # which asks no network when it explores
+        model.exploration_rate = 1.0
+        controller = guard(model, shield, deterministic=False)
+        executed = [(controller(1), controller.decision.status) for _ in range(30)]
+        assert {action for action, status in executed if status} == {3}

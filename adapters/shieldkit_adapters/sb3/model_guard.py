@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import inspect
 import math
+from contextlib import nullcontext
+from threading import get_ident
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.distributions import (
-    CategoricalDistribution,
-    MultiCategoricalDistribution,
-)
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy
 
@@ -22,6 +20,7 @@ import shieldkit as sk
 from shieldkit.spaces import DiscreteActions, action_set, trees
 from shieldkit.spaces.discrete import MAX_JOINT_ACTIONS
 from shieldkit.spaces.numbers import show
+from shieldkit.spaces.tensors import moved
 from shieldkit.spaces.trees import Array
 from shieldkit_adapters.sb3.vec_env import from_zero
 
@@ -57,6 +56,13 @@ def guard(
             "VecNormalize.load(path, venv)"
         )
     normalize = model.get_vec_normalize_env() if normalize is None else normalize
+    # A saved model keeps its last raw observation. On-policy, only a VecNormalize gives it one.
+    on_policy = isinstance(model, OnPolicyAlgorithm)
+    if normalize is None and on_policy and model._last_original_obs is not None:
+        raise sk.ConfigError(
+            "the model was trained behind a VecNormalize, which is not saved with it; pass "
+            "normalize=VecNormalize.load(path, venv)"
+        )
     return ModelGuard(shield, _Predictor(model, first_action, deterministic, normalize))
 
 
@@ -77,7 +83,7 @@ class ModelGuard(sk.Guard):
         if predictor.masked is not None:
             joint = shield.mask(observation, mask=mask).reshape(1, -1)
             options["action_masks"] = predictor.masked.per_axis(joint)[0]
-        proposal, values = predictor(observation, **options), predictor.values(observation)
+        proposal, values = predictor(observation, **options)
         self.decision = shield.filter(observation, proposal, values=values, mask=mask)
         return self.decision.action
 
@@ -99,32 +105,28 @@ class _Predictor:
         self.stand_in = actions.value_one(actions.neutral()) + first_action
         takes_masks = "action_masks" in inspect.signature(model.predict).parameters
         self.masked = actions if takes_masks and isinstance(actions, DiscreteActions) else None
+        listed = isinstance(actions.space, spaces.Discrete | spaces.MultiDiscrete)
+        # With more joint actions than can be ranked, the projector searches.
+        ranked = listed and math.prod(actions.sizes) <= MAX_JOINT_ACTIONS
+        self._choices = sum(actions.sizes) if ranked else 0
 
-    def __call__(self, observation: Any, **options: Any) -> Array:
-        action, self._memory = self._model.predict(
-            self._seen(observation), self._memory, deterministic=self._deterministic, **options
-        )
-        return np.asarray(action + self._first_action)
+    def __call__(self, observation: Any, **options: Any) -> tuple[Array, Array | None]:
+        """Return the proposal, and the Q-values or logits that the same pass computed, if any."""
+        model, seen, head = self._model, self._seen(observation), self._head()
+        outputs: dict[int, torch.Tensor] = {}  # by thread, since others may share the model
 
-    def values(self, observation: Any) -> Array | None:
-        """Return the Q-values or logits of discrete actions, if the policy plainly has them."""
-        policy, space = self._model.policy, self._model.action_space
-        ranks = isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and self._memory is None
-        if not ranks or not isinstance(policy, DQNPolicy | ActorCriticPolicy):
-            return None
-        if math.prod(map(int, getattr(space, "nvec", ()))) > MAX_JOINT_ACTIONS:
-            return None  # too many to rank, so the projector searches
-        with torch.no_grad():
-            seen = policy.obs_to_tensor(self._seen(observation))[0]
-            if isinstance(policy, DQNPolicy):
-                parts = [policy.q_net(seen)]
-            elif isinstance(found := policy.get_distribution(seen), CategoricalDistribution):
-                parts = [found.distribution.logits]
-            elif isinstance(found, MultiCategoricalDistribution):
-                parts = [axis.logits for axis in found.distribution]
-            else:
-                return None
-        return torch.cat(parts, dim=1)[0].cpu().numpy()
+        def keep(module: Any, inputs: Any, output: torch.Tensor) -> None:
+            outputs[get_ident()] = output
+
+        with nullcontext() if head is None else head.register_forward_hook(keep):
+            action, self._memory = model.predict(
+                seen, self._memory, deterministic=self._deterministic, **options
+            )
+            if isinstance(model.policy, DQNPolicy) and get_ident() not in outputs:  # it explored
+                model.policy.predict(seen)
+        output = outputs.get(get_ident())
+        fits = isinstance(output, torch.Tensor) and output.shape == (1, self._choices)
+        return np.asarray(action + self._first_action), moved(output, None)[0] if fits else None
 
     def reset(self) -> None:
         self._memory = None
@@ -132,3 +134,8 @@ class _Predictor:
     def _seen(self, observation: Any) -> Any:
         copy = trees.copy(observation)
         return copy if self._normalize is None else self._normalize.normalize_obs(copy)
+
+    def _head(self) -> Any:
+        """Return the layer that gives a number for each choice, if the policy has one."""
+        name = "q_net" if isinstance(self._model.policy, DQNPolicy) else "action_net"
+        return getattr(self._model.policy, name, None) if self._choices else None
