@@ -3,7 +3,7 @@
 A `python` or `toml` block whose first line is a comment with a file name is saved under that name,
 and a later block must use it. Other `python` blocks run in one namespace. In `bash` blocks, the
 `shieldkit` commands run, and must succeed unless they end with a comment such as `# exits 1`.
-A `text` block after a command shows what it printed. A `py` block needs Ray, and tests/ray runs it.
+A `text` block after either shows what it printed. A `py` block needs Ray, and tests/ray runs it.
 A `c` block is compiled, where there is a compiler.
 """
 
@@ -85,7 +85,7 @@ def test_code_blocks_run(page, program, capsys):
         elif language == "bash":
             for line in code.replace("\\\n", " ").splitlines():
                 run_command(line)
-        elif language == "text" and number and blocks[number - 1][0] == "bash":
+        elif language == "text" and number and blocks[number - 1][0] in ("bash", "python"):
             assert code in capsys.readouterr().out
         elif language == "c":
             check_c(code)
