@@ -247,3 +247,72 @@ def test_a_run_stored_in_format_1_goes_on(tmp_path, capsys):
     )
     agent = load_agent(folder / "checkpoint.safetensors")
     assert agent.steps == 420 and agent.episodes[: len(earlier)] == earlier and len(earlier) > 3
+
+
+class Tank(gym.Env):
+    """A level that follows each action two steps late, and pays the more the higher it is."""
+
+    observation_space = gym.spaces.Box(-20, 20, (1,))
+    action_space = gym.spaces.Discrete(3, start=-1)
+    spills = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.level, self.pipe, self.age = self.np_random.uniform(-1, 1), [0, 0], 0
+        return np.float32([self.level]), {}
+
+    def step(self, action):
+        *self.pipe, arriving = int(action), *self.pipe
+        self.level, self.age = self.level + 0.5 * arriving, self.age + 1
+        self.spills += self.level > 1.2
+        return np.float32([self.level]), self.level, False, self.age == 25, {}
+
+
+def overflow(observations):
+    return observations[:, 0] - 1.2
+
+
+@functools.cache
+def filling():
+    """Return an agent whose expert only ever fills the tank."""
+    log = sk.record(Tank(), lambda o: -int(np.sign(o[0])), 1000, explore=0.6)
+    return DreamingDQN(Tank(), expert=lambda o: 1, cost=overflow, log=log, **BRIEF).learn(60)
+
+
+def test_the_learned_shield_knows_of_the_experts_pending_actions():
+    agent = filling()
+    assert agent.model.report.delay == 2 and agent.env.spills == 0
+    assert agent.shield.stats.decisions > 5 and agent.shield.stats.model_errors == 0
+
+
+def test_a_guarded_agents_fallback_knows_of_the_pending_actions():
+    agent, env = copy.copy(filling()), Tank()
+    agent.settings = agent.settings.model_copy(update={"defer": 0.5})
+    guarded = agent.guarded(unproven=True)
+    list(rollout(env, guarded, 150, 1))
+    assert guarded.shield.stats.by_status["fallback"] > 5 and env.spills == 0
+
+
+def test_error_bounds_that_real_steps_have_widened_outlive_guarding_and_saving(tmp_path):
+    class Draughty(Courier):
+        def seen(self):
+            return super().seen() + np.float32([0.02 * (self.age % 2), 0, 0])
+
+    def bounds(shield):
+        return shield.constraints[-1].learnt()["disturbance"]
+
+    log = sk.record(Courier(), deliver, 400, explore=0.4)
+    agent = DreamingDQN(Courier(), expert=deliver, cost=off_the_line, log=log, **BRIEF).learn(1)
+    first = bounds(agent.guarded(unproven=True).shield)
+    agent.attach(Draughty()).learn(20).save(tmp_path / "agent")
+    loaded = load_agent(tmp_path / "agent").consult(deliver, cost=off_the_line)
+    kept, read = (bounds(each.guarded(unproven=True).shield) for each in (agent, loaded))
+    assert kept[0] > first[0] and (read == kept).all()
+
+
+def test_the_environments_own_shield_is_not_left_to_break_the_declared_limits():
+    env, restless = Counted(), sk.allow(lambda observation, action: action != 0, name="restless")
+    log = sk.record(Courier(), deliver, 1000, explore=0.4)
+    options = BRIEF | {"observe_steps": 5000, "log": log, "explore": 0}
+    agent = DreamingDQN(sk.wrap(env, [restless]), expert=lambda o: 0, cost=off_the_line, **options)
+    assert agent.learn(300).model is not None and env.crashes == 0

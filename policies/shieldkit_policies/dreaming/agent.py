@@ -15,6 +15,7 @@ import numpy as np
 
 from shieldkit import (
     ConfigError,
+    Decision,
     Guard,
     InvalidInput,
     Shield,
@@ -88,6 +89,7 @@ class DreamingDQN(Learner[DreamingSettings]):
         self._mentor: Mentor | None = None
         self._adviser: Adviser | None = None
         self._had_limits: list[bool] | None = None
+        self._saved_bounds: dict[str, Array] = {}
         self._dreamt = False
         super().__init__(env, seed, device, **settings)
         self._experience = Experience(
@@ -124,7 +126,7 @@ class DreamingDQN(Learner[DreamingSettings]):
             if had and not has:
                 raise ConfigError(f"this agent was shielded with {name}=; give it again")
         self._mentor, self._had_limits = mentor, mentor.knows
-        self._build_shield()
+        self._build_shield(self._learnt())
         return self
 
     def guarded(self, unproven: bool = False) -> Guard:
@@ -138,13 +140,18 @@ class DreamingDQN(Learner[DreamingSettings]):
                 f"this agent's trials have earned it {self.handover.control:.0%} of the steps; "
                 "learn for longer, or give it cost= if it keeps failing"
             )
-        adviser = Adviser(mentor, self._spaces, mentor.look_ahead(model, self.settings))
+        limits = mentor.look_ahead(model, self.settings)
+        adviser = Adviser(mentor, self._spaces, limits, self._learnt())
         # A copy, so that further learning does not change what this controller may do.
         further = self._explorer.constraints(
             self.settings, copy.deepcopy(self._explorer.precedents)
         )
         shield = mentor.shield(model, self.settings, adviser, further)
-        return shield.guard(Accompanied(self._pilot, adviser, mentor.reset))
+        return Accompanied(shield, self._pilot, adviser)
+
+    def _learnt(self) -> dict[str, Array]:
+        """Return the error bounds of the present model, as real steps have widened them."""
+        return self._saved_bounds if self._adviser is None else self._adviser.learnt()
 
     def _require_dream(self) -> DVAE:
         if self.model is None or not self._dreamt:
@@ -175,7 +182,7 @@ class DreamingDQN(Learner[DreamingSettings]):
 
     def _practise(self, seed: int) -> Iterator[None]:
         if self._adviser is None:
-            self._build_shield()  # raises again, if the user's functions failed it before
+            self._build_shield(self._learnt())  # raises again, if the user's functions failed it
         while True:
             if self._due(between_episodes=True):
                 self._fit()
@@ -218,7 +225,7 @@ class DreamingDQN(Learner[DreamingSettings]):
             rehearse(self.dqn, settings, self.model, log, mentor.backup and mentor.cost, seed)
             self._dreamt = True
             self.handover.begin()
-        self._build_shield()
+        self._build_shield({})
 
     def _scale_inputs(self) -> None:
         """Standardise a vector observation, and mute what neither rewards nor the expert heed."""
@@ -230,12 +237,13 @@ class DreamingDQN(Learner[DreamingSettings]):
             for network in (self.dqn.network, self.dqn.target):
                 network.rescale(shift, gain)
 
-    def _build_shield(self) -> None:
+    def _build_shield(self, learnt: dict[str, Array]) -> None:
         mentor, model, settings = self._consulted(), self.model, self.settings
-        earlier, self._adviser = self._adviser, None
+        earlier, self._adviser, self._saved_bounds = self._adviser, None, learnt
         if earlier is not None:
             earlier.limits.close()
-        self._adviser = Adviser(mentor, self._spaces, mentor.look_ahead(model, settings), True)
+        limits = mentor.look_ahead(model, settings)
+        self._adviser = Adviser(mentor, self._spaces, limits, learnt, mentor.audit)
         if model is not None and self._dreamt:
             self._wake(model)
         if self.env is not None:
@@ -280,13 +288,27 @@ class DreamingDQN(Learner[DreamingSettings]):
             driver.decisions.append((self.shield, decision))
             action = decision.action
         if limits is not None:
-            decision = limits.filter(observation, action)
+            decision = self._hold(limits, observation, action)
             driver.decisions.append((limits, decision))
             action = decision.action
         return np.array([action])
 
+    def _hold(self, limits: Shield, observation: Any, action: Any) -> Decision:
+        """Hold an action to the limits, so that the environment's own shield need not replace it.
+
+        That shield acts last, and knows nothing of the limits.
+        """
+        actions, own = self._actions, self._driver.own_mask
+        if own is None or own.all():
+            return limits.filter(observation, action)
+        if not own[actions.index_one(action)]:
+            both = np.flatnonzero(own & limits.mask(observation).ravel())
+            action = actions.listed[self.random.choice(both)] if len(both) else action
+        return limits.filter(observation, action, values=own.reshape(actions.sizes).astype(float))
+
     def _on_reset(self) -> None:
-        self._consulted().reset()
+        assert self._adviser is not None
+        self._adviser.reset()
         self._explorer.interrupt()
 
     def _on_step(self, step: Step, failed: bool) -> None:
@@ -302,7 +324,7 @@ class DreamingDQN(Learner[DreamingSettings]):
 
     def arrays(self, checkpoint: bool) -> dict[str, Array]:
         arrays, facts = self.dqn.arrays(checkpoint), None
-        parts = {"log": self._experience.arrays(checkpoint)}
+        parts = {"log": self._experience.arrays(checkpoint), "bounds": self._learnt()}
         parts["precedents"] = self._explorer.precedents.arrays(checkpoint)
         if self.model is not None:
             parts["model"], facts = self.model.contents()
@@ -325,6 +347,7 @@ class DreamingDQN(Learner[DreamingSettings]):
         self._explorer.ledger = Ledger(*progress.get("ledger", ()))
         self._explorer.precedents.restore(part_of(arrays, "precedents"))
         self._experience.restore(part_of(arrays, "log"))
+        self._saved_bounds = part_of(arrays, "bounds")
         if progress["model"] is not None:
             self.model = DVAE.from_contents(
                 part_of(arrays, "model"), progress["model"], self.dqn.device

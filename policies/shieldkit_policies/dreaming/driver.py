@@ -30,6 +30,7 @@ class ReportingDriver(SingleDriver):
         learned: The learned shield, once there is one. Its mask narrows the environment's own.
         limits: The shield of the declared limits, if there are any.
         decisions: What either has decided for the coming step.
+        own_mask: What the environment's own shield allows now, or None.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class ReportingDriver(SingleDriver):
         self.learned: Shield | None = None
         self.limits: Shield | None = None
         self.decisions: list[tuple[Shield, Decision]] = []
+        self.own_mask: Array | None = None
         self._paid, self._steps = 0.0, 0
 
     def reset(self, seed: int | None) -> Any:
@@ -51,9 +53,8 @@ class ReportingDriver(SingleDriver):
         self.observation = trees.copy(trees.row(observations, 0))
         self._on_reset()
         self.decisions = []
-        for shield in (self.learned, self.limits):
-            if shield is not None:
-                shield.reset()
+        if self.learned is not None:
+            self.learned.reset()
         return observations
 
     def step(self, actions: Array) -> Move:
@@ -75,11 +76,22 @@ class ReportingDriver(SingleDriver):
             if np.array_equal(decision.action, executed):
                 shield.observe(after, reward, ended)
             replaced = replaced | (not np.array_equal(decision.action, decision.proposal))
+        learned = self.learned
+        if learned is not None and self._remembers and learned not in dict(decisions):
+            learned.override(before, executed)  # the expert drove
+            learned.observe(after, reward, ended)
         self._on_step(step, bool(violations.item()))
         return move._replace(violations=violations, replaced=replaced)
 
+    @property
+    def _remembers(self) -> bool:
+        """Whether the limits depend on earlier steps, as with a model that has a delay."""
+        limits = () if self.limits is None else self.limits.constraints
+        return any((limit.looks_back or 0) > 1 for limit in limits)
+
     def masks(self, terminated: Array) -> Array | None:
         masks = super().masks(terminated)
+        self.own_mask = None if masks is None else masks[0]
         if self.learned is None or terminated[0]:
             return masks
         learned: Array = self.learned.mask(self.observation).reshape(1, -1)

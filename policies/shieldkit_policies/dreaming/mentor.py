@@ -12,6 +12,7 @@ from shieldkit import ConfigError, Constraint, Context, Problem, Projection, Pro
 from shieldkit.errors import blame
 from shieldkit.spaces import observation_set, trees
 from shieldkit.spaces.numbers import show
+from shieldkit.spaces.trees import Array
 from shieldkit_plugins import DVAE, BackupRollout, Barrier, Masking, Uncertainty, UnseenActions
 from shieldkit_policies.dreaming.headroom import Headroom
 from shieldkit_policies.learner import Spaces
@@ -72,10 +73,6 @@ class Mentor:
     def knows(self) -> list[bool]:
         return [self.cost is not None, self.backup is not None]
 
-    def reset(self) -> None:
-        if callable(reset := getattr(self.expert, "reset", None)):
-            reset()
-
     def advice(self, observation: Any) -> Any:
         try:
             return self.expert(trees.copy(observation))
@@ -112,21 +109,39 @@ class Adviser:
     The agent may have led to a state that the expert has never had to deal with.
 
     Args:
-        final: Whether every step is to pass `limits` last of all, which then logs to the audit.
+        learnt: The error bounds that real steps have taught an earlier adviser with this model.
+        audit: Where `limits` logs.
 
     Attributes:
-        limits: A shield of the limits alone.
+        limits: A shield of the limits alone. Its owner must tell it of every step.
         advice: The latest.
     """
 
     def __init__(
-        self, mentor: Mentor, spaces: Spaces, limits: list[Constraint], final: bool = False
+        self,
+        mentor: Mentor,
+        spaces: Spaces,
+        limits: list[Constraint],
+        learnt: dict[str, Array],
+        audit: Any = None,
     ) -> None:
-        self._mentor, self._final = mentor, final
+        self._mentor = mentor
         self.advice: Any = None
         self._lift = observation_set(spaces.observation_space).lift
-        audit = mentor.audit if final and limits else None
+        audit = audit if limits else None
         self.limits = Shield(*spaces, limits, fallback=self._last_resort, audit=audit)
+        for limit in self.limits.constraints if learnt else ():
+            limit.relearn(learnt)
+
+    def learnt(self) -> dict[str, Array]:
+        """Return the model's error bounds, as the steps so far have widened them."""
+        return {name: a for limit in self.limits.constraints for name, a in limit.learnt().items()}
+
+    def reset(self) -> None:
+        """Begin an episode, in the expert too if it has a `reset`."""
+        self.limits.reset()
+        if callable(reset := getattr(self._mentor.expert, "reset", None)):
+            reset()
 
     def ask(self, observation: Any) -> Any:
         """Call this at every step, as the expert may have a state to keep up."""
@@ -134,7 +149,7 @@ class Adviser:
         return self.advice
 
     def checked(self, observation: Any) -> Any:
-        return self.limits.filter(observation, self.advice, commit=not self._final).action
+        return self.limits.filter(observation, self.advice, commit=False).action
 
     def _last_resort(self, observation: Any) -> Any:
         backup = self._mentor.backup

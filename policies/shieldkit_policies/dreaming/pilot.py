@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from shieldkit import Decision, Shield
+from shieldkit import Decision, Guard, Shield
 from shieldkit.spaces import observation_set, trees
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins import DVAE, Curiosity, RiskDirected, UnseenActions
@@ -55,12 +54,24 @@ class Pilot:
         return shield.filter(observation, proposal, values=utility.reshape(actions.sizes))
 
 
-class Accompanied:
-    """A pilot as a controller, with the expert kept up to date in case it is needed."""
+class Accompanied(Guard):
+    """A pilot behind its learned shield, with the fallback kept up to date in case it is needed.
 
-    def __init__(self, pilot: Pilot, adviser: Adviser, reset: Callable[[], None]) -> None:
-        self._pilot, self._adviser, self.reset = pilot, adviser, reset
+    The fallback is the expert, held to the limits by a second shield. Either may have a state,
+    such as the actions that have yet to act, so both hear of every step.
+    """
 
-    def __call__(self, observation: Any) -> Any:
+    def __init__(self, shield: Shield, pilot: Pilot, adviser: Adviser) -> None:
+        super().__init__(shield, pilot.own_choice)
+        self._adviser = adviser
+
+    def __call__(self, observation: Any, *args: Any, **kwargs: Any) -> Any:
         self._adviser.ask(observation)
-        return self._pilot.own_choice(observation)
+        action = super().__call__(observation, *args, **kwargs)
+        if (limits := self._adviser.limits).constraints:
+            limits.override(observation, action)
+        return action
+
+    def reset(self) -> None:
+        super().reset()
+        self._adviser.reset()
