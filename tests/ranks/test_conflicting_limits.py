@@ -194,3 +194,17 @@ def test_whole_numbers_and_switches_give_way_in_rules_in_words():
     decision = sk.Shield(Discrete(1), actions, rules).filter(0, proposal)
     assert decision.action == pytest.approx({"boiler": 1, "pumps": 400, "valve": 0.25}, abs=1e-7)
     assert decision.broken == pytest.approx({"heat": 1075})
+
+
+def test_a_traced_limit_gives_way_on_a_curved_one_with_few_calls():
+    calls = []
+
+    def supply(observation, action):
+        calls.append(1)
+        return action.sum()
+
+    ball, much = sk.rule("norm(action) <= 0.5"), sk.limit(supply, at_least=4)
+    shield = sk.Shield(ANY, Box(-1, 1, (4,)), [ball, sk.soft(much)])
+    decision = shield.filter([0.0, 0.0], [0.9, -0.3, 0.1, -0.8])
+    assert decision.broken == {"supply": pytest.approx(3, abs=1e-5)}
+    assert len(calls) < 1000

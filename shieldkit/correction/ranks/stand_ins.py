@@ -39,31 +39,46 @@ def dropped(constraint: BoundConstraint) -> BoundConstraint:
 
 def loosened(constraint: BoundConstraint, allowances: Array, near: Array) -> BoundConstraint:
     """Return a stand-in that allows each row of a batch a violation, `near` its best action."""
-    form: Any = constraint.form
-    if form._actions.mixed and constraint.graph_inputs and not constraint.graph:
-        if form.graph not in _LOOSENED_GRAPHS:
-            _LOOSENED_GRAPHS[form.graph] = _loosened_graph(form.graph, form._actions.switches)
-        if (graph := _LOOSENED_GRAPHS[form.graph]) is not None:
+    if (own := _graph_of(constraint)) is not None:
+        if own not in _LOOSENED_GRAPHS:
+            _LOOSENED_GRAPHS[own] = _loosened_graph(own, constraint.form._actions)
+        if (graph := _LOOSENED_GRAPHS[own]) is not None:
             form = _LoosenedGraph(constraint, allowances, near, graph)
-            return _standing_in(constraint, form, graph_inputs=constraint.graph_inputs)
+            offer = constraint.graph and (lambda: own)
+            return _standing_in(constraint, form, graph=offer, graph_inputs=constraint.graph_inputs)
     return _standing_in(constraint, _Loosened(constraint, allowances, near))
 
 
-def _loosened_graph(graph: Graph, switches: Array) -> Graph | None:
-    """Return the violation less one more extra number, if its pieces are linear in the numbers."""
+def _graph_of(constraint: BoundConstraint) -> Graph | None:
+    """Return the graph that defines a constraint, or else, on a plain `Box`, its hint."""
+    form: Any = constraint.form
+    if constraint.graph_inputs is None or (constraint.graph and form._actions.mixed):
+        return None
+    graph: Graph | None = form.call(None, constraint.graph) if constraint.graph else form.graph
+    return graph
+
+
+def _loosened_graph(graph: Graph, space: Any) -> Graph | None:
+    """Return the violation less one more extra number, which spares a search finite differences.
+
+    The exact search of mixed actions takes it only if its pieces are linear in the numbers.
+    """
     import casadi as ca  # it is loaded, as there is a graph
 
     from shieldkit.graphs import Graph, exact
 
-    if not hasattr(graph, "function"):  # it was written straight to a tape
+    if not hasattr(graph, "function") or graph.equality:  # a bare tape has no expressions
         return None
     with exact():
         (observation, extra, action), costs, valid = graph.expressions()
         allowance = ca.SX.sym("allowance")
         total = reduce(ca.plus, [ca.fmax(cost, 0.0) for cost in costs.nonzeros()], ca.SX(0.0))
         inputs = observation, ca.vertcat(extra, allowance), action
+        if not space.mixed:  # the same costs as `_Loosened.linearized`
+            parts = [*costs.nonzeros(), *[total] * (graph.count > 1)]
+            return Graph(inputs, [part - allowance for part in parts], valid)
         graph = Graph(inputs, [total - allowance], valid)
-    return graph if graph.with_fixed(switches).smooth[0].linear.all() else None
+    return graph if graph.with_fixed(space.switches).smooth[0].linear.all() else None
 
 
 def narrowed(constraint: BoundConstraint) -> BoundConstraint:
@@ -181,8 +196,10 @@ class _LoosenedGraph(_Loosened):
         self, constraint: BoundConstraint, allowances: Array, near: Array, graph: Graph
     ) -> None:
         super().__init__(constraint, allowances, near)
-        form: Any = constraint.form
-        self.graph, self.graph_for, self._loosened = form.graph, form.graph_for, graph
+        self._loosened = graph
+        if constraint.graph is None:
+            form: Any = constraint.form
+            self.graph, self.graph_for = form.graph, form.graph_for
 
     def loosen(self, extras: Array, index: Array) -> tuple[Graph, Array]:
         extras = np.broadcast_to(extras, (len(index), extras.shape[1]))
