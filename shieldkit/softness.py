@@ -36,9 +36,25 @@ class Soft(Constraint):
 def soft(constraint: Constraint) -> Constraint:
     """Let a constraint give way where it cannot hold together with the others.
 
-    Every hard constraint then still holds, and the status is `RELAXED`. The violations of the soft
-    ones are minimised one after another in the shield's order, so the last listed gives way first.
-    A violation is the sum of a constraint's positive costs, or 1 for a yes/no rule.
+    Constraints are hard unless they are marked with this. Where not all can hold, every hard one
+    still does, and the status is `RELAXED`. The soft ones are broken as little as possible, and the
+    last one listed gives way first. One constraint's units are never weighed against another's.
+
+    `decision.broken` gives each violation. That is the sum of the constraint's positive costs, or 1
+    for a yes/no rule. A relaxed step is always logged, and counts as an intervention.
+
+    Args:
+        constraint: Any constraint.
+
+    Examples:
+        >>> import shieldkit as sk
+        >>> from gymnasium.spaces import Box
+        >>> fuse = sk.rule("action <= 2", name="fuse")
+        >>> warm = sk.rule("obs + action >= 21", name="warm")
+        >>> shield = sk.Shield(Box(0, 40, (1,)), Box(0, 5, (1,)), [fuse, sk.soft(warm)])
+        >>> decision = shield.filter([16.0], [0.0])
+        >>> decision.status.name, decision.action.tolist(), decision.broken
+        ('RELAXED', [2.0], {'warm': 3.0})
     """
     if not isinstance(constraint, Constraint):
         raise ConfigError(

@@ -348,18 +348,28 @@ def allow(
     safe_action: Any = None,
     trace: bool = True,
 ) -> Constraint:
-    """Make a constraint from `function(observation, action) -> bool`, True meaning allowed.
+    """Make a constraint from a function that says whether an action is allowed.
 
     Args:
-        function: The rule. It is called at every step, so it may read values that change.
+        function: `function(observation, action)` returns True where the action is allowed, and
+            False elsewhere. It gets copies of both. It is called at every step, so it may read
+            values that change.
         name: Its name in decisions and logs. The default is the function's name.
-        batched: The function takes [B, ...] arrays and returns [B]. They are tensors when the
-            shield is given tensors.
-        static: Promises that it depends on its arguments alone, so it may be precomputed.
-        safe_action: On a `Box`, an action or `observation -> action` that the rule allows. A
-            blocked proposal is moved toward it.
-        trace: On a `Box`, whether its comparisons are traced, to find the nearest action that it
-            allows without a search. The function itself verifies every action.
+        batched: The function takes `[B, ...]` arrays, and returns one result for each row. They
+            are tensors when the shield is given tensors.
+        static: Promises that the function depends on its arguments alone. On `Discrete`
+            observations it is then precomputed, for up to 262,144 pairs of observation and action.
+        safe_action: On a `Box`, an action that the rule allows, or a function of the observation
+            that returns one. The search for a replacement starts there.
+        trace: On a `Box`, whether the function's comparisons are traced, which finds the nearest
+            allowed action without a search. The function itself still verifies every action.
+
+    Examples:
+        >>> import shieldkit as sk
+        >>> from gymnasium.spaces import Discrete
+        >>> door = sk.allow(lambda room, move: (room, move) != (2, 1), name="door")
+        >>> sk.Shield(Discrete(4), Discrete(3), [door]).mask(2).tolist()
+        [True, False, True]
     """
     return (BatchedAllow if batched else Allow)(function, name, batched, static, safe_action, trace)
 
@@ -377,15 +387,32 @@ def limit(
     safe_action: Any = None,
     trace: bool = True,
 ) -> Constraint:
-    """Make a constraint that bounds `function(observation, action)`, a number or a vector.
+    """Make a constraint that keeps a function's value within bounds.
 
-    Give `at_most`, `at_least` or both, which hold with no tolerance; or give `equals`, which holds
-    within `tolerance`. The default tolerance is a few roundings of the action's dtype, at the
-    function's scale.
+    Prefer it to `allow` for continuous actions, since it tells the shield how far off an action is.
+    Give `at_most`, `at_least` or both, or else give `equals`. Each is a number, or a vector with
+    one number for each value.
 
-    On a `Box` the function is traced into a graph, unless `trace=False`, which gives corrections
-    exact gradients. It still verifies every action, unless it is `static`: then the graph does.
-    The other options are those of `allow`.
+    Args:
+        function: `function(observation, action)` returns a number or a vector.
+        at_most: The upper bound. It holds with no tolerance.
+        at_least: The lower bound. It holds with no tolerance.
+        equals: What the value must be, within `tolerance`.
+        tolerance: In the value's units. The default is what a few roundings of the action could
+            change the value by, and 0 for integer values.
+        name: As for `allow`.
+        batched: As for `allow`.
+        static: As for `allow`. Where it is not precomputed, its compiled graph takes its place.
+        safe_action: As for `allow`.
+        trace: Whether the function is compiled to a graph, which gives corrections exact gradients.
+
+    Examples:
+        >>> import shieldkit as sk
+        >>> from gymnasium.spaces import Box
+        >>> supply = sk.limit(lambda obs, power: power.sum(), at_most=10, name="supply")
+        >>> shield = sk.Shield(Box(0, 1, (1,)), Box(0, 8, (2,)), [supply])
+        >>> shield.filter([0.0], [8.0, 6.0]).action.round(3).tolist()
+        [6.0, 4.0]
     """
     kind = Equality if equals is not None else BatchedLimit if batched else Limit
     rule = kind(function, name, batched, static, safe_action, trace)

@@ -317,3 +317,25 @@ def test_bad_names_and_values_are_refused(options, message):
 def test_a_key_is_a_name_even_where_python_respells_it(text):
     shield = sk.Shield(spaces.Dict({"µ": box(1)}), box(1), [sk.rule(text)], action_names=["p"])
     assert shield.filter({"µ": [2.0]}, [9.0]).action == 3
+
+
+LIMITS = {"cap [W]": 8e4, "least [kW]": 5, "band [K]": 2, "room [°C]": 20, "hot [°F]": 90}
+
+
+@pytest.mark.parametrize(
+    ("text", "units"),
+    [
+        ("load + power <= cap", "kW and W"),
+        ("abs(power - prev(power)) > cap", "kW and W"),
+        ("cap - power >= 0", "W and kW"),
+        ("room < hot", "°C and °F"),
+    ],
+)
+def test_two_units_of_one_quantity_cannot_be_mixed(text, units):
+    with pytest.raises(sk.ConfigError, match=f"mixes {units}, at column"):
+        battery(sk.rule(text), parameters=LIMITS)
+
+
+def test_units_may_be_converted_in_the_rule_and_other_quantities_are_not_judged():
+    text = "least <= load + power <= cap / 1000 and soc + power <= 200 and room - band > 0"
+    assert battery(sk.rule(text), parameters=LIMITS).filter([50, 70], [30.0]).action == 10

@@ -142,12 +142,29 @@ class ParameterisedRule(BoundRule):
 def rule(holds: str, *, when: str | None = None, name: str | None = None) -> Constraint:
     """Make a constraint from a condition in words, such as `"abs(power - prev(power)) <= 20"`.
 
-    The syntax is Python's for expressions, but the text is never run as code. Its names are the
-    shield's `observation_names`, `action_names` and `parameters`, and the keys of `Dict` spaces.
+    The syntax is Python's for expressions, but the text is never run as code. It may have line
+    breaks and comments. A mistake raises `ConfigError`, at the latest when the shield is built.
 
     Args:
         holds: What must be true of the observation and the candidate action.
         when: The rule applies only where this is true. It too may read the candidate action.
         name: Its name in decisions and logs. The default is its text.
+
+    Examples:
+        >>> import shieldkit as sk
+        >>> from gymnasium.spaces import Box
+        >>> shield = sk.Shield(
+        ...     Box(0, 150, (1,)),
+        ...     Box(-50, 50, (1,)),
+        ...     [sk.rule("load + power <= cap", name="import")],
+        ...     observation_names=["load [kW]"],
+        ...     action_names=["power [kW]"],
+        ...     parameters={"cap [kW]": 80},
+        ... )
+        >>> decision = shield.filter([60.0], [35.0])
+        >>> decision.action.tolist()
+        [20.0]
+        >>> decision.details
+        {'import': 'load + power would be 95 kW, and cap is 80 kW'}
     """
     return Rule(holds, when, name)

@@ -22,6 +22,7 @@ import casadi as ca
 
 from shieldkit.graphs import is_nan, where
 from shieldkit.rules.words.syntax import Unusable
+from shieldkit.rules.words.units import require_alike
 
 #: The most operations that one rule may compile to.
 MAX_OPERATIONS = 50_000
@@ -145,6 +146,8 @@ class Algebra:
     # Numbers
 
     def apply(self, operation: int, *operands: Term) -> Term:
+        if operation in (ca.OP_ADD, ca.OP_SUB):
+            require_alike(*(operand.unit for operand in operands))
         value = self.raw(operation, *(operand.value for operand in operands))
         for operand in operands:
             # CasADi works constants out itself, and its own `fmax` and `fmin` drop a NaN.
@@ -252,6 +255,7 @@ class Algebra:
         return self.either([term, self.negation(condition)])
 
     def compare(self, operator: str, left: Term, right: Term) -> Term:
+        require_alike(left.unit, right.unit)
         if operator in ("<", ">", "!="):
             found = self.negation(self.compare(OPPOSITE[operator], left, right))
         elif cases := self._by_cases(lambda *sides: self.compare(operator, *sides), (left, right)):
