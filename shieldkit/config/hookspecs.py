@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 hookspec = pluggy.HookspecMarker("shieldkit")
 hookimpl = pluggy.HookimplMarker("shieldkit")
+"""The decorator that marks a plugin's function as the hook of the same name."""
 
 
 def resolved(value: Any) -> Any:
@@ -31,7 +32,7 @@ class Factory:
 
     `build` and `config` may be `"module:attribute"` strings, which are imported only when needed.
 
-    Attributes:
+    Args:
         name: The `type` by which a config selects it.
         build: Called with the config's fields as keywords, and with `env` if it has a parameter of
             that name. Returns the component.

@@ -5,14 +5,19 @@ from __future__ import annotations
 import importlib.machinery
 import pkgutil
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from shieldkit.errors import ConfigError, suggest
 
 _PRIVATE: dict[Path, dict[str, ModuleType]] = {}  # each folder's own modules
 _SHARED = {*sys.stdlib_module_names, "__main__", "shieldkit"}
+# Each named module's spec, which a reload replaces, and its file's content when it was first named.
+_SOURCES: WeakKeyDictionary[ModuleType, tuple[object, bytes | None]] = WeakKeyDictionary()
 
 
 def import_callable(reference: str, folder: Path) -> Any:
@@ -39,12 +44,29 @@ def import_object(reference: str, folder: Path) -> Any:
         if isinstance(error, ModuleNotFoundError) and error.name == module_name:
             why = f"it is neither in {folder} nor installed"
         raise ConfigError(f"cannot import {module_name!r}: {why}") from error
+    if isinstance(value, ModuleType) and _SOURCES.get(value, [()])[0] is not value.__spec__:
+        _SOURCES[value] = value.__spec__, _source(value)
     for attribute in path.split("."):
         if not hasattr(value, attribute):
             public = [name for name in dir(value) if not name.startswith("_")]
             raise ConfigError(f"{reference!r} does not exist; {suggest(attribute, public)}")
         value = getattr(value, attribute)
     return value
+
+
+def edited_modules(folder: Path) -> Iterator[ModuleType]:
+    """Yield the modules named from `folder` that no longer run the code that is in their files."""
+    known = sys.modules | _PRIVATE.get(folder.resolve(), {})
+    for module, (_, source) in list(_SOURCES.items()):
+        if known.get(module.__name__) is module and _source(module) not in (source, None):
+            yield module
+
+
+def _source(module: ModuleType) -> bytes | None:
+    with suppress(OSError):
+        if (file := getattr(module, "__file__", None)) and file.endswith(".py"):
+            return Path(file).read_bytes()
+    return None
 
 
 def _import(name: str, folder: Path) -> ModuleType:

@@ -31,7 +31,10 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 class Config(BaseModel):
-    """The base for a plugin's options. The docstring's first line shows in `shieldkit plugins`."""
+    """The base class for a plugin's options: a frozen pydantic model that refuses unknown keys.
+
+    Give each option as a field. `shieldkit plugins` shows the first line of your docstring.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
 
@@ -45,12 +48,12 @@ def import_option(value: Any, info: ValidationInfo) -> Any:
     return import_callable(value, _folder(info)) if isinstance(value, str) else value
 
 
-#: A callable, written in a config as `"module:attribute"`.
 Function = Annotated[Callable[..., Any], BeforeValidator(import_option)]
+"""The type of an option that is a function. A config writes it as `"module:attribute"`."""
 #: Any value, which the component checks. Text names a function, as in `Function`.
 Imported = Annotated[Any, BeforeValidator(import_option)]
-#: A path. A relative one starts from the config file's folder.
 ConfigPath = Annotated[Path, AfterValidator(lambda path, info: _folder(info) / path.expanduser())]
+"""The type of an option that is a path. A relative one starts from the config file's folder."""
 
 
 class Spelling(Config):

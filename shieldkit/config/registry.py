@@ -70,6 +70,10 @@ def find(kind: str, name: str, extra: Iterable[object] = ()) -> Factory:
     raise ConfigError(f"unknown {kind} {name!r}; {broken}{hint}")
 
 
+def is_built_in(constraint: object) -> bool:
+    return any(constraint in [*p.factories.get("constraint", ())] for p in _built_in())
+
+
 @cache
 def _built_in() -> tuple[Plugin, ...]:
     try:

@@ -18,7 +18,7 @@ from shieldkit.audit.redaction import redacted
 from shieldkit.config import registry
 from shieldkit.config.audit_table import AuditConfig
 from shieldkit.config.hookspecs import Factory
-from shieldkit.config.imports import import_object
+from shieldkit.config.imports import edited_modules, import_object
 from shieldkit.config.options import (
     Config,
     import_option,
@@ -40,6 +40,9 @@ FORMAT = 1
 MAX_BYTES = 8 * 2**20
 #: The most keys that it may have. Each part of a dotted key counts.
 MAX_KEYS = 100_000
+
+# Keys of the file that a plugin's option or a parameter may well have as its name too.
+_AMBIGUOUS = {"deadline", "history"}
 
 # Every pattern here takes linear time: none backtracks, and a string may be left unclosed.
 _STRING_OR_COMMENT = re.compile(
@@ -91,9 +94,12 @@ def _violation(value: Any, info: ValidationInfo) -> Any:
 def _require_above(keys: Iterable[str], where: str) -> None:
     """TOML puts a key into the table above it, where an option would be lost."""
     for key in keys:
-        # A plugin or a parameter may well have one of these two names for something else.
-        if key in _File.model_fields and key not in ("deadline", "history"):
+        if key in _File.model_fields:
             raise ConfigError(f"{where}{key!r} belongs above the first [table] of the file")
+
+
+def _words(tables: Any) -> set[str]:
+    return set(re.findall(r"\w+", repr(tables)))
 
 
 _Table = Annotated[dict[str, Any], _table("type")]
@@ -145,7 +151,9 @@ class _Choice:
 
 
 class ShieldConfig:
-    """A validated config. It builds new components for each shield.
+    """A validated config. Give it wherever a config's path is taken.
+
+    It builds new components for each shield, so one config can serve many.
 
     Args:
         data: The config's tables, as `tomllib` gives them.
@@ -166,7 +174,11 @@ class ShieldConfig:
             )
         file = self._file = validate(_File, data, self._folder, self._where)
         if isinstance(file.parameters, dict):
-            _require_above(file.parameters, f"{self._where}parameters: ")
+            tables = [*file.constraints, data.get("violation")]
+            # A plugin may read a parameter without naming it here.
+            unseen = any(not registry.is_built_in(table.get("type")) for table in file.constraints)
+            read = _AMBIGUOUS if unseen else _AMBIGUOUS & _words(tables)
+            _require_above(file.parameters.keys() - read, f"{self._where}parameters: ")
         self.audit = None if file.audit is None else file.audit.build()
         extra = tuple(plugins)
         self._secrets: set[str] = set()
@@ -209,11 +221,20 @@ class ShieldConfig:
         keys = "penalty", "violation", "env_mask", "allow_wrappers"
         return {key: getattr(self._file, key) for key in keys}
 
+    def require_current_code(self) -> None:
+        """Raise if it names a module whose file has changed, as Python imports each only once."""
+        for module in edited_modules(self._folder):
+            if re.search(rf"'\s*{re.escape(module.__name__)}\s*:", repr(self.data)):
+                raise ConfigError(
+                    f"{self._where}{module.__file__} has changed since it was imported, so its old "
+                    "code would stay in force; restart, or put the new code in a new module"
+                )
+
     def _merged(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """Return the config's parameters with some values changed or added. Units are kept."""
         known = Parameters(self._file.parameters)
         texts = {name: f"{name} [{unit}]" for name, unit in known.units.items()}
-        values, words = dict(known), set(re.findall(r"\w+", repr(self.data)))
+        values, words = dict(known), _words(self.data)
         for text, value in changes.items():
             name, unit = name_and_unit(text, "parameters")
             # A misspelt name would leave the old value in force.
@@ -248,7 +269,7 @@ class ShieldConfig:
         except (ImportError, AttributeError, ValueError) as error:
             raise ConfigError(f"{where}cannot load {chosen!r}: {error}") from error
         # A class that takes any keyword may well have `parameters` of its own.
-        own = names.OPTIONS if model.model_config.get("extra") == "allow" else ()
+        own = {*names.OPTIONS, *_AMBIGUOUS} if model.model_config.get("extra") == "allow" else ()
         _require_above(options.keys() - {*keys_of(model), *own}, where)
         if name is not None and "name" in keys_of(model):
             options["name"] = name
@@ -273,7 +294,15 @@ class ShieldConfig:
 
 
 def load_config(path: str | os.PathLike[str], plugins: Iterable[object] = ()) -> ShieldConfig:
-    """Read and validate a TOML config, importing the functions that it names."""
+    """Read and validate a TOML config, importing the functions that it names.
+
+    Args:
+        path: The file, in UTF-8.
+        plugins: Modules or objects with hooks, to ask besides the installed plugins.
+
+    Raises:
+        ConfigError: The file cannot be read, or has a mistake. The message says where.
+    """
     return ShieldConfig(read_toml(Path(path)), Path(path), plugins)
 
 

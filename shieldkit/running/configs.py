@@ -30,7 +30,9 @@ def configured(
     A key that reads as in the shield's last config changes nothing, so a keyword that was given
     beside that config still wins. `fixed` holds the shield's options that no update can change.
     """
-    options = as_config(config).options(env, {})
+    loaded = as_config(config)
+    loaded.require_current_code()
+    options = loaded.options(env, {})
     was = old.metadata.get("config", {}) if "config_file" in old.metadata else {}
     source = redacted(plain(options["metadata"]))
     now = source["config"]

@@ -69,6 +69,11 @@ projector = { type = "lagrangian_argmax", multipliers = { keep = 0.5 } }
     assert fallen_back["status"] == "fallback"
 
 
+def test_a_rule_may_read_a_parameter_that_is_named_as_a_key(write):
+    text = '[parameters]\ndeadline = 1\n[[constraints]]\ntype = "rule"\nholds = "action < deadline"'
+    assert cliff(write(text)).action_masks().tolist() == [True, False, False, False]
+
+
 def test_keywords_win_over_the_file(write):
     assert cliff(write("shadow = true\n" + CLIFF_TOML), shadow=False).step(1)[1] == -1
 
@@ -185,6 +190,7 @@ max_change = 0.5
         (CLIFF_TOML.replace("moves", "move"), "unknown key 'grid.move'; did you mean 'moves'"),
         (CLIFF_TOML.replace("type", "Type"), "needs a 'type'.*is 'Type' a misspelling"),
         (CLIFF_TOML + "fallback = 0", "'fallback' belongs above the first"),
+        (CLIFF_TOML + "[parameters]\ndeadline = 0.001", "'deadline' belongs above the first"),
         (CLIFF_TOML + 'min_distance = "far"', "min_distance must be a number.*received 'far'"),
         (CLIFF_TOML + "min_distance = 0", "min_distance must be a number above 0"),
         (CLIFF_TOML.replace("[4, 12]", "[12, 4]"), r"the hazard \(3, 4\) is not"),

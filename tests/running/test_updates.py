@@ -187,6 +187,19 @@ def test_a_config_replaces_what_may_change_and_is_refused_for_what_may_not(tmp_p
     assert env.shield.names.parameters["cap"] == 9
 
 
+def test_a_config_cannot_pretend_to_bring_in_a_function_that_was_edited(tmp_path):
+    module, path = tmp_path / "speeds.py", tmp_path / "shield.toml"
+    module.write_text("slow = lambda obs, action: action <= 2")
+    path.write_text('[[constraints]]\ntype = "allow"\nfunction = "speeds:slow"')
+    running = sk.Shield.from_config(path, gym.make("FrozenLake-v1"))
+    module.write_text("slow = lambda obs, action: action <= 1")
+    with pytest.raises(sk.ConfigError, match=r"speeds\.py has changed since it was imported"):
+        running.update(path)
+    module.write_text("slow = lambda obs, action: action <= 2")
+    running.update(path)
+    assert running.stats.updates == 1
+
+
 @pytest.mark.parametrize("copies", [None, 2])
 def test_a_wrapper_follows_and_a_look_ahead_obeys_the_new_rules(copies):
     lake = {"id": "FrozenLake-v1", "is_slippery": False}
