@@ -22,6 +22,9 @@ class BallEnv(gym.Env[Array, Array]):
     The observation is the position and then the target, which jumps every 40 steps. The action is
     a velocity within ±1 on each axis, held for 0.1 s. The reward is `1 - distance`, and at least 0.
     Leaving the box ends the episode, with `info["violation"]` True.
+
+    Args:
+        dimensions: How many axes the box has.
     """
 
     def __init__(self, dimensions: int = 2) -> None:

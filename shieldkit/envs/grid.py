@@ -131,7 +131,14 @@ class GridEnv(gym.Env[Any, Any]):
 
 
 class CliffEnv(GridEnv):
-    """The 4 by 12 cliff, or the map in `layout`. A step pays -1, and a fall -100."""
+    """A walk along a cliff. A step pays -1, and a fall -100.
+
+    Args:
+        layout: A text map or its path. The default is the classic 4 by 12 cliff.
+        on_hazard: With `"restart"`, a hazard leads back to the start. With `"end"`, the episode
+            ends in the hazard's cell, which a constraint that is learned from logs needs.
+        render_mode: `"ansi"` or `"rgb_array"`.
+    """
 
     def __init__(
         self, layout: MapSource = CLIFF, on_hazard: str = "restart", render_mode: str | None = None
@@ -145,8 +152,10 @@ class TrapMazeEnv(GridEnv):
     Args:
         size: The side of a generated maze, 6 by default. Start and goal are opposite corners.
         seed: Picks the generated maze, 0 by default. `reset` never changes the maze.
-        traps: How many traps it has. By default, one cell in six.
+        traps: How many traps it has. By default, one cell in six. A shortest path stays clear.
         layout: A text map or its path, in place of the three above.
+        on_hazard: As for the cliff.
+        render_mode: As for the cliff.
     """
 
     def __init__(
