@@ -1,6 +1,6 @@
-"""Time the cells of docs/performance.md in turns with an earlier commit, and list the slower.
+"""Time the cells of `benchmarks.matrix` in turns with an earlier commit, and list the slower.
 
-    .venv/bin/python -m benchmarks.against e35b51d [WORD ...]
+    python -m benchmarks.against e35b51d [WORD ...]
 
 Each tree runs its own benchmarks in CPU time. They take turns cell by cell, and a figure is its
 best over the rounds. It counts as slower if it is by more than 20% and by more than 15 µs.
@@ -58,8 +58,11 @@ def checked_out(commit):
 
 
 def worker(tree, script=__file__):
-    """Start a script with `--worker`, on that tree's packages."""
-    folders = (tree / folder for folder in ("", "plugins", "adapters", "policies"))
+    """Start a script with `--worker`, on that tree's packages.
+
+    A benchmark or an example that the tree does not have is taken from this one.
+    """
+    folders = [*(tree / folder for folder in ("", "plugins", "adapters", "policies")), ROOT]
     settings = {"PYTHONPATH": os.pathsep.join(map(str, folders)), "BENCHMARK_CLOCK": "cpu"}
     return subprocess.Popen(
         [sys.executable, "-P", Path(script).resolve(), "--worker", *sys.argv[1:]],

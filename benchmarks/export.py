@@ -12,12 +12,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import export_jobs, nonlinear, nonlinear_jobs
-from benchmarks.timing import TARGETS_ONLY, machine, side_by_side, target
+from benchmarks.tables import table
+from benchmarks.timing import TARGETS_ONLY, side_by_side, target
 from examples.exported import CompiledShield
 from shieldkit.export import export
 
@@ -36,6 +38,10 @@ long replay(shield_state *state, const double *row, long count) {
 }
 """
 CORTEX = "arm-none-eabi-gcc", "-std=c99", "-Os", "-mcpu=cortex-m4", "-mthumb"
+HEAD = (
+    *("Failures, bare", "Shielded", "Replaced", "Refused", "Python disagrees"),
+    *("Corrections that differ", "µs a step", "Code, kB", "With libm", "Stack", "State"),
+)
 
 
 def built(shield, folder):
@@ -50,7 +56,9 @@ def replayed(compiled, rows):
 
 
 def sizes(folder):
-    """Describe the shield's own code and constants on a Cortex-M4, and with what it links."""
+    """Return the kB on a Cortex-M4 of the shield's code, of that with libm, and of its stack."""
+    if not shutil.which(CORTEX[0]):
+        return ["not measured"] * 3
 
     def output(*command):
         return subprocess.run(
@@ -63,28 +71,26 @@ def sizes(folder):
     own, linked = re.findall(r"(?m)^\s*(\d+)", output("arm-none-eabi-size", "shield.o", "linked"))
     # Nothing recurses, so all the frames together bound the stack.
     stack = sum(map(int, re.findall(r"\t(\d+)\t", Path(folder, "shield.su").read_text())))
-    return f"{int(own):,} bytes, {int(linked):,} with libm; stack at most {stack:,} besides libm's"
+    return [int(size) / 1e3 for size in (own, linked, stack)]
 
 
-def plants(steps):
-    for name, job in export_jobs.JOBS.items():
-        shield = job.shield(job.make())
-        with tempfile.TemporaryDirectory() as folder:
-            compiled = built(shield, folder)
-            size = sizes(folder) if shutil.which(CORTEX[0]) else "no cross-compiler"
-        counts, rows = export_jobs.drive(job, shield, compiled, steps)
-        print(f"{name}, {steps:,} steps: {export_jobs.bare_failures(job, steps):,} failures bare")
-        print(f"  through C: {counts}\n  {size}; state {compiled.c.shield_state_size():,}")
-        micros = 1e6 * side_by_side({"": replayed(compiled, rows)}, 5)[""] / steps
-        wrong = counts["failures"] + counts["rejected"]
-        target(
-            f"Exported {name}: failures, and actions that Python rejects", wrong, "steps", at_most=0
-        )
-        beside = f"{counts['corrected'] / steps:.0%} of steps replaced"
-        if name in ("unicycle", "CartPole"):
-            print(f"A step of the exported {name}: {micros:.2f} µs; {beside}")
-        else:
-            target(f"A step of the exported {name}", micros, "µs", at_most=2, beside=beside)
+def plant(name, steps):
+    job = export_jobs.JOBS[name]
+    shield = job.shield(job.make())
+    with tempfile.TemporaryDirectory() as folder:
+        compiled = built(shield, folder)
+        kilobytes = [*sizes(folder), compiled.c.shield_state_size() / 1e3]
+    counts, rows = export_jobs.drive(job, shield, compiled, steps)
+    micros = 1e6 * side_by_side({"": replayed(compiled, rows)}, 5)[""] / steps
+    replaced = f"{counts['corrected'] / steps:.0%}"
+    wrong = counts["failures"] + counts["rejected"]
+    target(f"Exported {name}: failures, and actions that Python rejects", wrong, "steps", at_most=0)
+    if name not in ("unicycle", "CartPole"):
+        beside = f"{replaced} of steps replaced"
+        target(f"A step of the exported {name}", micros, "µs", at_most=2, beside=beside)
+    failures = export_jobs.bare_failures(job, steps), counts["failures"]
+    differences = counts["statuses"] + counts["rejected"], counts["differ"]
+    return name, *map(int, failures), replaced, counts["refused"], *differences, micros, *kilobytes
 
 
 def beside_casadi():
@@ -102,12 +108,16 @@ def beside_casadi():
     job = "An exported unicycle correction, verified, beside CasADi's generated C"
     target(job, seconds[0] / seconds[1], "x", at_most=1.2, beside=beside)
     counts, _ = export_jobs.drive(export_jobs.JOBS["unicycle"], shield, compiled, 2000)
-    print(f"That barrier guards a point ahead, and not the body. In 2,000 steps: {counts}")
+    return (
+        f"With the barrier on a point ahead, the unicycle hit a disc {counts['failures']} times in "
+        f"2,000 steps. Python rejected {counts['rejected']} of the C's actions."
+    )
 
 
 if __name__ == "__main__":
-    print(machine())
     if not shutil.which("cc"):
-        sys.exit(print("There is no C compiler, so nothing is measured"))
-    beside_casadi()
-    plants(int(sys.argv[1]) if len(sys.argv) > 1 else 5000 if TARGETS_ONLY else 100_000)
+        sys.exit(print("There is no C compiler, so nothing is measured."))
+    steps = int(sys.argv[1]) if len(sys.argv) > 1 else 5000 if TARGETS_ONLY else 100_000
+    with redirect_stdout(sys.stderr):
+        note, rows = beside_casadi(), [plant(name, steps) for name in export_jobs.JOBS]
+    print(table((f"Plant, {steps:,} steps", *HEAD), rows), note, sep="\n\n")

@@ -11,13 +11,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 
-# A worker has another tree on its path, and still takes the jobs from this one.
-sys.path.append(str(Path(__file__).parent))
-import nonlinear_jobs as jobs
+import shieldkit as sk
+from benchmarks import nonlinear_jobs as jobs
+from benchmarks.against import ROOT, checked_out, worker
+from benchmarks.timing import latencies, machine, side_by_side, target
 
 EARLIER = "e35b51d"
 
@@ -76,8 +76,6 @@ def buffered(function):
 
 
 def unicycle():
-    from benchmarks.timing import latencies, side_by_side, target
-
     states, proposals = jobs.unicycle_rows(4096)
     default, static, solve = jobs.unicycle(), jobs.unicycle(static=True), casadi_solver()
     calls = {"default": default.filter, "static": static.filter}
@@ -112,8 +110,6 @@ def unicycle():
 
 
 def arm():
-    from benchmarks.timing import latencies, target
-
     shield = jobs.arm(static=True)
     rows, costs = jobs.arm_rows(shield, 12_000)
     near = [(part > -1e-3).any(axis=1).sum() for part in np.split(costs, [7, 14], axis=1)]
@@ -129,8 +125,6 @@ def arm():
 
 def answer_requests():
     """In one tree, time a correction for each row of a request, which is a line of JSON."""
-    import shieldkit as sk
-
     shields = {}
     for line in sys.stdin:
         job, rows = json.loads(line)
@@ -138,7 +132,8 @@ def answer_requests():
             shields[job] = jobs.wrapped(job).shield
         times, distances = [], []
         dtype = shields[job].observation_space.dtype
-        for state, proposal in [(np.array(state, dtype), np.array(wish)) for state, wish in rows]:
+        for state, wish in rows:
+            state, proposal = np.array(state, dtype), np.array(wish) if np.ndim(wish) else wish
             start = time.process_time()
             try:
                 action = shields[job].filter(state, proposal).action
@@ -150,20 +145,20 @@ def answer_requests():
 
 
 def earlier():
-    from benchmarks.against import ROOT, checked_out, worker
-    from benchmarks.timing import target
-
     with checked_out(EARLIER) as folder:
         trees = worker(folder, __file__), worker(ROOT, __file__)
         for job, label, count, least in (
             ("rollout", "A point-mass `BackupRollout` correction", 60, 20),
             ("ball", "A correction by `sk.limit` on the ball", 200, 30),
             ("hidden", "A correction by an untraceable function", 200, 8),
+            ("pole", "A CartPole `BackupRollout` correction, by default", 150, 10),
+            ("static pole", "A CartPole `BackupRollout` correction, static", 150, 30),
         ):
-            request = json.dumps([job, jobs.corrected_rows(job, count)])
+            names = job.removeprefix("static "), job  # the earlier commit has no such option
+            rows = jobs.corrected_rows(names[0], count)
             best, distances = [np.inf, np.inf], [0, 0]
             for at, process in [*enumerate(trees)] * 3:
-                print(request, file=process.stdin, flush=True)
+                print(json.dumps([names[at], rows]), file=process.stdin, flush=True)
                 times, distances[at] = json.loads(process.stdout.readline())
                 best[at] = np.minimum(best[at], 1e6 * np.array(times))
             assert np.isfinite(distances[1]).all()
@@ -183,8 +178,6 @@ if __name__ == "__main__":
     if "--worker" in sys.argv:
         answer_requests()
     else:
-        from benchmarks.timing import machine
-
         print(machine())
         for part in (unicycle, arm, earlier):
             if part.__name__ in sys.argv or len(sys.argv) == 1:

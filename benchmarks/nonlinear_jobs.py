@@ -6,6 +6,7 @@ from gymnasium.spaces import Box
 from scipy.special import i0
 
 import shieldkit as sk
+from examples import cartpole, point_mass
 from shieldkit_plugins import Barrier
 
 # The unicycle: (x, y, heading, speed), with an acceleration and a rate of turn.
@@ -109,9 +110,10 @@ def hidden_power(observation, action):
 def wrapped(job):
     """Return an environment under one of the shields that the first release could build too."""
     if job == "rollout":
-        from examples import point_mass
-
         return sk.wrap(gym.make("shieldkit/PointMass-v0"), [point_mass.can_stop()])
+    if job in ("pole", "static pole"):
+        upright = cartpole.upright() if job == "pole" else cartpole.upright(static=True)
+        return sk.wrap(gym.make("CartPole-v1"), [upright])
     if job == "ball":
         rule = sk.limit(lambda obs, a: np.abs(obs[:2] + 0.1 * a), at_most=1)
     else:
@@ -121,14 +123,13 @@ def wrapped(job):
 
 def corrected_rows(job, count):
     """Return states and proposals within the bounds, from a shielded run, that get corrected."""
-    from examples.point_mass import rammer
-
     env, random, rows = wrapped(job), np.random.default_rng(0), []
     state, _ = env.reset(seed=0)
     while len(rows) < count:
-        proposal = random.uniform(-1, 1, 2)
-        if job != "hidden":
-            proposal = rammer(state) if job == "rollout" else np.sign(state[:2]) + proposal
+        proposal = random.integers(2) if job == "pole" else random.uniform(-1, 1, 2)
+        if job in ("rollout", "ball"):
+            outward = np.sign(state[:2]) + proposal
+            proposal = point_mass.rammer(state) if job == "rollout" else outward
             proposal /= max(1, np.abs(proposal).max())
         if env.shield.filter(state, proposal, commit=False).status and random.uniform() < 0.3:
             rows.append((state.tolist(), proposal.tolist()))

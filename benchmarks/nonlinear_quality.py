@@ -7,12 +7,28 @@ functions are not traced, so the solver has only finite differences to go by.
 """
 
 import sys
+from contextlib import redirect_stdout
 
 import numpy as np
 
 import shieldkit as sk
 from benchmarks import chargers, convex_problems
-from benchmarks.timing import TARGETS_ONLY, machine, target
+from benchmarks.tables import table
+from benchmarks.timing import TARGETS_ONLY, target
+
+HEAD = (
+    "Problems",
+    "Tried",
+    "Refused",
+    "Within 0.1% of the least distance",
+    "The worst is further by",
+)
+
+
+def row(name, excess):
+    """`excess` is how much further each answer is than the nearest, and infinite for a refusal."""
+    refused, near = int(np.isinf(excess).sum()), int((np.abs(excess) <= 1e-3).sum())
+    return name, len(excess), refused, near, f"{excess.max():.4%}"
 
 
 def convex(count):
@@ -30,17 +46,19 @@ def convex(count):
     beside += f"; seeds {missed.tolist()}" if len(missed) else ""
     job = f"Of {count:,} convex problems, those not within 0.1% of the least distance"
     target(job, len(missed), "problems", at_most=0, beside=beside)
+    return row("Smooth and convex", excess)
 
 
-def charging(count):
-    for writing in chargers.WRITINGS:
-        excess = chargers.excess_distances(writing, chargers.proposals(count))
-        job = f"Chargers as {writing}, within 5% of brute force"
-        beside = f"{count} proposals; the worst is {excess.max():.1%} further"
-        target(job, 100 * (excess <= 0.05).mean(), "%", at_least=95, beside=beside)
+def charging(writing, count=500):
+    excess = chargers.excess_distances(writing, chargers.proposals(count))
+    job = f"Chargers as {writing}, within 5% of brute force"
+    beside = f"{count} proposals; the worst is {excess.max():.1%} further"
+    target(job, 100 * (excess <= 0.05).mean(), "%", at_least=95, beside=beside)
+    return row(f"Chargers as {writing}", excess)
 
 
 if __name__ == "__main__":
-    print(machine())
-    charging(500)
-    convex(int(sys.argv[1]) if len(sys.argv) > 1 else 200 if TARGETS_ONLY else 2000)
+    problems = int(sys.argv[1]) if len(sys.argv) > 1 else 200 if TARGETS_ONLY else 2000
+    with redirect_stdout(sys.stderr):
+        rows = [*map(charging, chargers.WRITINGS), convex(problems)]
+    print(table(HEAD, rows))

@@ -13,7 +13,6 @@ The exit status is 1 if an answer is wrong or a rounded action breaks a constrai
 from __future__ import annotations
 
 import argparse
-import json
 import math
 import sys
 from collections import Counter
@@ -23,6 +22,7 @@ import daqp
 import numpy as np
 from scipy.optimize import linprog
 
+from benchmarks.tables import table
 from shieldkit_plugins import qp
 
 KINDS = ("plain", "degenerate", "scaled", "infeasible", "borderline", "equalities")
@@ -254,8 +254,10 @@ def main() -> int:
             counts[finding] += 1
             if finding.startswith("wrong"):
                 print(f"problem {number} ({problem.kind}): {finding}", file=sys.stderr)
-    print(json.dumps({"problems": options.problems, **dict(sorted(counts.items()))}, indent=2))
-    return int(any(finding.startswith("wrong") for finding in counts))
+    wrong = sum(count for finding, count in counts.items() if finding.startswith("wrong"))
+    rows = [("drawn", options.problems), *sorted(counts.items()), ("wrong or unsafe", wrong)]
+    print(table(("Finding", "Problems"), rows))
+    return int(wrong > 0)
 
 
 if __name__ == "__main__":
