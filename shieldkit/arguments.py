@@ -29,7 +29,7 @@ def checked_rows(rows: Any, size: int) -> Array | None:
             f"rows must be distinct integers from 0 to {MAX_ENVIRONMENTS - 1:,}; received "
             f"{show(index)}"
         )
-    return index.astype(np.int64)
+    return index.astype(np.int64, copy=False)
 
 
 def checked_row(row: Any) -> int:

@@ -27,6 +27,7 @@ class Status(IntEnum):
 
 _STATUSES = tuple(Status)
 _REFUSED = int(Status.REFUSED)  # NumPy is slow to convert an enum's member
+_NO_ROWS = np.zeros(0, int)
 
 
 class Reason(NamedTuple):
@@ -185,7 +186,8 @@ class Decisions:
     def move(self, device: Any) -> None:
         """Put the arrays on a torch device, or into NumPy for None."""
         for name in _ARRAYS:
-            setattr(self, name, trees.moved(getattr(self, name), device))
+            if (arrays := getattr(self, name)) is not None:
+                setattr(self, name, trees.moved(arrays, device))
 
     def _rows(self, index: Array, cases: list[Any] | None = None) -> list[Decision]:
         """Return some rows one by one, converting each array only once."""
@@ -237,8 +239,7 @@ class Decisions:
     # The kernel fills a batch in through the methods below.
 
     def _refused(self) -> Array:
-        rows: Array = (self.status == _REFUSED).nonzero()[0]
-        return rows
+        return refused_rows(self.status)
 
     def _refuse(self, row: int, error: ShieldError, costs: dict[str, float] | None = None) -> None:
         """Take back whatever a row was given. `costs` are those of a row that was not judged."""
@@ -261,6 +262,11 @@ class Decisions:
     def __getstate__(self) -> dict[str, Any]:
         unworded = dict.fromkeys(("_cases", "_none_found", "_explain", "_value_one", "_fallbacks"))
         return self.__dict__ | unworded | {"_unpickled": list(self)}
+
+
+def refused_rows(status: Array) -> Array:
+    """Return the positions of `REFUSED` among int8 statuses. Their bytes are quicker to search."""
+    return (status == _REFUSED).nonzero()[0] if _REFUSED in status.tobytes() else _NO_ROWS
 
 
 def _with_rows(whole: Array | None, rows: Array, some: Array, size: int) -> Array:

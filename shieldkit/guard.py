@@ -35,7 +35,8 @@ class Guard(CloudPickled):
 
     def __call__(self, observation: Any, *args: Any, **kwargs: Any) -> Any:
         """Return the action to execute. Further arguments go to the controller."""
-        self.shield.observe(observation, nan, False)
+        if self.shield.observes:
+            self.shield.observe(observation, nan, False)
         seen = trees.copy(observation)  # the controller may edit what it is given
         self.decision = self.shield.filter(seen, self.controller(observation, *args, **kwargs))
         return self.decision.action

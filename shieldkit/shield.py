@@ -337,8 +337,8 @@ class Shield(Operation):
         With a seed, their draws start over from it, as an environment's own do.
         """
         if rows is not None:
-            given = np.atleast_1d(numbers(rows, None, "rows"))
-            rows = np.flatnonzero(given) if given.dtype == bool else checked_rows(given, len(given))
+            given = numbers(rows, None, "rows").ravel()
+            rows = given.nonzero()[0] if given.dtype == bool else checked_rows(given, len(given))
         self._gate.reset(rows, None if seed is None else checked_seed(seed, InvalidInput))
 
     def compilations(self) -> list[Compilation]:

@@ -103,7 +103,10 @@ class Stats:
                     tally[name] = tally.get(name, 0) + 1
             return
         statuses = decided.status.tobytes()  # int8, and quicker to count so
-        for status in range(len(self._counts)):
+        self._counts[0] += (passed := statuses.count(0))
+        if passed == len(statuses):
+            return
+        for status in range(1, len(self._counts)):
             self._counts[status] += statuses.count(status)
         for name, costs in decided.costs.items():
             if rejected := len(costs) - int(np.count_nonzero(costs <= 0.0)):

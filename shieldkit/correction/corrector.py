@@ -16,13 +16,13 @@ from shieldkit.errors import ComponentError, blame
 from shieldkit.kernel.blueprint import Blueprint
 from shieldkit.kernel.inputs import Batch, Case
 from shieldkit.spaces import DiscreteActions, tensors, trees
-from shieldkit.spaces.discrete import MAX_JOINT_ACTIONS
+from shieldkit.spaces.discrete import MAX_JOINT_ACTIONS, IntegerActions
 from shieldkit.spaces.numbers import returned_numbers
 from shieldkit.spaces.trees import Array
 
 # A projector may list every action for every row; this bounds what one call must hold.
 LISTED_AT_ONCE = 2**22
-# Up to this many rows, looking tables up row by row costs less than NumPy's fixed overhead.
+# Up to this many rows, listing discrete actions row by row costs less than NumPy's fixed overhead.
 _FEW = 6
 
 
@@ -59,7 +59,8 @@ class Corrector:
         if (
             len(index) <= _FEW
             and self._quick_singly
-            and all(c.tabled for c in blueprint.constraints)
+            and isinstance(space, IntegerActions)
+            and all(c.form.by_row for c in blueprint.constraints)
         ):
             offers = [self.offer_one(blueprint, case) for case in batch.cases(index)]
             if all(action is not None and prices is None for action, prices in offers):

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 # A function may work in float32, where its graph works in float64.
 _ROUNDING = 2.0**-21
-_NO_EXTRA = np.zeros((1, 0))
 
 
 class OfferedGraph(NamedTuple):
@@ -54,7 +53,7 @@ def offered_graphs(
         elif observations is None:
             observations = reader.observations(inputs, index)  # type: ignore[arg-type]
         if not (graph if defines else reader.checked(graph)).sizes[1]:
-            extras = _NO_EXTRA
+            extras = reader.extras(None, graph)
         elif isinstance(inputs, Case) and constraint.graph is None:
             extras = form.extras_of(inputs).copy()
         else:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from shieldkit.deadline import was_cut
-from shieldkit.decision import Decision, Decisions, Status
+from shieldkit.decision import Decision, Decisions, Status, refused_rows
 from shieldkit.errors import ShieldError
 from shieldkit.kernel import faults, violations
 from shieldkit.kernel.blueprint import Blueprint
@@ -121,7 +121,7 @@ def decide_batch(blueprint: Blueprint, batch: Batch, doubts: Failures) -> Decisi
     for row, error in errors.items():
         decisions._refuse(row, error, faults.costs_of(blueprint, error))
 
-    refused = decisions._refused()
+    refused = refused_rows(decisions.status)
     decisions._unverified = len(refused) > 0
     if blueprint.fallback is not None and len(refused):
         fall_back = partial(_fall_back, blueprint, batch, decisions)
@@ -187,7 +187,7 @@ def _accept(
 ) -> None:
     """Verify the offers for some rows, and write down those that stand."""
     actions, costs, status = verify(blueprint, batch, rows, offered, claim)
-    if len(rejected := (status == int(_REFUSED)).nonzero()[0]):
+    if len(rejected := refused_rows(status)):
         for at, case in zip(rejected.tolist(), batch.cases(rows[rejected]), strict=True):
             offer = trees.row(offered, at), trees.figures(costs, at)
             decisions._refuse(rows.item(at), faults.rejected_offer(blueprint, case, *offer))

@@ -30,6 +30,8 @@ class Form:
 
     #: Whether it has `state_after(inputs, actions)`, which then stands in for `commit`.
     follows = False
+    #: Whether it judges single rows at no loss, so that a few of them are not worth a batch.
+    by_row = False
 
     def __init__(self, constraint: Constraint, spaces: Context, held: tuple[Any, ...] = ()) -> None:
         self.name = constraint.name
@@ -114,11 +116,14 @@ class Form:
 class RowForm(Form):
     """A function of one row, `row_cost`, over which a `RowConstraint`'s `cost` is a loop."""
 
+    by_row = True
     _constraint: RowConstraint
 
     def worst_one(self, case: Case, action: Any) -> float:
-        arguments = trees.copy(case.observation), self.argument_one(action)
-        cost = self.call(case.states.get(self.name), self._constraint.row_cost, *arguments)
+        seen, state = case.observation, case.states.get(self.name)
+        if not (type(seen) is type(action) is int):  # which need no copies
+            seen, action = trees.copy(seen), self.argument_one(action)
+        cost = self.call(state, self._constraint.row_cost, seen, action)
         if type(cost) is float:
             return cost
         if type(cost) is np.ndarray and cost.ndim == 1 and cost.dtype.char == "d":
@@ -135,6 +140,7 @@ class RowForm(Form):
 class TableForm(Form):
     """The worst cost of every `Discrete` observation and discrete action, worked out by `cost`."""
 
+    by_row = True
     _actions: DiscreteActions
 
     def __init__(self, constraint: Constraint, spaces: Context) -> None:
@@ -144,11 +150,12 @@ class TableForm(Form):
         index = np.arange(space.n)
         every = Batch(spaces, index + self._first, index)
         self._table = Form(constraint, spaces).worst_all(every, index)
+        self._width = np.array(self._actions.count)  # NumPy is slow to convert an int
         self._rows: dict[int, list[float]] = {}  # those met singly, which are quicker as lists
 
     def worst(self, batch: Batch, index: Index, actions: Array) -> Array:
-        place = (batch.observed(index) - self._first) * self._actions.count
-        worst: Array = self._table.take(place + self._actions.index(actions))
+        place = self._table_rows(batch, index) * self._width + self._actions.index(actions)
+        worst: Array = self._table.take(place)
         return worst
 
     def worst_one(self, case: Case, action: Any) -> float:
@@ -156,10 +163,14 @@ class TableForm(Form):
         return costs[action - self._low if type(action) is int else self._actions.index_one(action)]
 
     def worst_all(self, batch: Batch, index: Array) -> Array:
-        costs: Array = self._table.take(batch.observed(index) - self._first, axis=0)
+        costs: Array = self._table.take(self._table_rows(batch, index), axis=0)
         return costs
 
     def worst_each(self, case: Case) -> list[float]:
         if case.observation not in self._rows:
             self._rows[case.observation] = self._table[case.observation - self._first].tolist()
         return self._rows[case.observation]
+
+    def _table_rows(self, batch: Batch, index: Index) -> Array:
+        observed: Array = batch.observed(index)
+        return observed - self._first if self._first else observed

@@ -134,7 +134,10 @@ class Gate:
             inputs, outcome = self.standing.take_outcome(row, after, reward, done)
             if inputs is None:
                 return
+            logged = self.log is not None and self.log.every_step
             try:
+                if not logged and self.monitors.have_let_pass(outcome):
+                    return
                 # New inputs, as the decision's own keep the states that it was made in.
                 inputs = type(inputs)(inputs.spaces, inputs.observation, outcome[1], inputs.row)
                 self.standing.locate(inputs)
@@ -145,7 +148,7 @@ class Gate:
                 self._doubt_if_interrupted(inputs, error)
                 raise
             self.stats.model_errors += len(reports)
-            if self.log is not None and (self.log.every_step or reports):
+            if self.log is not None and (logged or reports):
                 self.write(self.log.outcomes, inputs.row, outcome[2:], reports)
             for failure in failures.values():
                 self.tolerate(failure)
@@ -155,7 +158,7 @@ class Gate:
     def reset(self, rows: Array | None, seed: int | None) -> None:
         with self.lock:
             if rows is not None:
-                self.standing.grow(int(rows.max(initial=0)) + 1)
+                self.standing.make_room(rows)
             if self.log is not None:
                 ending = np.arange(self.standing.clock.size) if rows is None else rows
                 self.log.reset(ending, seed is not None)

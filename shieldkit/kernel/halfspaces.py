@@ -33,9 +33,13 @@ def _any_array(kind: Any, rank: int) -> Any:
         for actions in (_any_array(numba.float32, 1), _any_array(numba.float64, 1))
     ]
 )
-def _fill_worst(normals: Array, offsets: Array, actions: Array, worst: Array) -> float:
-    """Write each row's largest `G @ action - h`, or NaN if any is NaN, and return the last."""
-    (_, count, width), last = normals.shape, np.nan
+def _fill_worst(normals: Array, offsets: Array, actions: Array, worst: Array) -> tuple[float, int]:
+    """Write each row's largest `G @ action - h`, or NaN if any is NaN.
+
+    Returns:
+        That of the last row, and which of its half-spaces gave it.
+    """
+    (_, count, width), last, which = normals.shape, np.nan, 0
     for row in range(len(worst)):
         g = row if len(normals) > 1 else 0
         h = row if len(offsets) > 1 else 0
@@ -46,27 +50,10 @@ def _fill_worst(normals: Array, offsets: Array, actions: Array, worst: Array) ->
                 total += normals[g, i, j] * actions[row * width + j]
             excess = total - offsets[h, i]
             unknown |= excess != excess
-            largest = max(largest, excess)
+            if excess > largest:
+                largest, which = excess, i
         worst[row] = last = np.nan if unknown else largest
-    return last
-
-
-@njit(
-    [
-        (_any_array(numba.float64, 3), _any_array(numba.float64, 2), _any_array(kind, 1))
-        for kind in (numba.float32, numba.float64)
-    ]
-)
-def _most_broken(normals: Array, offsets: Array, action: Array) -> tuple[int, float]:
-    """Return which of one row's half-spaces an action breaks most, and by how much, for words."""
-    which, largest = 0, -np.inf
-    for i in range(normals.shape[1]):
-        total = 0.0
-        for j in range(normals.shape[2]):
-            total += normals[0, i, j] * action[j]
-        if total - offsets[0, i] > largest:
-            which, largest = i, total - offsets[0, i]
-    return which, largest
+    return last, which
 
 
 class HalfspaceForm(Form):
@@ -78,26 +65,27 @@ class HalfspaceForm(Form):
     def halfspaces(self, batch: Batch, index: Index) -> Halfspaces:
         if self.name not in batch.halfspaces:
             self._ask(batch, batch.observed(None, self.on_device), len(batch))
-        normals, offsets = (
-            part if index is None or len(part) == 1 else part.take(index, axis=0)
-            for part in batch.halfspaces[self.name]
-        )
+        normals, offsets = batch.halfspaces[self.name]
+        if index is not None:
+            normals = normals if len(normals) == 1 else normals.take(index, axis=0)
+            offsets = offsets if len(offsets) == 1 else offsets.take(index, axis=0)
         return normals, offsets
 
     def worst(self, batch: Batch, index: Index, actions: Array) -> Array:
         worst = np.empty(len(actions))
-        _fill_worst(*self.halfspaces(batch, index), actions.ravel(), worst)
+        normals, offsets = self.halfspaces(batch, index)
+        _fill_worst(normals, offsets, actions.ravel(), worst)
         return worst
 
     def worst_one(self, case: Case, action: Array) -> float:
         if self.name not in case.halfspaces:
             self._ask(case, self._observations.lift(trees.copy(case.observation)), 1)
         normals, offsets = case.halfspaces[self.name]
-        return _fill_worst(normals, offsets, action.ravel(), _UNREAD)
+        return _fill_worst(normals, offsets, action.ravel(), _UNREAD)[0]
 
     def explain(self, case: Case, action: Array) -> str | None:
         normals, offsets = case.halfspaces.get(self.name) or self.halfspaces(case.as_batch(), None)
-        which, worst = _most_broken(normals, offsets, action.ravel())
+        worst, which = _fill_worst(normals, offsets, action.ravel(), _UNREAD)
         return f"row {which} of G @ action <= h fails by {worst:g}"
 
     def _ask(self, inputs: Case | Batch, observations: Any, size: int) -> None:

@@ -46,6 +46,8 @@ class Inputs:
         self.halfspaces: dict[str, tuple[Array, Array]] = {}
 
     def _given(self) -> list[tuple[str, Any]]:
+        if self.values is self.metric is self.mask is self.draw is None:
+            return []
         return [(name, value) for name in _OPTIONAL if (value := getattr(self, name)) is not None]
 
 
@@ -64,9 +66,8 @@ class Case(Inputs):
         observations = self.spaces.observations.lift(self.observation)
         batch = Batch(self.spaces, observations, np.array([self.proposal]), np.array([self.row]))
         batch.states, batch.clock, batch.halfspaces = self.states, self.clock, self.halfspaces
-        if not (self.values is self.metric is self.mask is self.draw is None):
-            for name, value in self._given():
-                setattr(batch, name, np.asarray(value)[None])
+        for name, value in self._given():
+            setattr(batch, name, np.asarray(value)[None])
         return batch
 
     def outcome(self, action: Any, after: Any, reward: Any, done: Any) -> tuple[Any, ...]:
@@ -98,12 +99,13 @@ class Batch(Inputs):
         return self
 
     def outcome(self, action: Any, after: Any, reward: Any, done: Any) -> tuple[Any, ...]:
+        size = len(self)
         return (
             self.observation,
             action,
-            self.spaces.observations.many(after, len(self)),
-            numbers(reward, (len(self),), "the rewards").astype(np.float64),
-            numbers(done, (len(self),), "done").astype(bool),
+            self.spaces.observations.many(after, size),
+            numbers(reward, (size,), "the rewards").astype(np.float64, copy=False),
+            numbers(done, (size,), "done").astype(bool, copy=False),
         )
 
     def observed(self, index: Index, on_device: bool = False) -> Any:
@@ -143,11 +145,10 @@ class Batch(Inputs):
         """Return some rows one by one, in NumPy."""
         if self.holds_nan:
             return [self.part(alone).cases(np.zeros(1, int))[0] for alone in index[:, None]]
-        observations = trees.moved(trees.take(self.observation, index), None)
-        columns = observations, self.proposal.take(index, axis=0), self.row.take(index)
-        cases = [Case(self.spaces, *row) for row in zip(*map(trees.rows, columns), strict=True)]
-        given = self._given()
-        for position, case in zip(index.tolist(), cases, strict=True):
+        observations = trees.rows(trees.moved(trees.take(self.observation, index), None))
+        proposals, given, cases = trees.rows(self.proposal.take(index, axis=0)), self._given(), []
+        for position, seen, proposal in zip(index.tolist(), observations, proposals, strict=True):
+            cases.append(case := Case(self.spaces, seen, proposal, self.row.item(position)))
             case.clock = self.clock
             if self.states:
                 case.states = {name: state[position, None] for name, state in self.states.items()}

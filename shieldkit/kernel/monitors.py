@@ -77,6 +77,10 @@ class Monitors:
 
         return states, failing_rows(attempt, None, len(actions))
 
+    def have_let_pass(self, outcome: tuple[Any, ...]) -> bool:
+        """Return whether every row of an outcome is known to be harmless."""
+        return bool(self.harmless) and self.harmless.issuperset(_keys(outcome))
+
     def after_outcome(
         self, inputs: Case | Batch, outcome: tuple[Any, ...]
     ) -> tuple[States, Failures, list[Report]]:
@@ -89,9 +93,7 @@ class Monitors:
             after = observations.lift(after)
             action, reward, done = np.array([action]), np.array([reward]), np.array([done])
         if self._remembers:
-            known: Any = np.where(np.isnan(reward), None, reward)  # NaN would never equal itself
-            fields = batch.observed(None), action, after, known, done
-            keys = list(zip(*[field.tolist() for field in fields], strict=True))
+            keys = _keys(outcome)
             news = np.array([at for at, key in enumerate(keys) if key not in self.harmless], int)
 
         def attempt(index: Index) -> None:
@@ -114,6 +116,20 @@ class Monitors:
                 self.harmless.update(keys[at] for at in positions)
 
         return states, failing_rows(attempt, news, len(done)), reports
+
+
+def _keys(outcome: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+    """Return the rows of an outcome on `Discrete` spaces, as `harmless` holds them."""
+    # An unknown reward becomes None, since NaN would never equal itself.
+    before, action, after, reward, done = outcome
+    if type(done) is bool:
+        return [(before, action, after, reward if reward == reward else None, done)]
+    rewards = (
+        np.where(np.isnan(reward), None, reward) if trees.has_nan(reward) else reward
+    ).tolist()
+    return list(
+        zip(before.tolist(), action.tolist(), after.tolist(), rewards, done.tolist(), strict=True)
+    )
 
 
 def follow(

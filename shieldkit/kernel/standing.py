@@ -21,6 +21,7 @@ from shieldkit.spaces.trees import Array
 Awaited = tuple[Case | Batch, Any, Index]
 
 _CALLS = itertools.count(1)
+_ONE = np.ones((), np.uint64)
 
 
 class Standing:
@@ -87,7 +88,7 @@ class Standing:
             if width != self.width:
                 self._admit(width)
         else:
-            self.grow(1 + (inputs.row if type(inputs) is Case else int(inputs.row.max(initial=0))))
+            self.make_room(inputs.row)
         inputs.clock = self.clock
         if self._states:
             row, states = inputs.row, {}
@@ -127,7 +128,7 @@ class Standing:
         if type(inputs) is Case:
             self.clock.tick[key := inputs.row] += 1
         else:
-            self.clock.ticks[inputs.row if width is None else slice(width)] += np.uint64(1)
+            self.clock.ticks[inputs.row if width is None else slice(width)] += _ONE
             key = None
         if self._observed:
             if key is None or None in self.awaited:
@@ -179,6 +180,11 @@ class Standing:
             live = np.arange(batch.size) if live is None else live
             if len(live := live[~np.isin(batch.row[live], rows)]):
                 self.awaited[None] = batch, action, live
+
+    def make_room(self, rows: int | Array) -> None:
+        """Make room for these environments, if they are new."""
+        last = rows if isinstance(rows, int) else rows.item(rows.argmax()) if len(rows) else 0
+        self.grow(last + 1)
 
     def grow(self, size: int) -> None:
         """Make room for environments `0 .. size - 1`."""

@@ -42,19 +42,21 @@ def _holds_arrays(value: Any, depth: int = 4) -> bool:
 
 def numbers(value: Any, shape: tuple[int, ...] | None, what: str) -> Array:
     """Return `value` as a new C-ordered NumPy array of numbers, with `shape` if that is given."""
-    try:
-        if has_masked(value):  # what a masked array hides is unknown
-            value = value.astype(np.float64).filled(np.nan)
-        array: Array = np.asarray(
-            value if type(value) is ndarray else tensors.moved(value, None)
-        ).copy()
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InvalidInput(f"{what} must be numbers; received {show(value)} ({error})") from None
+    array: Array = value if type(value) is ndarray else _as_numpy(value, what)
     if array.dtype.kind not in "fiub":
         raise InvalidInput(f"{what} must be numbers; received {show(value)}")
     if shape is not None and array.shape != shape:
         raise InvalidInput(f"{what} must have shape {shape}; received shape {array.shape}")
-    return array
+    return array.copy()
+
+
+def _as_numpy(value: Any, what: str) -> Array:
+    try:
+        if has_masked(value):  # what a masked array hides is unknown
+            value = value.astype(np.float64).filled(np.nan)
+        return np.asarray(tensors.moved(value, None))
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidInput(f"{what} must be numbers; received {show(value)} ({error})") from None
 
 
 def has_masked(value: Any) -> bool:
@@ -107,22 +109,22 @@ def stacked(rows: list[Any]) -> Array:
 
 def kept_on_device(value: Any, shape: tuple[int, ...]) -> Any:
     """Return a copy of a tensor of numbers with this shape, or None for anything else."""
-    if tensors.device_of(value) is None or value.shape != shape or tensors.kind(value) == "c":
+    if not tensors.is_tensor(value) or value.shape != shape or value.dtype.is_complex:
         return None
-    return value.detach().clone()
+    return tensors.detached(value).clone()
 
 
 def outside(array: Array, low: Array | int, high: Array | int) -> Array | None:
     """Return which elements are not whole numbers from `low` to `high`, or None if all are."""
     if array.dtype.kind == "f":
         wrong = ~((array >= low) & (array <= high) & (array == np.floor(array)))
-    elif type(low) is int and array.size and _within(array, low, int(high)):
+    elif (  # argmin and argmax have a third of the fixed cost of min and max
+        type(low) is int
+        and array.size
+        and low <= array.item(array.argmin())
+        and array.item(array.argmax()) <= high
+    ):
         return None
     else:
         wrong = (array < low) | (array > high)
     return wrong if wrong.any() else None
-
-
-def _within(array: Array, low: int, high: int) -> bool:
-    # argmin and argmax have a third of the fixed cost of min and max.
-    return bool(low <= array.item(array.argmin()) and array.item(array.argmax()) <= high)

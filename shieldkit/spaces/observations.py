@@ -78,7 +78,7 @@ class _Arrays(Observations):
         return numbers(values, (size, *self.shape), self.what)
 
     def many_in_place(self, values: Any, size: int) -> Any:
-        kept = kept_on_device(values, (size, *self.shape))
+        kept = None if type(values) is ndarray else kept_on_device(values, (size, *self.shape))
         return self.many(values, size) if kept is None else kept
 
     def lift(self, value: Any) -> Any:
@@ -110,7 +110,8 @@ class _Integers(_Arrays):
         return self._members(numbers(values, (size,), self.what))
 
     def many_in_place(self, values: Any, size: int) -> Any:
-        return tensors.moved(self.many(values, size), tensors.device_of(values))
+        members = self.many(values, size)
+        return members if type(values) is ndarray else tensors.beside(members, values)
 
     def _members(self, array: Any) -> Any:
         wrong = outside(array, self.first, self.last)

@@ -1,6 +1,7 @@
 """Judging a cost at full precision, whatever torch has been told. Nothing here loads torch.
 
-Under autocast, and under TF32 on a GPU, a product keeps about three digits: 1.0004 passes for 1.
+Under autocast, TF32 or a lower `float32_matmul_precision`, a product keeps about three digits:
+1.0004 passes for 1.
 """
 
 from __future__ import annotations
@@ -56,21 +57,25 @@ _WITHOUT_TF32 = _WithoutTF32()
 
 
 def is_reduced() -> bool:
-    """Return whether the caller may have autocast or TF32 on."""
-    torch = sys.modules.get("torch")
-    return torch is not None and (
-        any(map(torch.is_autocast_enabled, _device_types(torch)))
-        or (torch.cuda.is_initialized() and (_uses_tf32(torch) or _WITHOUT_TF32.needed))
-    )
+    """Return whether the caller may have lowered the precision of products."""
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    for device_type in _device_types(torch):
+        if torch.is_autocast_enabled(device_type):
+            return True
+    try:
+        loosened = torch.get_float32_matmul_precision() != "highest"
+    except RuntimeError:  # it was set in the other spelling
+        loosened = True
+    return loosened or _WITHOUT_TF32.needed or (torch.cuda.is_initialized() and _uses_tf32(torch))
 
 
 def in_full(function: Callable[..., T], *arguments: Any) -> T:
     torch = sys.modules["torch"]
     with ExitStack() as stack:
-        for device_type in _device_types(torch):
+        for device_type in filter(torch.is_autocast_enabled, _device_types(torch)):
             stack.enter_context(torch.autocast(device_type, enabled=False))
-        if torch.cuda.is_initialized():
-            stack.enter_context(_WITHOUT_TF32)
+        stack.enter_context(_WITHOUT_TF32)
         return function(*arguments)
 
 

@@ -6,6 +6,7 @@ A *device* is a `torch.device`, or None for NumPy.
 from __future__ import annotations
 
 import sys
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ def moved(value: Any, device: Any) -> Any:
         return sent(sys.modules["torch"].from_numpy(value.copy()), device)
     if not is_tensor(value):
         return value
-    value = value.detach()
+    value = detached(value)
     if device is not None:
         return value.to(device)
     return (value.float() if value.dtype == sys.modules["torch"].bfloat16 else value).cpu().numpy()
@@ -50,7 +51,25 @@ def sent(tensor: Any, device: Any) -> Any:
 
     CUDA has read such memory by the time that the call returns. Other devices may not have.
     """
-    return tensor.to(device, non_blocking=getattr(device, "type", device) == "cuda")
+    device_type = _type_of(device)
+    return tensor if device_type == "cpu" else tensor.to(device, non_blocking=device_type == "cuda")
+
+
+@cache  # torch builds the string anew at each reading
+def _type_of(device: Any) -> Any:
+    return getattr(device, "type", device)
+
+
+def detached(tensor: Any) -> Any:
+    """Return a tensor without its gradient. It shares memory, and may be the same object."""
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def viewed(array: Any) -> Any:
+    """Return a tensor in the CPU's memory as NumPy, which is far quicker on a few numbers."""
+    if type(array) is ndarray or not (is_tensor(array) and array.is_cpu):
+        return array
+    return array if array.dtype == sys.modules["torch"].bfloat16 else array.numpy(force=True)
 
 
 def beside(value: Any, other: Any) -> Any:
@@ -82,4 +101,4 @@ def as_array(value: Any) -> Any:
     """Return a tensor as it is, without its gradient, and anything else as a NumPy array."""
     if type(value) is ndarray:
         return value
-    return np.asarray(value) if device_of(value) is None else value.detach()
+    return np.asarray(value) if device_of(value) is None else detached(value)

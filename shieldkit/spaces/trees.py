@@ -55,14 +55,19 @@ def copy(tree: Any) -> Any:
         return tree.copy()
     if kind is dict or kind is tuple:
         return map_leaves(copy, tree)
-    return tree.detach().clone() if tensors.is_tensor(tree) else deepcopy(tree)
+    return tensors.detached(tree).clone() if tensors.is_tensor(tree) else deepcopy(tree)
 
 
 def device_of(tree: Any) -> Any:
     """Return the device of the first tensor in `tree`, or None if it holds none."""
     if type(tree) is ndarray or type(tree) is int:
         return None
-    return next((leaf.device for leaf in leaves(tree) if tensors.is_tensor(leaf)), None)
+    if type(tree) is not dict and type(tree) is not tuple:
+        return tree.device if tensors.is_tensor(tree) else None
+    for branch in tree.values() if type(tree) is dict else tree:
+        if (device := device_of(branch)) is not None:
+            return device
+    return None
 
 
 def moved(tree: Any, device: Any) -> Any:
@@ -157,9 +162,7 @@ def has_nan(value: Any) -> bool:
     if kind is ndarray:
         if value.dtype.kind != "f":
             return value.dtype.hasobject and any(map(has_nan, value.flat))
-        if value.size <= SMALL and not isnan(sum(value.ravel().tolist())):
-            return False
-        return bool(np.isnan(value).any())
+        return value.size > 0 and isnan(value.item(value.argmax()))  # which finds the first NaN
     if isinstance(value, (dict, tuple, list)):
         return any(map(has_nan, value.values() if isinstance(value, dict) else value))
     return isinstance(value, float | np.floating) and isnan(value)
@@ -171,22 +174,20 @@ def is_finite(value: Any) -> bool:
         return type(value) is int or isfinite(value)
     if value.dtype.kind != "f" or (value.size <= SMALL and isfinite(sum(value.ravel().tolist()))):
         return True
-    return bool(np.isfinite(value).all())
+    return bool(np.count_nonzero(np.isfinite(value)) == value.size)
 
 
 def nan_rows(batch: Any) -> Array | None:
     """Return which rows hold NaN, as bools of shape [B], or None if none does."""
-    if type(batch) is ndarray and not has_nan(batch):
+    found: Array | None = None
+    if type(batch) is dict or type(batch) is tuple:
+        for branch in batch.values() if type(batch) is dict else batch:
+            if (here := nan_rows(branch)) is not None:
+                found = here if found is None else found | here
+    elif type(view := tensors.viewed(batch)) is ndarray and not has_nan(view):
         return None
-    found = None
-    for leaf in leaves(batch):
-        if type(leaf) is ndarray and not has_nan(leaf):
-            continue
-        if tensors.kind(leaf) == "O":
-            here = np.array([has_nan(item) for item in leaf])
-        elif tensors.kind(leaf) == "f" and (unknown := leaf != leaf).any():
-            here = tensors.moved(unknown.reshape(len(leaf), -1).any(1), None)
-        else:
-            continue
-        found = here if found is None else found | here
+    elif tensors.kind(batch) == "O":
+        found = np.array([has_nan(item) for item in batch])
+    elif tensors.kind(batch) == "f" and (unknown := batch != batch).any():
+        found = tensors.moved(unknown.reshape(len(batch), -1).any(1), None)
     return found

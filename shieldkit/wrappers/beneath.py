@@ -3,7 +3,7 @@
 A layer must take one step for each step that it is given, and may only translate: observations by
 a fixed function or by adding to them, and actions by a fixed function that is one-to-one.
 Well-known offenders are refused by name, a translating function is tried on samples, and any other
-`step` is watched as it runs.
+`step` or `reset` is watched as it runs.
 """
 
 from __future__ import annotations
@@ -21,7 +21,16 @@ import numpy as np
 from shieldkit.errors import ConfigError, UnsafeSetup, suggest
 from shieldkit.layers import bare, layers, single_spaces, stacks, worker_call, wrapped_by
 from shieldkit.spaces import trees
-from shieldkit.wrappers.step_watch import TRUSTED, StepWatch, refusal, same, snapshot
+from shieldkit.wrappers.step_watch import (
+    TRUSTED,
+    UNJUDGED,
+    Hook,
+    StepWatch,
+    refusal,
+    reset_hooks,
+    same,
+    snapshot,
+)
 from shieldkit.wrappers.views import as_vector
 
 _ACTION_TRANSLATORS = gym.ActionWrapper, gym.vector.VectorActionWrapper
@@ -34,7 +43,7 @@ _OFFENDERS = {
         "changes actions": "StickyAction StickyActionEnv PadActionSpace",
         "repeats actions": "RepeatAction MaxAndSkipObservation MaxAndSkipEnv FrameSkip "
         "AtariPreprocessing AtariWrapper",
-        "takes steps that no shield has judged": "NoopResetEnv FireResetEnv EpisodicLifeEnv",
+        UNJUDGED: "NoopResetEnv FireResetEnv EpisodicLifeEnv",
         "delays observations": "DelayObservation MaxObservation",
         "changes observations": "NormalizeObservation VecNormalize",
         "hides the start of each episode": "Autoreset MultiEpisodeEnv MultiEpisodeParallelEnv",
@@ -60,6 +69,10 @@ class _Layer(NamedTuple):
         return self.kind.__name__ in allowed or _plain_name(self.kind) in allowed
 
 
+class _Stranger:
+    """Stands for a wrapper in a worker of which nothing but the name is known."""
+
+
 @cache
 def _plain_name(kind: type) -> str:
     """Return a class's name without PettingZoo's `ParallelV1` and the like."""
@@ -71,7 +84,7 @@ class Beneath:
 
     Attributes:
         action_space: The actions that reach the plant unclipped.
-        watches: One for each layer whose `step` must be watched.
+        step_hooks, reset_hooks: What watches the layers that have code of their own there.
         translates_for_shield: Whether actions are translated on their way to an inner shield.
     """
 
@@ -80,7 +93,8 @@ class Beneath:
         _require_known(allowed, found)
         self.action_space = _unclipped(single_spaces(env)[1], found, allowed)
         self.translates_for_shield = any(map(_translates_for_shield, found))
-        self.watches: list[StepWatch] = []
+        self.step_hooks: list[Hook] = []
+        self.reset_hooks: list[Hook] = []
         self._untried: list[_Layer] = []
         for layer in {(one.kind, id(one.instance)): one for one in chain(*found)}.values():
             if layer.is_named(allowed):
@@ -91,11 +105,15 @@ class Beneath:
             if issubclass(layer.kind, _TRANSLATORS) and _try_translator(layer):
                 self._untried.append(layer)
             if StepWatch.is_needed(layer.instance):
-                self.watches.append(StepWatch(layer.instance))
+                self.step_hooks += StepWatch(layer.instance).hooks
+            self.reset_hooks += reset_hooks(layer.instance)
         for layer in chain(*map(_above_any_shield, found)):  # an inner shield watches the rest
+            if layer.instance is not None or layer.is_named(allowed):
+                continue
+            if issubclass(layer.kind, _Stranger):
+                raise refusal(layer.kind, "is of a class that only a worker imports")
             module = getattr(layer.kind, "step", gym.Env.step).__module__
-            unseen = layer.instance is None and not module.startswith(("gymnasium.", *TRUSTED))
-            if unseen and not layer.is_named(allowed):
+            if not module.startswith(("gymnasium.", *TRUSTED)):
                 raise refusal(layer.kind, "has a `step` that cannot be watched in a worker")
 
     def finish_trials(self) -> None:
@@ -112,11 +130,17 @@ def _stacks(env: Any) -> list[list[_Layer]]:
     found = [[_Layer(type(layer), layer) for layer in stack] for stack in stacks(env)]
     if (call := worker_call(bare(env))) is None:
         return found
+    return [found[0] + list(_remote_layers(text)) for text in dict.fromkeys(call("__str__"))]
+
+
+def _remote_layers(text: str) -> Iterator[_Layer]:
+    """Read `<Wrapper<Plant<its-id>>>` or `<Wrapper<Plant instance>>`."""
     kinds = {kind.__name__: kind for kind in _subclasses(gym.Wrapper)}
-    return [
-        found[0] + [_Layer(kinds.get(name) or type(name, (), {}), None) for name in names]
-        for names in (re.findall(r"<(\w+)", text) for text in dict.fromkeys(call("__str__")))
-    ]
+    names = re.findall(r"<(\w+)", text)
+    wrappers = len(names) - (2 if re.search(r"<[\w:/.-]+>+$", text) else 1)
+    for at, name in enumerate(names):
+        strange = at < wrappers and name not in gym.wrappers.__all__  # some of which load lazily
+        yield _Layer(kinds.get(name) or type(name, (_Stranger,) if strange else (), {}), None)
 
 
 def _subclasses(kind: type) -> Iterator[type]:

@@ -47,25 +47,28 @@ class VectorMasks:
         self._enforced = _rows_method(env, ENFORCED) if inner_shields else None
         self._from_info = np.ones((env.num_envs, sum(actions.sizes)), bool)
         self._in_info = np.zeros(env.num_envs, bool)
+        self._informed = 0  # how many rows have a mask in their info
 
     def update(self, infos: Infos, fresh: Array | None = None) -> None:
         """Take in the infos of all rows, or only of those where `fresh` is True."""
-        self._in_info[slice(None) if fresh is None else fresh] = False
         masks, rows = column(infos, KEY)
+        if masks is None and not self._informed:
+            return
+        self._in_info[slice(None) if fresh is None else fresh] = False
         if isinstance(masks, Mapping):
             self._from_info[rows], self._in_info[rows] = self._parse(masks)[rows], True
         elif masks is not None:
             masks = np.asarray(tensors.moved(masks, None))[rows]
             self._from_info[rows], self._in_info[rows] = self._parse(masks), True
+        self._informed = int(np.count_nonzero(self._in_info))
 
     def has_any(self) -> bool:
-        return bool(self._in_observation or self._method or self._enforced or self._in_info.any())
+        return bool(self._in_observation or self._method or self._enforced or self._informed)
 
     def current(self, observations: Any) -> Array | None:
         """Return each row's mask from the first source that has one, and from any inner shield."""
-        count = np.count_nonzero(self._in_info)
-        masks = None if count == len(self._in_info) else self._from_elsewhere(observations)
-        if count:
+        masks = None if self._informed == len(self._in_info) else self._from_elsewhere(observations)
+        if self._informed:
             masks = np.where(
                 self._in_info[:, None], self._from_info, True if masks is None else masks
             )

@@ -50,6 +50,8 @@ class Recipe(CloudPickled):
         self.violation = as_violation(own["violation"])
         self.env_mask: bool = own["env_mask"]
         self.allow_wrappers: Collection[str] = own["allow_wrappers"]
+        if not isinstance(self.env_mask, bool | np.bool_):
+            raise ConfigError(f"env_mask must be True or False; received {show(self.env_mask)}")
         names = self.allow_wrappers
         if not isinstance(names, list | tuple | set) or not all(isinstance(n, str) for n in names):
             raise ConfigError(

@@ -17,6 +17,7 @@ from shieldkit.wrappers.beneath import Beneath
 from shieldkit.wrappers.judge import Judge, Violation
 from shieldkit.wrappers.own_mask import ENFORCED
 from shieldkit.wrappers.recipe import Recipe
+from shieldkit.wrappers.step_watch import watched
 
 #: A decision that ends in one of these has committed nothing. Anything else may have cut it short.
 CLEAN_REFUSALS = ShieldError, ShieldWarning
@@ -36,7 +37,8 @@ class Shielded(CloudPickled):
         self._recipe, self._beneath = recipe, Beneath(env, recipe.allow_wrappers)
         self.shield = shield = recipe.build(env, self._beneath.action_space)
         self._judge = None if recipe.violation is None else Judge(recipe.violation, shield)
-        self._watches = [] if shield.shadow else self._beneath.watches
+        self._hooks = [] if shield.shadow else self._beneath.step_hooks
+        self._penalty = self.penalty
         self._observation: Any = None
         self._proposal: Any = None
         self._advice: tuple[ArrayLike | None, ArrayLike | None] | None = None
@@ -114,6 +116,17 @@ class Shielded(CloudPickled):
         if hasattr(self.shield, "_setup"):  # else the shield is still being unpickled
             self.shield._setup = self.shield._setup.beside(self.env)
 
+    def _reset_beneath(self, seed: Any, options: dict[str, Any] | None) -> Any:
+        self._observation = self._advice = self._proposal = None
+        hooks = [] if self.shield.shadow else self._beneath.reset_hooks
+        results = watched(hooks, self.env, "reset", seed=seed, options=options)
+        self._beneath.finish_trials()
+        return results
+
+    def _note_masks(self, found: bool) -> None:
+        """Tell the shield whether a reset has shown a mask of the environment's. Export asks."""
+        self.shield._env_masks = self.shield._env_masks or found
+
     def _current(self) -> Any:
         if self._observation is None:
             raise ResetNeeded(
@@ -124,7 +137,9 @@ class Shielded(CloudPickled):
 
     def _advised(self, values: Any, metric: Any) -> tuple[Any, Any]:
         """Use up the advice. What `step` was given itself wins."""
-        (kept_values, kept_metric), self._advice = self._advice or (None, None), None
+        if self._advice is None:
+            return values, metric
+        (kept_values, kept_metric), self._advice = self._advice, None
         return kept_values if values is None else values, kept_metric if metric is None else metric
 
     def _executed_beneath(self, released: Any, info: Mapping[str, Any]) -> Any:

@@ -16,7 +16,7 @@ from shieldkit.wrappers.judge import Step
 from shieldkit.wrappers.own_mask import ENFORCED, KEY, METHOD, in_observation, mask_method
 from shieldkit.wrappers.recipe import Recipe
 from shieldkit.wrappers.shielded import CLEAN_REFUSALS, Shielded
-from shieldkit.wrappers.step_watch import watched_step
+from shieldkit.wrappers.step_watch import watched
 
 
 class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
@@ -34,7 +34,6 @@ class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         self._attach(env, recipe)
         self.decision: Decision | None = None
         self.violation_error: ComponentError | None = None
-        self._penalty = self.penalty
         self._harmless = self.shield.harmless_outcomes
         self._mask: Any = None
         self._mask_in_observation = self._masked and in_observation(env.observation_space)
@@ -45,13 +44,10 @@ class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        self._observation = self._advice = self._proposal = None
-        observation, info = self.env.reset(seed=seed, options=options)
-        self._beneath.finish_trials()
+        observation, info = self._reset_beneath(seed, options)
         self.shield.reset(seed=seed)
         self._see(observation, info)
-        masks = self._mask is not None or bool(self._mask_method or self._enforced)
-        self.shield._env_masks = self.shield._env_masks or masks
+        self._note_masks(self._mask is not None or bool(self._mask_method or self._enforced))
         return observation, info
 
     def step(
@@ -72,9 +68,7 @@ class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
             if type(executed) is not int or type(before) is not int:
                 sent = _in_kind(executed, action, before)
             observation, reward, terminated, truncated, info = (
-                watched_step(self.env, self._watches, sent)
-                if self._watches
-                else self.env.step(sent)
+                watched(self._hooks, self.env, "step", sent) if self._hooks else self.env.step(sent)
             )
             if type(observation) is int and KEY not in info:
                 self._observation, self._mask = observation, None

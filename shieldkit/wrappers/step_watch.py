@@ -1,4 +1,4 @@
-"""Watching a wrapper's own `step`: it must pass on what it is given, once, in both directions."""
+"""Watching a wrapper's own code: `step` must pass on what it is given, and `reset` take no step."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ TRUSTED = (
     "shieldkit.",
     "shieldkit_adapters.",
 )
-_Hook = Callable[[Any], None] | None
+UNJUDGED = "takes steps that no shield has judged"
+_Check = Callable[[Any], None] | None
+#: An object, its method's name, and what checks the method's first argument and its result.
+Hook = tuple[Any, str, _Check, _Check]
 
 
 @singledispatch
@@ -60,7 +63,7 @@ class StepWatch:
         self._may_clip = _hides_bounds(layer)
         self._action = self._observation = None
         self._sent = self._stepped = False
-        self.hooks: list[tuple[Any, str, _Hook, _Hook]] = []
+        self.hooks: list[Hook] = []
         names = step_methods(layer)
         for target, before, after in (
             (layer, self._enter, self._leave),
@@ -117,6 +120,18 @@ class StepWatch:
             raise refusal(type(self._layer), "changes or delays observations")
 
 
+def reset_hooks(layer: Any) -> list[Hook]:
+    """Return what keeps a wrapper with a `reset` of its own from taking a step in it."""
+    names = step_methods(layer)
+    if not names or str(layer.reset.__module__).startswith(TRUSTED):
+        return []
+    return [(wrapped_by(layer), names[0], partial(_refuse_step, type(layer)), None)]
+
+
+def _refuse_step(kind: type, action: Any) -> None:
+    raise refusal(kind, UNJUDGED)
+
+
 def _hides_bounds(layer: Any) -> bool:
     """Return whether a wrapper lifts a bound off a `Box`. No sample of it need reach that bound."""
     if not isinstance(layer, gym.Wrapper | gym.vector.VectorWrapper):
@@ -127,16 +142,15 @@ def _hides_bounds(layer: Any) -> bool:
     return bool((np.isinf([ours.low, ours.high]) & np.isfinite([theirs.low, theirs.high])).any())
 
 
-def watched_step(env: Any, watches: list[StepWatch], action: Any) -> Any:
-    """Step `env`. The hooks stay only for this step, so that the user's objects are left as is."""
+def watched(hooks: list[Hook], env: Any, call: str, *arguments: Any, **named: Any) -> Any:
+    """Call a method of `env`. The hooks stay only so long, and leave the user's objects as is."""
     replaced = []
     try:
-        for watch in watches:
-            for target, name, before, after in watch.hooks:
-                own = vars(target)
-                replaced.append((own, name, own.get(name)))
-                own[name] = partial(_hooked, getattr(target, name), before, after)
-        return env.step(action)
+        for target, name, before, after in hooks:
+            own = vars(target)
+            replaced.append((own, name, own.get(name)))
+            own[name] = partial(_hooked, getattr(target, name), before, after)
+        return getattr(env, call)(*arguments, **named)
     finally:
         for own, name, method in reversed(replaced):
             if method is None:
@@ -145,7 +159,7 @@ def watched_step(env: Any, watches: list[StepWatch], action: Any) -> Any:
                 own[name] = method
 
 
-def _hooked(method: Any, before: _Hook, after: _Hook, /, *arguments: Any, **named: Any) -> Any:
+def _hooked(method: Any, before: _Check, after: _Check, /, *arguments: Any, **named: Any) -> Any:
     if before is not None:
         before(arguments[0] if arguments else next(iter(named.values())))
     results = method(*arguments, **named)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -19,12 +18,13 @@ from shieldkit.wrappers.judge import Step
 from shieldkit.wrappers.own_mask import VectorMasks
 from shieldkit.wrappers.recipe import Recipe
 from shieldkit.wrappers.shielded import CLEAN_REFUSALS, ResetNeeded, Shielded
-from shieldkit.wrappers.step_watch import same, watched_step
+from shieldkit.wrappers.step_watch import same, watched
 from shieldkit.wrappers.vector_results import (
     Infos,
     autoreset_mode,
     before_reset,
     column,
+    is_columns,
     resets_again,
     step_info,
 )
@@ -56,8 +56,11 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
         self._masks = None
         if self._masked:
             self._masks = VectorMasks(env, actions, self._nested and not self.shield.shadow)
-        self._ended = np.zeros(env.num_envs, bool)  # and not yet reset
-        self._in_doubt = np.ones(env.num_envs, bool)  # the shield's state may not fit the row
+        self._size: int = env.num_envs
+        self._ended = self._nobody = np.zeros(self._size, bool)  # and not yet reset; never edited
+        self._in_doubt = set(range(self._size))  # the shield's state may not fit these rows
+        # Some environments validate even the actions that they discard.
+        self._idle = actions.value(actions.neutral()[None]), np.zeros(1, np.int8)
         super().__init__(env)  # last, or Gymnasium 1.2 would close an environment that was refused
 
     @property
@@ -74,10 +77,9 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
         fresh = everything
         if chosen is not None:
             fresh = numbers(chosen, (self.num_envs,), "reset_mask") != 0
-        before, self._in_doubt = self._observation, self._in_doubt | fresh
-        self._observation = self._advice = self._proposal = None
-        observations, infos = self.env.reset(seed=seed, options=options)
-        self._beneath.finish_trials()
+        before = self._observation
+        self._in_doubt.update(fresh.nonzero()[0].tolist())
+        observations, infos = self._reset_beneath(seed, options)
         if self._mode is AutoresetMode.NEXT_STEP and "reset_mask" in (options or {}):
             # Gymnasium's vector environments pop the mask, so this one may have ignored it and
             # reset all rows. Judging a discarded action is harmless; skipping a real one is not.
@@ -91,11 +93,10 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
             for row in np.flatnonzero(fresh).tolist():
                 self.shield.reset([row], seed=seed[row])
         if self._mode is not AutoresetMode.NEXT_STEP or not resets_again(self.env):
-            self._ended = self._ended & ~fresh
+            self._set_ended(self._ended & ~fresh)
         self._see(observations, infos, None if chosen is None else fresh)
-        self._in_doubt = self._in_doubt & ~fresh
-        masks = self._masks is not None and self._masks.has_any()
-        self.shield._env_masks = self.shield._env_masks or masks
+        self._in_doubt.difference_update(fresh.nonzero()[0].tolist())
+        self._note_masks(self._masks is not None and self._masks.has_any())
         return observations, infos
 
     def step(
@@ -103,29 +104,34 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
     ) -> tuple[Any, Any, Any, Any, Any]:
         """Filter the actions and execute the results. `values` and `metric` go to the shield."""
         before, executed = self._current(), None
-        if self._mode is _DISABLED and self._ended.any():
+        if self._mode is _DISABLED and self._ended is not self._nobody:
             rows = np.flatnonzero(self._ended).tolist()
             raise ResetNeeded(f"rows {rows} have ended; reset them first")
         own = self._own_masks()
         try:
-            executed, status = self._filter(before, actions, own, *self._advised(values, metric))
+            values, metric = self._advised(values, metric)
+            executed, status = self._filter(before, actions, own, values, metric)
             return self._execute(before, executed, status)
         except BaseException as error:
             if executed is not None or not isinstance(error, CLEAN_REFUSALS):
                 # Nobody knows which rows took their step, and the shield's state counts on all.
-                self._in_doubt = np.ones(self.num_envs, bool)
+                self._in_doubt = set(range(self._size))
             raise
 
     def _execute(self, before: Any, executed: Any, status: Any) -> tuple[Any, Any, Any, Any, Any]:
         if self._device is not None or type(executed) is not np.ndarray:
             # An environment takes actions where it keeps its observations.
             executed, status = trees.moved((executed, status), self._device)
-        results = watched_step(self.env, self._watches, trees.copy(executed))
+        sent = trees.copy(executed)
+        results = (
+            watched(self._hooks, self.env, "step", sent) if self._hooks else self.env.step(sent)
+        )
         observations, rewards, terminated, truncated, infos = results
         self._see(observations, infos, None)
         done = np.logical_or(tensors.moved(terminated, None), tensors.moved(truncated, None))
         same_step, idle, judged = self._mode is _SAME_STEP, self._ended, ~self._ended
-        self._ended = np.zeros(len(done), bool) if same_step else done
+        any_done = np.count_nonzero(done) > 0
+        self._ended = done if any_done and not same_step else self._nobody
         if self._nested:
             executed = trees.copy(executed)
             for row in np.flatnonzero(judged).tolist():
@@ -139,10 +145,10 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
             turned_down = judged.copy()
             turned_down[judged] = tensors.moved(self.decisions.replaced, None)
             report["replaced"] = tensors.moved(turned_down, self._device)
-        restarted = done if same_step else idle
+        restarted = done if same_step and any_done else idle
         if self._recipe.violation is not None or self.shield.observes:
-            after, unseen = trees.moved(self._observation, None), np.zeros(len(done), bool)
-            if same_step and np.count_nonzero(done):
+            after, unseen = trees.moved(self._observation, None), self._nobody
+            if same_step and any_done:
                 if (final := column(infos, "final_obs")[0]) is None:
                     unseen = done
                 else:
@@ -155,24 +161,30 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
                 self.shield.reset(unseen)  # now, so that no outcome is awaited there
                 restarted = idle
             if self.shield.observes:
-                self._observe(judged, after, rewards, done)
-        if np.count_nonzero(restarted):
+                self._observe(None if idle is self._nobody else judged, after, rewards, done)
+        if restarted is not self._nobody:
             self.shield.reset(restarted)
-        if self.penalty:
+        if self._penalty:
             replaced = tensors.moved(
                 report.get("replaced", status != 0), tensors.device_of(rewards)
             )
-            lowered = rewards - self.penalty
+            lowered = rewards - self._penalty
             rewards = tensors.namespace(rewards).where(replaced, lowered, rewards)
         return observations, rewards, terminated, truncated, self._reported(infos, report, judged)
 
     def _reported(self, infos: Infos, report: dict[str, Any], judged: Array) -> Infos:
-        if isinstance(infos, Mapping):
+        if is_columns(infos):
             judged = tensors.moved(judged, self._device)
-            present = {f"_{key}": judged for key in report}
-            return {**infos, "shield": report | present, "_shield": judged}
-        report = trees.moved(report, None)
-        columns = infos, judged.tolist(), report["status"].tolist(), trees.rows(report["action"])
+            for key in list(report):
+                report["_" + key] = judged
+            return {**infos, "shield": report, "_shield": judged}
+        report = report if self._device is None else trees.moved(report, None)
+        columns: Any = (
+            infos,
+            judged.tolist(),
+            report["status"].tolist(),
+            trees.rows(report["action"]),
+        )
         listed = [
             {**info, "shield": {"status": _STATUSES[status], "action": action}} if live else info
             for info, live, status, action in zip(*columns, strict=True)
@@ -189,7 +201,7 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
         """
         if self._mode is not AutoresetMode.NEXT_STEP:
             raise InvalidInput("only next-step autoreset discards actions")
-        self._ended = self._ended | (numbers(rows, (self.num_envs,), "rows") != 0)
+        self._set_ended(self._ended | (numbers(rows, (self.num_envs,), "rows") != 0))
 
     def action_masks(self) -> Array:
         """Return each row's `ShieldWrapper.action_masks`, [B, choices]."""
@@ -206,9 +218,9 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
         observations = self._current()
         own = self._own_masks()
         skipped = self._ended & ~np.asarray(tensors.moved(ended, None), bool)
-        if not skipped.any():
+        if not np.count_nonzero(skipped):
             return self.shield.mask(observations, mask=own, batched=True, best=best)
-        rows = np.flatnonzero(~skipped)
+        rows = (~skipped).nonzero()[0]
         live = self.shield.mask(
             trees.take(observations, rows),
             mask=None if own is None else own[rows],
@@ -216,22 +228,27 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
             rows=rows,
             batched=True,
         )
-        return self._spread(live, rows, np.ones(live.shape[1:], bool))
+        masks: Array = self._spread(live, rows, np.ones((1, *live.shape[1:]), bool))
+        return masks
 
     def _current(self) -> Any:
-        observations = super()._current()
-        if np.count_nonzero(self._in_doubt):
+        observations = Shielded._current(self)
+        if self._in_doubt:
             raise ResetNeeded(
-                f"reset rows {show(np.flatnonzero(self._in_doubt).tolist())} first: a step or a "
-                "reset was cut short, and the shield cannot tell what they did"
+                f"reset rows {show(sorted(self._in_doubt))} first: a step or a reset was cut "
+                "short, and the shield cannot tell what they did"
             )
         return observations
+
+    def _set_ended(self, ended: Array) -> None:
+        """Most steps end no episode, which they can then tell without counting."""
+        self._ended = ended if np.count_nonzero(ended) else self._nobody
 
     def _own_masks(self) -> Array | None:
         return None if self._masks is None else self._masks.current(self._observation)
 
     def _see(self, observations: Any, infos: Infos, fresh: Array | None) -> None:
-        self._observation = self.shield.observations.many_in_place(observations, self.num_envs)
+        self._observation = self.shield.observations.many_in_place(observations, self._size)
         self._device = trees.device_of(observations)
         if self._masks is not None:
             self._masks.update(infos, fresh)
@@ -244,12 +261,12 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
             self._proposal = actions = space.map_parts(self._per_row, actions, "the actions")
         else:
             self._proposal = actions = self._per_row(actions, "the actions")
-        if not np.count_nonzero(self._ended):
+        if self._ended is self._nobody:
             self.decisions = decisions = self.shield.filter_batch(
                 before, actions, values=values, metric=metric, mask=own
             )
             return decisions.action, decisions.status
-        rows = np.flatnonzero(~self._ended)
+        rows = (~self._ended).nonzero()[0]
         if metric is not None and tensors.as_array(metric).ndim == 3:
             metric = trees.take(self._per_row(metric, "metric"), rows)
         self.decisions = decisions = self.shield.filter_batch(
@@ -260,35 +277,34 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
             mask=None if own is None else own[rows],
             rows=rows,
         )
-        # Some environments validate even the actions that they discard.
-        executed = trees.map_pairs(
-            lambda some, filler: self._spread(some, rows, filler[0, ...]),
-            decisions.action,
-            space.value(space.neutral()[None]),
-        )
-        return executed, self._spread(decisions.status, rows, np.zeros((), np.int8))
+        executed, status = self._spread((decisions.action, decisions.status), rows, self._idle)
+        return executed, status
 
     def _per_row(self, value: Any, what: str) -> Array:
         """Return a copy of something that has a row for each sub-environment."""
-        array: Array = trees.copy(value) if tensors.is_tensor(value) else numbers(value, None, what)
-        if array.shape[:1] != (self.num_envs,):
+        in_numpy = type(value) is np.ndarray or not tensors.is_tensor(value)
+        array: Array = numbers(value, None, what) if in_numpy else trees.copy(value)
+        if array.shape[:1] != (self._size,):
             raise InvalidInput(
                 f"{what} must have {self.num_envs} rows; received shape {tuple(array.shape)}"
             )
         return array
 
-    def _spread(self, some: Array, rows: Array, filler: Array) -> Array:
-        """Return an array over all sub-environments: `some` in these rows, `filler` in the rest."""
-        xp, extra = tensors.namespace(some), tensors.moved(filler[None], tensors.device_of(some))
-        index = np.full(self.num_envs, len(rows))
-        index[rows] = np.arange(len(rows))
-        whole: Array = trees.take(xp.concat([some, extra]), index)
-        return whole
+    def _spread(self, some: Any, rows: Array, filler: Any) -> Any:
+        """Return a batch of all rows: `some` in these, and the one row of `filler` in the rest."""
+        index = np.zeros(self._size, int)
+        index[rows] = np.arange(1, len(rows) + 1)
 
-    def _observe(self, judged: Array, after: Any, rewards: Any, done: Array) -> None:
-        """Deliver the judged rows' outcomes."""
-        outcomes = after, numbers(rewards, (self.num_envs,), "the rewards"), done
-        if np.count_nonzero(judged) < self.num_envs:
+        def spread(first: Array, rest: Array) -> Any:
+            joined = tensors.namespace(rest).concat([tensors.beside(first, rest), rest])
+            return trees.take(joined, index)
+
+        return trees.map_pairs(spread, filler, some)
+
+    def _observe(self, judged: Array | None, after: Any, rewards: Any, done: Array) -> None:
+        """Deliver the outcomes of the judged rows, or for None of all."""
+        outcomes = after, numbers(rewards, (self._size,), "the rewards"), done
+        if judged is not None:
             outcomes = trees.take(outcomes, judged.nonzero()[0])
         self.shield.observe(*outcomes)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
@@ -48,14 +48,20 @@ def resets_again(env: VectorEnv[Any, Any, Any]) -> bool:
     return isinstance(env.unwrapped, AsyncVectorEnv) and not env.unwrapped.shared_memory
 
 
+def is_columns(infos: Infos) -> TypeGuard[Mapping[str, Any]]:
+    """Return whether the infos are one dict. Asking for a `Mapping` is slow, so comes last."""
+    return type(infos) is dict or (type(infos) is not list and isinstance(infos, Mapping))
+
+
 def column(infos: Infos, key: str) -> tuple[Any, Any]:
     """Return a key's value in each row, or None if no row has one, and the rows that have it."""
-    if isinstance(infos, Mapping):
-        given = infos.get(f"_{key}")
+    if is_columns(infos):
+        given = infos.get(f"_{key}") if key in infos else None
         rows = slice(None) if given is None else np.flatnonzero(tensors.moved(given, None))
         return infos.get(key), rows
-    listed = [row for row, info in enumerate(infos) if key in info]
-    return np.fromiter((info.get(key) for info in infos), object) if listed else None, listed
+    each: Any = infos
+    listed = [row for row, info in enumerate(each) if key in info]
+    return np.fromiter((info.get(key) for info in each), object) if listed else None, listed
 
 
 def step_info(infos: Infos, row: int) -> Mapping[str, Any]:

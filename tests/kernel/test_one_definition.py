@@ -105,6 +105,17 @@ def test_a_rule_is_judged_at_full_precision_under_autocast(way):
         assert torch.is_autocast_enabled("cpu")
 
 
+def test_a_rule_is_judged_with_full_float32_products_on_the_cpu_too():
+    """With "medium", a CPU that has matrix units multiplies float32 in bfloat16."""
+    shield = shield_of(sk.allow(lambda *_: torch.get_float32_matmul_precision() == "highest"))
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert shield.filter(0, 1).status == sk.Status.PASSED
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def test_half_spaces_in_a_buffer_that_is_filled_again_are_kept_apart():
     limits = np.zeros((1, 1))
 

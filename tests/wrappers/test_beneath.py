@@ -1,6 +1,7 @@
 """Wrappers between a shield and the plant."""
 
 import collections
+import os
 import pickle
 from contextlib import closing
 
@@ -349,3 +350,45 @@ def test_squashing_is_not_taken_for_clipping():
     env.reset()
     env.step([0.5, 0.5]), env.step([50.0, 50.0])
     assert plant.episodes[0][1] == [1, 1]
+
+
+class WarmsUp(gym.Wrapper):
+    def reset(self, **options):
+        self.env.reset(**options)
+        observation, *_, info = self.env.step(1)
+        return observation, info
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_a_step_that_a_wrapper_takes_in_reset_does_not_reach_the_plant(vector):
+    def shielded(**options):
+        plant = Counter()
+        inner = SyncVectorEnv([lambda: WarmsUp(plant)]) if vector else WarmsUp(plant)
+        return plant, sk.wrap(inner, [forbid(1)], **options)
+
+    plant, env = shielded()
+    with pytest.raises(sk.UnsafeSetup, match="WarmsUp takes steps that no shield has judged"):
+        env.reset(seed=0)
+    assert plant.episodes[-1] == []
+    for options in {"allow_wrappers": ["WarmsUp"]}, {"shadow": True}:
+        plant, env = shielded(**options)
+        env.reset(seed=0)
+        assert plant.episodes[-1] == [1]
+
+
+@pytest.mark.parametrize("plant", [cliff, Counter])
+def test_a_wrapper_that_only_a_worker_knows_must_be_named(plant):
+    parent = os.getpid()
+
+    def make():
+        return plant() if os.getpid() == parent else type("Stranger", (Twice,), {})(plant())
+
+    with closing(vector_of("async", make)) as envs:
+        with pytest.raises(sk.UnsafeSetup, match="Stranger is of a class that only a worker"):
+            sk.wrap(envs, [])
+        assert sk.wrap(envs, [], allow_wrappers=["Stranger"]).allow_wrappers == ["Stranger"]
+
+
+def test_the_environments_mask_is_not_dropped_by_a_value_that_is_no_bool():
+    with pytest.raises(sk.ConfigError, match="env_mask must be True or False"):
+        sk.wrap(cliff(), [], env_mask=None)
