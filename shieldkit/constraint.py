@@ -91,7 +91,15 @@ class StepGraphs(NamedTuple):
 
 @dataclass(slots=True)
 class Outcome:
-    """What followed a batch of decisions. `reward` is NaN where unknown, as under a guard."""
+    """What followed a batch of decisions. `Constraint.observe` receives it.
+
+    Attributes:
+        observation: What the actions were decided on, [B, ...].
+        action: The executed actions, [B, ...].
+        next_observation: What followed, [B, ...].
+        reward: The rewards, [B]. They are NaN where unknown, as under a guard.
+        done: Whether each episode ended, [B].
+    """
 
     observation: Any
     action: Any
@@ -118,7 +126,7 @@ class Constraint(ABC):
 
     Only `cost` can verify an action. `cost_all`, `linearize`, `graph` and `safe_action` are hints,
     which guide the search for a replacement. A subclass that overrides `cost` inherits none of the
-    first three.
+    first three. Public attributes that are numbers are logged as the constraint's settings.
 
     Attributes:
         name: Identifies the constraint in decisions and logs. Unique within a shield.
@@ -148,6 +156,17 @@ class Constraint(ABC):
             transfer a batch. `state` is always in NumPy.
         flat_actions: True if it would rather have a `Dict`, `Tuple` or integer `Box` action as one
             vector of float64, part after part. `trees.flat_rows` reads a batch in either form.
+
+    Examples:
+        >>> import shieldkit as sk
+        >>> from gymnasium.spaces import Discrete
+        >>> class Headroom(sk.Constraint):
+        ...     name = "headroom"
+        ...
+        ...     def cost(self, observations, actions):
+        ...         return observations + actions - 9
+        >>> sk.Shield(Discrete(10), Discrete(4), [Headroom()]).mask(8).tolist()
+        [True, True, False, False]
     """
 
     name: str
@@ -355,7 +374,10 @@ class Constraint(ABC):
 
 
 class RowConstraint(Constraint):
-    """A constraint that is written for one observation and one action at a time."""
+    """A constraint that is written for one observation and one action at a time.
+
+    It is the quickest kind for single calls.
+    """
 
     @abstractmethod
     def row_cost(self, observation: Any, action: Any) -> ArrayLike:

@@ -16,13 +16,21 @@ from shieldkit.spaces.trees import Array
 
 
 class Status(IntEnum):
-    """What became of a proposal. In shadow mode, what would have become of it."""
+    """What became of a proposal. In shadow mode, what would have become of it.
 
-    PASSED = 0  #: it satisfied every constraint
-    CORRECTED = 1  #: a verified action replaced it
-    FALLBACK = 2  #: nothing was verified, and the declared fallback replaced it
-    REFUSED = 3  #: nothing was verified, and the shield raised
-    RELAXED = 4  #: not every constraint could hold; the hard ones do, and soft ones gave way
+    Attributes:
+        PASSED: 0. It satisfied every constraint.
+        CORRECTED: 1. A verified action replaced it.
+        FALLBACK: 2. Nothing was verified, and the declared fallback replaced it.
+        REFUSED: 3. Nothing was verified, and the shield raised.
+        RELAXED: 4. Not every constraint could hold. The hard ones do, and soft ones gave way.
+    """
+
+    PASSED = 0
+    CORRECTED = 1
+    FALLBACK = 2
+    REFUSED = 3
+    RELAXED = 4
 
 
 _STATUSES = tuple(Status)

@@ -17,13 +17,23 @@ if TYPE_CHECKING:
 
 
 class Guard(CloudPickled):
-    """Maps an observation to a safe action. Call `reset` when an episode starts.
+    """A controller with a shield behind it, made by `Shield.guard`.
+
+    Call it with an observation to get a safe action, and call `reset` when an episode starts.
 
     Each observation is also the outcome of the action before it, so constraints that learn from
     outcomes get them, with an unknown reward.
 
     Attributes:
         decision: The latest decision.
+
+    Examples:
+        >>> import shieldkit as sk
+        >>> from gymnasium.spaces import Discrete
+        >>> shield = sk.Shield(Discrete(5), Discrete(2), [sk.allow(lambda o, a: o + a < 5)])
+        >>> controller = shield.guard(lambda observation: 1)
+        >>> controller(3), controller(4)
+        (1, 0)
     """
 
     def __init__(self, shield: Shield, controller: Callable[..., Any]) -> None:

@@ -39,7 +39,9 @@ if TYPE_CHECKING:
 
 
 class Shield(Operation):
-    """Stands between a policy and an environment. Several threads may share it.
+    """Lets a safe proposal through untouched, and replaces an unsafe one with a safe action.
+
+    Several threads may share a shield, each with its own `row`. It decides one call at a time.
 
     Args:
         observation_space: Any Gymnasium space; for a vector environment, the single space.
@@ -47,18 +49,19 @@ class Shield(Operation):
             these.
         constraints: Every released action satisfies all of them, unless it is the fallback. Those
             in `sk.soft` give way where they must.
-        projector: Picks the replacement. The default follows the action space, unless a
-            constraint brings its own.
+        projector: Picks the replacement: an object, or a built-in's name. The default follows the
+            action space, unless a constraint brings its own.
         scorers: Rank the safe replacements.
         fallback: What to release when nothing can be verified: an action, a function of the
             observation, or `"least_unsafe"`. With None, the shield raises instead.
         audit: Where to log: a path, a logger, or an `Audit` with options.
         shadow: Always release the proposal, and only report what would have happened.
-        seed: Seeds the draw among equally good replacements.
+        seed: Seeds the draw among equally good replacements, together with `reset`'s seed.
         env: The environment, for components that read from it. The shield does not keep it.
         metadata: Anything to note in the log's start record.
-        observation_names, action_names: A name for each element, with any unit: `"power [kW]"`.
+        observation_names: A name for each element, with any unit, as in `["soc [%]", "load [kW]"]`.
             `Dict` keys are names already. Rules, errors and the audit tools use them.
+        action_names: The same for the action.
         parameters: Numbers that rules refer to by name, as in `{"cap": 80}`.
         step_seconds: How long a step lasts, so that a rule's window may be a duration.
         initial: The action before an episode's first: by name, as in `{"power": 30}`, or whole.
@@ -66,6 +69,22 @@ class Shield(Operation):
             action that it has verified is released.
         history: How many of the latest steps to keep for timing rules that `update` adds. With
             rules in words, the default is twice their longest window, and at least 1,024.
+
+    Attributes:
+        names: The names, units and parameters that it was given.
+
+    Examples:
+        >>> import shieldkit as sk
+        >>> from gymnasium.spaces import Discrete
+        >>> edge = sk.allow(lambda obs, action: not (obs == 36 and action == 1), name="edge")
+        >>> shield = sk.Shield(Discrete(48), Discrete(4), [edge])
+        >>> decision = shield.filter(36, 1, values=[0.5, 0.9, 0.1, 0.2])
+        >>> decision.action, decision.status.name, decision.reasons
+        (0, 'CORRECTED', (Reason(constraint='edge', cost=1.0),))
+        >>> shield.mask(36).tolist()
+        [True, False, True, True]
+        >>> shield.filter_batch([36, 24], [1, 1]).replaced.tolist()
+        [True, False]
     """
 
     # Whether a wrapper adds its environment's own mask, or None until a reset shows. Export asks.
@@ -128,6 +147,7 @@ class Shield(Operation):
 
     @property
     def stats(self) -> Stats:
+        """The running counts of its decisions."""
         return self._gate.stats
 
     @property
@@ -177,6 +197,8 @@ class Shield(Operation):
         """Decide one proposal.
 
         Args:
+            observation: What the policy saw.
+            action: What the policy proposes.
             values: Q-values or logits for discrete actions. The best safe one replaces it.
             metric: For a `Box`, the matrix M in the distance `d @ M @ d`, or its diagonal.
             mask: The environment's own action mask, enforced like a constraint.
@@ -226,8 +248,12 @@ class Shield(Operation):
     ) -> Decisions:
         """Decide a batch, as `filter` does for each row. If one row is refused, the call raises.
 
-        Row i is environment i, unless `rows` numbers them otherwise. Given torch tensors, it
-        returns tensors on their device.
+        Every argument has the rows on its first axis, though one `metric` may serve them all. A
+        batch of dicts is a dict of arrays, as in Gymnasium. Given torch tensors, it returns tensors
+        on their device.
+
+        Row i is environment i, unless `rows` gives each row's number. If a constraint keeps state,
+        calls without `rows` must have the same size until `reset()`.
         """
         space = self.actions
         size = space.batch_size(actions)
@@ -285,9 +311,15 @@ class Shield(Operation):
         """Return which discrete actions the hard constraints allow, for one row or a batch.
 
         Index i on an axis is that axis's action `start + i`. `MultiDiscrete` gives a joint mask of
-        shape `nvec`, and `MultiBinary(n)` one of n axes of 2. `mask` is the environment's own.
-        `batched` is needed only where the shape cannot tell, as with a `Sequence` space.
-        `best` keeps only the actions that the soft constraints would not have replaced.
+        shape `nvec`, and `MultiBinary(n)` one of n axes of 2. An action with a NaN cost is unsafe.
+        Any other fault raises, or with a fallback allows nothing.
+
+        Args:
+            observation: One observation, or a batch.
+            mask: The environment's own action mask.
+            rows: Which environments these are, when one shield serves several.
+            batched: Needed only where the shape cannot tell, as with a `Sequence` space.
+            best: Keep only the actions that the soft constraints would not have replaced.
         """
         actions = self.actions
         if not isinstance(actions, DiscreteActions):
@@ -325,7 +357,9 @@ class Shield(Operation):
     ) -> None:
         """Deliver what followed the last committed call: single values or batches, as it was.
 
-        After `filter(row=...)` for several environments, `row` says whose outcome this is.
+        Call it after every step, or no constraint can notice that its model is wrong. Wrappers and
+        guards do so for you. After `filter(row=...)` for several environments, `row` says whose
+        outcome this is.
         """
         self._gate.observe(
             None if row is None else checked_row(row), next_observation, reward, done

@@ -47,7 +47,8 @@ class Stats:
         by_harm: Those that it named, by name. One step may count twice.
         model_errors: Outcomes that a constraint reported as contradicting its model.
         late: Decisions in which the deadline stopped a search, or that ended after it.
-        overrides, updates: The calls of the shield's methods of those names.
+        overrides: The calls of `Shield.override`.
+        updates: The calls of `Shield.update`.
     """
 
     def __init__(self, names: Iterable[str]) -> None:
@@ -64,6 +65,7 @@ class Stats:
 
     @property
     def decisions(self) -> int:
+        """How many there have been."""
         return sum(self._counts)
 
     @property
@@ -73,6 +75,7 @@ class Stats:
 
     @property
     def intervention_rate(self) -> float:
+        """The share of the decisions that were not `PASSED`."""
         return self.interventions / max(self.decisions, 1)
 
     def as_dict(self) -> dict[str, Any]:

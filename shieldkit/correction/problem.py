@@ -25,7 +25,11 @@ _CORRECTED = Status.CORRECTED
 
 
 class Problem:
-    """The blocked rows of a batch, B of them. Everything is in NumPy.
+    """The blocked rows of a batch, B of them, as a projector receives them. All is in NumPy.
+
+    `all_costs`, `safe`, `values` and `risks` serve discrete actions, by index. `halfspaces`,
+    `graphs`, `linearize`, `safe_actions` and `metric` serve a `Box`, and a mixed action as one flat
+    vector. The rest serves any space.
 
     Where constraints give way, it is already loosened: what it calls safe is good enough.
     """
@@ -42,6 +46,7 @@ class Problem:
 
     @cached_property
     def observations(self) -> Any:
+        """The observations of the blocked rows, [B, ...]."""
         return self._batch.observed(self._index)
 
     @cached_property
@@ -176,6 +181,7 @@ class Problem:
         """Linearise each other graded constraint at `actions`, clipped to the bounds, uncast.
 
         Args:
+            actions: One for each row, [B, ...].
             but: The names of constraints to leave out.
             limits: Flat bounds [B or 1, n] within the space's, which finite differences keep to.
         """
@@ -225,19 +231,23 @@ class SingleProblem:
 
     @property
     def masked(self) -> bool:
+        """Whether the environment's own action mask limits the actions too."""
         return self._case.mask is not None
 
     @property
     def observation(self) -> Any:
+        """A copy of the observation."""
         return trees.copy(self._case.observation)
 
     @property
     def proposal(self) -> Any:
+        """A copy of the blocked action."""
         space, proposal = self._case.spaces.actions, self._case.proposal
         return proposal.copy() if space.mixed else space.argument_one(proposal)
 
     @property
     def draw(self) -> float:
+        """The seeded number in [0, 1), as in `Problem.draws`."""
         case = self._case
         if case.draw is None:
             case.draw = case.clock.draw(case.row)

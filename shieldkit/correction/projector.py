@@ -40,7 +40,20 @@ class Projection(NamedTuple):
 
 
 class Projector(ABC):
-    """Picks the replacement for proposals that were blocked. It works in NumPy."""
+    """Picks the replacement for proposals that were blocked. It needs a `name` and `project`.
+
+    Examples:
+        >>> import shieldkit as sk
+        >>> from gymnasium.spaces import Discrete
+        >>> class Lowest(sk.Projector):
+        ...     name = "lowest"
+        ...
+        ...     def project(self, problem):
+        ...         return sk.Projection(problem.safe.argmax(1), found=problem.safe.any(1))
+        >>> rules = [sk.allow(lambda obs, action: action > obs)]
+        >>> sk.Shield(Discrete(3), Discrete(4), rules, projector=Lowest()).filter(1, 0).action
+        2
+    """
 
     name: str
 
@@ -62,6 +75,18 @@ class RiskScorer(ABC):
 
     Attributes:
         static: Promises that `score` depends on its arguments alone, so it may be exported.
+
+    Examples:
+        >>> import shieldkit as sk
+        >>> from gymnasium.spaces import Discrete
+        >>> class Effort(sk.RiskScorer):
+        ...     name = "effort"
+        ...
+        ...     def score(self, observations, actions, costs):
+        ...         return actions**2
+        >>> rules = [sk.allow(lambda obs, action: action > obs)]
+        >>> sk.Shield(Discrete(3), Discrete(4), rules, scorers=[Effort()]).filter(1, 0).scores
+        {'effort': 4.0}
     """
 
     name: str

@@ -23,7 +23,7 @@ __all__ = [
 
 
 def action_set(space: spaces.Space[Any]) -> Actions:
-    """Return the `Actions` for a Gymnasium space."""
+    """Return the `Actions` for a Gymnasium space, as a shield builds it."""
     if isinstance(space, spaces.Discrete):
         return IntegerActions(space)
     if isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary):

@@ -20,7 +20,10 @@ from shieldkit.spaces.numbers import kept_on_device, numbers, outside, show
 
 
 class Observations:
-    """Observations that are not arrays: text, graphs, sequences and users' own spaces."""
+    """Validates and copies the observations of a space, which it holds as `space`.
+
+    This class serves text, graphs, sequences and users' own spaces, and its subclasses the rest.
+    """
 
     def __init__(self, space: spaces.Space[Any], what: str) -> None:
         self.space = space

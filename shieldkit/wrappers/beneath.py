@@ -139,8 +139,10 @@ def _remote_layers(text: str) -> Iterator[_Layer]:
     names = re.findall(r"<(\w+)", text)
     wrappers = len(names) - (2 if re.search(r"<[\w:/.-]+>+$", text) else 1)
     for at, name in enumerate(names):
-        strange = at < wrappers and name not in gym.wrappers.__all__  # some of which load lazily
-        yield _Layer(kinds.get(name) or type(name, (_Stranger,) if strange else (), {}), None)
+        kind = kinds.get(name)
+        if kind is None and at < wrappers:  # some of Gymnasium's own load only when asked for
+            kind = getattr(gym.wrappers, name, None) or type(name, (_Stranger,), {})
+        yield _Layer(kind or type(name, (), {}), None)
 
 
 def _subclasses(kind: type) -> Iterator[type]:

@@ -16,7 +16,17 @@ from shieldkit.spaces.numbers import show
 
 
 class Step(NamedTuple):
-    """What one environment really did. The reward has no penalty in it."""
+    """What one environment really did, for a `violation` function to judge.
+
+    Attributes:
+        observation: What the action was decided on.
+        action: The action that was executed.
+        next_observation: What followed.
+        reward: The environment's own reward, with no penalty in it.
+        terminated: As `step` returned it.
+        truncated: As `step` returned it.
+        info: As `step` returned it.
+    """
 
     observation: Any
     action: Any

@@ -22,6 +22,11 @@ from shieldkit.wrappers.step_watch import watched
 class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
     """Made by `wrap`. Each step's `info["shield"]` holds the `status` and the executed `action`.
 
+    It also holds `violation` if that option was given, and `replaced` under soft constraints. The
+    wrapper passes `check_env` and pickles, lambdas included. `gym.make(env.spec)` builds a new
+    shield that calls the same rule objects. Outer wrappers hide its attributes, so reach them with
+    `env.get_wrapper_attr("action_masks")`.
+
     Attributes:
         shield: This wrapper's own shield.
         decision: The latest decision, with its reasons.
@@ -107,6 +112,8 @@ class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
 
         For `MultiDiscrete` and `MultiBinary` this lists each axis's choices in turn, and is True
         where some safe action uses that choice. It is advice: `step` enforces the joint mask.
+
+        Gymnasium's `action_space.sample(mask)` wants it cast to int8.
         """
         actions = self.shield.actions
         joint = self.joint_mask()

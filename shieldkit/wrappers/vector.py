@@ -42,6 +42,8 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
     That row is not judged, counted or logged, and `info["_shield"]` is False for it. If the
     environment gives a list of infos, each judged row's holds its own report.
 
+    Its `spec` is None, because a vector spec would rebuild the environment without its shield.
+
     Attributes:
         shield: The shield that serves all rows.
         decisions: The latest decisions, of the rows that were judged.
