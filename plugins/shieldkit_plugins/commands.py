@@ -73,7 +73,7 @@ def fit(
         str | None, _for_tables("The outcome, if rows hold it", "A,B")
     ] = None,
     episode: Annotated[str | None, _for_tables("The label of each run")] = None,
-    time: Annotated[str | None, _for_tables("Numbers or dates; or DATE,TIME")] = None,
+    time: Annotated[str | None, _for_tables("Times, or DATE,TIME. By default, any dates")] = None,
     reward: Annotated[str | None, _for_tables("What the action earned")] = None,
     terminated: Annotated[str | None, _for_tables("Whether it ended the episode")] = None,
     truncated: Annotated[str | None, _for_tables("Whether the episode was cut short")] = None,
@@ -122,7 +122,7 @@ def fit(
         "action": _names(action),
         "next_observation": _names(next_observation),
         "episode": episode,
-        "time": _names(time),
+        "time": None if time is None else _names(time),
         "reward": reward,
         "terminated": terminated,
         "truncated": truncated,

@@ -15,7 +15,8 @@ class LeftOut(NamedTuple):
         reason: What is the matter with the cell, as in "is blank".
         rows: How many rows it applies to. A row may count under several reasons.
         first: Where the first is: "line 7" in a text file, and otherwise "row 5", from 0.
-        column, cell: The name of the column, and what that first row holds in it, as text.
+        column: The name of the column.
+        cell: What that first row holds in it, as text.
     """
 
     source: str

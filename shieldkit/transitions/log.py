@@ -34,26 +34,40 @@ FIELDS = (
 
 
 class Transitions:
-    """Logged steps, one row each, in read-only arrays.
+    """A log of steps: an observation, the action that was executed, and what followed.
+
+    Its arrays are read-only, have a row for each step, and are named as the arguments are.
+    `log[rows]` selects by a slice, indices or a mask, and `a + b` joins two logs.
 
     Args:
-        observations: [N, ...], a dict or tuple of such arrays, or a list of N dicts.
-        actions: [N, ...] as they were executed, or a dict or tuple of such arrays. A tuple needs
+        observations: `[N, ...]`, a dict or tuple of such arrays, or a list of N dicts.
+        actions: `[N, ...]` as they were executed, or a dict or tuple of such arrays. A tuple needs
             its `action_space`.
         next_observations: What followed each action, before any reset.
-        rewards: [N]. NaN where they are not known, which is the default.
-        terminated: [N] bools.
-        truncated: [N] bools.
-        episodes: [N] labels. An episode ends where the label changes, where a step is terminated
+        rewards: `[N]`. NaN where they are not known, which is the default.
+        terminated: `[N]` bools, as in Gymnasium.
+        truncated: `[N]` bools, as in Gymnasium.
+        episodes: `[N]` labels. An episode ends where the label changes, where a step is terminated
             or truncated, and where a row does not start from the previous row's outcome.
-        observation_space: By default `Discrete` for one integer a row, and otherwise a `Box`.
-        action_space: By default discrete for integers that span at most 32, and otherwise a `Box`.
-        observation_names, action_names, step_seconds: As `Shield` takes them.
+        observation_space: By default `Discrete` for one integer a row that spans at most 65,536,
+            and otherwise an unbounded `Box`. A model that was fitted to a wrong guess is refused
+            when it joins a shield, so give the spaces if you have them.
+        action_space: By default discrete for integers that span at most 32, and otherwise an
+            unbounded `Box`.
+        observation_names: As `Shield` takes them, such as `["level [m]"]`.
+        action_names: The same for the action.
+        step_seconds: The length of a step.
 
     Attributes:
-        episodes: [N], numbering the episodes from 0 in order.
+        episodes: `[N]`, numbering the episodes from 0 in order.
         names: Those of the last three arguments that are known, for `Shield(..., **log.names)`.
         left_out: What gave no step when the log was read, and why. It is not saved.
+
+    Examples:
+        >>> import shieldkit as sk
+        >>> log = sk.Transitions([0.0, 0.1, 5.0], [1.0, 0.5, -1.0], [0.1, 0.15, 4.9])
+        >>> log.episodes.tolist()
+        [0, 0, 1]
     """
 
     left_out: tuple[LeftOut, ...] = ()
@@ -141,29 +155,50 @@ class Transitions:
         """Read a data frame, a dict of columns, a CSV file or Parquet, with a row for each moment.
 
         A row holds an observation and the action taken on it. Its outcome is the episode's next
-        row, so an episode's last row gives only its observation. A cell that is blank, unreadable
-        or a code for a missing value ends the episode, and is listed in `left_out`.
+        row, so an episode's last row gives only its observation. A column may be named in any
+        case, with or without its unit: `room_temp` finds `Room temp (°C)`.
 
         Args:
-            observation, action: The names of their columns. A cell may hold a vector.
-            episode: Labels the runs, which may be interleaved. None means one unbroken run.
-            time: Numbers or dates that order each run, or a date and a time of day in two columns.
-                Only rows that are one step apart make a step.
-            reward: What the row's action earned.
-            terminated: Whether the row's action ended the episode.
-            truncated: Whether the episode was cut short after the row's action.
-            next_observation: The outcome, if each row holds its own.
-            decimal, thousands: The marks in numbers that are written as text.
-            encoding: Of a CSV file.
-            states: By column, the words that stand for 0, 1, 2 and so on, or a number for each
-                word. Pairs such as ON and OFF need none.
+            frame: The table or its path. A folder is read as Parquet files. A data frame's index
+                counts as a column. A table with a row for each tag needs `DataFrame.pivot` first.
+            observation: The columns that are observed. A cell may hold a vector.
+            action: The columns of the action.
+            episode: The column that labels the runs. Runs may be interleaved, so no label may be
+                used for two. By default the table is one run.
+            time: A column of numbers, durations or dates, or the two columns of a date and a time
+                of day. By default it is the first column of dates that mostly differ, unless rows
+                hold their own outcome. With `[]`, or no such column, each row is taken to come one
+                step after the one above.
+            reward: The column of what the row's action earned.
+            terminated: The column that says whether the row's action ended the episode. Such a row
+                makes a step only if its outcome is known: from `next_observation`, or as the last
+                row of the same `episode`.
+            truncated: The same, for an episode that was cut short.
+            next_observation: The columns of the outcome, if each row holds its own.
+            observation_space: The space that the columns fill. They fill a `Dict` by name if their
+                names are its keys, and otherwise part after part.
+            action_space: The same for the action. By default states alone are `Discrete` or
+                `MultiDiscrete`, and states beside amounts make a `Dict` with a key for each column.
+            decimal: The decimal mark, `"."` or `","`.
+            thousands: The mark between thousands, if there is one.
+            encoding: That of a CSV file, such as `"cp1252"`.
+            states: By column, the words that stand for 0, 1, 2 and so on, as in
+                `{"mode": ["OFF", "HEAT", "COOL"]}`, or an amount for each word, as in
+                `{"fan": {"OFF": 0, "FULL": 100}}`. `{"pump": [0, 1]}` makes states of numbers.
             sentinels: The codes for a missing value, in place of the usual ones such as -9999.
             time_format: As for `strptime`. It is needed where day and month could be swapped.
-            timezone: Of dates with no offset, such as "Europe/Berlin".
-            step_seconds: The length of a step. By default it is the commonest interval.
-            jitter: By what share of a step an interval may differ from it.
-            resample: Make steps of this length, as seconds or as in "15 min".
-            max_gap: How far apart the rows and readings that resampling joins may be.
+            timezone: That of dates with no offset, such as `"Europe/Berlin"`.
+            step_seconds: The length of a step. By default it is the commonest interval, if the
+                times are dates or have a unit, as in `t [ms]`.
+            jitter: By what share of a step an interval may differ from it. The default is 0.1, or
+                up to 0.5 for a clock that is loose throughout.
+            resample: Make steps of this length, in seconds or as in `"15 min"`, from rows that come
+                at any times. Observations are interpolated, and a state keeps its last value. An
+                action is its mean over the step, where a blank means no change. Rewards are summed.
+                A step in which an action's state changes is left out. Steps start at multiples of
+                their length, counted from midnight for dates.
+            max_gap: How far apart the rows and readings that resampling joins may be. The default
+                is 1.1 steps.
             max_left_out: The share of faulty rows above which the table is refused.
         """
         given = {key: value for key, value in locals().items() if key not in ("cls", "frame")}
@@ -181,14 +216,17 @@ class Transitions:
         observation_space: Space | None = None,
         action_space: Space | None = None,
     ) -> Transitions:
-        """Read a Minari dataset, or a dict of arrays as D4RL gives it."""
+        """Read a Minari dataset, or a dict of arrays as D4RL gives it.
+
+        A space that is given takes the place of the one that is stored or would be guessed.
+        """
         with reading("the dataset", fault="is not valid"):
             steps = datasets.from_object(dataset)
         return cls._of(steps, "the dataset", _given(observation_space, action_space))
 
     @classmethod
     def concatenate(cls, logs: Iterable[Transitions]) -> Transitions:
-        """Join logs of the same spaces. `a + b` does this for two."""
+        """Join logs and keep their episodes apart. Their spaces, units and steps must agree."""
         logs = list(logs)
         if not logs or not all(isinstance(log, Transitions) for log in logs):
             raise InvalidInput(f"expected one or more sk.Transitions; received {show(logs)}")
@@ -218,7 +256,6 @@ class Transitions:
     ) -> Transitions:
         """Read what `save` wrote, arrays in an npz or HDF5 file, or a Minari or LeRobot folder.
 
-        Arrays are named as this class's arguments, or as in D4RL.
         A space that is given takes the place of the one that is stored or would be guessed.
         """
         given, place = _given(observation_space, action_space), Path(path).expanduser()
@@ -251,6 +288,7 @@ class Transitions:
 
     @property
     def episode_count(self) -> int:
+        """How many episodes the log has."""
         return int(self.episodes[-1]) + 1
 
     def __len__(self) -> int:

@@ -32,10 +32,24 @@ def record(
     """Run a controller, resetting as episodes end, and return the steps that were executed.
 
     Args:
-        controller: A function of the observation. Its `reset`, if any, is called as episodes start.
+        env: A single environment. If it has a shield, the log holds what the shield let through.
+            Otherwise a `Box` action is clipped to its bounds before it is executed and logged.
+        controller: A function of the observation. It is called on every step, explored or not, and
+            its `reset`, if it has one, as each episode starts.
+        steps: How many steps to log.
+        seed: Seeds the environment and the random actions.
         explore: The share of steps on which a random action is proposed instead. It really is
             executed, unless `env` has a shield that replaces it.
         progress: Called now and then with the number of steps taken.
+
+    Examples:
+        >>> import gymnasium as gym
+        >>> import shieldkit as sk
+        >>> env = gym.make("CartPole-v1")
+        >>> log = sk.record(env, lambda seen: int(seen[2] > 0), 200, explore=0.3)
+        >>> log.save("pole.npz")
+        >>> sk.Transitions.load("pole.npz").observations.shape
+        (200, 4)
     """
     if not isinstance(env, gym.Env):
         raise InvalidInput(f"record needs a single Gymnasium environment; received {show(env)}")

@@ -436,3 +436,38 @@ def test_only_a_table_loads_pandas():
     )
     code += "; assert not {'pandas', 'pyarrow', 'h5py'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("form", ["frame", "index", "csv", "two columns", "parquet"])
+def test_dates_that_are_not_named_still_order_the_rows_and_show_a_gap(tmp_path, form):
+    times = pd.Timestamp("2025-10-13") + pd.to_timedelta([9, 8, 7, 2, 1, 0], "min")
+    frame = pd.DataFrame({"began": times[-1], "at": times, "x": [9.0, 8, 7, 2, 1, 0], "u": 0.5})
+    if form == "index":
+        frame = frame.drop(columns="at").set_index(times)
+    elif form == "two columns":
+        frame.insert(2, "clock", times.strftime("%H:%M"))
+        frame = frame.assign(at=times.strftime("%d.%m.%Y"))
+    elif form != "frame":
+        getattr(frame, f"to_{form}")(path := tmp_path / f"plant.{form}")
+        frame = path
+    log = sk.Transitions.from_table(frame, "x", "u")
+    assert pairs(log) == [[0, 1], [1, 2], [7, 8], [8, 9]] and log.names["step_seconds"] == 60
+    assert len(sk.Transitions.from_table(frame, "x", "u", time=[])) == 5
+
+
+def test_serial_dates_are_found_by_their_title_and_a_counter_is_not():
+    serial = [45974.75, 45974.5, 45974.25, 45973.25, 45973.0]
+    frame = {"Run time": np.arange(5) + 20_000, "x": [7.0, 6, 5, 1, 0], "u": [0.5] * 5}
+    assert len(sk.Transitions.from_table(frame, "x", "u")) == 4
+    log = sk.Transitions.from_table(frame | {"Timestamp": serial}, "x", "u")
+    assert pairs(log) == [[0, 1], [5, 6], [6, 7]]
+
+
+def test_dates_that_were_found_and_cannot_be_read_name_both_remedies(export, capsys):
+    fit = ["fit", str(export), "--observation=Room temp", "--action=Valve", "--decimal=,"]
+    assert main([*fit, "--dry-run"])
+    printed = " ".join(capsys.readouterr().err.split())
+    assert "set time_format" in printed and "--time ''" in printed
+    for remedy, has_step in (("--time=", False), (f"--time-format={DAY_FIRST}", True)):
+        assert not main([*fit, "--dry-run", "--json", remedy])
+        assert ("step_seconds" in json.loads(capsys.readouterr().out)["log"]) == has_step

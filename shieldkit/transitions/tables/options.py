@@ -50,6 +50,8 @@ class Options:
     max_left_out: float = 0.5
 
     def __post_init__(self) -> None:
+        # A row that holds its own outcome is a whole step, whenever the next one comes.
+        self.finds_time = self.time is None and not _listed(self.next_observation)
         self._check_columns()
         self._check_cells()
         self._check_times()
@@ -63,6 +65,12 @@ class Options:
         single = [name for key in _SINGLE if (name := getattr(self, key)) is not None]
         groups = (*self.observation, *self.action, *self.next_observation, *single, *self.time)
         return list(dict.fromkeys(groups))
+
+    def require_time(self) -> None:
+        """Raise if an option needs the times, and their column is neither named nor found."""
+        for key in ("time_format", "timezone", "jitter", "resample"):
+            if getattr(self, key) is not None and not self.time:
+                raise InvalidInput(f"{key} needs the column of times; name it with time")
 
     def _check_columns(self) -> None:
         for key in ("observation", "action", "next_observation", "time"):
@@ -105,9 +113,6 @@ class Options:
                 raise InvalidInput(f"states names {name!r}, which is not a column in use; {hint}")
 
     def _check_times(self) -> None:
-        for key in ("time_format", "timezone", "jitter", "resample"):
-            if getattr(self, key) is not None and not self.time:
-                raise InvalidInput(f"{key} needs the column of times; name it with time")
         for key in ("step_seconds", "resample", "max_gap"):
             if (given := getattr(self, key)) is not None:
                 setattr(self, key, _seconds(key, given))

@@ -6,7 +6,9 @@ import csv
 import io
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ from shieldkit.transitions.left_out import LeftOut
 from shieldkit.transitions.tables import headers
 from shieldkit.transitions.tables.options import Options
 from shieldkit.transitions.tables.table import Table
+from shieldkit.transitions.tables.time_column import SAMPLE_ROWS, TITLE, time_columns
 
 #: The largest CSV file that is read.
 MAX_BYTES = 2**30
@@ -43,16 +46,30 @@ _SUMMARY = re.compile(r"(?i)[ \t\",;|]*(?:total|sum|average|mean|min(?:imum)?|ma
 
 def read_table(table: Any, source: str, options: Options) -> Table:
     if not isinstance(table, str | os.PathLike):
-        return _from_frame(table, source, options.columns)
+        return _from_frame(table, source, options)
     path = Path(table).expanduser()
     if path.is_dir() or path.suffix.lower() in PARQUET:
-        return _from_frame(_read_parquet(path, options.columns), source, options.columns)
+        return _from_frame(_read_parquet(path, options), source, options)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise InvalidInput("it is a spreadsheet; save it as CSV, or pass pandas.read_excel(path)")
     return _from_csv(path, source, options)
 
 
-def _from_frame(frame: Any, source: str, names: Sequence[Any]) -> Table:
+def _find_time(options: Options, titles: Sequence[Any], top: Callable[[int], Any]) -> None:
+    """Name the column of times, if the user has not. `top(index)` gives a column's first cells."""
+    if options.finds_time and not options.time:
+        used, counts = headers.find_columns(options.columns, titles), Counter(titles)
+        places = [at for at, title in enumerate(titles) if counts[title] == 1 and at not in used]
+        options.time = time_columns([titles[at] for at in places], list(map(top, places)))
+
+
+def _top_cells(column: Any) -> Sequence[Any]:
+    """Return the first cells of a column, with vectors and images left blank."""
+    cells = islice(column, SAMPLE_ROWS) if isinstance(column, Iterable) else []
+    return ["" if isinstance(cell, list | np.ndarray) else cell for cell in cells]
+
+
+def _from_frame(frame: Any, source: str, options: Options) -> Table:
     if isinstance(frame, np.ndarray) and frame.dtype.names:
         present = list(frame.dtype.names)
     elif hasattr(frame, "keys") or hasattr(frame, "columns"):
@@ -62,15 +79,19 @@ def _from_frame(frame: Any, source: str, names: Sequence[Any]) -> Table:
             f"a table must be a data frame, a dict of columns or a path; received {show(frame)}"
         )
     levels = frame.index.names if isinstance(frame, pd.DataFrame) else ()
-    index = [name for name in levels if name is not None and name not in present]
+    dated = isinstance(getattr(frame, "index", None), pd.DatetimeIndex)
+    titles = ["index" if name is None and dated else name for name in levels]
+    index = {name: at for at, name in enumerate(titles) if name is not None and name not in present}
     present += index
-    cells, units = {}, {}
-    for name, place in zip(names, headers.find_columns(names, present), strict=True):
+
+    def column(place: int) -> Any:
         title = present[place]
-        cells[name] = _cells(
-            frame.index.get_level_values(title) if title in index else frame[title]
-        )
-        units[name] = headers.name_and_unit(title)[1]
+        return frame.index.get_level_values(index[title]) if title in index else frame[title]
+
+    _find_time(options, present, lambda place: _top_cells(column(place)))
+    names, cells, units = options.columns, {}, {}
+    for name, place in zip(names, headers.find_columns(names, present), strict=True):
+        cells[name], units[name] = _cells(column(place)), headers.name_and_unit(present[place])[1]
     lengths = {name: column.shape[:1] for name, column in cells.items()}
     if len(set(lengths.values())) > 1 or () in lengths.values():
         raise InvalidInput(f"columns must be equally long; received lengths {lengths}")
@@ -120,7 +141,16 @@ def _parquet_files(path: Path) -> list[Path]:
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), str(file)))
 
 
-def _read_parquet(path: Path, names: Sequence[Any]) -> Any:
+def _top_of_parquet(parquet: Any, place: int) -> Sequence[Any]:
+    field = parquet.schema_arrow.field(place)
+    kinds = "date", "time", "string", "large_string"
+    if not (str(field.type).startswith(kinds) or TITLE.fullmatch(field.name)):
+        return []
+    batches = islice(parquet.iter_batches(SAMPLE_ROWS, columns=[field.name]), 1)
+    return [cell for batch in batches for cell in batch.column(0).to_pandas()]
+
+
+def _read_parquet(path: Path, options: Options) -> Any:
     from pyarrow.parquet import ParquetFile
 
     frames, values = [], 0
@@ -128,7 +158,9 @@ def _read_parquet(path: Path, names: Sequence[Any]) -> Any:
         with each.open("rb") as file:
             parquet = ParquetFile(file)
             present = parquet.schema_arrow.names
-            titles = [present[at] for at in headers.find_columns(names, present)]
+            if not frames:
+                _find_time(options, present, partial(_top_of_parquet, parquet))
+            titles = [present[at] for at in headers.find_columns(options.columns, present)]
             for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
                 for chunk in map(group.column, range(group.num_columns)):
                     if chunk.path_in_schema.partition(".list.")[0] in titles:
@@ -142,12 +174,15 @@ def _read_parquet(path: Path, names: Sequence[Any]) -> Any:
 
 
 def _from_csv(path: Path, source: str, options: Options) -> Table:
-    names = options.columns
     text = _read_text(path, options.encoding)
     top = [line[0] for line in islice(re.finditer(r".*\n", text), MAX_TITLE_LINES + 2)]
-    separator, start = _find_header(top[:MAX_TITLE_LINES], names)
+    separator, start = _find_header(top[:MAX_TITLE_LINES], options.columns)
     rows = _rows(iter(top[start:]), separator)
     header = [cell.strip() for cell in next(rows)]
+    sample = islice(_rows(iter(top[start + rows.line_num :]), separator), SAMPLE_ROWS)
+    full = [row for row in sample if len(row) >= len(header) and "".join(row).strip()]
+    _find_time(options, header, lambda place: [row[place] for row in full])
+    names = options.columns
     places = headers.find_columns(names, header)
     units = {
         name: headers.name_and_unit(header[at])[1] for name, at in zip(names, places, strict=True)

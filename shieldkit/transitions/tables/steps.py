@@ -52,9 +52,18 @@ def read_steps(frame: Any, options: Options) -> tuple[dict[str, Any], list[LeftO
     source = str(frame) if isinstance(frame, str | os.PathLike) else "the table"
     with reading(source, fault="is not a valid table"):
         table = read_table(frame, source, options)
+        options.require_time()
         if not len(table):
             raise InvalidInput("it has no rows")
-        return _arguments(table, options), table.left_out
+        try:
+            return _arguments(table, options), table.left_out
+        except InvalidInput as error:
+            if not (options.finds_time and options.time and repr(options.time[0]) in str(error)):
+                raise
+            raise InvalidInput(
+                f"{error}. That column was taken for the time. If each row comes one step after "
+                "the one above, whatever it says, give time=[] (--time '')"
+            ) from None
 
 
 def _arguments(table: Table, options: Options) -> dict[str, Any]:
