@@ -7,10 +7,11 @@ import pytest
 import shieldkit as sk
 from benchmarks.from_logs.plants import LateHeater
 from benchmarks.from_logs.policies import Held, noisy
-from shieldkit_plugins import LearnedLinear
+from shieldkit.model_files import save_model
+from shieldkit_plugins import DVAE, Avoid, LearnedLinear
 from shieldkit_plugins.models.fitting.lags import Series, find_timing, history_needed
 from shieldkit_plugins.models.fitting.terms import fit_terms
-from shieldkit_plugins.models.fitting.variety import require_variety
+from shieldkit_plugins.models.fitting.variety import habit_fault, require_variety
 
 
 def band(rooms):
@@ -85,6 +86,54 @@ def test_a_controller_with_a_memory_is_no_variety():
     with pytest.raises(sk.InvalidInput, match="from the controller's habits.*explore=0.3"):
         require_variety(sk.record(LateHeater(1), Integrating(), 1500))
     require_variety(sk.record(LateHeater(1), Integrating(), 1500, explore=0.05))
+
+
+def saturating_log(seed, steps=4000):
+    """A PI controller, clipped now and then, holds a room against a slow, unlogged load."""
+    random, rooms, heats = np.random.default_rng(seed), [21.0], []
+    load, total = 0.0, 0.44
+    for _ in range(steps):
+        total += 0.05 * (21 - rooms[-1])
+        heats.append(min(max(total + 0.3 * (21 - rooms[-1]), 0), 1))
+        load = 0.98 * load + random.normal(0, 0.02)
+        change = 0.02 * (10 - rooms[-1]) + 0.5 * heats[-1] + load + random.normal(0, 0.01)
+        rooms.append(rooms[-1] + change)
+    return sk.Transitions(rooms[:-1], heats, rooms[1:])
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_variety_so_slight_that_it_shows_a_false_delay_is_refused(seed):
+    log = saturating_log(seed)
+    assert find_timing(Series.of(log)).delay == 1  # the heater acts at once
+    with pytest.raises(sk.InvalidInput, match="from the controller's habits"):
+        require_variety(log)
+
+
+@pytest.mark.parametrize("others", [100, 250])
+def test_a_controller_with_a_memory_is_found_among_many_readings(others):
+    def fault(explore):
+        log = sk.record(LateHeater(1), Integrating(), 1000, explore=explore)
+        noise = np.random.default_rng(0).normal(size=(1001, others))
+        before, after = [noise[:-1], log.observations], [noise[1:], log.next_observations]
+        return habit_fault(
+            Series.of(sk.Transitions(np.hstack(before), log.actions, np.hstack(after)))
+        )
+
+    assert "habits" in fault(0) and not fault(0.3)
+
+
+def test_an_old_file_that_holds_only_habits_loads_but_serves_no_shield(tmp_path):
+    model = DVAE.fit(saturating_log(2, 1200), updates=10, hidden=4, randomised=True)
+    arrays, metadata = model.contents(held_out=True)
+    added = ("calibration.", "step.", "held_out.regular")
+    old = {name: array for name, array in arrays.items() if not name.startswith(added)}
+    save_model(tmp_path / "old", "dvae", 1, old, metadata)
+    DVAE.load(tmp_path / "old").save(tmp_path / "new")
+    for loaded in (DVAE.load(tmp_path / name) for name in ("old", "new")):
+        assert loaded([[21.0]], [[0.5]]) == model([[21.0]], [[0.5]])
+        assert "not for a shield" in str(loaded.report)
+        with pytest.raises(sk.ConfigError, match="fitted again.*controller's habits"):
+            sk.wrap(LateHeater(0), [Avoid(loaded, band)])
 
 
 def test_the_loggers_rounding_is_no_variety():

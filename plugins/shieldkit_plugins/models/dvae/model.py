@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import TypeAdapter
 
-from shieldkit import InvalidInput, Transitions
+from shieldkit import ConfigError, InvalidInput, Transitions
 from shieldkit.audit.encoding import describe_space
 from shieldkit.config.options import validate
 from shieldkit.model_files import load_model, reading, save_model
@@ -38,7 +38,7 @@ from shieldkit_plugins.models.dvae.weights import (
 )
 from shieldkit_plugins.models.dynamics import Dynamics
 from shieldkit_plugins.models.fitting.conformal import conformal_bound, scores_needed
-from shieldkit_plugins.models.fitting.variety import require_variety
+from shieldkit_plugins.models.fitting.variety import habit_fault, require_variety
 
 KIND, FORMAT = "dvae", 2
 # Up to this many elements, training is no quicker on several threads.
@@ -49,9 +49,10 @@ _ALIKE = 4
 
 
 class Prediction(NamedTuple):
-    """What the model expects of a batch of steps. Each field but the first is [B].
+    """What the model expects of a batch of steps. Each field but the first is `[B]`.
 
     Attributes:
+        observations: The next observations.
         rewards: NaN if the log had none.
         termination: The probability that the step ends the episode.
         entropy: That of the next observation, squashed into 0 to 1. A typical step has 0.5.
@@ -67,16 +68,27 @@ class Prediction(NamedTuple):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class DVAE:
-    """A Dreaming Variational Autoencoder. Make one with `fit` or `load`.
+    """A Dreaming Variational Autoencoder: a model of a plant. Make one with `fit` or `load`.
 
-    `model(observations, actions)` is the network's prediction, with no history. As the `step` of
-    `Avoid`, `BackupRollout` or `Barrier`, the model gives its `dynamics`.
+    Give it to `Avoid`, `BackupRollout` or `Barrier` as their `step`. `model(observations, actions)`
+    returns a batch of next observations in NumPy, from the network and with no history. Elements
+    that were always whole in the log are rounded.
 
     Attributes:
-        held_out: The steps that it was not fitted to. None if it was saved without them.
-        reward_unit: The mean and the deviation of the logged rewards; None if there were none.
-        report: Its quality on the held-out steps.
+        report: Its quality on the held-out steps. Print it for a table.
         names: The log's names and step length, as `sk.Shield(..., **names)` takes them.
+        held_out: The steps that it was not fitted to. None if it was saved without them.
+        reward_unit: The mean and the deviation of the logged rewards. None if there were none.
+
+    Examples:
+        >>> import gymnasium as gym
+        >>> import shieldkit as sk
+        >>> from shieldkit_plugins import DVAE
+        >>> log = sk.record(gym.make("CartPole-v1"), lambda seen: 0, steps=500, explore=1.0)
+        >>> model = DVAE.fit(log, updates=10)  # brief, to keep the example quick
+        >>> speed = model([[0.0, 0.0, 0.0, 0.0]], [1])[0, 1]  # after a push to the right
+        >>> print(f"{speed:.1f}")
+        0.2
     """
 
     predictor: Predictor
@@ -99,10 +111,25 @@ class DVAE:
         randomised: bool = False,
         **settings: Any,
     ) -> DVAE:
-        """Fit a model to a log whose actions vary. `settings` are those of `DVAESettings`.
+        """Fit a model to a log whose actions vary.
 
-        `randomised` promises that some actions were drawn at random, so the log is not tested for
-        variety. The test may miss draws that were made in only a part of the states.
+        The log is split by episode: 65% trains, 10% says when to stop, and 25% sets the error
+        bounds and gives the report. Very long episodes are cut into stretches first. An episode's
+        last outcome is not learnt, as it often shows a wreck or the next start.
+
+        Args:
+            log: At least 400 steps. Observations may be any nesting of numeric spaces, and actions
+                discrete, a `Box` or mixed.
+            seed: Seeds the split and the training.
+            device: Where the network trains: `"cpu"`, `"cuda"` or `"auto"`.
+            progress: Called now and then with the share of the training that is done.
+            randomised: True promises that some actions were drawn at random, so the log is not
+                tested for variety. The test may miss draws that were made in only some states.
+            **settings: Those of `DVAESettings`.
+
+        Raises:
+            InvalidInput: The log is too short or too large, cannot tell effects from habits, or
+                holds a wild reading, which is one 20 times its element's usual range away.
         """
         options = validate(DVAESettings, settings, Path.cwd(), "DVAE.fit: ")
         require_fittable(log, seed)
@@ -137,7 +164,7 @@ class DVAE:
             held,
             unit,
             report,
-            getattr(log, "names", {}),
+            log.names,
         )
 
         rewards, termination, _ = model.outcomes(held.states, held.controls)
@@ -162,6 +189,8 @@ class DVAE:
     @cached_property
     def dynamics(self) -> Dynamics:
         """What a shield rolls out, with its delay, history, error bounds and known region."""
+        if self.report.fault:
+            raise ConfigError(f"this model must be fitted again, since {self.report.fault}")
         return self.step_model.dynamics()
 
     def __call__(self, observations: Any, actions: Any) -> Any:
@@ -179,7 +208,7 @@ class DVAE:
         )
 
     def uncertainty(self, observations: Any, actions: Any) -> Array:
-        """Return how unsure the model is, [B]. The median held-out step has 1.
+        """Return how unsure the model is, `[B]`. The median held-out step has 1.
 
         It is the heads' disagreement, plus a term for leaving the range that the log covers.
         """
@@ -187,7 +216,7 @@ class DVAE:
         return self.doubt(states, controls, self.predictor.forecast(states, controls))
 
     def surprise(self, observations: Any, actions: Any, next_observations: Any) -> Array:
-        """Return Eq. 12, half the mean squared error, with each element in its usual error, [B]."""
+        """Return half the mean squared error (Eq. 12), in each element's usual error, `[B]`."""
         predicted = self.predictor.step(*self.inputs(observations, actions))
         return self.calibration.surprise(self.coding.states(next_observations) - predicted)
 
@@ -196,11 +225,20 @@ class DVAE:
         return self.coding.untried(actions)
 
     def save(self, path: str | os.PathLike[str], *, held_out: bool = False) -> None:
-        """Write the model. It holds no row of the log, unless `held_out` asks for those steps."""
+        """Write the model as safetensors.
+
+        The file holds statistics of the log, such as each element's range, and none of its rows.
+        `held_out=True` adds up to about 10,000 held-out steps, which `Dream` can start from.
+        """
         save_model(path, KIND, FORMAT, *self.contents(held_out))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: Any = "cpu") -> DVAE:
+        """Read a model. A dense one steps in NumPy on the CPU, and then loads without torch.
+
+        A file of format 1 gets its error bounds from the held-out steps that it holds. If those
+        cannot tell effects from habits, it still predicts, but no shield looks ahead through it.
+        """
         file = load_model(path, KIND, FORMAT)
         with reading(path):
             return cls.from_contents(file.arrays, file.metadata, device)
@@ -240,10 +278,8 @@ class DVAE:
         coding = Coding(**given)
         settings, unit = DVAESettings(**metadata["settings"]), metadata["reward_unit"]
         predictor = _predictor(coding, part_of(arrays, "weights"), settings, device)
-        report, rows = (
-            TypeAdapter(Report).validate_python(metadata["report"]),
-            part_of(arrays, "held_out"),
-        )
+        report = TypeAdapter(Report).validate_python(metadata["report"])
+        rows = part_of(arrays, "held_out")
         if "calibration.doubts" in arrays:
             held = Steps(**rows) if rows else None
             stepped = StepModel.from_arrays(part_of(arrays, "step"), predictor)
@@ -251,6 +287,8 @@ class DVAE:
         else:
             held, stepped = _from_format_1(predictor, rows)
             calibration, report = Calibration.of(predictor, held), _with_timing(report, stepped)
+            # Such a log was never tested for a controller with a memory.
+            report = replace(report, fault=habit_fault(held.series(coding).narrowed()))
         return cls(
             predictor,
             settings,

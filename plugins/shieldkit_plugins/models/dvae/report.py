@@ -40,13 +40,17 @@ class Report:
     """A fit's quality, on held-out steps.
 
     Attributes:
-        errors: For each horizon that some held-out episode is long enough for.
+        errors: The error after dreaming 1 to 100 steps, in standard deviations, beside those of
+            predicting no change and of a linear model.
         reward_error: In the reward's own unit. None if the log has no rewards.
         terminations: How many the held-out steps have, and how many of those were foreseen.
         curve: The update and the validation loss at each check during training.
-        delay, history: After how many steps an action acts, and how many earlier steps a shield's
-            prediction reads.
-        bounds: The mean bound on each element's error in one step, within the log.
+        delay: After how many steps an action acts.
+        history: How many earlier steps a shield's prediction reads.
+        bounds: The mean bound on each element's error in one step, within the log. If one is
+            large beside the room between your limits, the shield will allow little.
+        fault: Why no shield may look ahead through the model, or empty. Only a model from a file
+            of format 1 can have one, since `fit` refuses such a log.
     """
 
     steps: int
@@ -58,6 +62,7 @@ class Report:
     delay: int = 0
     history: int = 0
     bounds: tuple[float, ...] = ()
+    fault: str = ""
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -76,7 +81,9 @@ class Report:
             lines.append(f"reward error: {self.reward_error:.3g}")
         ended, foreseen = self.terminations
         lines.append(f"terminations foreseen: {foreseen:,} of {ended:,}")
-        if self.bounds:
+        if self.fault:
+            lines.append(f"not for a shield: {self.fault}")
+        elif self.bounds:
             shown = " ".join(f"{bound:.2g}" for bound in self.bounds[:_MOST_SHOWN])
             lines += [
                 f"for a shield: actions act {self.delay} steps late, and {self.history} earlier "

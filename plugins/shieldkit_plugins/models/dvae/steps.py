@@ -10,6 +10,7 @@ from shieldkit import Transitions
 from shieldkit.spaces import trees
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.models.dvae.coding import Coding
+from shieldkit_plugins.models.fitting.lags import Series
 from shieldkit_plugins.models.fitting.split import ages, shows_dynamics
 
 
@@ -53,6 +54,11 @@ class Steps:
     def age(self) -> Array:
         """How many steps lead up to each without a break."""
         return ages(np.arange(len(self)) + self.run)
+
+    def series(self, coding: Coding) -> Series:
+        """Return the steps in the form in which lags are sought."""
+        changes = (self.following - self.states) * coding.factor
+        return Series(coding.standard(self.states), self.controls, changes, self.age, self.regular)
 
     def windows(self, starts: Array, length: int) -> tuple[Array, Array]:
         """Return the rows [length, B] from each start on, and which come before a break."""

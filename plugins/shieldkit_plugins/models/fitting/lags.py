@@ -7,7 +7,7 @@ taken oldest first, and each is credited only with what the earlier ones leave u
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -24,6 +24,9 @@ from shieldkit_plugins.models.fitting.terms import NEGLIGIBLE
 #: The most earlier actions and earlier observations that are looked at.
 MAX_PAST_ACTIONS, MAX_PAST_STATES = 32, 4
 _MOST_ROWS, _MOST_COLUMNS, _ROWS_PER_COLUMN = 6000, 400, 8
+# Of an observation too wide to look back in, this many elements are kept. It may have the second
+# number of them.
+_TELLING, _WIDEST = 8, 1024
 # An effect counts at this many standard errors, if it is also this share of a step's change.
 _EVIDENCE, _LEAST_EFFECT = 4.5, 0.02
 # A standardised regressor with a deviation below this, beside the earlier ones, repeats them.
@@ -54,14 +57,31 @@ class Series:
     def of(cls, log: Transitions) -> Series | None:
         """Return the changes of a log's observation, or None if it is too wide to look back in."""
         layout = Layout(log.observation_space, one_hot=True)
-        if 2 * layout.size > _MOST_COLUMNS:
+        if layout.size > _WIDEST:
             return None
         before, after = layout.flatten(log.observations), layout.flatten(log.next_observations)
         states, _, factor = standardised(before)
         controls = standardised(action_features(action_set(log.action_space), log.actions))[0]
-        return cls(
-            states, controls, (after - before) * factor, ages(log.episodes), shows_dynamics(log)
-        )
+        changes = (after - before) * factor
+        return cls(states, controls, changes, ages(log.episodes), shows_dynamics(log)).narrowed()
+
+    def narrowed(self) -> Series:
+        """If the states are too wide to look back in, keep the elements that the actions follow."""
+        rows = thinned(np.flatnonzero(self.usable & (self.age > 0)))
+        if self.depth or self.states.shape[1] <= _TELLING or len(rows) < 2 * _TELLING:
+            return self
+        basis, kept = _Basis(len(rows)), list[int]()
+        basis.add(self.controls[rows - 1])
+        now, before = self.states[rows], self.states[rows - 1]
+        left, readings = basis.residual(self.controls[rows]), [now, now - before]
+        readings = [standardised(basis.residual(each))[0] for each in readings]
+        for _ in range(_TELLING):
+            overlap = np.sum([np.square(each.T @ left).sum(axis=1) for each in readings], axis=0)
+            overlap[kept] = -1
+            kept.append(int(overlap.argmax()))
+            basis.add(np.column_stack([now[:, kept[-1]], before[:, kept[-1]]]))
+            left = basis.residual(left)
+        return replace(self, states=self.states[:, kept])
 
     @cached_property
     def depth(self) -> int:
@@ -92,10 +112,12 @@ class Timing(NamedTuple):
     Attributes:
         variety: That part's share of the actions' deviation, in the direction where it is least.
         delays: After how many steps it first shows in each change, [k]; -1 if it never does.
+        evidence: By how many standard errors it shows at the shortest of those delays.
     """
 
     variety: float
     delays: Array
+    evidence: float = 0.0
 
     @property
     def delay(self) -> int:
@@ -121,13 +143,16 @@ def find_timing(series: Series) -> Timing:
     news = [basis.add(controls[rows - back]) for back in range(depth, -1, -1)][::-1]
     changes = series.changes[rows]
     left = np.square(basis.residual(changes)) + np.square(NEGLIGIBLE * series.size)
+    evidence = 0.0
     for back, (directions, deviations) in reversed(list(enumerate(news))):
-        overlap = np.abs(directions.T @ changes)
-        real = overlap > _EVIDENCE * np.sqrt(np.square(directions).T @ left)
+        overlap, error = np.abs(directions.T @ changes), np.sqrt(np.square(directions).T @ left)
         large = overlap / np.sqrt(len(rows)) > _LEAST_EFFECT * np.outer(deviations, series.size)
-        delays[(real & large).any(axis=0)] = back
+        if (shown := large & (overlap > _EVIDENCE * error)).any():
+            delays[shown.any(axis=0)] = back
+            evidence = float((overlap[shown] / error[shown]).max())
     deviations = news[0][1]
-    return Timing(deviations.min(initial=1.0) * (len(deviations) == controls.shape[1]), delays)
+    variety = deviations.min(initial=1.0) * (len(deviations) == controls.shape[1])
+    return Timing(variety, delays, evidence)
 
 
 def history_needed(series: Series, explained: Array, delay: int) -> int:

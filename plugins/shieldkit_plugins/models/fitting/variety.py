@@ -26,6 +26,9 @@ MIN_SURPRISES = 0.01
 #: The recent past must leave this share of the actions' deviation unforeseen. Below the second
 #: share, that part must also be seen to have an effect, or it may be only the logger's rounding.
 MIN_UNFORESEEN, AMPLE = 0.01, 0.3
+#: That effect must show by this many standard errors. One that only just shows may be the echo of
+#: an earlier one that only just did not, and the fit would then find a delay where there is none.
+MIN_EVIDENCE = 9.0
 
 _REMEDY = (
     "A log teaches only what it varies: record with explore=0.3 (--explore 0.3), or add random "
@@ -50,8 +53,9 @@ def require_variety(log: Transitions, seed: int = 0, device: Any = "cpu") -> Non
         varied = all(_varies_in_a_state(log.observations, column) for column in flat.T[free])
     else:
         varied = _defies_imitation(log, space, flat, free, seed, device)
-        if varied and (series := Series.of(log)) is not None:
-            _require_unforeseen(series)
+        series = Series.of(log) if varied else None
+        if series is not None and (fault := habit_fault(series)):
+            raise InvalidInput(fault)
     if not varied:
         raise InvalidInput(
             "this log has no variety in its actions: they follow from the observation, or from "
@@ -78,14 +82,16 @@ def _defies_imitation(
     return True
 
 
-def _require_unforeseen(series: Series) -> None:
-    variety, delays = find_timing(series)
-    if variety < MIN_UNFORESEEN or (variety < AMPLE and (delays < 0).all()):
-        raise InvalidInput(
-            "this log cannot tell an action's effect from the controller's habits: earlier "
-            f"observations and actions foretell all but {variety:.1%} of the actions' deviation, "
-            f"and that is too little to show an effect. {_REMEDY}"
-        )
+def habit_fault(series: Series) -> str:
+    """Return why the steps cannot tell effects from habits, or an empty string if they can."""
+    variety, _, evidence = find_timing(series)
+    if variety >= AMPLE or (variety >= MIN_UNFORESEEN and evidence >= MIN_EVIDENCE):
+        return ""
+    return (
+        "this log cannot tell an action's effect from the controller's habits: earlier "
+        f"observations and actions foretell all but {variety:.1%} of the actions' deviation, "
+        f"and that is too little to show an effect. {_REMEDY}"
+    )
 
 
 def _varies_in_a_state(states: Array, actions: Array) -> bool:
