@@ -139,6 +139,14 @@ def test_an_unseen_box_action_moves_toward_the_habit():
     assert shield.filter(observation, plants.follow(observation)).status == sk.Status.PASSED
 
 
+def test_a_box_action_stops_where_it_is_as_likely_as_the_share_asks():
+    model, observation = ball_model(), plants.ball_log().observations[50]
+    unseen = UnseenActions(model, share=0.5)
+    action = shield_of(model, unseen).filter(observation, [1.0, -1.0]).action
+    assert -1e-5 < unseen.cost(observation[None], action[None]).max() <= 0
+    assert "this action 0.5 times as often" in unseen.explain(observation, action)
+
+
 def test_risk_is_the_papers_formula_with_the_signs_that_avoid_danger():
     model, observations = cartpole_model(), np.zeros((2, 4))
     scorer = RiskDirected(

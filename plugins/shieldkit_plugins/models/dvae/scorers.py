@@ -32,15 +32,19 @@ ForAllActions = Callable[[Any], Any]
 
 
 class RiskDirected(UsesModel, RiskScorer):
-    """Scores `α (w H - (1 - w) G / max|G|) - (1 - α) π`, from Eq. 10 and 11.
+    """Prefers the safe replacement whose outcome is rewarding and predictable.
 
-    H is the entropy of the action's predicted next observation, squashed into 0 to 1.
+    The score is `α (w H - (1 - w) G / max|G|) - (1 - α) π`, from Eq. 10 and 11, and lower is
+    better. H is the entropy of the predicted next observation, squashed into 0 to 1.
 
     Args:
-        preset: "cautious", "balanced", "bold", or a pair (α, w).
+        model: A fitted DVAE.
+        preset: A pair (α, w), or one of the paper's: `"cautious"` (0.99, 0.01), `"balanced"`
+            (0.7, 0.3) or `"bold"` (0.5, 0.5).
         values: `values(observations)` gives the expected return G of every discrete action,
-            [B, count], as `DQN.values` does. By default G is the model's reward for the step.
+            `[B, count]`, as `DQN.values` does. By default G is the model's reward for the step.
         policy: Gives π in the same form. By default it is left out.
+        name: The scorer's name in the audit log.
     """
 
     def __init__(
@@ -67,7 +71,8 @@ class RiskDirected(UsesModel, RiskScorer):
         aversion, weight = self.preset
         rewards, _, entropy = self.model.outcomes(*self.model.inputs(observations, actions))
         if self._functions["values"] is None:
-            returns, largest = np.nan_to_num(rewards), np.array(self._largest_reward)
+            returns = rewards if self.model.reward_unit else np.zeros(len(rewards))
+            largest = np.array(self._largest_reward)
         else:
             returns, every = self._asked("values", observations, actions)
             largest = np.abs(every).max(axis=1)
@@ -88,10 +93,15 @@ class RiskDirected(UsesModel, RiskScorer):
 
 
 class Curiosity(UsesModel, RiskScorer):
-    """Negated curiosity: scores α times the error that the model expects of itself (Eq. 12, 13).
+    """Prefers the safe replacement of which the model is surest (Eq. 12 and 13, negated).
 
-    Eq. 12 needs the outcome, which is not known yet, so the square of `model.uncertainty` stands
-    in. It is in units of `Uncertainty`'s default threshold.
+    The score is α times the square of `model.uncertainty`, in units of `Uncertainty`'s default
+    threshold.
+
+    Args:
+        model: A fitted DVAE.
+        preset: As for `RiskDirected`. Only α is used.
+        name: The scorer's name in the audit log.
     """
 
     def __init__(
