@@ -238,6 +238,5 @@ class TableBound(Bound):
         return costs
 
     def _table(self) -> Array:
-        if self._fit is not self.source.fitted:
-            self._begin()
+        self._follow_refit()
         return self._costs

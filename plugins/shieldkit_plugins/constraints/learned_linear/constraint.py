@@ -26,15 +26,28 @@ UPDATES = 1500
 
 
 class LearnedLinear(Constraint, ReadOnly):
-    """Allows an action if no signal is predicted to be above zero after it.
+    """Learns how actions move a cost, and allows those after which it is predicted to be safe.
 
-    With c the cost function, x the observation and u the action, the cost is
-    `c(x) + b(x) + d(x) @ u + margin(x)`, where b and d are learned from a log. This is Eq. 17 of
-    Ge et al. (2019), with a drift b and a conformal margin added. Make one with `fit` or `load`.
-    The margin grows with the distance from the log, and with the errors that a shield meets.
+    Make one with `fit` or `load`. With c a column of the cost, x the observation and u the action,
+    an action is allowed if `c(x) + b(x) + d(x) @ u + margin(x) <= 0` for every column. The drift b
+    and the gain d are learnt. On a `Box` these are half-spaces, so the projection is exact.
 
     Attributes:
         signal: The cost function.
+
+    Examples:
+        >>> import gymnasium as gym
+        >>> import numpy as np
+        >>> import shieldkit as sk
+        >>> from shieldkit_plugins import LearnedLinear
+        >>> def walls(observations):
+        ...     return np.hstack([observations[:, :2] - 1, -1 - observations[:, :2]])
+        >>> env = gym.make("shieldkit/Ball-v0")
+        >>> log = sk.record(env, lambda seen: -seen[:2], steps=2000, explore=0.3)
+        >>> learned = LearnedLinear.fit(log, walls)
+        >>> shield = sk.Shield(env.observation_space, env.action_space, [learned])
+        >>> shield.filter([0.97, 0, 0, 0], [1.0, 0.0]).status.name
+        'CORRECTED'
     """
 
     def __init__(self, fitted: Fit, signal: Cost, name: str = "learned_linear") -> None:
@@ -61,18 +74,26 @@ class LearnedLinear(Constraint, ReadOnly):
     ) -> Self:
         """Learn how actions move the signals.
 
+        A linear drift and constant gains are solved for exactly, and four small networks learn
+        what those leave. `Discrete` observations with discrete actions get a table of the largest
+        change seen for each pair. Steps that end an episode without harm are left out.
+
         Args:
-            cost: `cost(observations[B]) -> [B] or [B, k]`, where `<= 0` is safe. Each column is a
-                signal. It must depend on the observation alone. It gets NumPy arrays here, and
-                tensors when a shield is given tensors.
+            log: Steps whose actions vary.
+            cost: `cost(observations)` gives `[B]` or `[B, k]`, where `<= 0` is safe. Each column is
+                a signal, and must depend on the observation alone. Give each limit a smooth signal
+                of its own, since the kinks of `abs` and `max` make the margin grow. It gets NumPy
+                arrays here, and tensors when a shield is given tensors.
             miss_rate: The share of steps like the log's on which some signal may rise by more than
                 predicted, margin included. The log needs `2 / miss_rate` steps.
+            seed: Seeds the split and the training.
             device: Where the networks train: `"cpu"`, `"cuda"` or `"auto"`.
             hidden: The width of the networks' two hidden layers.
             updates: How many batches they train on.
             untried: For `Discrete` observations with discrete actions, what a pair that the log
                 lacks is taken to do: raise each signal by the largest change in the log
                 (`"worst"`), or leave it `"unchanged"`, which lets a learner try it, at its risk.
+            name: The constraint's name in decisions and in the audit log.
             progress: Called now and then with the number of updates done.
 
         Raises:
@@ -97,7 +118,8 @@ class LearnedLinear(Constraint, ReadOnly):
         """Fit afresh to `log`, which should hold the old steps too: `refit(old + new)`.
 
         Every shield in this process that has this constraint uses the new fit from its next
-        decision on. If the log is refused, the old fit stays.
+        decision on. If the log is refused, the old fit stays. In a shield that a config built, the
+        constraint to refit is `shield.constraints[i].source`.
         """
         self._require_like(log)
         settings = self.fitted.settings
@@ -130,19 +152,22 @@ class LearnedLinear(Constraint, ReadOnly):
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model as safetensors. The cost function is not in the file."""
+        """Write the model as safetensors. It holds neither the cost function nor a logged row."""
         storage.save_fit(path, self.fitted)
 
     @classmethod
     def load(
         cls, path: str | os.PathLike[str], cost: Cost, *, name: str = "learned_linear"
     ) -> Self:
-        """Read a model. `cost` must be that of the fit, give or take a constant in each signal."""
+        """Read a model. `cost` must be that of the fit, give or take a constant in each signal.
+
+        A limit can thus be moved without a new fit.
+        """
         _require_callable(cost)
         return cls(storage.load_fit(path, cost), cost, name)
 
     def cost(self, observations: Any, actions: Array) -> Array:
-        """Return the bound on each signal after these actions, [B, k]."""
+        """Return the bound on each signal after these actions, `[B, k]`."""
         fit = self.fitted
         context = Context(observation_set(fit.observation_space), action_set(fit.action_space))
         batch = context.observations.many(observations, context.actions.batch_size(actions))

@@ -101,7 +101,7 @@ def fit_log(
 ) -> Fit:
     held_out = held_out_size(len(log), settings.miss_rate)
     before, after = (finite_signals(cost, x) for x in (log.observations, log.next_observations))
-    actions, steps, names = action_set(log.action_space), len(log), getattr(log, "names", {})
+    actions, steps, names = action_set(log.action_space), len(log), log.names
     tabled = isinstance(log.observation_space, spaces.Discrete) and isinstance(
         actions, DiscreteActions
     )
@@ -152,8 +152,7 @@ def _networks(
     from shieldkit_plugins.constraints.learned_linear.gains import fit_gains  # loads numba
 
     layout = Layout(log.observation_space, one_hot=True)
-    breadth = layout.size
-    if len(log) * breadth > MAX_NUMBERS:
+    if len(log) * (breadth := layout.size) > MAX_NUMBERS:
         raise InvalidInput(
             f"{len(log):,} steps of {breadth:,} features are more than the limit of "
             f"{MAX_NUMBERS:,} numbers; fit to a part, such as log[:{MAX_NUMBERS // breadth}]"

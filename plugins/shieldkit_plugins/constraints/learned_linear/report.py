@@ -40,6 +40,7 @@ class Report:
         model: `"linear"` (constant gains), `"network"` or `"table"`.
         misses: Held-out steps on which some signal rose by more than prediction and margin. These
             steps also set the margin, so `LearnedLinear.miss_share` on a new log is the real test.
+        signals: The figures of each signal.
         left_out: Steps that end an episode, and whose outcome may be a reset.
     """
 

@@ -39,10 +39,11 @@ def probes_for(cost: Cost, space: Space, observations: Any) -> tuple[Any, Array]
     layout = Layout(space)
     rows = layout.flatten(observations)
     drawn = np.random.default_rng(0).uniform(rows.min(0), rows.max(0), (_PROBES, layout.size))
+    probes = np.vstack([rows.mean(axis=0), drawn])
     with np.errstate(all="ignore"):
-        values = signals(cost, layout.unflatten(np.vstack([rows.mean(axis=0), drawn])))
+        values = signals(cost, layout.unflatten(probes.copy()))
     finite = np.isfinite(values).all(axis=1)
-    return layout.unflatten(np.vstack([rows.mean(axis=0), drawn])[finite]), values[finite]
+    return layout.unflatten(probes[finite]), values[finite]
 
 
 def finite_signals(cost: Cost, observations: Any) -> Array:

@@ -33,19 +33,26 @@ _ALWAYS_UNSURE = 5.0
 
 
 class Dream(NativeVectorEnv):
-    """Episodes start from logged observations, and rows reset a step after they end.
+    """The model as a Gymnasium vector environment, in which a learner can fail for free.
+
+    Episodes start from logged observations, and a row resets one step after it ends. Each step
+    adds an error that the model made on a similar held-out step, so chance events still happen.
 
     A safe controller's log holds no failure to learn from. So an episode also terminates, with a
     penalty, where the model is unsure or a known limit is passed. The infos `unsure` and
-    `violation` say so.
+    `violation` say which.
 
     Args:
+        model: A fitted DVAE whose actions are discrete or a `Box` of floats.
+        num_envs: How many dreams run side by side.
         horizon: The steps after which an episode is truncated.
-        cost: `cost(observations)` gives [B] or [B, k]; `<= 0` is safe.
-        reward: `reward(observations, actions, next_observations)` gives [B], if not the model.
+        cost: The known limits. `cost(observations)` gives `[B]` or `[B, k]`, and `<= 0` is safe.
+        reward: `reward(observations, actions, next_observations)` gives `[B]`. The default is the
+            model's, so this is needed if the log has no rewards.
         penalty: By default the largest held-out reward's size, and enough more that ending early
             does not pay where rewards are negative.
-        false_alarm_rate: As for `Uncertainty`. None lets dreams go on where the model is unsure.
+        false_alarm_rate: As for `Uncertainty`. The threshold is raised, at most fivefold, to that
+            of dreams which follow the log's habits. None lets dreams go on however unsure.
         starts: A log whose observations begin the episodes. The default is the held-out steps,
             which a model has only if it was just fitted, or was saved with them.
     """

@@ -17,11 +17,21 @@ _Width = Annotated[int, Field(ge=1, le=1024)]
 
 
 class DVAESettings(Config):
+    """The settings of `DVAE.fit`. `shieldkit fit` takes them as `--set KEY=VALUE`."""
+
     encoder: Literal["auto", "dense", "image"] = "auto"
+    """With "auto", a `Box` of three axes, or of two axes of bytes, is read as an image."""
     embedding: _Width = 24
+    """The size of a state's embedding."""
     hidden: _Width = 64
+    """The width of the layers."""
     members: Annotated[int, Field(ge=2, le=32)] = 4
+    """The number of heads, whose disagreement is the uncertainty."""
     history: Annotated[int, Field(ge=1, le=64)] = 3
+    """The steps that the LSTM reads in a dream. A shield's own history is found from the log."""
     updates: Annotated[int, Field(ge=10, le=10**8)] = 1200
+    """The batches that train the dynamics, and then each decoder."""
     batch_size: Annotated[int, Field(ge=2, le=2**14)] = 64
+    """The stretches of steps in a batch."""
     learning_rate: Annotated[float, Field(gt=0, le=1)] = 0.01
+    """The size of the optimiser's steps."""

@@ -27,12 +27,19 @@ _FAR = 0.25
 class Uncertainty(UsesModel, Constraint):
     """Blocks steps about which the model is less sure than it was on nearly all held-out ones.
 
-    The cost is `model.uncertainty / threshold - 1`. After each step the prediction is compared with
-    the outcome (Eq. 12). A run of large errors is reported as drift, and the threshold then falls
-    to that of a typical step, until the errors have ceased or the episode ends.
+    It also blocks any state that is a quarter of the log's range outside that range. In an
+    unfamiliar state it blocks every action, so the shield needs a fallback.
+
+    After each step the prediction is compared with the outcome. Five surprising steps in close
+    succession are logged as a model error. The threshold then falls to that of a typical step,
+    until the errors have ceased or the episode ends. It never raises `WrongModel`.
 
     Args:
-        false_alarm_rate: The share of steps like the log's that may be blocked.
+        model: A fitted DVAE.
+        false_alarm_rate: The share of steps like the log's that may be blocked. It needs at least
+            its inverse in held-out steps. It holds only if the log has enough episodes to show how
+            they differ, as in their set points.
+        name: The constraint's name in decisions and in the audit log.
     """
 
     watches = True
