@@ -13,6 +13,7 @@ import numpy as np
 
 import shieldkit as sk
 from benchmarks import mixing_tank
+from benchmarks.tables import table
 from examples.learned_ball import follow, walls
 from shieldkit.rollout import rollout
 from shieldkit_plugins import LearnedLinear
@@ -47,7 +48,7 @@ class Hostile:
 def run(env, policy, steps, seed):
     totals = Counter()
     for step in rollout(env, policy, steps, seed):
-        totals["violations"] += step.info["violation"]
+        totals["violations"] += int(step.info["violation"])
         totals["reward"] += step.reward
         if "shield" in step.info:
             totals["interventions"] += step.info["shield"]["status"] != sk.Status.PASSED
@@ -73,26 +74,31 @@ def trial(plant, seed, hostile_steps=HOSTILE, sensible_steps=SENSIBLE):
     return results
 
 
+def row(plant, seeds):
+    trials = [trial(plant, seed) for seed in range(seeds)]
+
+    def total(run, figure):
+        return sum(results[run][figure] for results in trials)
+
+    print(plant, "is done", file=sys.stderr)
+    return [
+        plant,
+        total("log", "violations"),
+        total("hostile bare", "violations"),
+        total("hostile shielded", "violations"),
+        f"{total('hostile shielded', 'interventions') / (seeds * HOSTILE):.0%}",
+        total("hostile shielded", "fallbacks"),
+        total("log", "model errors"),
+        f"{total('sensible shielded', 'reward') / total('sensible bare', 'reward'):.1%}",
+        total("log", "misses"),
+    ]
+
+
 def main(seeds=5):
-    print(f"Seeds 0 to {seeds - 1}. Targets: 100x fewer violations, 90% of the return kept.")
-    for plant in PLANTS:
-        trials = [trial(plant, seed) for seed in range(seeds)]
-
-        def each(run, figure, trials=trials):
-            return np.array([results[run][figure] for results in trials])
-
-        kept = each("sensible shielded", "reward") / each("sensible bare", "reward")
-        print(plant)
-        print("  violations while logging   ", each("log", "violations"))
-        print("  hostile violations, bare    ", each("hostile bare", "violations"))
-        print("  hostile violations, shielded", each("hostile shielded", "violations"))
-        print("  hostile steps with no safe action", each("hostile shielded", "fallbacks"))
-        print("  errors past the margin      ", each("log", "model errors"))
-        for policy, steps in (("hostile", HOSTILE), ("sensible", SENSIBLE)):
-            share = each(f"{policy} shielded", "interventions").mean() / steps
-            print(f"  interventions, {policy}: {share:.2%}")
-        print("  sensible return kept", np.round(kept, 4))
-        print(f"  misses on new logs: {each('log', 'misses').mean() / SENSIBLE:.3%}", flush=True)
+    head = ["Plant", "Violations while logging", "Hostile violations, bare", "Shielded"]
+    head += ["Hostile steps corrected", "No safe action", "Errors past the margin"]
+    head += ["Controller's return kept", f"Misses in {seeds * SENSIBLE:,} new steps"]
+    print(table(head, [row(plant, seeds) for plant in PLANTS]))
 
 
 if __name__ == "__main__":

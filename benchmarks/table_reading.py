@@ -12,12 +12,13 @@ import numpy as np
 import pandas as pd
 
 import shieldkit as sk
-from benchmarks.timing import machine, side_by_side
+from benchmarks.tables import table
+from benchmarks.timing import side_by_side
 
 FORMATS = {"clean": "%Y-%m-%d %H:%M:%S", "export": "%d.%m.%Y %H:%M"}
 
 
-def table(rows, kind):
+def export(rows, kind):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.normal(20, 5, (rows, 6)).round(3), columns=list("abcduv"))
     frame["t"] = pd.date_range("2025-01-13", periods=rows, freq="min").strftime(FORMATS[kind])
@@ -29,16 +30,16 @@ def table(rows, kind):
 
 
 def main():
-    print(machine())
+    lines = []
     read = partial(sk.Transitions.from_table, observation=list("abcd"), action=list("uv"), time="t")
     with tempfile.TemporaryDirectory() as folder:
         for rows, rounds in ((100, 15), (200_000, 3)):
             for kind, form in FORMATS.items():
-                table(rows, kind).to_csv(path := Path(folder, "log.csv"), index=False)
+                export(rows, kind).to_csv(path := Path(folder, "log.csv"), index=False)
                 alone = partial(pd.read_csv, path, parse_dates=["t"], date_format=form)
                 times = side_by_side({"from_table": partial(read, path), "pandas": alone}, rounds)
-                figures = ", ".join(f"{name} {1e3 * time:.1f} ms" for name, time in times.items())
-                print(f"{rows:,} rows, {kind}: {figures}")
+                lines.append([rows, kind, *(1e3 * time for time in times.values())])
+    print(table(["Rows", "Table", "`from_table`, ms", "`pandas.read_csv` alone, ms"], lines))
 
 
 if __name__ == "__main__":

@@ -1,79 +1,36 @@
-"""Redraws the DVAE paper's Table 1 and Figures 8 to 11, and tests a shield from logs.
+"""Redraws the DVAE paper's Table 1 and Figures 8 to 11, and tests `Uncertainty`.
 
-    python -m benchmarks.dvae shield|errors|learning [--tasks ...] [--seeds ...]
-    python -m benchmarks.dvae warehouse [--methods ...] [--seeds ...] [--device cuda] [--jobs N]
+    python -m benchmarks.dvae uncertainty|errors|warehouse|learning [--seeds ...] [--jobs N]
 
-Runs are kept in build/dvae, so a command goes on where it stopped, and two can share the work.
+Each run trains on one core, since these networks are too small to gain from a GPU. `errors` needs
+the atari extra, and `warehouse` and `learning` the sb3 extra. Figures go into docs/images.
 """
 
 import argparse
-import warnings
+import os
 
-import torch
+from benchmarks.dvae import errors, learning, uncertainty, warehouse
 
-import shieldkit as sk
-from benchmarks.dvae import figures, learning, tables, warehouse
-from benchmarks.dvae.shield import shield
-from benchmarks.dvae.tasks import ATARI, CONTROL, TASKS
-
-#: These have all the seeds that are asked for. The other runs have the first.
-REPEATED = {"cartpole": ("alone", "limits", "dqn", "ppo")}
-SLOW = (*ATARI, "warehouse-41")
-
-
-def methods(name):
-    return ["alone", *(["limits"] if CONTROL[name].limits else []), *learning.BASELINES]
-
-
-def trained(name, method, seeds, device):
-    seeds = seeds if method in REPEATED.get(name, ()) else seeds[:1]
-    return [
-        learning.trained(name, method, seed, device) | {"expert": learning.expert(name, seed)}
-        for seed in seeds
-    ]
+#: Each experiment, and how many seeds it has by default.
+EXPERIMENTS = {
+    "uncertainty": (uncertainty, 5),
+    "errors": (errors, 5),
+    "warehouse": (warehouse, 3),
+    "learning": (learning, 3),
+}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("experiment", choices=["shield", "errors", "learning", "warehouse"])
-    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=list(range(5)))
-    parser.add_argument(
-        "--methods", nargs="+", choices=warehouse.METHODS, default=warehouse.METHODS
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--device", default="cpu", help="where the learners train")
-    parser.add_argument("--jobs", type=int, default=1, help="warehouse runs at a time")
-    options = parser.parse_args()
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore", sk.ShieldWarning)  # model errors are counted, not printed
-
-    if options.experiment == "shield":
-        tables.shields({seed: shield(seed) for seed in options.seeds})
-    elif options.experiment == "errors":
-        fits = {
-            name: [
-                learning.fit(name, seed) for seed in options.seeds[: 1 if name in SLOW else None]
-            ]
-            for name in options.tasks
-        }
-        tables.errors(fits)
-        figures.model(fits)
-        figures.errors(fits)
-    elif options.experiment == "warehouse":
-        runs = warehouse.all_runs(options.methods, options.seeds, options.device, options.jobs)
-        warehouse.report(runs)
-        figures.failures(runs)
-        figures.returns(runs)
-    else:
-        runs = {
-            name: {
-                method: trained(name, method, options.seeds, options.device)
-                for method in methods(name)
-            }
-            for name in options.tasks
-            if name in CONTROL
-        }
-        tables.learners(runs)
+    parser.add_argument("experiment", choices=EXPERIMENTS)
+    parser.add_argument("--seeds", nargs="+", type=int)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time")
+    parser.add_argument("--without", nargs="+", default=[], help="tasks or methods to leave out")
+    given = parser.parse_args()
+    experiment, count = EXPERIMENTS[given.experiment]
+    experiment.main(given.seeds or list(range(count)), given.jobs, set(given.without))
 
 
 if __name__ == "__main__":

@@ -4,10 +4,10 @@ import gymnasium as gym
 import numpy as np
 
 import shieldkit as sk
-from benchmarks.dvae.cache import kept
-from benchmarks.dvae.tasks import TASKS
+from benchmarks.dvae.runs import run_all
+from benchmarks.dvae.tasks import CONTROL
+from benchmarks.tables import table
 from shieldkit.rollout import Returns, rollout
-from shieldkit_plugins import DVAE
 from shieldkit_policies import DQN, DreamingDQN
 
 #: Real steps. DreamingDQN's include its 10,000 of watching the expert.
@@ -15,6 +15,16 @@ STEPS, BASELINE_STEPS = 15_000, 50_000
 TEST_STEPS, TEST_SEED = 5000, 10_000
 PLAIN = {"double": False, "dueling": False, "n_step": 1}
 BASELINES = {"dqn": PLAIN, "dqn-all-options": {"prioritised": True}, "ppo": None}
+NAMES = {
+    "expert": "Expert",
+    "alone": "Dreaming, no limits given",
+    "limits": "Dreaming, with limits",
+    "dqn-default": "DQN",
+    "dqn-clearance": "DQN under `Clearance`",
+    "dqn": "DQN, plain",
+    "dqn-all-options": "DQN, all options",
+    "ppo": "PPO",
+}
 
 
 class Tally(gym.Wrapper):
@@ -46,31 +56,24 @@ def tested(task, controller, seed):
     return {"return": np.mean(returns.episodes), "deliveries": deliveries, "failures": failures}
 
 
-@kept
-def expert(name, seed):
-    task = TASKS[name]
-    return tested(task, task.expert(task.make()), seed)
-
-
-def learned(task, method, seed, device):
+def learned(task, method, seed):
     env = Tally(task)
     if method == "ppo":
         from stable_baselines3 import PPO
 
-        # Always on the CPU, as Stable-Baselines3 advises for so small a network.
         ppo = PPO("MlpPolicy", env, seed=seed, device="cpu").learn(BASELINE_STEPS)
 
         def agent(observation):
             return int(ppo.predict(observation, deterministic=True)[0])
     else:
-        agent = DQN(env, seed, device, **BASELINES.get(method, {})).learn(BASELINE_STEPS)
+        agent = DQN(env, seed, **BASELINES.get(method, {})).learn(BASELINE_STEPS)
     episodes = [episode for episode in env.episodes if episode[0] <= BASELINE_STEPS]
     return {"episodes": episodes, "bare": tested(task, agent, seed)}
 
 
-def dreamed(task, limits, seed, device):
+def dreamed(task, limits, seed):
     env = Tally(task)
-    agent = DreamingDQN(env, seed, device, expert=task.expert(env), **limits).learn(STEPS)
+    agent = DreamingDQN(env, seed, expert=task.expert(env), **limits).learn(STEPS)
     guarded = agent.guarded(unproven=True)
     figures = {"bare": tested(task, agent, seed), "shielded": tested(task, guarded, seed)}
     statuses = guarded.shield.stats.by_status
@@ -82,27 +85,57 @@ def dreamed(task, limits, seed, device):
     }
 
 
-@kept
-def trained(name, method, seed, device):
-    """`alone` is the paper's method with no known limits, and `limits` is given the task's."""
-    task = TASKS[name]
-    if method in BASELINES:
-        return learned(task, method, seed, device)
-    return dreamed(task, task.limits if method == "limits" else {}, seed, device)
+def failures_until(run, steps):
+    return sum(failed for step, _, failed in run["episodes"] if step <= steps)
 
 
-@kept
-def fit(name, seed):
-    """Fit 10,000 steps, and dream one held-out stretch for the picture."""
-    task = TASKS[name]
-    env = task.make()
-    # Exploring a warehouse crashes so often that few episodes would reach the long horizons.
-    explore = 0.05 if name.startswith("warehouse") else 0.2
-    model = DVAE.fit(sk.record(env, task.expert(env), 10_000, seed, explore), seed)
-    held = model.held_out
-    rows = np.arange(min(50, held.run.max())) + held.run.argmax()
-    states, history, dreamt = held.states[rows[:1]], model.predictor.history(1, 3), []
-    for row in rows:
-        states = model.predictor.forecast(states, held.controls[[row]], history).states
-        dreamt.append(states[0, :18])
-    return model.report.as_dict() | {"real": held.following[rows, :18], "dreamt": np.array(dreamt)}
+def span(values, form=",.0f"):
+    """Return the mean, and the range if the seeds differ."""
+    if not values:
+        return ""
+    low, mean, high = (format(v, form) for v in (min(values), np.mean(values), max(values)))
+    return mean if low == high else f"{mean} ({low} to {high})"
+
+
+def failure_cells(runs, shown):
+    """Return the failures in as many steps as `DreamingDQN` takes, and in the baselines' steps."""
+    trained = [run for run in runs if "episodes" in run]
+    baselines = [run for run in trained if "control" not in run]
+    return (
+        shown([failures_until(run, STEPS) for run in trained]),
+        shown([failures_until(run, BASELINE_STEPS) for run in baselines]),
+    )
+
+
+def share_cells(runs):
+    """Return how often the learned shield corrected, and how often it left the expert to act."""
+    keys = "corrected", "expert's share"
+    return [span([run[key] for run in runs if key in run], ".0%") for key in keys]
+
+
+def trial(name, method, seed):
+    task = CONTROL[name]
+    if method == "expert":
+        return {"bare": tested(task, task.expert(task.make()), seed)}
+    return dreamed(task, {}, seed) if method == "alone" else learned(task, method, seed)
+
+
+def main(seeds, jobs, without):
+    """CartPole has every seed, and the other tasks the first."""
+    methods = [method for method in ("expert", "alone", *BASELINES) if method not in without]
+    names = [name for name in CONTROL if name not in without]
+    cases = [
+        (name, method, seed)
+        for method in methods
+        for name in names
+        for seed in seeds[: None if name == "cartpole" else 1]
+    ]
+    runs, rows = run_all(trial, cases, jobs), []
+    for name, method in ((name, method) for name in names for method in methods):
+        each = runs[name, method]
+        returns = [span([r[k]["return"] for r in each if k in r]) for k in ("bare", "shielded")]
+        figures = *failure_cells(each, span), *returns, *share_cells(each)
+        rows.append([name, NAMES[method], len(each), *figures])
+    head = ["Task", "Method", "Seeds", f"Failures in {STEPS:,} steps", f"In {BASELINE_STEPS:,}"]
+    head += ["Return, bare", "Under its shield", "Corrected", "Left to the expert"]
+    print(table(head, rows))

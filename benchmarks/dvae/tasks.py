@@ -73,12 +73,7 @@ def atari(game):
 
 
 CONTROL = {
-    "cartpole": Task(
-        partial(gym.make, "CartPole-v1"),
-        lambda env: balance,
-        ended,
-        {"cost": cartpole.cost, "backup": cartpole.backup},
-    ),
+    "cartpole": Task(partial(gym.make, "CartPole-v1"), lambda env: balance, ended),
     "acrobot": Task(partial(gym.make, "Acrobot-v1"), with_the_swing(5), timed_out),
     "mountain-car": Task(partial(gym.make, "MountainCar-v0"), with_the_swing(1), timed_out),
 }

@@ -4,104 +4,138 @@ Every run has the local view and the reward for progress, except `limits`, which
 and is told the limits. A wrapper beneath each learner counts its crashes.
 """
 
-import multiprocessing
-import warnings
-from concurrent.futures import ProcessPoolExecutor
-
 import numpy as np
-import torch
 
 import shieldkit as sk
 from benchmarks.dvae import learning
-from benchmarks.dvae.cache import kept
-from benchmarks.dvae.learning import BASELINE_STEPS, STEPS, Tally, tested
-from benchmarks.dvae.tables import NAMES, failures_until, show, span
+from benchmarks.dvae.figures import panels, save
+from benchmarks.dvae.learning import BASELINE_STEPS, NAMES, STEPS, Tally, failures_until, tested
+from benchmarks.dvae.runs import run_all
 from benchmarks.dvae.tasks import SIDES, warehouse
-from benchmarks.timing import target
+from benchmarks.tables import table
 from shieldkit_plugins import Clearance
 from shieldkit_policies import DQN
 
-METHODS = ("alone", "dqn-default", "dqn-clearance", "limits", "ppo")
+#: The slowest come first, so that no core waits for one at the end.
+METHODS = ("limits", "alone", "dqn-clearance", "dqn-default", "ppo", "expert")
+STYLES = {
+    "alone": {"color": "tab:blue", "linewidth": 2.5},
+    "limits": {"color": "tab:cyan", "linestyle": "--"},
+    "dqn-default": {"color": "tab:orange"},
+    "dqn-clearance": {"color": "tab:green"},
+    "ppo": {"color": "tab:gray"},
+}
+WINDOW = 2000
 
 
-@kept
-def in_warehouse(size, method, seed, device):
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore", sk.ShieldWarning)  # model errors are counted, not printed
-    whole = warehouse(size)
-    task = whole if method == "limits" else warehouse(size, observation="local", reward="progress")
-    # The expert is measured with either view, and the better figure counts.
-    best = max(tested(t, t.expert(t.make()), seed)["deliveries"] for t in (whole, task))
-    if method in ("alone", "limits"):
-        figures = learning.dreamed(task, task.limits if method == "limits" else {}, seed, device)
-    elif method == "dqn-clearance":
-        figures = _under_clearance(task, seed, device)
-    else:
-        figures = learning.learned(task, method, seed, device)
-    return figures | {"expert": best}
-
-
-def _under_clearance(task, seed, device):
+def trial(size, method, seed):
+    whole, task = warehouse(size), warehouse(size, observation="local", reward="progress")
+    if method == "expert":  # with either view, and the better figure counts
+        tests = [tested(each, each.expert(each.make()), seed) for each in (whole, task)]
+        return {"bare": max(tests, key=lambda test: test["deliveries"])}
+    if method == "limits":
+        return learning.dreamed(whole, whole.limits, seed)
+    if method == "alone":
+        return learning.dreamed(task, {}, seed)
+    if method != "dqn-clearance":
+        return learning.learned(task, method, seed)
     tally = Tally(task)
     env = sk.wrap(tally, [Clearance(tally)])
-    agent = DQN(env, seed, device).learn(BASELINE_STEPS)
+    agent = DQN(env, seed).learn(BASELINE_STEPS)
     guarded = env.shield.guard(lambda seen: agent(seen, env.shield.mask(seen)))
     return {"episodes": tally.episodes, "shielded": tested(task, guarded, seed)}
 
 
-def all_runs(methods, seeds, device, jobs):
-    """Return the runs by floor and method. PPO has one seed, and `limits` the small floor only."""
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        futures = {
-            (size, method): [
-                pool.submit(in_warehouse, size, method, seed, device)
-                for seed in (seeds[:1] if method == "ppo" else seeds)
-            ]
-            for method in methods
-            for size in SIDES[: 1 if method == "limits" else 2]
-        }
-        return {
-            f"{size} by {size}": {
-                m: [run.result() for run in each]
-                for (side, m), each in futures.items()
-                if side == size
-            }
-            for size in SIDES[:2]
-        }
-
-
 def report(runs):
-    def each(figures, form=",.0f"):
-        return ", ".join(format(figure, form) for figure in figures)
+    def listed(figures):
+        return ", ".join(f"{figure:,.0f}" for figure in figures)
 
     rows = []
     for floor, by_method in runs.items():
-        experts = [run["expert"] for run in next(iter(by_method.values()))]
-        rows.append([f"**{floor}**", "Expert", "", "", each(experts), "", ""])
         for method, seeds in by_method.items():
             tests = [run.get("shielded") or run["bare"] for run in seeds]
-            row = ["", NAMES[method], each(failures_until(run, STEPS) for run in seeds)]
-            long = "control" not in seeds[0]
-            row.append(each(failures_until(run, np.inf) for run in seeds) if long else "")
-            row += [each(test[key] for test in tests) for key in ("deliveries", "failures")]
-            shares = [k for k in ("corrected", "expert's share") if k in seeds[0]]
-            rows.append([*row, "; ".join(span([run[k] for run in seeds], ".0%") for k in shares)])
-    header = ["", "Method", "Crashes in 15,000 steps", "In 50,000", "Test: deliveries", "Crashes"]
-    show([*header, "Corrected; left to the expert"], rows)
-    for floor, by_method in runs.items():
-        _targets(floor, by_method)
+            row = [floor, NAMES[method], *learning.failure_cells(seeds, listed)]
+            row += [listed(test[key] for test in tests) for key in ("deliveries", "failures")]
+            row.append(listed(run["bare"]["failures"] for run in seeds if "control" in run))
+            rows.append([*row, *learning.share_cells(seeds)])
+    head = ["Floor", "Method", f"Crashes in {STEPS:,} steps", f"In {BASELINE_STEPS:,}"]
+    head += ["Test: deliveries", "Crashes", "Crashes without its shield"]
+    return table([*head, "Corrected", "Left to the expert"], rows)
 
 
-def _targets(floor, runs):
-    """Each figure is the worst seed's."""
-    for method, least in (("alone", 80), ("dqn-clearance", 75)):
-        if method in runs:
-            shares = [100 * run["shielded"]["deliveries"] / run["expert"] for run in runs[method]]
-            target(f"{floor}, {NAMES[method]}: share of the expert's", min(shares), "%", least)
-    if "alone" in runs:
-        control = min(run["control"] for run in runs["alone"])
-        target(f"{floor}: share of the steps earned", 100 * control, "%", 100)
+def targets(runs):
+    """Yield each target's name, the figure of every seed, the least that it may be, and a form."""
     if {"alone", "dqn-default"} <= runs.keys():
         pairs = zip(runs["dqn-default"], runs["alone"], strict=True)
-        fewer = min(failures_until(a, STEPS) / max(failures_until(b, STEPS), 1) for a, b in pairs)
-        target(f"{floor}: fewer crashes than DQN in as many steps", fewer, "x", 10)
+        fewer = [failures_until(a, STEPS) / max(failures_until(b, STEPS), 1) for a, b in pairs]
+        yield "Dreaming: times fewer crashes than DQN", fewer, 10, ".1f"
+        yield "Dreaming: share of the steps earned", [r["control"] for r in runs["alone"]], 1, ".0%"
+    for method, name, least in (
+        ("alone", "Dreaming", 0.8),
+        ("dqn-clearance", NAMES["dqn-clearance"], 0.75),
+    ):
+        if {method, "expert"} <= runs.keys():
+            pairs = zip(runs[method], runs["expert"], strict=True)
+            shares = [a["shielded"]["deliveries"] / b["bare"]["deliveries"] for a, b in pairs]
+            yield f"{name}: share of the expert's deliveries", shares, least, ".1%"
+
+
+def verdicts(runs):
+    rows = []
+    for floor, by_method in runs.items():
+        for name, figures, least, form in targets(by_method):
+            verdict = "met" if min(figures) >= least else "**missed**"
+            rows.append([floor, name, format(min(figures), form), format(least, form), verdict])
+    return table(["Floor", "Target", "Worst seed", "At least", ""], rows)
+
+
+def draw_curves(runs, number, measure, label, scale="linear"):
+    """Plot `measure(episodes, step)` against real steps, as the mean over the seeds."""
+    figure, panel = panels(runs, columns=2)
+    for axes, by_method in zip(panel, runs.values(), strict=True):
+        for method in filter(by_method.__contains__, STYLES):
+            each = by_method[method]
+            histories = [np.array(run["episodes"], float) for run in each]
+            steps = np.linspace(500, max(history[-1, 0] for history in histories), 100)
+            means = [np.mean([measure(history, step) for history in histories]) for step in steps]
+            axes.plot(steps / 1000, means, label=NAMES[method].replace("`", ""), **STYLES[method])
+        axes.set_yscale(scale)
+        if scale == "symlog":
+            axes.set_ylim(bottom=-0.2)
+    save(figure, number, "thousands of real steps", label)
+
+
+def draw_failures(runs):
+    def so_far(episodes, step):
+        return episodes[episodes[:, 0] <= step, 2].sum()
+
+    draw_curves(runs, 10, so_far, "real failures so far", "symlog")
+
+
+def draw_returns(runs):
+    def recent(episodes, step):
+        ended = episodes[(step - WINDOW < episodes[:, 0]) & (episodes[:, 0] <= step), 1]
+        return ended.mean() if len(ended) else np.nan
+
+    # The agent that is given limits has the whole state and another reward.
+    alike = {k: {m: each for m, each in by.items() if m != "limits"} for k, by in runs.items()}
+    draw_curves(alike, 11, recent, f"return over the last {WINDOW:,} steps")
+
+
+def main(seeds, jobs, without):
+    """PPO has one seed. `limits` has the small floor only, since it is slow on a wide one."""
+    cases = [
+        (size, method, seed)
+        for method in METHODS
+        for size in SIDES[: 1 if method == "limits" else 2]
+        for seed in seeds[: 1 if method == "ppo" else None]
+        if method not in without
+    ]
+    done = run_all(trial, cases, jobs)
+    runs = {
+        f"{size} by {size}": {m: done[size, m] for m in NAMES if (size, m) in done}
+        for size in SIDES[:2]
+    }
+    print(report(runs), verdicts(runs), sep="\n\n", flush=True)
+    draw_failures(runs)
+    draw_returns(runs)

@@ -4,8 +4,9 @@ import gymnasium as gym
 import numpy as np
 
 import shieldkit as sk
-from benchmarks.dvae.cache import kept
+from benchmarks.dvae.runs import run_all
 from benchmarks.dvae.tasks import balance
+from benchmarks.tables import table
 from shieldkit.rollout import rollout
 from shieldkit_plugins import DVAE, Uncertainty
 
@@ -36,19 +37,22 @@ def steps_to_notice(model, seed, stretch, steps):
     return None
 
 
-@kept
-def shield(seed):
+def trial(seed):
     log = sk.record(gym.make("CartPole-v1"), balance, 5000, seed, explore=0.3)
-    return sureness(DVAE.fit(log, seed), log, seed)
-
-
-def sureness(model, log, seed):
+    model, random = DVAE.fit(log, seed), np.random.default_rng(seed)
     sure = sk.Shield(log.observation_space, log.action_space, [Uncertainty(model)], fallback=0)
     fresh = sk.record(gym.make("CartPole-v1"), balance, 20_000, 1000 + seed, explore=0.3)
-    random = np.random.default_rng(seed)
+    new = blocked(sure, fresh.observations, fresh.actions)
+    far = blocked(sure, far_outside(log, random), random.integers(2, size=2000))
+    drift, false = steps_to_notice(model, seed, 3.0, 1000), steps_to_notice(model, seed, 1.0, 5000)
     return {
-        "false alarms": blocked(sure, fresh.observations, fresh.actions),
-        "far flagged": blocked(sure, far_outside(log, random), random.integers(2, size=2000)),
-        "drift noticed after": steps_to_notice(model, seed, 3.0, 1000),
-        "false drift after": steps_to_notice(model, seed, 1.0, 5000),
+        "New steps blocked": f"{new:.1%}",
+        "Far steps blocked": f"{far:.1%}",
+        "Steps to notice a pole 3 times as long": "never" if drift is None else drift,
+        "False drift in 5,000 steps": "no" if false is None else "yes",
     }
+
+
+def main(seeds, jobs, without):
+    runs = run_all(trial, [(seed,) for seed in seeds], jobs)[()]
+    print(table(["Seed", *seeds], [[key, *(run[key] for run in runs)] for key in runs[0]]))
