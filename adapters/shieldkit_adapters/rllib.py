@@ -39,11 +39,18 @@ def shielded(
 ) -> AlgorithmConfig:
     """Return a copy of an algorithm's config that trains on `env` behind a shield.
 
-    It adds `ShieldCallback`, and turns off restarts, so that a shield's error stops training.
+    Call it last. It keeps your callbacks and adds `ShieldCallback`, but a later `environment(...)`
+    or `callbacks(...)` would replace its own. Evaluation runners are shielded too.
+
+    It turns off restarts, which would hide a shield's error. RLlib then says only that a runner
+    died, and the cause is in that runner's output. To get restarts back, call
+    `fault_tolerance(...)` on the result.
 
     Args:
+        config: The algorithm's config.
         env: A Gymnasium id, made with `env_config` as keywords, or `env_config -> Env`.
         constraints: As for `sk.wrap`. A config file is read here, so runners need no copy of it.
+            Modules that it names must be importable on the runners.
         **options: Those of `sk.wrap`. The audit path names a folder, as in `runner_log`.
     """
     if not isinstance(env, str) and not callable(env):
@@ -85,8 +92,10 @@ def local_ray(**options: Any) -> Iterator[None]:
     """Run the block with a Ray on this machine that contacts nothing beyond loopback.
 
     Ray's defaults listen on the network, report usage, and ask cloud metadata addresses which
-    provider they run on. This Ray's processes have an empty home folder of their own. If Ray is
-    running already, it is used as it is.
+    provider they run on. This Ray does none of that, and has no dashboard and no TPUs. Its
+    processes get an empty home folder, so give them paths without `~`.
+
+    If Ray is running already, it is used as it is. So for a cluster, call `ray.init` first.
 
     Args:
         **options: For `ray.init`, such as `num_cpus`.
@@ -132,10 +141,13 @@ def _environment(**variables: str) -> Iterator[None]:
 
 
 def runner_log(folder: str | os.PathLike[str], context: Any) -> Path:
-    """Return this runner's own audit file in `folder`, given the env creator's argument.
+    """Return this runner's own audit file, `runner-<number>-<host>-<process>.jsonl`.
 
-    The host and the process are in its name, since evaluation runners reuse the same numbers.
+    Args:
+        folder: Where the files go.
+        context: The `env_config` that RLlib gives to the function that makes the environment.
     """
+    # The number alone would not do, since evaluation runners reuse it.
     name = f"runner-{context.worker_index}-{socket.gethostname()}-{os.getpid()}.jsonl"
     return Path(folder, name)
 

@@ -22,6 +22,11 @@ def wrap(env: Any, constraints: Any, **options: Any) -> CostFromInfo | VectorCos
     """As `sk.wrap`, for an environment or vector environment with six values. It returns six.
 
     The cost is also in `info["cost"]`, where `violation=costly` reads it.
+
+    Args:
+        env: The environment or vector environment.
+        constraints: As for `sk.wrap`.
+        **options: Those of `sk.wrap`.
     """
     env = as_vector(env)
     if isinstance(env, VectorEnv):
@@ -39,7 +44,10 @@ def costly(step: sk.Step) -> bool:
 
 
 class CostInInfo(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
-    """Gives a six-value environment Gymnasium's five values, with the cost in `info["cost"]`."""
+    """Gives a six-value environment Gymnasium's five values, with the cost in `info["cost"]`.
+
+    Use `sk.wrap(CostInInfo(env), ...)` for a trainer that expects five values.
+    """
 
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         gym.utils.RecordConstructorArgs.__init__(self)

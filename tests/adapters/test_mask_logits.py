@@ -1,4 +1,3 @@
-import doctest
 import math
 
 import numpy as np
@@ -8,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shieldkit as sk
-from shieldkit_adapters.torch import logits as module
 from shieldkit_adapters.torch import mask_logits
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -58,7 +56,3 @@ def test_a_row_with_no_safe_action_is_named_or_falls_back(device):
 def test_bad_arguments_are_refused(logits, mask, fallback):
     with pytest.raises(sk.InvalidInput, match="mask_logits needs"):
         mask_logits(logits, mask, fallback=fallback)
-
-
-def test_the_docstring_runs():
-    assert doctest.testmod(module) == (0, 1)

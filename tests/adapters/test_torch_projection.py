@@ -1,11 +1,9 @@
-import doctest
 import pickle
 
 import numpy as np
 import pytest
 import torch
 
-import shieldkit_adapters.torch.projection
 from shieldkit.errors import ConfigError, InvalidInput, NoSafeAction, NotANumber
 from shieldkit_adapters.torch import Projection
 
@@ -150,10 +148,10 @@ def test_it_pickles():
     assert project(torch.tensor([1.0, -1.0]), [[-1, -1]], [-1.5]).tolist() == [1.0, 0.5]
 
 
-def test_the_docstring_runs():
-    results = doctest.testmod(shieldkit_adapters.torch.projection)
-    assert results.attempted
-    assert not results.failed
+def test_a_vectorized_jacobian_is_the_plain_one():
+    inputs, jacobian = tuple(random_inputs(3, 4, 4)), torch.autograd.functional.jacobian
+    project = Projection(-1, 1)
+    torch.testing.assert_close(jacobian(project, inputs, vectorize=True), jacobian(project, inputs))
 
 
 @pytest.mark.gpu

@@ -58,7 +58,8 @@ def own_mask(observation: Any, info: Mapping[str, Any]) -> Any:
     """Return the mask in an agent's info, else that in its observation, else None."""
     if KEY in info:
         return info[KEY]
-    return observation.get(KEY) if isinstance(observation, Mapping) else None
+    keyed = hasattr(observation, "keys") and isinstance(observation, Mapping)  # the second is slow
+    return observation.get(KEY) if keyed else None
 
 
 def placeholder(space: gym.Space[Any]) -> Any:

@@ -97,35 +97,32 @@ class _AgentRows(VectorView):
 
     def step(self, actions: Any) -> Any:
         everyone, self.pending = self.pending, {}
-        executed = {
-            agent: trees.row(actions, row)
-            for row, agent in enumerate(self._members)
-            if agent in everyone
-        }
+        rows = zip(self._members, trees.rows(actions), strict=True)
+        executed = {agent: action for agent, action in rows if agent in everyone}
         self.results = self.env.step(everyone | executed)
         observations, rewards, terminated, truncated, infos = self.results
         batch, batch_infos = self._as_rows(observations, infos, executed if self.watched else {})
         # An agent that is live will act, whatever its flags say, so its row must be judged.
-        gone = self.absent()
-        cut = gone & self._column(truncated, False, bool)
-        ended = gone & (self._column(terminated, False, bool) | ~cut)
-        return batch, self._column(rewards, 0.0, float), ended, cut, batch_infos
+        live, (ended, cut) = set(self._parallel.agents), np.zeros((2, self.num_envs), bool)
+        for row, agent in enumerate(self._members):
+            if agent not in live:
+                cut[row] = was_cut = bool(truncated.get(agent))
+                ended[row] = terminated.get(agent) or not was_cut
+        earned = np.fromiter([rewards.get(agent, 0.0) for agent in self._members], float)
+        return batch, earned, ended, cut, batch_infos
 
     def _as_rows(
         self, observations: ByAgent, infos: ByAgent, acted: ByAgent
     ) -> tuple[Any, list[dict[str, Any]]]:
         needed = {*self._parallel.agents, *acted}
         observed = agents.observed(observations, [a for a in self._members if a in needed])
-        seen = [observed.get(agent, self._placeholder) for agent in self._members]
-        rows = [{"final_info": infos.get(agent, {})} for agent in self._members]
-        for observation, row in zip(seen, rows, strict=True):
-            if (mask := agents.own_mask(observation, row["final_info"])) is not None:
+        seen, rows = [], []
+        for agent in self._members:
+            seen.append(observation := observed.get(agent, self._placeholder))
+            rows.append(row := {"final_info": (info := infos.get(agent, {}))})
+            if (mask := agents.own_mask(observation, info)) is not None:
                 row[KEY] = mask
         return _stacked(self.single_observation_space, seen), rows
-
-    def _column(self, values: ByAgent, default: Any, dtype: type) -> Array:
-        column: Array = np.fromiter((values.get(a, default) for a in self._members), dtype)
-        return column
 
 
 def _stacked(space: gym.Space[Any], values: list[Any]) -> Any:

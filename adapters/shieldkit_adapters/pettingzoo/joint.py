@@ -25,15 +25,35 @@ _VERIFIED_REPLACEMENTS = sk.Status.CORRECTED, sk.Status.RELAXED
 class JointShield(ParallelShield):
     """Shields the joint action, in which `action[i]` belongs to `possible_agents[i]`.
 
-    Each agent that acted finds its `status` and executed `action` in `info["shield"]`. The status
-    is `CORRECTED`, and the penalty is charged, only where that agent's own action was replaced.
-    A fallback counts for them all.
+    Actions that are all discrete, or all `Box` of one float dtype, form one array. Those of
+    different shapes are flattened and concatenated. Any others form a `Tuple` by agent, and a lone
+    agent keeps its own space.
+
+    An absent agent's entry is the action nearest to zero. It is never executed, so have your rules
+    ignore it. A correction that is safe only through such an entry raises `UnsafeSetup`.
+
+    An agent's status is `CORRECTED` only if its own action was replaced.
 
     Args:
+        env: A `ParallelEnv`.
         constraints: As for `sk.wrap`.
-        use_state: Whether constraints see `env.state()`; by default, if there is a `state_space`.
-            If not, they see a dict: `observations`, a tuple by agent, and `live`, a flag for each.
+        use_state: Whether constraints see `env.state()`. By default they do if there is a
+            `state_space`. Otherwise they see a dict with `observations`, a tuple by agent, and
+            `live`, a flag for each.
         **options: Those of `sk.wrap`.
+
+    Attributes:
+        shield: The team's shield.
+
+    Examples:
+        >>> from shieldkit_adapters.pettingzoo import JointShield, WarehouseParallelEnv
+        >>> from shieldkit_plugins import Clearance
+        >>> fleet = WarehouseParallelEnv(size=21, taxis=4)
+        >>> fleet = JointShield(fleet, [Clearance(fleet)])
+        >>> _ = fleet.reset(seed=0)
+        >>> right = dict.fromkeys(fleet.agents, 3)
+        >>> sum(fleet.step(right)[-1]["taxi_0"]["fleet_crashes"] for _ in range(30))
+        0
     """
 
     def __init__(

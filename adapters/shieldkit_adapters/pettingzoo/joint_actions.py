@@ -33,31 +33,27 @@ class JointActions:
         parts = list(self._parts.values())
         ends = np.cumsum([part.low.size for part in parts]).tolist()
         self._slices = dict(zip(by_agent, map(slice, [0, *ends], ends), strict=False))
-        alike = len({part.shape for part in parts}) == 1
-        shape = (len(parts), *parts[0].shape) if alike else (ends[-1],)
-        low = np.concatenate([part.low.ravel() for part in parts]).reshape(shape)
-        high = np.concatenate([part.high.ravel() for part in parts]).reshape(shape)
-        self.space: gym.Space[Any]
-        if len(parts) == 1:
-            self.space = parts[0].space
-        elif all(isinstance(part, DiscreteActions) for part in parts):
-            self.space = spaces.MultiDiscrete(high - low + 1, start=low)
-        else:
-            dtype = np.dtype(parts[0].dtype).type
-            self.space = spaces.Box(low.astype(dtype), high.astype(dtype), dtype=dtype)
+        self._alike = len({part.shape for part in parts}) == 1
+        self._numbers = all(isinstance(space, spaces.Discrete) for space in by_agent.values())
+        own = list(by_agent.values())
+        self.space = own[0] if len(own) == 1 else self._joint_space(own)
         self.whole = action_set(self.space)
 
     def joined(self, actions: Mapping[Any, Any]) -> Any:
-        flat = [
-            part.parse(actions[agent], None, f"the action of {agent!r}")
+        each = [
+            part.parse_one(actions[agent], f"the action of {agent!r}")
             if agent in actions
             else self._fillers[agent]
             for agent, part in self._parts.items()
         ]
-        return np.concatenate(flat, axis=None).reshape(self.whole.shape)
+        if len(each) == 1:
+            return each[0]
+        return np.array(each) if self._alike else np.concatenate(each, axis=None)
 
     def split(self, action: Any) -> dict[Any, Any]:
-        flat, actions = np.ravel(action), {}
+        flat, actions = np.asarray(action).ravel(), {}
+        if self._numbers:
+            return dict(zip(self._parts, flat.tolist(), strict=True))
         for agent, part in self._parts.items():
             own = flat[self._slices[agent]]
             if isinstance(part.space, spaces.Discrete):
@@ -70,8 +66,7 @@ class JointActions:
         """Return the agents whose entries differ, in the space's dtype."""
         with np.errstate(over="ignore"):
             changed = np.asarray(first, self.whole.dtype) != np.asarray(second, self.whole.dtype)
-        changed = np.ravel(changed)
-        return {agent for agent, where in self._slices.items() if changed[where].any()}
+        return self._owners(changed.ravel())
 
     def joined_mask(self, masks: Mapping[Any, Any]) -> Array:
         """Return the per-axis mask. None leaves an agent free, and an absent agent is held."""
@@ -91,6 +86,20 @@ class JointActions:
         ends = np.cumsum([sum(part.sizes) for part in parts.values()])
         return dict(zip(parts, np.split(mask, ends[:-1]), strict=True))
 
+    def _joint_space(self, own: list[gym.Space[Any]]) -> gym.Space[Any]:
+        parts = list(self._parts.values())
+        shape = (len(parts), *parts[0].shape) if self._alike else (-1,)
+        low = np.concatenate([part.low.ravel() for part in parts]).reshape(shape)
+        high = np.concatenate([part.high.ravel() for part in parts]).reshape(shape)
+        if all(isinstance(part, DiscreteActions) for part in parts):
+            return spaces.MultiDiscrete(high - low + 1, start=low)
+        dtype = np.dtype(parts[0].dtype).type
+        return spaces.Box(low.astype(dtype), high.astype(dtype), dtype=dtype)
+
+    def _owners(self, flags: Array) -> set[Any]:
+        listed = flags.tolist()
+        return {agent for agent, where in self._slices.items() if any(listed[where])}
+
     def _discrete(self) -> dict[Any, DiscreteActions]:
         return {a: part for a, part in self._parts.items() if isinstance(part, DiscreteActions)}
 
@@ -100,14 +109,8 @@ class TupledActions(JointActions):
 
     whole: MixedActions
 
-    def __init__(self, by_agent: Mapping[Any, gym.Space[Any]]) -> None:
-        self._parts = {agent: action_set(space) for agent, space in by_agent.items()}
-        self._fillers = {agent: part.neutral() for agent, part in self._parts.items()}
-        ends = np.cumsum([part.low.size for part in self._parts.values()]).tolist()
-        self._slices = dict(zip(by_agent, map(slice, [0, *ends], ends), strict=False))
-        own = list(by_agent.values())
-        self.space = own[0] if len(own) == 1 else spaces.Tuple(own)
-        self.whole = MixedActions(self.space)
+    def _joint_space(self, own: list[gym.Space[Any]]) -> gym.Space[Any]:
+        return spaces.Tuple(own)
 
     def joined(self, actions: Mapping[Any, Any]) -> Any:
         flat = [
@@ -126,8 +129,7 @@ class TupledActions(JointActions):
         pair = self.whole.flatten_each((first, second), "the action")
         with np.errstate(over="ignore"):
             pair = np.where(self.whole.single, pair.astype(np.float32), pair)
-        changed = pair[0] != pair[1]
-        return {agent for agent, where in self._slices.items() if changed[where].any()}
+        return self._owners(pair[0] != pair[1])
 
     def joined_mask(self, masks: Mapping[Any, Any]) -> Array:
         found = [

@@ -24,16 +24,28 @@ MAX_GROUPS = 128
 class PerAgentShield(ParallelShield):
     """Shields each agent by itself. Agents with the same spaces and constraints form one batch.
 
-    Each agent that acted finds its `status` and executed `action` in `info["shield"]`.
+    There may be up to 128 such batches. If one refuses, the environment is not stepped, and it
+    must be reset, because other batches may already have committed and logged their actions.
 
     Args:
-        constraints: As for `sk.wrap`, for every agent; or a dict of those by agent.
+        env: A `ParallelEnv`. With a `violation` function or a constraint that learns from outcomes,
+            it must return a last observation for an agent that leaves.
+        constraints: As for `sk.wrap`, for every agent. A dict gives each agent its own.
         publish_masks: Put the safe actions of each `Discrete` agent, as int8, in its
             `info["action_mask"]`, and in its observation if that has an `action_mask`.
         **options: Those of `sk.wrap`.
 
     Attributes:
         shields: Each agent's shield. The agents of a batch share one.
+
+    Examples:
+        >>> import shieldkit as sk
+        >>> from shieldkit_adapters.pettingzoo import PerAgentShield, WarehouseParallelEnv
+        >>> straight = sk.allow(lambda view, action: action in (0, 1, 3, 5, 7))
+        >>> fleet = PerAgentShield(WarehouseParallelEnv(taxis=2), [straight], publish_masks=True)
+        >>> observations, infos = fleet.reset(seed=0)
+        >>> int(infos["taxi_1"]["action_mask"].sum())
+        5
     """
 
     def __init__(

@@ -16,10 +16,16 @@ from shieldkit_adapters.tally import Tally
 
 
 class ShieldCallback(BaseCallback):
-    """Logs under `shield/`, for a `ShieldVecEnv` or for sub-environments made by `sk.wrap`.
+    """Adds the shield's counts to the learner's log, under `shield/`.
+
+    It logs the totals of `decisions`, `interventions`, `fallbacks` and `violations`, and the
+    `intervention_rate` since the log was last written. With a `ShieldVecEnv` it also logs each
+    constraint's rejections as `by/<constraint>`. Sub-environments made by `sk.wrap` work too.
 
     Args:
-        teach_executed: Store the executed action in the replay buffer, in place of the proposal.
+        teach_executed: Store the executed action in an off-policy learner's replay buffer, in place
+            of the proposal. The learner then has no data on unsafe actions, and may keep proposing
+            them. It cannot be combined with a penalty.
 
     Attributes:
         counts: The totals since the callback was made.

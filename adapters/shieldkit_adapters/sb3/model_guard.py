@@ -34,10 +34,17 @@ def guard(
 ) -> ModelGuard:
     """Return `observation -> safe action` for a trained or loaded model.
 
+    A blocked discrete action gives way to the best safe one, by the model's Q-values or logits.
+    MaskablePPO gets its mask, and a recurrent policy keeps its memory. An observation with NaN
+    never reaches the model: the shield raises `NotANumber` or takes the fallback.
+
     Args:
+        model: The model.
+        shield: A shield for the model's own action space.
         deterministic: As in the model's `predict`.
-        normalize: The `VecNormalize` that the model was trained behind; by default the model's
-            own, if it has an environment. The shield sees the observation as it was given.
+        normalize: The `VecNormalize` that the model was trained behind, which a saved model does
+            not include. Give raw observations, and only the model sees them normalised. If you
+            forget it, a loaded on-policy model is refused, but an off-policy one cannot tell.
     """
     if not isinstance(model, BaseAlgorithm) or not isinstance(shield, sk.Shield):
         raise sk.ConfigError(
@@ -67,7 +74,7 @@ def guard(
 
 
 class ModelGuard(sk.Guard):
-    """Made by `guard`. A blocked discrete action gives way to the model's best safe one."""
+    """The controller that `guard` returns. Call its `reset()` when an episode starts."""
 
     controller: _Predictor
 

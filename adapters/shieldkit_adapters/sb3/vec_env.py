@@ -26,15 +26,35 @@ step_methods.register(VecEnvWrapper, lambda layer: ("step_async", "step_wait"))
 
 
 class ShieldVecEnv(VecEnvWrapper):
-    """Filters each step's actions as one batch. It takes the arguments of `sk.wrap`.
+    """Shields any `VecEnv`. Each step's actions are decided as one batch, in the main process.
 
-    Each row's `info["shield"]` holds the `status` and the executed `action`. Discrete actions are
-    numbered from 0 for the learner; constraints and reports use the environment's own numbers.
+    Each row's `info["shield"]` holds the `status` and the executed `action`. MaskablePPO finds the
+    shield's mask by itself, and an environment's own `action_masks` method is enforced.
+
+    Stable-Baselines3 ignores a space's `start`, so discrete actions are numbered from 0 for the
+    learner. Constraints and reports use the environment's own numbers.
+
+    Args:
+        venv: The environments. Put a `VecNormalize` outside the shield, so that rules see real
+            values.
+        constraints: As for `sk.wrap`.
+        **options: Those of `sk.wrap`.
 
     Attributes:
         shield: The shield that serves all rows.
         penalty: What is subtracted from the reward of a replaced proposal.
         first_action: The environment's number for the learner's action 0.
+
+    Examples:
+        >>> import numpy as np
+        >>> import shieldkit as sk
+        >>> from stable_baselines3.common.env_util import make_vec_env
+        >>> from shieldkit_adapters.sb3 import ShieldVecEnv
+        >>> edge = sk.allow(lambda cell, move: (cell, move) != (36, 1))
+        >>> envs = ShieldVecEnv(make_vec_env("CliffWalking-v1", 2), [edge])
+        >>> _ = envs.reset()
+        >>> [info["shield"]["status"].name for info in envs.step(np.array([0, 1]))[-1]]
+        ['PASSED', 'CORRECTED']
     """
 
     def __init__(self, venv: VecEnv, constraints: Any, **options: Any) -> None:

@@ -16,6 +16,10 @@ from shieldkit.spaces.numbers import numbers, show
 def mask_logits(logits: Tensor, mask: Tensor | ArrayLike, *, fallback: int | None = None) -> Tensor:
     """Return the logits with -inf for each unsafe action. Gradients reach the safe ones.
 
+    The last axis is one choice. For `MultiDiscrete`, flatten the joint mask or mask each axis by
+    itself. Take the entropy from `Categorical`, since `p * log p` written out is NaN at zero. With
+    a bool mask, a usual call waits for the device once.
+
     Args:
         logits: Logits or Q-values [..., choices], on any device.
         mask: True or 1 where an action is safe, as from `Shield.mask`, with the same shape.
@@ -25,8 +29,11 @@ def mask_logits(logits: Tensor, mask: Tensor | ArrayLike, *, fallback: int | Non
         NoSafeAction: A row has no safe action, and there is no fallback.
         NotANumber: A row's safe logits hold NaN or +inf, or are all -inf.
 
-    >>> mask_logits(torch.tensor([1.0, 2.0, 3.0]), [True, True, False])
-    tensor([1., 2., -inf])
+    Examples:
+        >>> import torch
+        >>> from shieldkit_adapters.torch import mask_logits
+        >>> mask_logits(torch.tensor([1.0, 2.0, 3.0]), [True, True, False])
+        tensor([1., 2., -inf])
     """
     if not (isinstance(logits, Tensor) and logits.is_floating_point() and any(logits.shape[-1:])):
         raise InvalidInput(
@@ -34,16 +41,18 @@ def mask_logits(logits: Tensor, mask: Tensor | ArrayLike, *, fallback: int | Non
         )
     safe = _as_bools(mask, logits)
     masked = torch.where(safe, logits, -math.inf)
+    choices = logits.shape[-1]
+    if fallback is not None and (type(fallback) is not int or not 0 <= fallback < choices):
+        raise InvalidInput(
+            f"mask_logits needs an index from 0 to {choices - 1} as fallback; received "
+            f"{show(fallback)}"
+        )
+    # The maximum keeps NaN, so one look at the device finds every row that softmax would spoil.
+    if math.isfinite(masked.detach().amax(-1).sum(dtype=torch.float32).item()):
+        return masked
     if fallback is not None:
-        choices = logits.shape[-1]
-        if type(fallback) is not int or not 0 <= fallback < choices:
-            raise InvalidInput(
-                f"mask_logits needs an index from 0 to {choices - 1} as fallback; received "
-                f"{show(fallback)}"
-            )
         chosen = torch.arange(choices, device=logits.device) == fallback
         masked = masked.masked_fill(chosen & ~safe.any(-1, keepdim=True), 0.0)
-    # The maximum keeps NaN, so one look at the device finds every row that softmax would spoil.
     usable = masked.detach().amax(-1).isfinite()
     if not usable.all():
         row = tuple((~usable).nonzero()[0].tolist())

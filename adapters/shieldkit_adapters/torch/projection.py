@@ -12,6 +12,8 @@ from torch.autograd.function import once_differentiable
 
 from shieldkit.errors import ConfigError, InvalidInput, NoSafeAction, NotANumber
 from shieldkit.spaces.numbers import numbers
+from shieldkit.spaces.tensors import moved
+from shieldkit.spaces.trees import Array
 from shieldkit_plugins import qp
 
 _DTYPES: dict[torch.dtype, type[np.floating[Any]]] = {
@@ -19,22 +21,35 @@ _DTYPES: dict[torch.dtype, type[np.floating[Any]]] = {
     torch.float64: np.float64,
 }
 _ERRORS = {qp.BAD_TARGET: NotANumber, qp.BAD_CONSTRAINT: NotANumber, qp.BAD_METRIC: InvalidInput}
+_AXES = 2, 3, 2, 3  # of a batch's proposals, G, h and metric
 # Active normals of unit length count as dependent below this singular value.
 _RANK_TOLERANCE = 1e-12
 
 
 class Projection(torch.nn.Module):
-    """The nearest action under linear constraints, with gradients for every tensor given.
+    """The nearest action under linear constraints, as a layer with gradients for every tensor.
 
-    Minimises 1/2 (a - proposal)' M (a - proposal) subject to G a <= h and low <= a <= high.
+    It minimises `½ (a - proposal)ᵀ M (a - proposal)` subject to `G a <= h` and `low <= a <= high`.
+
+    Gradients come from the constraints that are active. Where those change, the projection has a
+    kink, and a row with a zero multiplier counts as inactive. With dependent active rows, the
+    gradients for `G` and `h` are not unique, and a finite one is returned. There are no second
+    derivatives.
+
+    Both passes run on the CPU in float64, so a GPU gains nothing. The first `Projection` after
+    installation waits while numba compiles the solver.
 
     Args:
-        low, high: The bounds, as numbers or arrays [n]. They are constants.
-        equal: Booleans [m] that mark the rows which mean G a = h.
+        low: The lower bounds, as a number or an array [n]. They get no gradient.
+        high: The upper bounds.
+        equal: Booleans [m] that mark the rows which mean `G a = h`. Those hold to rounding.
 
-    >>> project = Projection(low=-1.0, high=1.0)
-    >>> project(torch.tensor([1.0, -1.0]), G=[[-1.0, -1.0]], h=[-1.5])
-    tensor([1.0000, 0.5000])
+    Examples:
+        >>> import torch
+        >>> from shieldkit_adapters.torch import Projection
+        >>> project = Projection(low=-1.0, high=1.0)
+        >>> project(torch.tensor([1.0, -1.0]), G=[[-1.0, -1.0]], h=[-1.5])
+        tensor([1.0000, 0.5000])
     """
 
     def __init__(
@@ -69,7 +84,8 @@ class Projection(torch.nn.Module):
 
         Args:
             proposal: [n] or [B, n], float32 or float64.
-            G, h: [m, n] and [m], each with an optional leading B. h = +inf turns a row off.
+            G: The rows, [m, n] or [B, m, n].
+            h: Their limits, [m] or [B, m]. +inf turns a row off.
             metric: M, [n, n] with an optional leading B. Its symmetric part is used, and must be
                 positive definite. The default is the identity.
 
@@ -85,37 +101,29 @@ class Projection(torch.nn.Module):
             )
         if proposal.ndim not in (1, 2):
             raise _wrong_shape("proposal", "[n] or [B, n]", proposal.shape)
-        targets = torch.atleast_2d(proposal)
-        batch, n = targets.shape
+        batch, n = (1, *proposal.shape)[-2:]
         rows = _as_tensor("G", G)
         if rows.ndim not in (2, 3):
             raise _wrong_shape("G", f"[m, {n}] or [{batch}, m, {n}]", rows.shape)
         m = rows.shape[-2]
-        inputs = [
-            targets,
-            _batched("G", rows, batch, (m, n)),
-            _batched("h", _as_tensor("h", h), batch, (m,)),
-            targets.new_empty((0, n, n))
-            if metric is None
-            else _batched("metric", _as_tensor("metric", metric), batch, (n, n)),
-        ]
+        inputs = [proposal, _checked("G", rows, batch, (m, n))]
+        inputs.append(_checked("h", _as_tensor("h", h), batch, (m,)))
+        if metric is not None:
+            inputs.append(_checked("metric", _as_tensor("metric", metric), batch, (n, n)))
         equal = np.zeros(m, bool) if self.equal is None else self.equal
         if equal.shape != (m,):
             raise _wrong_shape("equal", f"[{m}]", equal.shape)
         dtype = _DTYPES[proposal.dtype]
-        low, high = _inward("low", self.low, n, dtype), -_inward("high", -self.high, n, dtype)
-        targets, rows, levels, metrics = _to_host(inputs)
-        actions: Tensor = _Project.apply(  # type: ignore[no-untyped-call]
-            targets, rows, levels, (metrics + metrics.mT) / 2, equal, low, high, dtype
-        )
-        return actions.to(proposal.device).reshape(proposal.shape)
+        fixed = equal, *_inward(self.low, self.high, n, dtype), dtype
+        actions: Tensor = _Project.apply(fixed, *inputs)  # type: ignore[no-untyped-call]
+        return actions
 
     def extra_repr(self) -> str:
         return f"low={self.low}, high={self.high}, equal={self.equal}"
 
 
 class _Project(torch.autograd.Function):
-    """The projection of float64 host tensors, differentiated through its KKT conditions.
+    """The projection, solved in NumPy and differentiated through its KKT conditions.
 
     With the active rows A, the solution and its multipliers u satisfy M (a - t) + A'u = 0 and
     A a = h. For an incoming gradient g, solve M d + A'w = g with A d = 0. The gradients are then
@@ -123,20 +131,14 @@ class _Project(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        targets: Tensor,
-        G: Tensor,
-        h: Tensor,
-        metric: Tensor,
-        equal: NDArray[np.bool_],
-        low: NDArray[np.float64],
-        high: NDArray[np.float64],
-        dtype: type[np.floating[Any]],
-    ) -> Tensor:
-        points, rows, levels, metrics = (
-            tensor.detach().contiguous().numpy() for tensor in (targets, G, h, metric)
-        )
+    def forward(ctx: Any, fixed: tuple[Any, ...], *inputs: Tensor) -> Tensor:
+        """`inputs` are the proposal, G, h and perhaps the metric, with or without a batch axis."""
+        equal, low, high, dtype = fixed
+        ctx.inputs = [(tensor.device, tensor.dtype) for tensor in inputs]
+        copies = (np.array(moved(tensor, None), np.float64, order="C") for tensor in inputs)
+        arrays = zip(copies, _AXES, strict=False)
+        points, rows, levels, *metric = (a if a.ndim == axes else a[None] for a, axes in arrays)
+        metrics = _symmetric(metric[0]) if metric else np.empty((0, len(low), len(low)))
         (batch, n), m = points.shape, len(equal)
         actions, multipliers = np.empty((batch, n), dtype), np.empty((batch, m + n))
         status = np.empty(batch, np.int8)
@@ -154,60 +156,56 @@ class _Project(torch.autograd.Function):
         active[:, :m] |= equal & np.isfinite(levels)
         active[:, m:] |= low == high
         # The saved action is a copy, so that the caller may edit the result in place.
-        saved = actions.astype(np.float64), multipliers[:, :m], active
-        ctx.save_for_backward(targets, G, metric, *map(torch.from_numpy, saved))
-        return torch.from_numpy(actions)
+        solution = actions.astype(np.float64), multipliers[:, :m, None], active
+        ctx.saved = points, rows, metrics, *solution
+        return torch.from_numpy(actions.reshape(inputs[0].shape)).to(inputs[0].device)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        targets, G, metric, actions, multipliers, active = ctx.saved_tensors
-        direction, forces = _adjoint(G, metric, active, gradient.double())
-        forces = forces[:, : G.shape[1]]
-        wants_G, wants_h, wants_metric = ctx.needs_input_grad[1:4]
-        has_metric = len(metric) > 0
-        # Autograd sums these over the batch for the inputs that the batch shares.
-        return (
-            (metric @ direction[..., None])[..., 0] if has_metric else direction,
-            -(_outer(forces, actions) + _outer(multipliers, direction)) if wants_G else None,
-            forces if wants_h else None,
-            _outer(direction, targets - actions) if wants_metric and has_metric else None,
-            *(None,) * 4,
+        points, rows, metrics, actions, multipliers, active = ctx.saved
+        incoming = gradient.cpu().double().reshape(*points.shape, 1)
+        direction, forces = _adjoint(rows, metrics, active, incoming)
+        host = torch.from_numpy
+        formulas = (
+            lambda: (host(metrics) @ direction if len(metrics) else direction)[..., 0],
+            lambda: -(forces * host(actions[:, None]) + host(multipliers) * direction.mT),
+            lambda: forces[..., 0],
+            lambda: _symmetric(direction * host((points - actions)[:, None])),
         )
+        # Autograd sums these over the batch for the inputs that the batch shares.
+        each = zip(formulas, ctx.inputs, ctx.needs_input_grad[1:], strict=False)
+        return None, *(f().to(dtype).to(device) if on else None for f, (device, dtype), on in each)
 
 
-def _adjoint(G: Tensor, metric: Tensor, active: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
-    """Return d [B, n] and w [B, m + n] with M d + A'w = gradient and A d = 0.
+def _adjoint(G: Array, metric: Array, active: Array, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """Return d [B, n, 1] and w [B, m, 1] with M d + A'w = gradient and A d = 0.
 
     Dependent active rows leave w undetermined, and the pseudo-inverse spreads it among them. The
-    rows are scaled to unit length first, so that their units do not decide the rank.
+    rows are scaled to unit length first, so that their units do not decide the rank. NumPy is
+    quicker at small matrices, but only torch touches the gradient, which `vmap` may have batched.
     """
-    batch, n = gradient.shape
-    forces = gradient.new_zeros(active.shape)
-    if batch == 0:
-        return gradient, forces
-    most = max(int(active.sum(1).max()), 1)
-    chosen = active.to(torch.uint8).topk(most, dim=1).indices
-    normals = torch.cat([G, torch.eye(n, dtype=G.dtype, device=G.device).expand(len(G), n, n)], 1)
-    normals = normals.expand(batch, -1, n).take_along_dim(chosen[..., None], 1)
-    normals = (normals * active.gather(1, chosen)[..., None]).mT
-    rest = gradient[..., None]
+    (batch, n, _), m, host = gradient.shape, G.shape[1], torch.from_numpy
+    most = int(active.sum(1).max(initial=1))
+    row, chosen = np.arange(batch)[:, None], (~active).argsort(1, "stable")[:, :most]
+    held = active[row, chosen]
+    every = np.concatenate([G, np.eye(n)[None].repeat(len(G), 0)], 1)
+    normals = (every[row % max(len(G), 1), chosen] * held[..., None]).swapaxes(1, 2)
     if len(metric):
-        lower = torch.linalg.cholesky(metric)
-        normals = torch.linalg.solve_triangular(lower, normals, upper=False)
-        rest = torch.linalg.solve_triangular(lower, rest, upper=False)
-    lengths = normals.abs().amax(1, keepdim=True)
-    lengths = torch.where(lengths > 0, lengths, 1.0)
+        whiten = np.linalg.inv(np.linalg.cholesky(metric))
+        normals, gradient = whiten @ normals, host(whiten) @ gradient
+    lengths = np.abs(normals).max(1, keepdims=True)
+    lengths[lengths == 0] = 1.0
     normals = normals / lengths
-    shares = torch.linalg.pinv(normals, rtol=_RANK_TOLERANCE) @ rest
-    rest = rest - normals @ shares
-    if len(metric):
-        rest = torch.linalg.solve_triangular(lower.mT, rest, upper=True)
-    return rest[..., 0], forces.scatter(1, chosen, (shares / lengths.mT)[..., 0]) * active
+    shares = host(np.linalg.pinv(normals, _RANK_TOLERANCE)) @ gradient
+    rest = gradient - host(normals) @ shares
+    spread = np.zeros((batch, m + n, most))
+    spread[row, chosen, np.arange(most)] = held / lengths[:, 0]
+    return host(whiten).mT @ rest if len(metric) else rest, host(spread[:, :m]) @ shares
 
 
-def _outer(x: Tensor, y: Tensor) -> Tensor:
-    return x[:, :, None] * y[:, None, :]
+def _symmetric(matrices: Any) -> Any:
+    return (matrices + matrices.mT) / 2
 
 
 def _wrong_shape(name: str, expected: str, received: tuple[int, ...]) -> InvalidInput:
@@ -225,36 +223,20 @@ def _as_tensor(name: str, value: Tensor | ArrayLike) -> Tensor:
     return torch.from_numpy(_float64(name, value))
 
 
-def _batched(name: str, tensor: Tensor, batch: int, shape: tuple[int, ...]) -> Tensor:
-    """Return `tensor` with a leading 1 or `batch` before `shape`."""
+def _checked(name: str, tensor: Tensor, batch: int, shape: tuple[int, ...]) -> Tensor:
     if tensor.shape not in (shape, (1, *shape), (batch, *shape)):
         raise _wrong_shape(name, f"{list(shape)} or {[batch, *shape]}", tensor.shape)
-    return tensor[None] if tensor.shape == shape else tensor
+    return tensor
 
 
-def _inward(
-    name: str, bound: NDArray[np.float64], n: int, dtype: type[np.floating[Any]]
-) -> NDArray[np.float64]:
-    """Return the least numbers of `dtype` [n] that are not below `bound`."""
-    if bound.shape not in ((), (n,)):
-        raise _wrong_shape(name, f"[] or [{n}]", bound.shape)
+def _inward(low: Array, high: Array, n: int, dtype: type[np.floating[Any]]) -> tuple[Array, Array]:
+    """Return the widest bounds [n] that are numbers of `dtype` and lie within these."""
+    for name, bound in (("low", low), ("high", high)):
+        if bound.shape not in ((), (n,)):
+            raise _wrong_shape(name, f"[] or [{n}]", bound.shape)
+    floors = np.empty((2, n))
+    floors[0], floors[1] = low, -high
     with np.errstate(over="ignore"):
-        nearest = np.full(n, bound).astype(dtype)
-        above = np.nextafter(nearest, dtype(np.inf))
-    return np.where(nearest < bound, above, nearest).astype(np.float64)
-
-
-def _to_host(tensors: list[Tensor]) -> list[Tensor]:
-    """Return the tensors in float64 on the CPU.
-
-    One copy moves all that are on the first one's device, as does one backward.
-    """
-    device = tensors[0].device
-    together = [tensor for tensor in tensors if tensor.device == device]
-    flat = torch.cat([tensor.reshape(-1) for tensor in together]).cpu().double()
-    parts = iter(flat.split([tensor.numel() for tensor in together]))
-    moved = []
-    for tensor in tensors:
-        part = next(parts).view(tensor.shape) if tensor.device == device else tensor.cpu().double()
-        moved.append(part if tensor.requires_grad else part.detach())
-    return moved
+        nearest = floors.astype(dtype)
+        floors[:] = np.where(nearest < floors, np.nextafter(nearest, dtype(np.inf)), nearest)
+    return floors[0], -floors[1]
