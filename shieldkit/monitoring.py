@@ -33,12 +33,39 @@ BUCKETS = tuple(float(f"{step}e{power}") for power in range(-6, 1) for step in (
 class Metrics(Collector):
     """A Prometheus collector. Call `serve`, or register it with a registry of your own.
 
-    Counts are read from each shield's `stats` when they are scraped, and take no lock, so a scrape
-    never waits for a decision. Latencies are measured from now on.
+    Each metric's name begins with `shieldkit_`, and each has the label `shield`.
+
+    | Metric | Other label | Counts |
+    |---|---|---|
+    | `decisions_total` | `status` | Decisions. Each row of a batch is one. |
+    | `rejections_total` | `constraint` | Rejected proposals. One may count under several. |
+    | `violations_total` | | Steps that really were unsafe. |
+    | `harms_total` | `harm` | Those with a named harm. |
+    | `model_errors_total` | | Outcomes that contradicted a constraint's model. |
+    | `late_decisions_total` | | Decisions that the deadline cut short, or that missed it. |
+    | `overrides_total`, `updates_total` | | Overrides and updates. |
+    | `decision_duration_seconds` | `le` | A histogram of calls. A batch is one call. |
+
+    The counters are the shield's `stats`, so they include what came before. The histogram begins
+    now, and covers waiting for other threads, deciding and logging. A scrape never waits for a
+    decision. A shield in another process needs its own `Metrics` and its own port.
 
     Args:
         shields: A shield, or several by the name that their `shield` label is to have. A wrapped
             environment or a guard stands for its shield.
+
+    Examples:
+        >>> import gymnasium as gym
+        >>> import shieldkit as sk
+        >>> from prometheus_client import CollectorRegistry
+        >>> from shieldkit.monitoring import Metrics
+        >>> env = sk.wrap(gym.make("CliffWalking-v1"), [sk.allow(lambda cell, move: move != 1)])
+        >>> registry = CollectorRegistry()
+        >>> registry.register(Metrics({"cliff": env}))
+        >>> _ = env.reset(seed=0), env.step(1)
+        >>> labels = {"shield": "cliff", "status": "corrected"}
+        >>> registry.get_sample_value("shieldkit_decisions_total", labels)
+        1
     """
 
     def __init__(self, shields: Any) -> None:
@@ -88,9 +115,12 @@ class Metrics(Collector):
         yield from (late, overrides, updates, latency)
 
     def serve(self, port: int = 9464, host: str = "127.0.0.1") -> MetricsServer:
-        """Serve these metrics, and no others, from a thread. Port 0 takes any that is free.
+        """Serve these metrics, and no others, at `/metrics` from a thread.
 
-        The server asks for no password, so by default only this machine can reach it.
+        Args:
+            port: The port. 0 takes any that is free.
+            host: The address to listen on. The server has no password and no TLS, so give another
+                only on a network that you trust.
         """
         if type(port) is not int or not 0 <= port < 2**16:
             raise ConfigError(f"Metrics: port must be from 0 to 65535; received {show(port)}")
@@ -109,7 +139,8 @@ class MetricsServer:
     """A running endpoint. Close it, or use it in a `with` block.
 
     Attributes:
-        host, port: Where it listens.
+        host: The address that it listens on.
+        port: Its port.
     """
 
     def __init__(self, server: Any, thread: Any) -> None:
@@ -118,6 +149,7 @@ class MetricsServer:
         self.port: int = server.server_address[1]
 
     def close(self) -> None:
+        """Stop serving."""
         if self._thread.is_alive():  # in a forked child it is not, and shutdown would wait for ever
             self._server.shutdown()
             self._thread.join()

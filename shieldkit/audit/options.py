@@ -14,21 +14,41 @@ Large = Literal["pack", "digest", "list"]
 
 @dataclass(frozen=True)
 class Audit:
-    """Options for the audit log.
+    """Where a shield logs, and how much. A config's `[audit]` table has the same options.
 
     Attributes:
-        to: A file's path, a `logging.Logger`, or a structlog logger.
+        to: A file's path, a `logging.Logger`, or a structlog logger. A file is appended to. In a
+            config this option is called `path`.
         every_step: Log the proposals that pass too, which a complete replay needs.
-        fsync: Wait for the disk, and not only for the operating system, before each release.
-        max_bytes: Once the file is this large, give it a number and begin a new one.
-        large: What to do with an observation's arrays of more than `max_elements`: `"pack"`
-            compresses them without loss, `"digest"` keeps only a SHA-256, and `"list"` writes
-            them out like any other.
-        max_elements: The size above which an array is large.
-        details: Ask the constraints that can to say in words why they blocked a proposal. That
-            takes as long as their `explain` does.
-        key_file, key_env: The file, or the environment variable, that holds a key to sign each
-            record with. The key itself is never given, so that no copy of the options holds it.
+        fsync: Wait for the disk before each release, so that a power cut loses nothing.
+        max_bytes: The size at which `audit.jsonl` becomes `audit.part-000001.jsonl`, and so on.
+            Each part can be read alone, and none is ever deleted. You may archive the parts, since
+            a hidden file beside the log keeps their last number. A config also takes `"100 MB"`.
+            It does not work on Windows.
+        large: What to do with an observation's large arrays. `"pack"` compresses them without loss.
+            `"list"` writes them out like any other. `"digest"` keeps only a SHA-256, so those steps
+            cannot be replayed.
+        max_elements: An array with more elements than this is large.
+        details: Ask the constraints to say in words why they blocked a proposal. That takes as long
+            as their `explain` does.
+        key_file: A file that holds a key of 16 bytes or more, with which each record is signed.
+            The key itself is in no log, config or pickle.
+        key_env: The name of an environment variable that holds the key, in place of `key_file`.
+
+    Examples:
+        >>> import shieldkit as sk
+        >>> from gymnasium.spaces import Discrete
+        >>> from shieldkit import audit
+        >>> rule = sk.allow(lambda level, action: action == 0, name="idle")
+        >>> log = sk.Audit("audit.jsonl", every_step=True)
+        >>> with sk.Shield(Discrete(5), Discrete(2), [rule], audit=log) as shield:
+        ...     actions = [shield.filter(3, proposal).action for proposal in (0, 1, 1, 0)]
+        >>> audit.summary("audit.jsonl").rate
+        0.5
+        >>> audit.verify("audit.jsonl").status
+        'intact'
+        >>> audit.replay("audit.jsonl", [sk.allow(lambda level, action: True)]).newly_allowed
+        2
     """
 
     to: Any

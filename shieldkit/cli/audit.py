@@ -131,8 +131,8 @@ def replay(
 def report(
     logs: Logs,
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("report.html"),
-    x: Annotated[str | None, typer.Option(help="The map's x: 0, or a path such as pos.0.")] = None,
-    y: Annotated[str | None, typer.Option(help="The map's y.")] = None,
+    x: Annotated[str | None, typer.Option(help="The heat map's x, as soc, 2 or pos.0.")] = None,
+    y: Annotated[str | None, typer.Option(help="The heat map's y.")] = None,
     **filters: Any,
 ) -> None:
     """Write one self-contained HTML page."""

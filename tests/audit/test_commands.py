@@ -56,7 +56,8 @@ def test_replay(run, log):
 def test_a_log_alone_is_enough_to_try_a_looser_rule(run, log):
     log.unlink()
     Path("harm.py").write_text("fell = lambda step: step.reward == -100")
-    Path("new.toml").write_text(f'violation = "harm:fell"{CLIFF}min_distance = 2\n')
+    cliff = CLIFF.replace("[[3, 1]]", "[[3, 2]]")  # two cells from where a fall leads
+    Path("new.toml").write_text(f'violation = "harm:fell"{cliff}min_distance = 2\n')
     assert main(["run", "new.toml", "--env", "CliffWalking-v1", "--steps", "200"]) == 0
     Path("harm.py").unlink()
     assert "min_distance = 2" in run("explain audit.jsonl").out

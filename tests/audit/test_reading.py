@@ -167,3 +167,13 @@ def test_times_with_another_offset_are_read_as_utc(log, records):
         record["time"] = datetime.fromisoformat(record["time"]).astimezone(india).isoformat()
     log.write_text("\n".join(map(json.dumps, moved)))
     assert list(audit.Log(log)) == list(audit.Log(FIXTURE))
+
+
+def test_the_schema_describes_every_field():
+    def undescribed(node):
+        fields = node.get("properties", {})
+        yield from (name for name, field in fields.items() if "description" not in field)
+        for child in [*fields.values(), *node.get("$defs", {}).values(), node.get("items")]:
+            yield from undescribed(child) if child else ()
+
+    assert list(undescribed(audit.schema())) == []

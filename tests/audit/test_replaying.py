@@ -330,3 +330,19 @@ def test_each_run_is_judged_by_its_own_parameters(log, pinned):
     assert (result.replayed, result.complete, result.updates) == (16, True, 0)
     assert (result.newly_blocked, result.newly_allowed) == ((2, 1) if pinned else (0, 0))
     assert pinned or not result.changed
+
+
+def test_an_updated_fallback_is_not_blamed_on_the_config(log):
+    def config(fallback):
+        never = {"type": "rule", "holds": "power > level", "name": "above"}
+        names = {"observation_names": ["level"], "action_names": ["power"]}
+        return sk.ShieldConfig({"constraints": [never], "fallback": fallback, **names})
+
+    env = Spaces(spaces.Discrete(3), spaces.Discrete(3))
+    with sk.Shield.from_config(config(0), env, audit=sk.Audit(log, True)) as shield:
+        shield.filter(2, 2)
+        shield.update(config(1))
+        assert [shield.filter(level, 1).action for level in range(3)] == [1, 2, 1]
+    result = audit.replay(log, config(0))
+    assert (result.replayed, result.changed, result.complete) == (3, 0, False)
+    assert audit.replay(log, config(0), updates=False).replaced_differently == 1

@@ -36,11 +36,21 @@ def report(
 ) -> Path:
     """Write one self-contained page about a log, and return its path.
 
+    The page has no scripts and makes no network requests. It shows interventions over time and by
+    constraint, a heat map of where they happened, proposed against executed actions, and real
+    violations. Counts are exact. Plots of array actions show a uniform sample.
+
+    If the shield has names, the page also charts up to 8 variables of one environment over time.
+    It draws the limits from rules in words that have no `when` and do not look back in time. Log
+    `every_step` to get whole curves.
+
     Args:
         log: Files, folders or gzip files.
-        out: The page to write.
-        x, y: The heat map's axes: an element of the observation, such as `"soc"`, `"2"` or
-            `"position.0"`, or one of `"step"`, `"episode"` and `"env"`.
+        out: The page to write. Its name must end in `.html`, so that it cannot replace a log.
+        x: The heat map's horizontal axis. It is an element of the observation, such as `"soc"`,
+            `"2"` or `"position.0"`, or one of `"step"`, `"episode"` and `"env"`. By default the
+            map shows the environment's grid, or the first two elements of the observation.
+        y: Its vertical axis.
         progress: Called now and then with the fraction that has been read.
         **filters: As for `summary`.
     """

@@ -23,9 +23,11 @@ class Break:
     Attributes:
         kind: `"changed"`, `"removed"`, `"added"`, `"moved"`, or `"unsigned"` for a record that
             the key does not vouch for.
-        run, seq: The run, and the number of its first such record, where those are known.
+        run: The run, if that is known.
+        seq: The number of its first such record, if that is known.
         count: How many records in a row.
-        file, line: Where it is. For removed records, the line that follows them or the log's end.
+        file: The file in which it is.
+        line: Its line. For removed records, it is the line that follows them or the log's end.
         problem: The same in words.
     """
 

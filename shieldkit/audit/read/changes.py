@@ -15,7 +15,11 @@ class Change:
 
     Attributes:
         kind: `"newly_blocked"`, `"newly_allowed"` or `"replaced_differently"`.
-        before, after: The `status`, the `action` released, and the `reasons` and `error`.
+        file: The file that holds the step's record.
+        line: Its line there. `run`, `env`, `episode`, `step`, `observation` and `proposed` are the
+            record's own.
+        before: The logged `status`, the `action` released, and the `reasons` and `error`.
+        after: The same under the new config.
     """
 
     kind: str
@@ -40,7 +44,8 @@ class Replay:
         newly_blocked: Those that passed, and now do not.
         newly_allowed: Those that did not pass, and now do.
         replaced_differently: Those still blocked, but with another action or status.
-        blocked_by, allowed_by: The first two, by the constraints that block or used to.
+        blocked_by: The newly blocked steps, by the constraint that blocks them.
+        allowed_by: The newly allowed steps, by the constraint that used to block them.
         skipped: The logged steps that could not be decided again, by reason.
         allowed_if_unchanged: The steps that were skipped for want of a constraint's state, and
             would be newly allowed if the constraints that keep state cost what the log says.
@@ -50,6 +55,7 @@ class Replay:
         complete: Whether every decision of every run was logged, read and decided again.
         chain: The `status` of a `Verification` without a key. A broken log is not complete.
         changes: The first few changes of each kind.
+        damage: The lines that could not be read.
         notes: What limits these figures, in words.
         naming: The new shield's names for observations and actions.
     """
@@ -74,8 +80,10 @@ class Replay:
 
     @property
     def changed(self) -> int:
+        """How many steps are decided differently, in any of the three ways."""
         return self.newly_blocked + self.newly_allowed + self.replaced_differently
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the result as plain values, as `--json` prints it."""
         fields = {key: value for key, value in asdict(self).items() if key != "naming"}
         return {"changed": self.changed} | fields

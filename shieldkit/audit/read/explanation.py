@@ -43,7 +43,8 @@ class Explanation:
         record: The decision's record. For a pass that was not logged, the violation's or the
             model error's.
         aftermath: The violations and model errors of the same step.
-        file, line: Where the record is.
+        file: The file that holds the record.
+        line: Its line there, from 1.
         damage: The damaged lines that were met on the way.
         cut: Whether the step's decision may be in a part of the log that was not read.
         constraints: What each constraint was at that step, by name.
@@ -62,6 +63,7 @@ class Explanation:
     updated: Record | None = None
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the result as plain values, as `--json` prints it."""
         fields = {key: value for key, value in asdict(self).items() if key != "naming"}
         return fields | {"text": str(self)}
 

@@ -57,12 +57,18 @@ _FIELDS: dict[str, dict[str, type]] = {
 
 @dataclass
 class Damage:
-    """The lines that could not be read: how many, and the first as `file`, `line`, `problem`."""
+    """The lines that could not be read.
+
+    Attributes:
+        count: How many there are.
+        lines: The first 100, each with its `file`, `line` and `problem`.
+    """
 
     count: int = 0
     lines: list[dict[str, Any]] = field(default_factory=list)
 
     def messages(self) -> list[str]:
+        """Return a sentence for each listed line."""
         listed = ["{file} line {line}: {problem}".format_map(line) for line in self.lines]
         more = self.count - len(listed)
         return [*listed, f"and {more:,} more damaged lines"] if more else listed
@@ -84,7 +90,8 @@ class Log:
         constraints: The names of all the constraints met so far, as keys.
         damage: The lines passed over so far.
         verification: What the hash chains show, once all the records have been read.
-        file, line: Where the latest record is.
+        file: The file of the latest record.
+        line: Its line there, from 1.
     """
 
     verification: Verification

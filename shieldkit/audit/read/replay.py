@@ -41,6 +41,9 @@ def replay(
 ) -> Replay:
     """Decide a log's steps again, and compare. Nothing is written, whatever the config says.
 
+    Only a log with `every_step` can show what would be newly blocked. Nothing that a log names is
+    imported.
+
     Args:
         log: Files, folders or gzip files.
         config: The new shield, as `wrap` takes it: a TOML file, a `ShieldConfig` or constraints.
@@ -52,8 +55,8 @@ def replay(
             are given here keep their values.
         later: The constraints that updates brought, unless they are rules in words.
         progress: Called now and then with the fraction that has been read.
-        **options: Options of `wrap`, such as `fallback`. Constraints get the logged run's names and
-            parameters, unless these say otherwise.
+        **options: Options of `wrap`, such as `fallback`. A list of constraints gets each run's
+            logged names and parameters, unless these say otherwise.
     """
     if isinstance(config, str | os.PathLike):
         tables = read_toml(Path(config))

@@ -14,7 +14,7 @@ from shieldkit.audit.read.changes import Replay
 from shieldkit.audit.read.comparison import Comparison, same
 from shieldkit.audit.read.log import Log
 from shieldkit.audit.read.naming import Naming
-from shieldkit.audit.read.phrases import mapping, moment
+from shieldkit.audit.read.phrases import mapping, moment, verdict
 from shieldkit.audit.read.spaces import require_spaces
 from shieldkit.audit.read.stand_ins import StandIn, StandIns
 from shieldkit.audit.read.steps import MISFITS, LoggedStep, rebuilt_outcome, rebuilt_step
@@ -26,6 +26,8 @@ _NO_HISTORY = "a constraint keeps state, and earlier steps or outcomes are not i
 _MISSING = "their records are missing from these files"
 _UNLOGGED = "they are not replayable, as a constraint reads a simulator's state, which no log holds"
 _LATE = "they were late, and how far a search gets by a deadline cannot be repeated"
+_CORRECTED_OTHERWISE = "an update changed how a blocked action is replaced, which is not followed"
+_CORRECTING = "projector", "scorers", "fallback"
 
 
 @dataclass(slots=True)
@@ -57,6 +59,7 @@ class Replayer:
         self._guessed = False
         self._skipped: Counter[str] = Counter()
         self._lost: dict[str, str] = {}  # why a run cannot be followed any further
+        self._correcting_otherwise: set[str] = set()  # runs with a new projector or fallback
         names = wrapped.shield.names
         self._result = Replay(naming=Naming(names.observation, names.action))
         self._comparison = Comparison(self._result, top)
@@ -140,6 +143,9 @@ class Replayer:
                 track.told = track.next_decision - 1  # its outcome may have been awaited
         if not self._updates or run in self._lost or run not in self._log.setups:
             return
+        first, latest = self._log.starts[run]["config"], self._log.setups[run]["config"]
+        if any(first.get(key) != latest.get(key) for key in _CORRECTING):
+            self._correcting_otherwise.add(run)
         before = self._stand_ins.of(run)
         # Without every step, a row may have been committed to and still have missed the latest.
         complete = before.remembers and self._log.logs_passes(run)
@@ -222,9 +228,14 @@ class Replayer:
             self._log.pass_over(str(error), step.where)
             track.episode = None
             return
-        if decision is not None and record.get("late"):
+        if decision is None:
+            return
+        unfollowed = record["run"] in self._correcting_otherwise and record["status"] != "passed"
+        if record.get("late"):
             self._skipped[_LATE] += 1
-        elif decision is not None:
+        elif unfollowed and decision.status and not same(decision.would_execute, verdict(record)):
+            self._skipped[_CORRECTED_OTHERWISE] += 1
+        else:
             self._comparison.add(step, decision, bool(stand_in.stateful))
 
     def _finished(self) -> Replay:

@@ -15,16 +15,7 @@ from shieldkit.spaces.numbers import show
 
 @dataclass(slots=True)
 class Selection:
-    """Which records count. None lets everything through.
-
-    Attributes:
-        constraint: Only the interventions that this constraint gave a reason for.
-        status: Only the decisions with this status.
-        env: Only this environment's number within its run.
-        episode: Only this episode's number within its environment.
-        run: Only this run: the start of its id, or `"last"`.
-        since, until: From this time, and before that one. ISO 8601; UTC unless it has an offset.
-    """
+    """Which records count, by the filters that `summary` describes. None lets all through."""
 
     constraint: str | None = None
     status: Any = None

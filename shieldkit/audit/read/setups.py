@@ -17,7 +17,12 @@ _NOT_FINITE = {"Infinity": "inf", "-Infinity": "-inf", "NaN": "nan"}
 def logged_config(log: Source, *, run: str = "last", progress: Progress | None = None) -> str:
     """Return the config that a run was built from, as TOML to edit and to give to `replay`.
 
-    Nothing that it names is imported. Keywords that were given beside the config are not in it.
+    It lacks the config's secrets, and any keywords that were given beside the config.
+
+    Args:
+        log: Files, folders or gzip files.
+        run: The start of a run's id, or `"last"`.
+        progress: Called now and then with the fraction that has been read.
     """
     records = Log(log, run, progress)
     start = next((record for record in records if record["event"] == "start"), None)

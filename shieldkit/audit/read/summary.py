@@ -26,21 +26,29 @@ class Summary:
 
     Attributes:
         decisions: Passes included, logged or not.
+        interventions: The proposals that did not pass.
+        rate: Their share of the decisions.
         exact: False if a run has not ended, so that it may have had more passes than are counted.
         by_status: The number of decisions with each status.
         by_constraint: For each, its `interventions`, `rate`, `worst_cost` and `model_errors`.
         broken: For each constraint that a relaxed action or a fallback broke: on how many `steps`,
             and its `worst` and `total` violation.
-        by_env, by_run, by_episode: Rows of `decisions`, `interventions`, `rate` and `violations`.
-            `by_episode` has those with the most violations, and then the most interventions.
+        by_env: For each environment, its `decisions`, `interventions`, `rate` and `violations`.
+        by_run: The same for each run.
+        by_episode: The same for the episodes with the most violations, and then interventions.
         violations: Steps that the `violation` function flagged.
         by_harm: How often each name was given to one, the most frequent first.
-        violations_passed: Those of them whose proposal every constraint had allowed.
+        violations_passed: The violations after a proposal that passed. Any at all mean that the
+            constraints miss something.
+        model_errors: The outcomes that contradicted a constraint's model.
         late: The decisions that a deadline cut short, or that missed it.
-        overrides, updates: The steps in which someone else acted, which are no decisions, and the
-            changes to running shields.
+        overrides: The steps in which someone else acted. They do not count as decisions.
+        updates: The changes to running shields.
         shadow_runs: How many runs were in shadow mode, where an intervention changes nothing.
-        first, last: The times of the earliest and the latest record that was counted.
+        first: The time of the earliest record that was counted.
+        last: The time of the latest.
+        files: The files that were read.
+        damage: The lines that could not be read.
         chain: The `status` of a `Verification` without a key, such as `"broken"`.
         notes: What limits these figures, in words.
     """
@@ -71,6 +79,7 @@ class Summary:
     notes: list[str]
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the result as plain values, as `--json` prints it."""
         return asdict(self)
 
 
@@ -79,11 +88,20 @@ def summary(
 ) -> Summary:
     """Count a log's decisions by constraint, status, environment, run and episode.
 
+    Memory does not grow with the number of records. Under the filters `episode`, `since` and
+    `until`, a rate is known only if the log has `every_step`.
+
     Args:
         log: Files, folders or gzip files.
         top: How many episodes to list. None lists all that have a record.
         progress: Called now and then with the fraction that has been read.
-        **filters: `constraint`, `status`, `env`, `episode`, `run`, `since` and `until`.
+        **filters: Any of these:
+
+            - `constraint`: The interventions that this constraint gave a reason for.
+            - `status`: `"corrected"`, `"relaxed"`, `"fallback"` or `"refused"`.
+            - `env`, `episode`: By number, from 0 within each run.
+            - `run`: The start of a run's id, or `"last"`.
+            - `since`, `until`: ISO 8601 times, in UTC unless they have an offset.
     """
     selection = Selection.of(filters)
     records = Log(log, selection.run, progress)

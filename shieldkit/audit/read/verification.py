@@ -18,8 +18,12 @@ class Verification:
     """What a log's hash chains show. It is true only if the log is intact.
 
     Attributes:
-        status: `"broken"` if there is a break; else `"unchained"` if a run has no chain; else
-            `"unfinished"` if a run has not ended or a write was cut short; else `"intact"`.
+        status: The first of these that applies:
+
+            - `"broken"`: There is a break.
+            - `"unchained"`: A run has no chain.
+            - `"unfinished"`: A run is still going or was killed, or its end was cut off.
+            - `"intact"`: Every chain is whole, and ends with its run's `end` record.
         breaks: The first breaks, in the order of the log.
         break_count: How many there are.
         runs: For each, its `run`, `records`, whether it is `finished` and `signed`, and its `head`.
@@ -84,6 +88,7 @@ class Verification:
 
     @property
     def exit_code(self) -> int:
+        """The command's exit code: 0 if intact, 1 if broken, and otherwise 2."""
         return _EXIT_CODES[self.status]
 
     def warnings(self) -> list[str]:
@@ -102,6 +107,7 @@ class Verification:
         ]
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the result as plain values, as `--json` prints it."""
         return asdict(self)
 
     def __bool__(self) -> bool:

@@ -27,10 +27,13 @@ def verify(
 
     Args:
         log: Files, folders or gzip files.
-        key_file, key_env: Where the key is. Each record must then be signed with it.
+        key_file: The file that holds the key. Each record must then be signed with it. If some runs
+            had another key or none, check one `run` at a time.
+        key_env: The environment variable that holds the key, in place of `key_file`.
         expect: Heads that were kept elsewhere, from `Shield.audit_head` or `Verification.heads`.
             The log must hold those very records, and so all before them in their runs.
         partial: The oldest files were put away on purpose, so a run's beginning may be missing.
+            A removal at that point is then not found.
         run: Only this run: the start of its id, or `"last"`.
         progress: Called now and then with the fraction that has been read.
     """
