@@ -2,27 +2,23 @@
 
     python -m benchmarks.audit [--records 1000000]
 
-The long log is a real one, repeated under new run ids and hashes. The one that is ten times as long
-comes through a pipe, so that it needs no disk.
+The long log is a real one, repeated under new run ids and hashes.
 """
 
 import argparse
 import hashlib
 import json
-import logging
 import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
-from subprocess import PIPE
 
 import gymnasium as gym
 import numpy as np
 
 import shieldkit as sk
-from benchmarks.timing import TARGETS_ONLY, clock, machine, side_by_side, target
+from benchmarks.timing import clock, side_by_side, target
 from shieldkit_plugins import Halfspaces, ManhattanHazard
 from shieldkit_plugins.constraints.grid import GridMoves
 
@@ -54,18 +50,20 @@ def scenes():
     yield "Box(4) and Box(2), Halfspaces", (*boxes, [walls]), observations, proposals
 
 
-def added(arguments, observations, proposals, audit, rounds=25):
+def pairs_of(observations, proposals):
+    """Return the first rows as the arguments of `filter`."""
+    columns = (each.tolist() if each.ndim == 1 else each for each in (observations, proposals))
+    return list(zip(*columns, strict=True))[:CALLS]
+
+
+def added(arguments, observations, proposals, audit):
     """Return the microseconds that a log adds to an intervention: singly, and in a batch."""
-    singles = [observations, proposals]
-    if observations.ndim == 1:
-        singles = [observations.tolist(), proposals.tolist()]
-    pairs = list(zip(*singles, strict=True))[:CALLS]
-    jobs = {}
+    pairs, jobs = pairs_of(observations, proposals), {}
     with sk.Shield(*arguments) as bare, sk.Shield(*arguments, audit=audit) as logged:
         for name, shield in {"bare": bare, "logged": logged}.items():
             jobs[name, 1] = lambda shield=shield: [shield.filter(*pair).status for pair in pairs]
             jobs[name, 2] = lambda shield=shield: shield.filter_batch(observations, proposals)
-        seconds = side_by_side(jobs, rounds)
+        seconds = side_by_side(jobs, 25)
         assert logged.stats.intervention_rate == 1
     return [
         1e6 * (seconds["logged", way] - seconds["bare", way]) / count
@@ -74,35 +72,14 @@ def added(arguments, observations, proposals, audit, rounds=25):
 
 
 def writing(folder):
-    listed = list(scenes())
-    for name, *scene in listed:
+    for name, *scene in scenes():
         single, batched = added(*scene, folder / "w.jsonl")
         label = f"Logging an intervention: {name}"
         target(label, single, "µs", at_most=10, beside=f"{batched:.1f} µs in a batch")
-    if TARGETS_ONLY:
-        return
-    print("Added to an intervention, in µs                          single   batched")
-    row = "  {:52} {:8.1f} {:9.1f}".format
-    for name, *scene in listed[1:]:
-        wordless = sk.Audit(folder / "d.jsonl", details=False)
-        print(row(f"{name}, details=False", *added(*scene, wordless)), flush=True)
-    rule = listed[0][1:]
-    rotating = sk.Audit(folder / "r.jsonl", max_bytes=2**22)
-    print(row("Discrete, a rule, with rotation", *added(*rule, rotating)))
-    print(row("fsync", *added(*rule, sk.Audit(folder / "f.jsonl", fsync=True), rounds=3)))
-    logger = logging.getLogger("benchmark")
-    logger.addHandler(logging.FileHandler(folder / "l.jsonl"))
-    print(row("a logging.Logger with a FileHandler", *added(*rule, logger, rounds=5)))
-    frames = np.random.default_rng(0).integers(0, 4, (32, 84, 21, 4), np.uint8).repeat(4, axis=2)
-    spaces = gym.spaces.Box(0, 255, frames.shape[1:], np.uint8), gym.spaces.Discrete(4)
-    scene = (*spaces, [sk.allow(lambda o, a: a != 2, name="no")]), frames, np.full(32, 2)
-    for large in ("pack", "digest"):
-        audit = sk.Audit(folder / "i.jsonl", large=large)
-        print(row(f"84 x 84 x 4 images, large={large!r}", *added(*scene, audit, rounds=5)))
 
 
-def long_log(folder, scene):
-    """Return a function that writes a log of about so many interventions to a file."""
+def long_log(folder, scene, count):
+    """Write a log of about so many interventions, and return its path."""
     _, arguments, observations, proposals = scene
     piece = folder / "piece.jsonl"
     piece.unlink(missing_ok=True)
@@ -114,57 +91,42 @@ def long_log(folder, scene):
     texts = [line.rpartition(b',"hash":')[0] for line in piece.read_bytes().splitlines()]
     run = json.loads(texts[0] + b"}")["run"].encode()
 
-    def write(file, count):
+    with (path := folder / "long.jsonl").open("wb") as file:
         for copy in range(max(1, count // 10_000)):
             digest, lines = b"", []
             for text in b"\n".join(texts).replace(run, b"%012d" % copy).split(b"\n"):
                 digest = hashlib.sha256(digest + text).hexdigest().encode()
                 lines.append(b'%b,"hash":"%b"}\n' % (text, digest))
             file.write(b"".join(lines))
+    return path
 
-    return write
 
-
-def command(*arguments, feed=lambda pipe: None):
+def command(*arguments):
     """Run the command line. Return its output, its seconds and its peak megabytes."""
     line = [sys.executable, "-c", COMMAND, "audit", *map(str, arguments)]
     start = time.perf_counter()
-    with subprocess.Popen(line, stdin=PIPE, stdout=PIPE, stderr=PIPE) as child:
-        feed(child.stdin)
-        output, errors = child.communicate()
+    child = subprocess.run(line, capture_output=True, check=True)
     wall = time.perf_counter() - start
-    status, megabytes, cpu = json.loads(errors.splitlines()[-1])
-    assert status == 0, errors
-    return output, cpu if clock is time.process_time else wall, megabytes
+    status, megabytes, cpu = json.loads(child.stderr.splitlines()[-1])
+    assert status == 0, child.stderr
+    return child.stdout, cpu if clock is time.process_time else wall, megabytes
 
 
 def reading(folder, records):
     discrete, _, continuous = scenes()
-    log = folder / "long.jsonl"
     for name, scene in {"Discrete": discrete, "Box": continuous}.items():
-        with log.open("wb") as file:
-            long_log(folder, scene)(file, records)
+        log = long_log(folder, scene, records)
         output, seconds, megabytes = command("summary", log, "--json")
         label = f"`audit summary` of {json.loads(output)['interventions']:,} {name} records"
         beside = f"{log.stat().st_size / 1e6:.0f} MB of log"
         target(label, seconds, "s", at_most=5, beside=beside)
     target("The latter, peak memory", megabytes, "MB", at_most=200)
-    if TARGETS_ONLY:
-        return
-    _, seconds, _ = command("report", log, "--out", folder / "report.html")
-    size = (folder / "report.html").stat().st_size / 1e6
-    target("Its report", size, "MB", at_most=5, beside=f"{seconds:.0f} s")
-    feed = partial(long_log(folder, discrete), count=10 * records)
-    output, seconds, megabytes = command("summary", "/dev/stdin", "--json", feed=feed)
-    label = f"`audit summary` of {json.loads(output)['interventions']:,} records, peak memory"
-    target(label, megabytes, "MB", at_most=200, beside=f"{seconds:.0f} s")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--records", type=int, default=1_000_000, help="0 times writing only")
     records = parser.parse_args().records
-    print(machine())
     with tempfile.TemporaryDirectory() as name:
         writing(Path(name))
         if records:

@@ -7,20 +7,17 @@ Each tree runs in a process of its own, and they take turns. A figure is the bes
 
 import argparse
 import json
-import os
-import subprocess
+import shutil
 import sys
 import tempfile
-from contextlib import nullcontext
 from pathlib import Path
 
 import shieldkit as sk
-from benchmarks.against import checked_out
-from benchmarks.audit import CALLS, long_log, scenes
-from benchmarks.timing import clock, machine, side_by_side, target
+from benchmarks.against import ROOT, checked_out, worker
+from benchmarks.audit import long_log, pairs_of, scenes
+from benchmarks.timing import clock, side_by_side, target
 from shieldkit import audit
 
-ROOT = Path(__file__).resolve().parents[1]
 ROUNDS, RECORDS = 40, 100_000
 
 
@@ -28,8 +25,7 @@ def work(folder):
     """Whenever a line is read, print the seconds that each intervention takes in each job."""
     jobs = {}
     for number, (name, arguments, observations, proposals) in enumerate(scenes()):
-        singles = [a.tolist() if a.ndim == 1 else a for a in (observations, proposals)]
-        pairs = list(zip(*singles, strict=True))[:CALLS]
+        pairs = pairs_of(observations, proposals)
         for way, to in {"bare": None, "logged": folder / f"{number}.jsonl"}.items():
             jobs[f"{name}|{way}"] = sk.Shield(*arguments, audit=to), pairs, observations, proposals
     for _ in sys.stdin:
@@ -45,25 +41,22 @@ def work(folder):
         print(json.dumps(seconds), flush=True)
 
 
-def worker(tree, folder):
-    folders = (tree / name for name in ("", "plugins", "adapters", "policies"))
-    return subprocess.Popen(
-        [sys.executable, __file__, "--worker", folder],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-
-
-def writing(folder, commit, tree):
+def best_times(tree):
+    """Return each job's best seconds in that tree, and in this one."""
     bests = [{}, {}]
-    with worker(tree, folder / "before") as before, worker(ROOT, folder / "now") as now:
+    shutil.copytree(ROOT / "benchmarks", tree / "benchmarks", dirs_exist_ok=True)  # the same jobs
+    with worker(tree, __file__) as before, worker(ROOT, __file__) as now:
         for _ in range(ROUNDS):
             for process, best in zip((before, now), bests, strict=True):
                 print(file=process.stdin, flush=True)
                 for key, seconds in json.loads(process.stdout.readline()).items():
                     best[key] = min(seconds, best.get(key, seconds))
+    return bests
+
+
+def writing(commit):
+    with checked_out(commit) as tree:
+        bests = best_times(tree)
     for name, *_ in scenes():
         single, batch = (
             [1e6 * (best[f"{name}|logged|{way}"] - best[f"{name}|bare|{way}"]) for best in bests]
@@ -75,9 +68,7 @@ def writing(folder, commit, tree):
 
 
 def reading(folder):
-    log = folder / "long.jsonl"
-    with log.open("wb") as file:
-        long_log(folder, next(scenes()))(file, RECORDS)
+    log = long_log(folder, next(scenes()), RECORDS)
     assert audit.verify(log)
     jobs = {"verify": lambda: audit.verify(log), "summary": lambda: audit.summary(log)}
     verify, summary = side_by_side(jobs, 5).values()
@@ -88,14 +79,11 @@ def reading(folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--commit", default="e35b51d")
-    parser.add_argument("--tree", type=Path, help="a checkout of it, whose compiled code is kept")
-    parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
-    if given.worker:
-        work(given.worker)
-    else:
-        print(machine())
-        earlier = nullcontext(given.tree) if given.tree else checked_out(given.commit)
-        with tempfile.TemporaryDirectory() as name, earlier as tree:
-            writing(Path(name), given.commit, tree)
+    with tempfile.TemporaryDirectory() as name:
+        if given.worker:
+            work(Path(name))
+        else:
+            writing(given.commit)
             reading(Path(name))

@@ -15,7 +15,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnvWrapper
 
 import shieldkit as sk
-from benchmarks.timing import machine, target
+from benchmarks.timing import target
 from shieldkit_adapters.sb3 import ShieldVecEnv
 from shieldkit_plugins import Reachability
 
@@ -58,9 +58,7 @@ def main():
             seconds[name].append(time.process_time() - start)
             stepping[name].append(model.env.seconds)
 
-    print(machine())
     bare, bare_stepping = np.array(seconds.pop("bare")[1:]), np.array(stepping["bare"][1:])
-    print(f"bare: {ENVS * STEPS / np.median(bare):,.0f} steps/s")
     for name, own in seconds.items():
         low, middle, high = statistics.quantiles(own[1:] / bare - 1)
         added = stepping[name][1:] - bare_stepping
