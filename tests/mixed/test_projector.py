@@ -177,6 +177,17 @@ def test_any_rule_is_solved_exactly_on_a_few_whole_numbers(seed):
         )
 
 
+@pytest.mark.parametrize(("weights", "most"), [((1, 1, 1), 120), ((1, 2, 5), 200)])
+def test_a_far_proposal_is_followed_along_a_yes_no_rules_edge(weights, most):
+    every = np.indices((101,) * 3).reshape(3, -1).T
+    safe = every[every @ weights <= most]
+    rule = sk.allow(lambda _, actions: actions @ weights <= most, batched=True)
+    shield = sk.Shield(spaces.Discrete(1), spaces.Box(0, 100, (3,), int), [rule])
+    for proposal in ([95, 30, 80], [20, 99, 60], [70, 70, 100]):
+        least = np.linalg.norm(safe - proposal, axis=1).min()
+        assert np.linalg.norm(shield.filter(0, proposal).action - proposal) < 1.02 * least
+
+
 def test_whole_numbers_are_solved_and_not_rounded():
     # The nearest real point is (2.6, 1.6) or so, and no rounding of it lies on the line.
     line = sk.limit(lambda o, a: 7 * a[0] - 11 * a[1], equals=1)

@@ -2,12 +2,14 @@
 
 Branch and bound on half-spaces finds it, and each point is put to the real constraints. Those that
 are not known to be linear are linearised, again wherever the last planes prove wrong. If any turns
-out curved, or says only yes or no, the whole points round the proposal are also tried one by one.
+out curved, or says only yes or no, the whole points round the proposal are also tried one by one,
+and a safe action that is further off is moved along the edge of the safe set.
 """
 
 from __future__ import annotations
 
 import math
+from itertools import combinations, product
 
 import numpy as np
 
@@ -27,6 +29,7 @@ _LINEARIZATIONS = 24
 _REJECTIONS = 32  # of points that the planes allow, before they are taken to miss something
 _SAMPLES, _FAR_SEEDS = 64, 3
 _FEW_BITS = 8
+_AXES = 16  # the most that are moved one or two at a time
 
 Planes = tuple[Array, Array]
 
@@ -39,6 +42,7 @@ class WholeNumbers:
     ) -> None:
         self.space, self.reals, self.pieces, self.ungraded = space, reals, pieces, ungraded
         self.columns = np.flatnonzero(space.whole & ~space.switches)
+        self.trades = _trades(min(len(self.columns), _AXES))
         warm(np.float64)
 
     def nearest(self, problem: Problem, actions: Array) -> tuple[Array, Array]:
@@ -52,6 +56,7 @@ class WholeNumbers:
             if not (search.by_planes() or time_is_up()):
                 search.one_by_one()
                 search.from_afar()
+                search.along_the_edge()
             if search.action is not None:
                 best[row], found[row] = search.action, True
         return best, found
@@ -153,7 +158,10 @@ class _Search:
             seeds = np.vstack([*self.problem.safe_actions(), space.neutral(), self._seeds()])
             self._try(self._settled(seeds[np.isfinite(seeds).all(axis=1)]))
         everything = np.ones(space.size, bool)
-        for moved in (everything, *(np.arange(space.size) == c for c in self.solver.columns[:16])):
+        for moved in (
+            everything,
+            *(np.arange(space.size) == c for c in self.solver.columns[:_AXES]),
+        ):
             if self.action is None or time_is_up():
                 return
             blocked = np.where(moved, start, self.action)
@@ -162,6 +170,22 @@ class _Search:
                 middle = self._settled((self.action / 2 + blocked / 2)[None])
                 if not self._try(middle):
                     blocked = middle[0]
+
+    def along_the_edge(self) -> None:
+        """Give some of one number for some of another while that leads nearer, in halving steps."""
+        if self.exhaustive or self.action is None:
+            return
+        space, trades = self.space, self.solver.trades
+        left = MAX_TRIED if space.whole.all() else MAX_TRIED_WITH_REALS
+        stride = np.abs(self.start - self.action)[self.solver.columns].max() // 4 + 1
+        while stride and left and len(trades) and not time_is_up():
+            points = np.tile(self.action, (len(trades), 1))
+            points[:, self.solver.columns[:_AXES]] += stride * trades
+            points = self._settled(points)
+            points = points[distances(self.problem, space, points) < self.distance][:left]
+            left -= len(points)
+            if not (len(points) and self._try(points)):
+                stride //= 2
 
     def _seeds(self) -> Array:
         """Return two corners and a spread: the same every time, so that a decision replays."""
@@ -204,6 +228,16 @@ class _Search:
         share = 1e-13 if self.space.whole.all() else 1e-10
         sizes = np.abs(normals) @ np.maximum(np.abs(self.start), 1.0) + np.abs(offsets)
         return normals, offsets + share * np.where(np.isfinite(sizes), sizes, 0.0)
+
+
+def _trades(size: int) -> Array:
+    """Return each way to move two of so many elements by a few units, [count, size]."""
+    amounts = [(x, y) for x, y in product(range(-3, 4), repeat=2) if math.gcd(x, y) == 1]
+    pairs = list(combinations(range(size), 2))
+    trades = np.zeros((len(pairs), len(amounts), size))
+    for trade, pair in zip(trades, pairs, strict=True):
+        trade[:, pair] = amounts
+    return np.unique(trades.reshape(-1, size), axis=0)
 
 
 def _joined(planes: list[Planes]) -> Planes:
