@@ -123,3 +123,36 @@ def test_untraced_kinks_on_many_axes_take_few_calls(order):
     action = sk.Shield(Discrete(1), Box(-1, 1, (30,)), [rule]).filter(0, proposal).action
     distances = np.linalg.norm([action, nearest] - proposal, axis=1)
     assert distances[0] < 1.001 * distances[1] and next(calls) < 170
+
+
+def walls(calls):
+    def reach(x, a):
+        calls.append(0)
+        return np.abs(0.95 * x + 0.3 * a).max()  # the first product is rounded to float32
+
+    return reach
+
+
+@pytest.mark.parametrize(("writing", "most"), [("allow", 5), ("limit", 4)])
+def test_a_function_that_rounds_to_float32_needs_no_search(writing, most):
+    calls, draw = [], np.random.default_rng(0)
+    reach = walls(calls)
+    rule = sk.allow(lambda x, a: reach(x, a) <= 1)
+    rule = rule if writing == "allow" else sk.limit(reach, at_most=1)
+    shield = sk.Shield(Box(-1, 1, (2,)), Box(-1, 1, (2,)), [rule])
+    seen, proposals = np.float32(draw.uniform(0.8, 1, (30, 2))), draw.uniform(0.9, 1, (30, 2))
+    nearest = np.minimum(proposals, (1 - 0.95 * seen) / 0.3)
+    np.testing.assert_allclose(shield.filter_batch(seen, proposals).action, nearest, atol=2e-5)
+    for x, proposal, expected in zip(seen, proposals, nearest, strict=True):
+        calls.clear()
+        np.testing.assert_allclose(shield.filter(x, proposal).action, expected, atol=1e-6)
+        assert len(calls) <= most
+
+
+@pytest.mark.parametrize("proposal", [[0.9, 0.0], [0.9, 0.9]])
+def test_one_call_and_a_batch_give_the_same_multipliers_beside_a_yes_no_rule(proposal):
+    rules = [sk.allow(lambda x, a: a[1] <= 0.5), sk.limit(lambda x, a: a[0], at_most=0.5, name="x")]
+    shield = sk.Shield(Discrete(1), Box(-1, 1, (2,)), rules)
+    one, batch = shield.filter(0, proposal), shield.filter_batch([0], [proposal])
+    assert one.multipliers.keys() == batch.multipliers.keys() == {"x", "bounds"}
+    np.testing.assert_allclose(one.multipliers["x"], batch.multipliers["x"][0], atol=1e-6)

@@ -8,6 +8,7 @@ import numpy as np
 
 from shieldkit import Linearization, Problem, time_is_up
 from shieldkit.correction.graphs import OfferedGraph
+from shieldkit.correction.masks import all_hold
 from shieldkit.deadline import COUNTDOWN
 from shieldkit.graphs.cases import Cases
 from shieldkit.spaces import BoxActions
@@ -25,6 +26,12 @@ class OutOfTime(Exception):
 def stop_if_late() -> None:
     if time_is_up():
         raise OutOfTime
+
+
+def _in_time(shares: list[slice]) -> Iterator[slice]:
+    for share in shares:
+        stop_if_late()
+        yield share
 
 
 class Correction:
@@ -114,25 +121,23 @@ class Correction:
 
     def executable(self, rows: Array, points: Array) -> Array:
         """Return the points within their bounds, as they would be executed."""
-        points = np.clip(points, of_rows(self.low, rows), of_rows(self.high, rows))
+        points = np.minimum(np.maximum(points, of_rows(self.low, rows)), of_rows(self.high, rows))
         points = self.descents.representable(points)
         return self.box.settle(points, None)[0] if self.box.mixed else points
 
     def costs(self, rows: Array, points: Array) -> dict[str, Array]:
         """Return the real worst costs of executable points."""
         actions = points.reshape(-1, *self.box.shape)
-        parts = [self.problem.take(rows[at]).costs(actions[at]) for at in self._shares(rows)]
-        if len(parts) == 1:
-            return parts[0]
+        if len(shares := self._shares(rows)) == 1:
+            return self.problem.take(rows).costs(actions)
+        parts = [self.costs(rows[at], points[at]) for at in _in_time(shares)]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def allows(self, rows: Array, points: Array, smooth: bool = True) -> Array:
         """Return where the yes/no rules hold, and with `smooth` the other nonlinear ones too."""
-        allowed = np.ones(len(rows), bool)
-        for name, cost in self.costs(rows, self.executable(rows, points)).items():
-            if name not in self.linear and (smooth or name not in self.smooth):
-                allowed &= cost <= 0
-        return allowed
+        costs = self.costs(rows, self.executable(rows, points))
+        asked = (n for n in costs if n not in self.linear and (smooth or n not in self.smooth))
+        return all_hold([costs[name] for name in asked], rows.shape)
 
     def accepts(self, rows: Array, points: Array) -> Array:
         """Return where every constraint holds."""
@@ -143,42 +148,45 @@ class Correction:
         """Verify points, keep each row's nearest if it is the best so far, and say which hold."""
         if not len(rows):
             return np.zeros(0, bool)
-        return np.concatenate([self._offer(rows[at], points[at]) for at in self._shares(rows)])
-
-    def _shares(self, rows: Array) -> Iterator[slice]:
-        """Under a deadline, the real functions get a few points at a time."""
-        most = _POINTS_AT_ONCE * len(self.problem)
-        if COUNTDOWN.get() is None or len(rows) <= most:
-            yield slice(None)
-            return
-        for start in range(0, len(rows), most):
-            stop_if_late()
-            yield slice(start, start + most)
-
-    def _offer(self, rows: Array, points: Array) -> Array:
-        if (safe := self.accepts(rows, points)).any():
-            rows, points = rows[safe], self.executable(rows[safe], points[safe])
-            at = least_by_row(rows, self.distances(rows, points))
-            rows, points = rows[at], points[at]
-            better = ~self.found[rows] | self.nearer(rows, points)
-            self.best[rows[better]], self.found[rows] = points[better], True
+        if len(shares := self._shares(rows)) > 1:
+            return np.concatenate([self.offer(rows[at], points[at]) for at in _in_time(shares)])
+        points = self.executable(rows, points)
+        safe = self.problem.take(rows).is_safe(points.reshape(-1, *self.box.shape))
+        if len(at := safe.nonzero()[0]):
+            if len(at) > 1:
+                at = at[least_by_row(rows[at], self.distances(rows[at], points[at]))]
+            self._keep(rows[at], points[at])
         return safe
+
+    def _keep(self, rows: Array, points: Array) -> None:
+        """Take one verified point for each of these rows, where it is the best so far."""
+        if np.count_nonzero(found := self.found[rows]):
+            better = ~found | self.nearer(rows, points)
+            rows, points = rows[better], points[better]
+        self.best[rows], self.found[rows] = points, True
+
+    def _shares(self, rows: Array) -> list[slice]:
+        """Under a deadline, the real functions get a few points at a time."""
+        most = _POINTS_AT_ONCE * len(self.targets)
+        if len(rows) <= most or COUNTDOWN.get() is None:
+            return [slice(None)]
+        return [slice(start, start + most) for start in range(0, len(rows), most)]
 
     def nearer(self, rows: Array, points: Array, share: float = 0.0) -> Array:
         """Return which points are nearer than the best, by this share of its squared distance."""
-        best, targets = self.best[rows], self.targets[rows]
+        best, targets = self.best.take(rows, axis=0), self.targets.take(rows, axis=0)
         gain = self._inner(rows, best - points, best + points - 2 * targets)
         return gain > (share * self._inner(rows, best - targets, best - targets) if share else 0.0)
 
     def distances(self, rows: Array, points: Array) -> Array:
         """Return the squared distances, up to a term that is the same throughout a row."""
         # Expanded, since subtracting a huge target would round the points' differences away.
-        return np.nan_to_num(self._inner(rows, points, points - 2 * self.targets[rows]))
+        return self._inner(rows, points, points - 2 * self.targets.take(rows, axis=0))
 
     def _inner(self, rows: Array, x: Array, y: Array) -> Array:
         if self.metric is not None:
             x = np.einsum("bij,bj->bi", self.metric[rows], x)
-        products: Array = np.einsum("bi,bi->b", x, y)
+        products: Array = np.add.reduce(x * y, axis=1)
         return products
 
     def _graphs(self, rows: Array | None) -> Mapping[str, OfferedGraph]:
@@ -202,5 +210,6 @@ class Correction:
 def least_by_row(rows: Array, values: Array) -> Array:
     """Return the position of the least value of each row that occurs. The first wins a tie."""
     order = np.lexsort((values, rows))
-    firsts: Array = order[np.unique(rows[order], return_index=True)[1]]
-    return firsts
+    ordered, first = rows[order], np.ones(len(rows), bool)
+    first[1:] = ordered[1:] != ordered[:-1]
+    return order[first]

@@ -19,7 +19,7 @@ from shieldkit.spaces import BoxActions, MixedActions
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.solvers.rows import Halfspaces, by_name, side_by_side
 from shieldkit_plugins.solvers.sequential import loop
-from shieldkit_plugins.solvers.sequential.state import PROGRESS, RUNNING, memory_size
+from shieldkit_plugins.solvers.sequential.state import PROGRESS, RUNNING, TOLERANCE, memory_size
 
 #: `linearize(rows, points [b, n])` gives the costs and gradients there, by constraint.
 Linearize = Callable[[Array, Array], Mapping[str, Linearization]]
@@ -183,9 +183,8 @@ class Descents:
             kinds = kinds + [e.equality for e in given.values() for _ in range(e.costs.shape[1])]
         asks = len(kinds) > len(linked.equal)
         if not asks and (COUNTDOWN.get() is None or linked.linear):
-            prices = self.finish(linked, *programmes, observations, extras, starts, points, status)[
-                1
-            ]
+            read = observations, extras
+            _, prices = self.finish(linked, *programmes, *read, starts, points, status)
             return Reached(points, status, prices, counts)
         prices = np.empty((size, m + len(kinds) + n))
         weights = self._identity if metric is None else metric
@@ -252,6 +251,15 @@ class Descents:
             points = np.minimum(np.maximum(points, -_LARGEST), _LARGEST)
             return points.astype(np.float32).astype(np.float64)
         return np.minimum(np.maximum(points, -1e100), 1e100)
+
+    def nudged(self, points: Array, targets: Array, low: Array, high: Array) -> Array:
+        """Move each element that was corrected a hair further, within the bounds.
+
+        A function that works in float32 may be that far off its graph.
+        """
+        asked = self.representable(np.minimum(np.maximum(targets, low), high))
+        hair = TOLERANCE * np.maximum(np.abs(points), self._units[0]) * np.sign(points - asked)
+        return self.representable(np.minimum(np.maximum(points + hair, low), high))
 
     def _memory(self, kinds: list[bool], m: int, n: int, size: int) -> tuple[Array, Array, Array]:
         equal = np.array([False] * m + kinds + [False] * self._cuts)

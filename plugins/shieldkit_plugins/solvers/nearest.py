@@ -11,6 +11,7 @@ import numpy as np
 
 from shieldkit import Constraint, Problem, Projection, SingleProblem
 from shieldkit.constraint import is_linear
+from shieldkit.correction.graphs import OfferedGraph
 from shieldkit.correction.masks import all_hold
 from shieldkit.deadline import COUNTDOWN, time_is_up, was_cut
 from shieldkit.spaces import BoxActions
@@ -18,7 +19,7 @@ from shieldkit.spaces.trees import Array
 from shieldkit_plugins.solvers.correction import Correction, OutOfTime
 from shieldkit_plugins.solvers.descents import Descents, Programmes, Reached
 from shieldkit_plugins.solvers.rows import by_name, of_rows, stacked
-from shieldkit_plugins.solvers.search.branches import branch
+from shieldkit_plugins.solvers.search.branches import BACK, branch, flagged
 from shieldkit_plugins.solvers.search.stages import search
 from shieldkit_plugins.solvers.sequential.state import IMPOSSIBLE, NEAREST, SAFE, STUCK
 
@@ -35,7 +36,7 @@ class Nearest:
         nonlinear = [c for c in constraints if not is_linear(c)]
         self._linear = [c.name for c in constraints if is_linear(c)]
         self._smooth = frozenset(c.name for c in nonlinear if c.graded)
-        self._all_graded = len(self._smooth) == len(nonlinear)
+        self._yes_no = [c.name for c in nonlinear if not c.graded]
         # The nearest action under one plan is not worth many rollouts, as there are other plans.
         self._planned = any(c.certificate_size for c in constraints)
         self._limits = self._inward(box.low[None], box.high[None])
@@ -87,17 +88,17 @@ class Nearest:
         self, problem: SingleProblem, metric: Array | None
     ) -> tuple[Any, dict[str, Any] | None] | bool:
         """Correct one row if its graphs suffice. If not, return whether they may still guide."""
-        if not self._all_graded:
-            return True
-        box, descents, graphs, pairs = (
-            self._box,
-            self._descents,
-            problem.graphs(),
-            problem.halfspaces(),
-        )
+        box, descents, graded = self._box, self._descents, problem.graphs()
+        yes_no = {}
+        for name in self._yes_no:
+            cases = (offer := graded.pop(name, None)) and descents.cases(offer.graph)
+            if not (offer and cases) or cases.groups:
+                return True
+            yes_no[name] = flagged(offer, cases, cases.required[None])
+        graphs, pairs = graded | yes_no if yes_no else graded, problem.halfspaces()
         # Half-spaces may stand for a graph whose constraint has given way.
         narrowed = len(pairs) - len(self._linear)
-        if len(graphs) + narrowed != len(self._smooth):
+        if len(graded) + narrowed != len(self._smooth):
             return True
         linked, observations, extras = descents.prepared(graphs)
         if linked.chooses:
@@ -124,22 +125,36 @@ class Nearest:
                 if not graph.tape.largest(observations[0], extras[0], points[0]) < math.inf:
                     return True  # as in `Correction.graphs_are_linear`
             return None, None
-        action = points.reshape(box.shape)
         for offer in graphs.values():
             if not offer.defines:
-                costs = problem.costs(action)
-                if not problem.graphs_agree(graphs, action, costs):
-                    return False
-                for cost in costs.values():
-                    if not cost <= 0.0:
-                        return False
+                if isinstance(confirmed := self._confirmed(problem, graded, points, target), bool):
+                    return confirmed
+                points = confirmed
                 break
-        if narrowed:
-            return action, None
         counts: Iterable[tuple[str, int]] = zip(graphs, linked.counts, strict=False)
-        if pairs:
+        if pairs and not narrowed:
             counts = [*zip(self._linear, [h.size for _, h in pairs], strict=True), *counts]
-        return action, by_name(prices[0], counts, box.limit)
+        multipliers = None if narrowed else by_name(prices[0], counts, box.limit)
+        if yes_no:
+            pressed = [multipliers is None or multipliers.pop(name).any() for name in yes_no]
+            if any(pressed):  # as in `branch`, since a stale graph may allow too little
+                prices.fill(0.0)
+                back = np.minimum(np.maximum(points + BACK * (target - points), low), high)
+                if _all_safe(problem.costs(back.reshape(box.shape))):
+                    return True
+        return points.reshape(box.shape), multipliers
+
+    def _confirmed(
+        self, problem: SingleProblem, graded: dict[str, OfferedGraph], points: Array, target: Array
+    ) -> Array | bool:
+        """Return the points as the real functions accept them, or whether the graphs may guide."""
+        costs = problem.costs(action := points.reshape(self._box.shape))
+        if not problem.graphs_agree(graded, action, costs):
+            return False
+        if _all_safe(costs):
+            return points
+        points = self._descents.nudged(points, target, *self._limits)
+        return points if _all_safe(problem.costs(points.reshape(self._box.shape))) else True
 
     def _correction(
         self, problem: Problem, limits: tuple[Array, Array], traced: bool
@@ -163,7 +178,7 @@ class Nearest:
         linear = [(name, offsets.shape[1]) for name, (_, offsets) in correction.linear.items()]
         hints = {name: offer for name, offer in graphs.items() if not offer.defines}
         safe = status <= SAFE
-        if hints or len(graphs) < len(self._smooth) or not self._all_graded or box.mixed:
+        if hints or len(graphs) < len(self._smooth) or self._yes_no or box.mixed:
             if box.mixed:
                 points = box.settle(points, None)[0]
             costs = correction.problem.costs(points.reshape(-1, *box.shape))
@@ -174,11 +189,10 @@ class Nearest:
                         n: c for n, c in correction.chosen.items() if n not in hints
                     }
                     return self._solve(correction)
-                # A function that works in float32 may be a hair off its graph.
                 missed = safe & ~all_hold([costs[name] for name in hints], safe.shape)
                 if len(rows := missed.nonzero()[0]):
                     with suppress(OutOfTime):
-                        points[rows], status[rows] = correction.descend(rows, points[rows])[:2]
+                        points[rows], status[rows] = _mended(correction, rows, points, status)
                         costs = correction.problem.costs(points.reshape(-1, *box.shape))
                 else:
                     correction.graphs = graphs
@@ -195,7 +209,7 @@ class Nearest:
                 if correction.chosen and len(rows := unfinished.nonzero()[0]):
                     unfinished[rows] = ~branch(correction, rows)
                 if len(rows := unfinished.nonzero()[0]):
-                    kinds = not self._all_graded, self._planned
+                    kinds = bool(self._yes_no), self._planned
                     search(correction, rows, points[rows], status[rows], *kinds)
             # Multipliers that priced a point that was not taken say nothing.
             reached.prices[(correction.best != points).any(axis=1)] = 0
@@ -212,6 +226,23 @@ class Nearest:
             most = np.where(most > high, np.nextafter(most, np.float32(-np.inf)), most)
             low, high = least.astype(np.float64), most.astype(np.float64)
         return low, high
+
+
+def _all_safe(costs: dict[str, float]) -> bool:
+    return all(cost <= 0.0 for cost in costs.values())
+
+
+def _mended(
+    correction: Correction, rows: Array, points: Array, status: Array
+) -> tuple[Array, Array]:
+    """Mend the rows that a function refuses by a hair: by a nudge, or by descending on itself."""
+    points, status = points[rows], status[rows]
+    nudged = correction.descents.nudged(points, correction.targets[rows], *correction.limits(rows))
+    mended = correction.accepts(rows, nudged)
+    points[mended] = correction.executable(rows, nudged)[mended]
+    if len(rest := (~mended).nonzero()[0]):
+        points[rest], status[rest] = correction.descend(rows[rest], points[rest])[:2]
+    return points, status
 
 
 def _joined(parts: list[Projection]) -> Projection:

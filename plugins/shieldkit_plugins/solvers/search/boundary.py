@@ -25,23 +25,23 @@ _ALONG, _BEYOND = 0.05, 0.002
 def crossing(holds: Test, rows: Array, inside: Array, outside: Array, unit: Array) -> Array:
     """Return the last point that holds on each ray from `inside` to `outside`, [R, n]."""
     depth = _AT_ONCE if len(rows) <= _FEW_RAYS else 1
-    shares = np.arange(2**depth + 1)[:, None] / 2**depth
-    inside, outside, live = inside.copy(), outside.copy(), np.arange(len(rows))
+    marks = np.arange(1, 2**depth)
+    ends, live = inside.copy(), np.arange(len(rows))
+    near, step, each = inside, outside - inside, rows.repeat(len(marks))
     for done in range(0, _MOST_HALVINGS, depth):
-        near, far = inside[live], outside[live]
         if done >= _HALVINGS:
-            wide = (np.abs(far - near) > 1e-6 * np.maximum(np.abs(near), unit)).any(axis=1)
-            live, near, far = live[wide], near[wide], far[wide]
+            wide = (np.abs(step) > 1e-6 * np.maximum(np.abs(near), unit)).any(axis=1)
+            ends[live] = near
+            live, near, step = live[wide], near[wide], step[wide]
+            each = rows[live].repeat(len(marks))
         if not len(live) or time_is_up():
             break
-        points = near[:, None] + shares * (far - near)[:, None]
-        verdicts = holds(rows[live].repeat(2**depth - 1), points[:, 1:-1].reshape(-1, len(unit)))
-        verdicts = verdicts.reshape(len(live), -1)
-        each, at = np.arange(len(live)), np.zeros(len(live), int)
-        for level in reversed(range(depth)):
-            at += verdicts[each, at + 2**level - 1] << level
-        inside[live], outside[live] = points[each, at], points[each, at + 1]
-    return inside
+        step = step / 2**depth
+        points = near[:, None] + marks[:, None] * step[:, None]
+        verdicts = holds(each, points.reshape(-1, len(unit))).reshape(len(live), -1)
+        near = near + np.maximum.reduce(verdicts * marks, axis=1, keepdims=True) * step
+    ends[live] = near
+    return ends
 
 
 def approach(task: Correction, rows: Array, goals: Array) -> None:
@@ -58,6 +58,8 @@ def approach(task: Correction, rows: Array, goals: Array) -> None:
         if again:
             # With no axis moved, the second ray would be the rest of the first.
             rows, goals = rows[moved], goals[moved]
+            if not len(rows):
+                return
         task.offer(rows, crossing(task.accepts, rows, task.best[rows], goals, task.box.unit))
 
 
@@ -70,7 +72,8 @@ def may_slide(task: Correction, rows: Array, goals: Array, first: bool) -> Array
     ahead = rest[:, None] / length
     along = np.eye(n) - ahead.swapaxes(1, 2) * ahead
     sideways = _ALONG * length * np.concatenate([along, -along], axis=1)
-    probes = np.nan_to_num((best + _BEYOND * rest)[:, None] + sideways).reshape(-1, n)
+    probes = ((best + _BEYOND * rest)[:, None] + sideways).reshape(-1, n)
+    probes[np.isnan(probes)] = 0.0
     each = rows.repeat(2 * n)
     gains = task.nearer(each, task.executable(each, probes), 1e-6)
     gains[gains] = task.offer(each[gains], probes[gains])

@@ -6,9 +6,12 @@ descent follows for each of that group's cases. If the cases are convex, the bes
 
 from __future__ import annotations
 
+from itertools import accumulate
+
 import numpy as np
 
 from shieldkit.correction.graphs import OfferedGraph
+from shieldkit.graphs.cases import Cases
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.solvers.correction import Correction
 from shieldkit_plugins.solvers.rows import of_rows, side_by_side
@@ -18,14 +21,24 @@ from shieldkit_plugins.solvers.sequential.state import NEAREST, SAFE
 MOST_BRANCHES = 64
 # A function may be a rounding off its graph. Then its answer moves on by this share of the way.
 _NUDGE = 1e-5
-# An answer is on the edge if the point that is this share of the way back is refused.
-_BACK = 1e-3
+#: An answer is on the edge if the point that is this share of the way back is refused.
+BACK = 1e-3
+
+
+def flagged(
+    offer: OfferedGraph, cases: Cases, flags: Array, rows: Array | None = None
+) -> OfferedGraph:
+    """Return the graph of a constraint's cases, with the rows of `flags` [B, R] turned on."""
+    _, observations, extras, _ = offer
+    if rows is not None:
+        observations, extras = of_rows(observations, rows), of_rows(extras, rows)
+    return OfferedGraph(cases.graph, observations, side_by_side([extras, flags]), False)
 
 
 def branch(task: Correction, rows: Array) -> Array:
     """Improve `task.best` in these rows, and return in which of them there is no more to find."""
     chosen = task.chosen
-    ends = np.cumsum([0, *(cases.graph.count for _, cases in chosen.values())]).tolist()
+    ends = [0, *accumulate(cases.graph.count for _, cases in chosen.values())]
     parts = dict(zip(chosen, map(slice, ends, ends[1:]), strict=True))
     groups = []
     for name, (_, cases) in chosen.items():
@@ -35,12 +48,7 @@ def branch(task: Correction, rows: Array) -> Array:
 
     def graphs(at: Array, flags: Array) -> dict[str, OfferedGraph]:
         return {
-            name: OfferedGraph(
-                cases.graph,
-                of_rows(offer.observations, at),
-                side_by_side([of_rows(offer.extras, at), flags[:, parts[name]]]),
-                False,
-            )
+            name: flagged(offer, cases, flags[:, parts[name]], at)
             for name, (offer, cases) in chosen.items()
         }
 
@@ -73,8 +81,8 @@ def branch(task: Correction, rows: Array) -> Array:
     settled: Array = task.found[rows] & ~doubted[rows]
     if chosen.keys() - task.smooth and len(at := rows[settled]):
         # A yes/no rule cannot say how far off its graph is, and a stale one may allow too little.
-        back = task.executable(at, task.best[at] + _BACK * (task.targets[at] - task.best[at]))
-        nearer = task.nearer(at, back, _BACK)
+        back = task.executable(at, task.best[at] + BACK * (task.targets[at] - task.best[at]))
+        nearer = task.nearer(at, back, BACK)
         settled[settled.nonzero()[0][nearer]] = ~task.offer(at[nearer], back[nearer])
     return settled
 
