@@ -1,9 +1,4 @@
-"""The exact projection onto linear constraints and bounds, compiled with numba.
-
-`batch` holds the entry points and documents their arguments. Beneath it, `active_set` solves
-one problem with the factors of `factors`, and `rounding` turns the solution into a float32 or
-float64 point that passes the test in `certain`.
-"""
+"""The exact projection onto linear constraints and bounds, compiled with numba."""
 
 from shieldkit_plugins.solvers.quadratic.batch import project, solve, warm
 from shieldkit_plugins.solvers.quadratic.problem import (

@@ -32,15 +32,29 @@ def export(
 ) -> list[Path]:
     """Write a shield's header, source, self-test and README into a folder. Return their paths.
 
-    The C starts as a new episode does, with the parameters that the shield has now. The shield
-    itself is left as it was.
+    It needs no compiler, and never steps the environment. It replaces only files that an export
+    wrote. The C starts as a new episode does, with the parameters that the shield has now. The
+    shield itself is left as it was.
 
     Args:
-        name: Begins the name of each file and public symbol, so that one program can hold several.
-        no_log: Accepts that the C keeps no audit log, where the shield keeps one.
+        shield: The shield. For a wrapper's `env.shield` on discrete actions, call `env.reset()`
+            first, which shows whether the environment has a mask.
+        folder: Where to write. It is made if it does not exist.
+        name: Replaces `shield` in the name of each file and symbol, so that one program can hold
+            several shields.
+        no_log: Accepts that the C keeps no audit log. Without it, a shield with a log is refused.
 
     Raises:
         ConfigError: Part of the shield cannot be exported. It names each such part, and why.
+
+    Examples:
+        >>> import shieldkit as sk
+        >>> from gymnasium.spaces import Box
+        >>> from shieldkit.export import export
+        >>> plant = Box(0, 100, (1,)), Box(-50, 50, (1,))
+        >>> shield = sk.Shield(*plant, [sk.rule("power <= 20")], action_names=["power"])
+        >>> [path.name for path in export(shield, "firmware")]
+        ['shield.h', 'shield.c', 'shield_test.c', 'README.md']
     """
     # These load CasADi and numba, which a constraint that only imports `offers` does not need.
     from shieldkit.export import folder as written

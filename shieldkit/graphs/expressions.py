@@ -54,6 +54,7 @@ def vector(entries: ca.SX | Sequence[Any]) -> ca.SX:
 
 
 def is_nan(value: Any) -> ca.SX:
+    """Return an expression that is 1 where the value is NaN, and 0 elsewhere."""
     with exact():
         return ca.SX.binary(ca.OP_NE, value, value)
 

@@ -18,29 +18,39 @@ from shieldkit.spaces.trees import Array
 
 
 class Graph:
-    """`(observation, extra, action) -> costs`, over flat float64 vectors. It never changes.
+    """A constraint's costs, as expressions of three flat float64 vectors. It never changes.
 
-    Observations and actions are in `Layout`'s order. `extra` is what `Constraint.extra` gives.
-    Methods take rows [B or 1, size] in C order and float64. Whatever is derived from the costs is
-    worked out on first use, so ask for what you need while the shield is built.
+    The vectors are the observation, whatever `Constraint.extra` gives, and the action. Methods
+    take them as rows [B or 1, size], in C order. Gradients and the like are worked out on first
+    use, so ask for what you need while the shield is built.
 
     Args:
         inputs: The three vectors from `symbols`.
-        costs: A vector or a list of expressions, built inside `exact()`; `<= 0` is safe.
+        costs: A vector or a list of expressions, built inside `exact()`. Safe means `<= 0`.
         valid: Where this is zero or NaN, every cost is NaN. Arithmetic, `fmax` and `fmin` keep a
-            NaN by themselves, so it is for what drops one: comparisons, logic and `where`.
-        equality: True if each cost must be zero, not merely at most zero. Only a hint may say so.
+            NaN by themselves. Use this for what drops one: comparisons, logic and `where`.
+        equality: True if each cost must be zero, and not merely at most zero. A graph that defines
+            its constraint may not say so.
         fixed: Bools for the action's elements. Those that are True, such as switches, count as
-            given where `linear` and `smooth` are concerned.
+            given when a cost is tested for being linear.
 
     Attributes:
         function: The CasADi function, with the results `costs` and `valid`.
         sizes: The lengths of the three inputs.
         count: How many costs there are.
-        variants: If another graph may have to define in its place, as for other dtypes or for wider
-            bounds on errors, `variants.pick(observation)` gives that one, or None to call `cost`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from shieldkit.graphs import Graph, exact, symbols
+        >>> with exact():
+        ...     observation, extra, action = inputs = symbols(1, 0, 2)
+        ...     speed = Graph(inputs, [action[0] ** 2 + action[1] ** 2 - observation[0]])
+        >>> speed.costs(np.ones((1, 1)), np.ones((1, 0)), np.array([[3.0, 4.0]])).tolist()
+        [[24.0]]
     """
 
+    # If another graph may have to define in its place, as for other dtypes or for wider bounds on
+    # errors, `variants.pick(observation)` gives that one, or None to call `cost`.
     variants: Any = None
 
     def __init__(
@@ -66,7 +76,7 @@ class Graph:
         return Graph(*self.expressions(), equality=self.equality, fixed=fixed)
 
     def costs(self, observations: Array, extras: Array, actions: Array) -> Array:
-        """Return [B, count]."""
+        """Return the costs, [B, count]."""
         return self.tape(observations, extras, actions)
 
     def linearize(self, observations: Array, extras: Array, actions: Array) -> tuple[Array, Array]:

@@ -15,10 +15,13 @@ _NO_NOTES: Array = np.zeros(0)
 
 
 class Tape:
-    """A straight list of instructions, perhaps with loops, for `machine.evaluate`.
+    """A graph as a list of instructions. One compiled interpreter runs every tape.
+
+    Get one from `link`, or from a graph's `tape`.
 
     Attributes:
-        code, registers: The two arrays that the machine takes.
+        code: The instructions.
+        registers: The inputs, constants and working values.
         sizes: The lengths of the three inputs: observation, extra and action.
         outputs: How many numbers a run gives.
     """

@@ -16,6 +16,15 @@ class Compilation:
         defines: Whether that graph verifies actions in the function's place.
         reason: Why it has none, or why a `static` function still verifies.
         line: The `file:line` that stopped the trace, if one did.
+
+    Examples:
+        >>> import numpy as np
+        >>> import shieldkit as sk
+        >>> from gymnasium.spaces import Box
+        >>> rule = sk.limit(lambda obs, a: np.median(a), at_most=0.9, name="speed")
+        >>> (report,) = sk.Shield(Box(-1, 1, (3,)), Box(-1, 1, (3,)), [rule]).compilations()
+        >>> report.compiled, report.reason
+        (False, "NumPy's median cannot be traced")
     """
 
     constraint: str

@@ -21,13 +21,22 @@ _ONE_STEP_DOWN = 2.0**-53 + 2.0**-105
 
 
 class ActionRate(LinearConstraint, ReadOnly):
-    """Each element may differ from the last executed action by at most `max_change`.
+    """Limits how much each element of the action may differ from the last executed action.
 
     Args:
-        max_change: One limit for all elements, or one for each. Infinity leaves an element free.
-        initial: What counts as the last action when an episode starts. With None, that is
-            the shield's `initial`, and where that says nothing the first action is free.
+        max_change: The most change in one step, for all elements or for each. Infinity leaves an
+            element free.
+        initial: What counts as the last action when an episode starts. The default is the shield's
+            `initial`. If neither is given, an episode's first action is free.
         name: The constraint's name in decisions and logs.
+
+    Examples:
+        >>> import shieldkit as sk
+        >>> from gymnasium.spaces import Box
+        >>> from shieldkit_plugins import ActionRate
+        >>> shield = sk.Shield(Box(-1, 1, (1,)), Box(-1, 1, (1,)), [ActionRate(0.25, initial=0)])
+        >>> [shield.filter([0], [1.0]).action.item() for _ in range(3)]
+        [0.25, 0.5, 0.75]
     """
 
     flat_actions = True

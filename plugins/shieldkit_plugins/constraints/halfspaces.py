@@ -32,15 +32,30 @@ _NOTHING = np.zeros((1, 0))
 
 
 class Halfspaces(LinearConstraint, ReadOnly):
-    """`G @ action <= h`, where G and h are fixed or depend on the observation.
+    """Requires `G @ action <= h`, where G and h are fixed or depend on the observation.
 
-    Write `Halfspaces(G, h)` with G [m, n] and h [m], or `Halfspaces(fn)` with
-    `fn(observations[B]) -> (G[B, m, n], h[B, m])`. A numba-compiled `fn` is compiled when the
-    shield is built, for the observation space's dtype and for float64.
-    A plain one gets tensors when the shield is given tensors. A row whose h is +inf is off.
+    Write `Halfspaces(G, h)` for fixed rows, or `Halfspaces(fn)` for rows that change. The action
+    counts as a flat vector of n numbers. A row whose h is +inf is off.
 
-    `static=True` promises that `fn` depends on the observation alone. It is then traced, unless
-    `trace=False`, and its graph takes its place.
+    Args:
+        fn: G, of shape [m, n]. Or a function from a batch of B observations to G [B, m, n] and
+            h [B, m], either of which may leave out B. It may be compiled with numba. A plain
+            function gets tensors when the shield is given tensors.
+        h: The right-hand sides [m] of a fixed G.
+        name: The constraint's name in decisions and logs.
+        static: Promises that `fn` depends on the observation alone. Its graph then takes its place.
+        trace: False keeps `fn` from being traced.
+
+    Examples:
+        The two thrusts must add up to at least 1.5.
+
+        >>> import shieldkit as sk
+        >>> from gymnasium.spaces import Box
+        >>> from shieldkit_plugins import Halfspaces
+        >>> thrust = Halfspaces([[-1, -1]], [-1.5], name="thrust")
+        >>> shield = sk.Shield(Box(-1, 1, (2,)), Box(-1, 1, (2,)), [thrust])
+        >>> shield.filter([0, 0], [1.0, -1.0]).action.tolist()
+        [1.0, 0.5]
     """
 
     _actions: Any

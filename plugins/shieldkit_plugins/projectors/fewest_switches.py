@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 from shieldkit import (
     ConfigError,
     Context,
-    InvalidInput,
     Problem,
     Projection,
     Projector,
@@ -19,10 +18,10 @@ from shieldkit import (
     time_is_up,
 )
 from shieldkit.constraint import is_linear
-from shieldkit.option_checks import OptionChecks
 from shieldkit.read_only import ReadOnly
 from shieldkit.spaces import MixedActions
 from shieldkit.spaces.trees import Array
+from shieldkit_plugins.projectors.metric import checked_metric, metric_matrix
 from shieldkit_plugins.solvers.mixed.distance import distances
 from shieldkit_plugins.solvers.mixed.pieces import Pieces
 from shieldkit_plugins.solvers.mixed.real_numbers import RealNumbers
@@ -38,14 +37,21 @@ _AT_ONCE = 2**12  # pairs of a row and a combination
 class FewestSwitches(Projector, ReadOnly):
     """Changes as few switches as it can, and then moves the numbers as little as it can.
 
-    Switches are the elements of `Discrete`, `MultiDiscrete` and `MultiBinary` parts, and numbers
-    those of `Box` parts, whole or real. The answer is exact where the constraints are linear in the
-    numbers at each setting of the switches. Scorers rank the settings that change equally few,
-    before the distance does. What is still tied goes to the choices nearest to the proposed ones.
+    It is the default projector for mixed actions. *Switches* are the elements of `Discrete`,
+    `MultiDiscrete` and `MultiBinary` parts, and of a `Box` of bools. *Numbers* are those of other
+    `Box` parts. Among the safe actions it prefers, in this order:
+
+    1. The fewest changed switches.
+    2. The lowest score, if there are scorers.
+    3. The numbers nearest to the proposal's.
+    4. The choices nearest to the proposed ones, so gear 3 drops to 2 and not to 0.
+
+    Whole numbers are solved for, and not just rounded. The answer is exact if the constraints are
+    linear in the numbers at each setting of the switches.
 
     Args:
-        metric: The default M in the numbers' distance `d @ M @ d`, or its diagonal, over all the
-            action's elements in the order of the space. `metric=` in a call replaces it.
+        metric: M in the numbers' squared distance `d @ M @ d`, or its diagonal. It has a row for
+            every element, and those of the switches do not count. `metric=` in a call replaces it.
     """
 
     name = "fewest_switches"
@@ -55,10 +61,7 @@ class FewestSwitches(Projector, ReadOnly):
     _metric: Array | None = None
 
     def __init__(self, metric: ArrayLike | None = None) -> None:
-        if metric is not None:
-            check = OptionChecks("projector", self.name)
-            metric = check.numbers("metric", metric, "finite numbers", np.isfinite)
-        self.metric = metric
+        self.metric = checked_metric(self.name, metric)
 
     def bind(self, context: Context) -> FewestSwitches:
         if not isinstance(space := context.actions, MixedActions):
@@ -99,11 +102,7 @@ class FewestSwitches(Projector, ReadOnly):
     def _fit(self, space: MixedActions, context: Context) -> None:
         self._space, constraints = space, context.constraints
         self._switches = Switches(space, f"projector {self.name!r}")
-        if self.metric is not None:
-            try:
-                self._metric = space.parse_metric(self.metric, None)
-            except InvalidInput as error:
-                raise ConfigError(f"projector {self.name!r}: {error}") from None
+        self._metric = metric_matrix(self.name, self.metric, space)
         self._numbers = reals = RealNumbers(space, constraints)
         pieces, numbers = Pieces(space), ~space.switches
         # These modules load numba, which an action of switches alone does not need.

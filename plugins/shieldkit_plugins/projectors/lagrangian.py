@@ -8,21 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shieldkit import (
-    ConfigError,
-    Context,
-    InvalidInput,
-    Problem,
-    Projection,
-    Projector,
-    SingleProblem,
-)
+from shieldkit import ConfigError, Context, Problem, Projection, Projector, SingleProblem
 from shieldkit.constraint import is_linear
-from shieldkit.option_checks import OptionChecks
 from shieldkit.read_only import ReadOnly
 from shieldkit.spaces import BoxActions
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins import qp
+from shieldkit_plugins.projectors.metric import checked_metric, metric_matrix
 from shieldkit_plugins.solvers.rows import by_name, stacked
 
 if TYPE_CHECKING:
@@ -30,15 +22,18 @@ if TYPE_CHECKING:
 
 
 class Lagrangian(Projector, ReadOnly):
-    """Picks the nearest `Box` action that satisfies all constraints and the bounds together.
+    """Picks the nearest action that satisfies all constraints and the bounds together.
 
-    It minimises `(a - proposal) @ M @ (a - proposal) / 2` (Ge et al. 2019, Eq. 19 and 20). Linear
-    constraints are solved exactly, smooth ones by repeated linearisation, and what is left by a
-    search from a known-safe action. The decision's multipliers have one entry for each row of a
-    constraint, and under `"bounds"` one for each element: positive at high, negative at low.
+    It is the default projector for a `Box` of floats. The squared distance is `d @ M @ d`, where d
+    is the action less the proposal (Ge et al. 2019, Eq. 19 and 20).
+
+    The decision's `multipliers` are those of minimising half of that. Each constraint has one for
+    each of its costs. Under `"bounds"` there is one for each element, which is positive at the
+    upper bound and negative at the lower.
 
     Args:
-        metric: The default M, or its diagonal. `metric=` in a call replaces it.
+        metric: M [n, n], or its diagonal. The default is the identity. Raise an element's weight
+            to have it changed less. `metric=` in a call of `filter` replaces it.
     """
 
     name = "lagrangian"
@@ -49,10 +44,7 @@ class Lagrangian(Projector, ReadOnly):
     _nearest: Nearest | None = None  # None if every constraint is linear
 
     def __init__(self, metric: ArrayLike | None = None) -> None:
-        if metric is not None:
-            check = OptionChecks("projector", self.name)
-            metric = check.numbers("metric", metric, "finite numbers", np.isfinite)
-        self.metric = metric
+        self.metric = checked_metric(self.name, metric)
 
     def bind(self, context: Context) -> Lagrangian:
         box = context.actions
@@ -127,12 +119,8 @@ class Lagrangian(Projector, ReadOnly):
         self._names = [constraint.name for constraint in context.constraints]
         self._equal = np.zeros(0, bool)
         self._status = np.empty(1, np.int8)  # written to, and never read
-        self._metric = np.empty((0, box.size, box.size))
-        if self.metric is not None:
-            try:
-                self._metric = box.parse_metric(self.metric, None)[None].copy()
-            except InvalidInput as error:
-                raise ConfigError(f"projector {self.name!r}: {error}") from None
+        matrix = metric_matrix(self.name, self.metric, box)
+        self._metric = np.empty((0, box.size, box.size)) if matrix is None else matrix[None].copy()
         # Only the solver that is needed is compiled, and now, so that no decision has to wait.
         if all(map(is_linear, context.constraints)):
             qp.warm(box.dtype)

@@ -24,14 +24,15 @@ from shieldkit_plugins.projectors.ranking import (
 
 
 class LagrangianArgmax(Projector, ReadOnly):
-    """Picks the best safe discrete action, with the Lagrange multipliers that price safety.
+    """Picks the same action as `Masking`, and reports what safety cost as Lagrange multipliers.
 
-    No fixed λ makes the maximum of `Q(a) - sum_i λ_i max(c_i(a), 0)` safe in every state. So λ is
-    the least common multiplier at which no unsafe action beats the best safe one: the value that
-    safety costs for each unit of violation. A constraint that no better action violates gets 0.
+    The multiplier is the value that was given up for each unit of violation. It is the least λ at
+    which no unsafe action has a higher `Q(a) - λ * sum_i max(c_i(a), 0)` than the best safe one.
+    A constraint that no better action violates gets 0. This departs from Eq. 20 of Ge et al.
+    (2019), in which no fixed λ makes the maximum safe in every state.
 
-    Q is `values`. Without them, the scorers choose the action, and λ is priced as if Q fell by 1
-    for each axis of the proposal that is changed.
+    Q is the `values` that were passed to `filter`. Without them, λ is priced as if Q fell by 1 for
+    each axis of the proposal that is changed.
 
     Args:
         multipliers: Fixed multipliers, one for all constraints or one by name. Safe actions are

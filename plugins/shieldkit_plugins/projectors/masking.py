@@ -12,9 +12,11 @@ from shieldkit_plugins.projectors.ranking import best_safe, listed_actions, pref
 
 
 class Masking(Projector, ReadOnly):
-    """Picks the best safe discrete action: by `values`, else by the scorers, else by a draw.
+    """Picks the best safe action. It is the default projector for discrete actions.
 
-    Among equals it changes as few axes of the proposal as it can.
+    The best has the highest of the `values` that were passed to `filter`. Without them, it has the
+    lowest score from the scorers. Ties go to the action that changes the fewest axes of the
+    proposal, and then to a seeded draw.
     """
 
     name = "masking"

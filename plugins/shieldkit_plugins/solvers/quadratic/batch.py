@@ -114,31 +114,33 @@ def _batch_solver(rounds: bool) -> Any:
 
 
 project = _batch_solver(rounds=True)
-project.__doc__ = """Project a batch of targets, and round each result to the dtype of `actions`.
+"""Project a batch of targets, and round each result to the dtype of `actions`.
 
-Minimises 1/2 (a - target)' M (a - target) subject to G a <= h and low <= a <= high.
+Call it as `project(G, h, equal, low, high, targets, metric, actions, multipliers, status)`. It
+minimises `(a - target) @ M @ (a - target) / 2` subject to `G @ a <= h` and `low <= a <= high`,
+and returns how many problems are not `SOLVED`. Every array is in C order, and is float64 unless
+it says otherwise. A leading 1 is shared by the batch.
 
-Inputs, all C-contiguous, and float64 but for `equal`. A leading 1 is shared by the batch.
-    G [B or 1, m, n] and h [B or 1, m]: h = +inf turns a row off.
-    equal [m], bool: the rows that mean G a = h.
-    low, high [n]: representable in the dtype of `actions`; they may be infinite or equal.
-    targets [B, n]: one beyond 1e100 is first brought that near, along its own direction.
-    metric [0, 1 or B, n, n]: M, symmetric positive definite; the identity if there are none.
+The inputs:
 
-Outputs, allocated by the caller.
-    actions [B, n], float32 or float64: within the bounds, with G @ float64(a) - h <= 0 on every
-        inequality row in any order of summation, and equalities met to rounding. NaN on failure.
-    multipliers [B, m + n], float64: (u, v) with M (a - target) + G'u + v = 0 before rounding.
-        u >= 0 on inequality rows; v is positive at `high` and negative at `low`. For INFEASIBLE
-        they weigh the constraints that conflict, so that G'u + v = 0, or are all zero if an
-        infinite h or crossed bounds are the cause.
-    status [B], int8: SOLVED, or another key of `EXPLANATIONS`.
+- `G` [B or 1, m, n] and `h` [B or 1, m]. A row whose h is +inf is off.
+- `equal` [m], bool: the rows that mean `G @ a == h`.
+- `low` and `high` [n], which the dtype of `actions` can hold. They may be infinite or equal.
+- `targets` [B, n]. One beyond 1e100 is first brought that near, along its own direction.
+- `metric` [0, 1 or B, n, n]: M, symmetric and positive definite. With none it is the identity.
 
-Returns the number of problems that are not SOLVED.
+The outputs, which the caller allocates:
+
+- `actions` [B, n], float32 or float64, and NaN on failure. Every inequality holds in any order of
+  summation, and equalities hold to rounding.
+- `multipliers` [B, m + n]: (u, v), with `M @ (a - target) + G.T @ u + v == 0` before rounding.
+  For `INFEASIBLE` they weigh the constraints that conflict, so that `G.T @ u + v == 0`. They are
+  zero if an infinite h or crossed bounds are the cause.
+- `status` [B], int8: a key of `EXPLANATIONS`.
 """
 
 solve = _batch_solver(rounds=False)
-solve.__doc__ = """`project` without the rounding: float64 actions whose rows hold to rounding."""
+"""`project` without the rounding. Its actions are float64, and meet the rows to rounding."""
 
 
 def _signature(dtype: Any) -> tuple[Any, ...]:

@@ -36,6 +36,7 @@ EXPLANATIONS: Final[dict[int, str]] = {
     BAD_TARGET: "the proposal holds NaN or an infinity",
     STALLED: "the solver overflowed or did not converge",
 }
+"""What each status means."""
 
 
 class Problem(NamedTuple):
