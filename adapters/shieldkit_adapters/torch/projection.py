@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -167,7 +168,7 @@ class _Project(torch.autograd.Function):
         incoming = gradient.cpu().double().reshape(*points.shape, 1)
         direction, forces = _adjoint(rows, metrics, active, incoming)
         host = torch.from_numpy
-        formulas = (
+        formulas: tuple[Callable[[], Tensor], ...] = (
             lambda: (host(metrics) @ direction if len(metrics) else direction)[..., 0],
             lambda: -(forces * host(actions[:, None]) + host(multipliers) * direction.mT),
             lambda: forces[..., 0],
