@@ -9,7 +9,7 @@ from gymnasium import spaces
 import shieldkit as sk
 
 PAGE = (Path(__file__).parents[2] / "docs/reference/rules.md").read_text(encoding="utf-8")
-TABLE = PAGE.partition("## Cookbook")[2].partition("\n## ")[0]
+TABLE = PAGE.partition("## Cookbook")[2].partition("\n## ")[0].partition("---|\n")[2]
 RECIPES = {
     aim: (holds, when or None)
     for aim, holds, when in re.findall(r"(?m)^\| ([^`|]+) \| `(.+?)` \|(?: `(.+?)`)? \|$", TABLE)

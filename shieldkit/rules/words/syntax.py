@@ -41,6 +41,7 @@ _SLIPS = {
     "[\N{MULTIPLICATION SIGN}\N{MIDDLE DOT}]": "*",
     "[\u2018\u2019\u201c\u201d]": "'",
 }
+_NUMBER = re.compile(r"[-+]? ?[\d.]++(?:[eE][-+]?\d++)?")
 _STRING_OR_BLANK = re.compile(r"""'[^'\n]*+'|"[^"\n]*+"|(#[^\r\n]*+|\s)""")
 
 
@@ -118,6 +119,7 @@ class Source:
             raise self.error(
                 node, "a comma is out of place; write decimals with a point, and join with 'and'"
             )
+        self._check_meaning(node)
         for child in ast.iter_child_nodes(node):
             if isinstance(child, ast.expr):
                 self._check(child, node, depth + 1)
@@ -125,6 +127,23 @@ class Source:
                 raise self.error(node, "a function takes no keywords; give the values in order")
             elif type(child) in _INSTEAD:
                 raise self.error(node, f"a rule has no such operator; {_INSTEAD[type(child)]}")
+
+    def _check_meaning(self, node: ast.expr) -> None:
+        """Refuse two slips that Python can read, but which let through what they should block."""
+        match node:
+            case ast.Call(ast.Name("abs" | "norm" as name), [ast.Compare() as inner]):
+                raise self.error(
+                    inner, f"a comparison is inside {name}; close the bracket before it"
+                )
+            case ast.BoolOp(_, operands):
+                for operand in operands[1:]:
+                    bracketed = self._line.encode()[: operand.col_offset].rstrip().endswith(b"(")
+                    if _NUMBER.fullmatch(text := self.text_of(operand)) and not bracketed:
+                        raise self.error(
+                            operand,
+                            f"{text} is not a condition; repeat the comparison, or write a list, "
+                            "as in 'mode in (1, 2)'",
+                        )
 
 
 def _takes_commas(parent: ast.expr | None, node: ast.Tuple) -> bool:
