@@ -1,6 +1,6 @@
-"""A battery under rules in words: its breaches, its excess over a soft cap, and its speed.
+"""A battery under rules in words: its breaches, and its excess over a soft cap.
 
-python -m benchmarks.battery
+Under `benchmarks.matrix`, it times a relaxed step in their place.
 """
 
 from pathlib import Path
@@ -11,6 +11,8 @@ from scipy import sparse
 from scipy.optimize import linprog
 
 import shieldkit as sk
+from benchmarks.tables import table
+from benchmarks.timing import TARGETS_ONLY, clock, target
 from shieldkit.envs.battery import CAP, EMPTY, FULL, HOURS, MOST_POWER, RAMP
 
 CONFIG = Path(__file__).parents[1] / "examples" / "battery.toml"
@@ -87,8 +89,6 @@ def run(controller, shielded, plants, steps, seed=0):
 
 def relaxed_step():
     """Return the median microseconds of a relaxed `filter`, over the states of a run."""
-    from benchmarks.timing import clock
-
     env, times = sk.wrap(gym.make("shieldkit/Battery-v0").unwrapped, CONFIG), []
     shield, plant, rng = env.shield, env.unwrapped, np.random.default_rng(0)
     seen, _ = plant.reset(seed=0)
@@ -102,21 +102,24 @@ def relaxed_step():
     return 1e6 * np.median(times)
 
 
-def main():
-    from benchmarks.timing import machine, target
+def row(controller):
+    bare, shielded = (run(controller, on, plants=200, steps=500) for on in (False, True))
+    return (
+        f"`{controller.__name__}`",
+        *(f"{bare[key]:,} → {shielded[key]:,}" for key in ("breaches", "over the cap")),
+        f"{bare['reward']:.2f} → {shielded['reward']:.2f}",
+        f"{shielded['intervention rate']:.1%}",
+        int(shielded["unverified"]),
+        f"{shielded['needless excess']:.4f} kW",
+    )
 
-    print(machine())
-    breaches = needless = 0
-    for controller in CONTROLLERS:
-        for shielded in (False, True):
-            figures = run(controller, shielded, plants=200, steps=500)
-            told = ", ".join(f"{name} {value:,.6g}" for name, value in figures.items())
-            print(f"{controller.__name__}, {'shielded' if shielded else 'bare'}: {told}")
-        breaches += figures["breaches"] + figures["unverified"]
-        needless = max(needless, figures["needless excess"])
-    target("battery: breaches, fallbacks and refusals", breaches, "in 300,000", at_most=0)
-    target("battery: excess beyond a linear programme's", needless, "kW", at_most=TOLERANCE)
-    target("battery: a relaxed step", relaxed_step(), "µs", at_most=200)
+
+def main():
+    if TARGETS_ONLY:
+        target("A relaxed step of the battery", relaxed_step(), "µs", at_most=200)
+        return
+    head = "Controller", "Breaches", "Steps over the cap", "Reward for a step", "Interventions"
+    print(table((*head, "Unverified", "Needless excess"), map(row, CONTROLLERS)))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from scipy.special import i0
 
 import shieldkit as sk
 from benchmarks import chargers
-from benchmarks.timing import machine, target
+from benchmarks.timing import target
 from shieldkit import deadline
 
 SECONDS, WITHOUT = 0.001, 3
@@ -90,5 +90,4 @@ if __name__ == "__main__":
     parser.add_argument("jobs", nargs="*", help="only those whose name holds one of these words")
     parser.add_argument("--decisions", type=int, default=2000)
     given = parser.parse_args()
-    print(machine())
     main(given.decisions, given.jobs)

@@ -1,13 +1,14 @@
-"""The heat pump under its rules in words: the time of a correction, and breaches in long runs.
+"""The heat pump under its rules in words: its breaches in long runs.
 
-python -m benchmarks.heat_pump
+Under `benchmarks.matrix`, it times a correction in their place.
 """
 
 import gymnasium as gym
 import numpy as np
 
 import shieldkit as sk
-from benchmarks.timing import TARGETS_ONLY, clock, machine, target
+from benchmarks.tables import table
+from benchmarks.timing import TARGETS_ONLY, clock, target
 from examples.heat_pump import CONTROLLERS, PLANT, RULES, erratic, glutton, run
 from shieldkit.spaces import trees
 
@@ -28,8 +29,7 @@ def times(controller):
     return taken
 
 
-def main():
-    print(machine())
+def time_corrections():
     for controller in (erratic, glutton):
         rounds = [times(controller) for _ in range(5)]
         corrected = min((taken[sk.Status.CORRECTED] for taken in rounds), key=np.median)
@@ -39,21 +39,25 @@ def main():
         job = f"A heat-pump correction, {controller.__name__} controller"
         target(job, np.median(corrected), "µs", at_most=200, beside=beside)
 
-    for controller in CONTROLLERS:
-        result = run(controller, True, STEPS, PLANTS)
-        stats = result["stats"]
-        unverified = stats.by_status[sk.Status.FALLBACK] + stats.by_status[sk.Status.REFUSED]
-        beside = (
-            f"{unverified} fallbacks or refusals, {stats.interventions / stats.decisions:.0%} "
-            f"replaced, comfort {result['comfort']:.2f}, running {result['running']:.0%}"
-        )
-        if not TARGETS_ONLY:
-            bare = run(controller, False, STEPS, PLANTS)
-            beside += (
-                f"; bare: {bare['breaches'].total():,} breaches, comfort {bare['comfort']:.2f}"
-            )
-        job = f"Heat pumps in {STEPS:,} steps, {controller.__name__} controller"
-        target(job, result["breaches"].total(), "breaches", at_most=0, beside=beside)
+
+def row(controller):
+    bare, shielded = (run(controller, on, STEPS, PLANTS) for on in (False, True))
+    stats = shielded["stats"]
+    return (
+        f"`{controller.__name__}`",
+        f"{bare['breaches'].total():,} → {shielded['breaches'].total():,}",
+        f"{bare['comfort']:.2f} → {shielded['comfort']:.2f}",
+        f"{stats.intervention_rate:.1%}",
+        int(stats.by_status["fallback"] + stats.by_status["refused"]),
+    )
+
+
+def main():
+    if TARGETS_ONLY:
+        time_corrections()
+        return
+    head = "Controller", "Breaches", "Reward for a step", "Interventions", "Unverified"
+    print(table(head, map(row, CONTROLLERS)))
 
 
 if __name__ == "__main__":

@@ -10,20 +10,15 @@ import numpy as np
 from gymnasium import spaces
 
 import shieldkit as sk
-from benchmarks.timing import machine, side_by_side, target
+from benchmarks.timing import side_by_side, target
 
 STEPS, ROUNDS = 2_000, 25
 WINDOWS = (10, 1_000, 1_000_000)
-RULES = {
-    "minimum-off-time": ("held(not on, {})", "rose(on)"),
-    "starts-in-a-window": ("count(rose(on), {}) <= 3", None),
-}
 OBSERVATION = np.array([20.0], np.float32)
 
 
-def shield_for(rule, window):
-    holds, when = RULES[rule]
-    rules = [sk.rule(holds.format(window), when=when)]
+def shield_for(window):
+    rules = [sk.rule(f"held(not on, {window})", when="rose(on)")]
     return sk.Shield(spaces.Box(0, 40, (1,)), spaces.Discrete(2), rules, action_names=["on"])
 
 
@@ -53,9 +48,8 @@ def reelay_monitor(window):
 
 
 def main():
-    print(machine())
     proposals = np.random.default_rng(0).integers(2, size=STEPS).tolist()
-    shields = {(rule, window): shield_for(rule, window) for rule in RULES for window in WINDOWS}
+    shields = {window: shield_for(window) for window in WINDOWS}
 
     def decide(shield):
         return [shield.filter(OBSERVATION, proposal).action for proposal in proposals]
@@ -64,21 +58,18 @@ def main():
     peers = {"sentil": sentil_monitor, "reelay": reelay_monitor}
     peers = {name: monitor for name, monitor in peers.items() if find_spec(name)}
     for window in WINDOWS:
-        executed = decide(shield_for("minimum-off-time", window))
+        executed = decide(shield_for(window))
         for name, monitor in peers.items():
             verdicts = monitor(window)
             assert all(verdicts(executed)) and not all(verdicts(proposals)), (name, window)
             jobs[name, window] = lambda verdicts=verdicts: verdicts(proposals)
 
     micros = {key: taken / STEPS * 1e6 for key, taken in side_by_side(jobs, ROUNDS).items()}
-    for (rule, window), shield in shields.items():
-        job = f"A decision under a {rule} rule, window {window:,}"
+    for window, shield in shields.items():
+        job = f"A decision under a minimum-off-time rule, window {window:,}"
         beside = f"{shield.stats.intervention_rate:.0%} corrected"
-        if rule != "minimum-off-time":
-            print(f"{job}: {micros[rule, window]:.3g} µs", beside)
-            continue
         beside += "".join(f"; {name} watches in {micros[name, window]:.2g} µs" for name in peers)
-        target(job, micros[rule, window], "µs", at_most=25, beside=beside)
+        target(job, micros[window], "µs", at_most=25, beside=beside)
 
 
 if __name__ == "__main__":

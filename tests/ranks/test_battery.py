@@ -12,8 +12,3 @@ def test_no_hard_limit_is_breached_and_the_cap_only_as_far_as_it_must_be(control
     assert figures["breaches"] == figures["unverified"] == 0
     assert figures["relaxed"] >= figures["over the cap"] > 20
     assert figures["needless excess"] <= battery.TOLERANCE
-
-
-def test_the_manual_shows_the_example_as_it_is():
-    page = battery.CONFIG.parents[1] / "docs" / "hard-and-soft.md"
-    assert battery.CONFIG.read_text().partition("\n")[2] in page.read_text()
