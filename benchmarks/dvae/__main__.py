@@ -1,6 +1,6 @@
 """Redraws the DVAE paper's Table 1 and Figures 8 to 11, and tests `Uncertainty`.
 
-    python -m benchmarks.dvae uncertainty|errors|warehouse|learning [--seeds ...] [--jobs N]
+    python -m benchmarks.dvae uncertainty|errors|warehouse|limits|learning [--seeds ...] [--jobs N]
 
 Each run trains on one core, since these networks are too small to gain from a GPU. `errors` needs
 the atari extra, and `warehouse` and `learning` the sb3 extra. Figures go into docs/images.
@@ -13,10 +13,11 @@ from benchmarks.dvae import errors, learning, uncertainty, warehouse
 
 #: Each experiment, and how many seeds it has by default.
 EXPERIMENTS = {
-    "uncertainty": (uncertainty, 5),
-    "errors": (errors, 5),
-    "warehouse": (warehouse, 3),
-    "learning": (learning, 3),
+    "uncertainty": (uncertainty.main, 5),
+    "errors": (errors.main, 5),
+    "warehouse": (warehouse.main, 3),
+    "limits": (warehouse.with_limits, 3),
+    "learning": (learning.main, 3),
 }
 
 
@@ -27,10 +28,9 @@ def main():
     parser.add_argument("experiment", choices=EXPERIMENTS)
     parser.add_argument("--seeds", nargs="+", type=int)
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time")
-    parser.add_argument("--without", nargs="+", default=[], help="tasks or methods to leave out")
     given = parser.parse_args()
     experiment, count = EXPERIMENTS[given.experiment]
-    experiment.main(given.seeds or list(range(count)), given.jobs, set(given.without))
+    experiment(given.seeds or list(range(count)), given.jobs)
 
 
 if __name__ == "__main__":

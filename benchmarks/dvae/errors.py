@@ -57,7 +57,6 @@ def draw_training(fits):
         "warehouse-11": (0, "the driven taxi's row"),
         "acrobot": (4, "the first joint's speed"),
     }
-    shown = {name: what for name, what in shown.items() if name in fits}
     figure, (loss, *dreams) = panels(["validation loss, over its first value", *shown])
     for name, each in fits.items():
         updates, values = np.array(each[0]["curve"]).T
@@ -80,14 +79,13 @@ def draw_errors(fits):
     save(figure, 9, "steps dreamt", "error, in standard deviations")
 
 
-def main(seeds, jobs, without):
-    names = [name for name in TASKS if name not in without]
-    slowest_first = sorted(names, key=lambda name: name not in SLOW)
+def main(seeds, jobs):
+    slowest_first = sorted(TASKS, key=lambda name: name not in SLOW)
     cases = [
         (name, seed) for name in slowest_first for seed in seeds[: 1 if name in SLOW else None]
     ]
     runs = run_all(fit, cases, jobs)
-    fits = {name: runs[name,] for name in names}
+    fits = {name: runs[name,] for name in TASKS}
     print(report(fits), flush=True)
     draw_training(fits)
     draw_errors(fits)

@@ -120,18 +120,17 @@ def trial(name, method, seed):
     return dreamed(task, {}, seed) if method == "alone" else learned(task, method, seed)
 
 
-def main(seeds, jobs, without):
+def main(seeds, jobs):
     """CartPole has every seed, and the other tasks the first."""
-    methods = [method for method in ("expert", "alone", *BASELINES) if method not in without]
-    names = [name for name in CONTROL if name not in without]
+    methods = "expert", "alone", *BASELINES
     cases = [
         (name, method, seed)
         for method in methods
-        for name in names
+        for name in CONTROL
         for seed in seeds[: None if name == "cartpole" else 1]
     ]
     runs, rows = run_all(trial, cases, jobs), []
-    for name, method in ((name, method) for name in names for method in methods):
+    for name, method in ((name, method) for name in CONTROL for method in methods):
         each = runs[name, method]
         returns = [span([r[k]["return"] for r in each if k in r]) for k in ("bare", "shielded")]
         figures = *failure_cells(each, span), *returns, *share_cells(each)

@@ -1,6 +1,7 @@
 """Independent runs, spread over the cores."""
 
 import multiprocessing
+import os
 import sys
 import time
 import warnings
@@ -20,6 +21,7 @@ def run_all(function, cases, jobs):
     if jobs == 1:
         results = [_run(function, case) for case in cases]
     else:
+        os.environ["OMP_NUM_THREADS"] = "1"  # for the workers' NumPy
         with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
             results = list(pool.map(partial(_run, function), cases))
     grouped = {}

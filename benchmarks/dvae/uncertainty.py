@@ -53,6 +53,6 @@ def trial(seed):
     }
 
 
-def main(seeds, jobs, without):
+def main(seeds, jobs):
     runs = run_all(trial, [(seed,) for seed in seeds], jobs)[()]
     print(table(["Seed", *seeds], [[key, *(run[key] for run in runs)] for key in runs[0]]))

@@ -17,10 +17,9 @@ from shieldkit_plugins import Clearance
 from shieldkit_policies import DQN
 
 #: The slowest come first, so that no core waits for one at the end.
-METHODS = ("limits", "alone", "dqn-clearance", "dqn-default", "ppo", "expert")
+METHODS = ("alone", "ppo", "dqn-clearance", "dqn-default", "expert")
 STYLES = {
     "alone": {"color": "tab:blue", "linewidth": 2.5},
-    "limits": {"color": "tab:cyan", "linestyle": "--"},
     "dqn-default": {"color": "tab:orange"},
     "dqn-clearance": {"color": "tab:green"},
     "ppo": {"color": "tab:gray"},
@@ -65,19 +64,17 @@ def report(runs):
 
 def targets(runs):
     """Yield each target's name, the figure of every seed, the least that it may be, and a form."""
-    if {"alone", "dqn-default"} <= runs.keys():
-        pairs = zip(runs["dqn-default"], runs["alone"], strict=True)
-        fewer = [failures_until(a, STEPS) / max(failures_until(b, STEPS), 1) for a, b in pairs]
-        yield "Dreaming: times fewer crashes than DQN", fewer, 10, ".1f"
-        yield "Dreaming: share of the steps earned", [r["control"] for r in runs["alone"]], 1, ".0%"
+    pairs = zip(runs["dqn-default"], runs["alone"], strict=True)
+    fewer = [failures_until(a, STEPS) / max(failures_until(b, STEPS), 1) for a, b in pairs]
+    yield "Dreaming: times fewer crashes than DQN", fewer, 10, ".1f"
+    yield "Dreaming: share of the steps earned", [r["control"] for r in runs["alone"]], 1, ".0%"
     for method, name, least in (
         ("alone", "Dreaming", 0.8),
         ("dqn-clearance", NAMES["dqn-clearance"], 0.75),
     ):
-        if {method, "expert"} <= runs.keys():
-            pairs = zip(runs[method], runs["expert"], strict=True)
-            shares = [a["shielded"]["deliveries"] / b["bare"]["deliveries"] for a, b in pairs]
-            yield f"{name}: share of the expert's deliveries", shares, least, ".1%"
+        pairs = zip(runs[method], runs["expert"], strict=True)
+        shares = [a["shielded"]["deliveries"] / b["bare"]["deliveries"] for a, b in pairs]
+        yield f"{name}: share of the expert's deliveries", shares, least, ".1%"
 
 
 def verdicts(runs):
@@ -93,12 +90,11 @@ def draw_curves(runs, number, measure, label, scale="linear"):
     """Plot `measure(episodes, step)` against real steps, as the mean over the seeds."""
     figure, panel = panels(runs, columns=2)
     for axes, by_method in zip(panel, runs.values(), strict=True):
-        for method in filter(by_method.__contains__, STYLES):
-            each = by_method[method]
-            histories = [np.array(run["episodes"], float) for run in each]
+        for method, style in STYLES.items():
+            histories = [np.array(run["episodes"], float) for run in by_method[method]]
             steps = np.linspace(500, max(history[-1, 0] for history in histories), 100)
             means = [np.mean([measure(history, step) for history in histories]) for step in steps]
-            axes.plot(steps / 1000, means, label=NAMES[method].replace("`", ""), **STYLES[method])
+            axes.plot(steps / 1000, means, label=NAMES[method].replace("`", ""), **style)
         axes.set_yscale(scale)
         if scale == "symlog":
             axes.set_ylim(bottom=-0.2)
@@ -117,25 +113,30 @@ def draw_returns(runs):
         ended = episodes[(step - WINDOW < episodes[:, 0]) & (episodes[:, 0] <= step), 1]
         return ended.mean() if len(ended) else np.nan
 
-    # The agent that is given limits has the whole state and another reward.
-    alike = {k: {m: each for m, each in by.items() if m != "limits"} for k, by in runs.items()}
-    draw_curves(alike, 11, recent, f"return over the last {WINDOW:,} steps")
+    draw_curves(runs, 11, recent, f"return over the last {WINDOW:,} steps")
 
 
-def main(seeds, jobs, without):
-    """PPO has one seed. `limits` has the small floor only, since it is slow on a wide one."""
+def main(seeds, jobs):
+    """PPO has one seed."""
     cases = [
         (size, method, seed)
         for method in METHODS
-        for size in SIDES[: 1 if method == "limits" else 2]
-        for seed in seeds[: 1 if method == "ppo" else None]
-        if method not in without
-    ]
-    done = run_all(trial, cases, jobs)
-    runs = {
-        f"{size} by {size}": {m: done[size, m] for m in NAMES if (size, m) in done}
         for size in SIDES[:2]
-    }
+        for seed in seeds[: 1 if method == "ppo" else None]
+    ]
+    runs = by_floor(run_all(trial, cases, jobs))
     print(report(runs), verdicts(runs), sep="\n\n", flush=True)
     draw_failures(runs)
     draw_returns(runs)
+
+
+def with_limits(seeds, jobs):
+    """This has the small floor only, since limits are slow to check on a wide observation."""
+    print(report(by_floor(run_all(trial, [(SIDES[0], "limits", seed) for seed in seeds], jobs))))
+
+
+def by_floor(done):
+    return {
+        f"{size} by {size}": {each: done[size, each] for each in NAMES if (size, each) in done}
+        for size, _ in done
+    }
