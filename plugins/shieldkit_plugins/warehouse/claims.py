@@ -72,7 +72,8 @@ class Workspace(NamedTuple):
     @staticmethod
     def of(site: Site, physics: Physics, taxis: int) -> Workspace:
         starts = np.empty(int(site.floor.shape[0] / physics.sight) + 4, np.int64)
-        return Workspace(np.empty((4, taxis)), starts, *np.empty((3, taxis), np.int64))
+        each = np.empty((3, taxis), np.int64)  # indexed, as unpacking an array is slow
+        return Workspace(np.empty((4, taxis)), starts, each[0], each[1], each[2])
 
 
 @inlined

@@ -9,11 +9,11 @@ import numpy as np
 
 from shieldkit import ConfigError
 from shieldkit.envs.warehouse import Site
-from shieldkit.envs.warehouse.features import OFFSET, feature_count
+from shieldkit.envs.warehouse.features import OFFSET
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.warehouse import settling
-from shieldkit_plugins.warehouse.claims import UNKNOWN, Physics, Workspace
+from shieldkit_plugins.warehouse.claims import Physics, Workspace
 
 # Thrusters are tried in steps of one over this, besides the proposal and the brake on each axis.
 _STEPS = 8
@@ -39,7 +39,8 @@ class Referee:
     def warm(self) -> None:
         """Compile now, so that no step has to."""
         site = self.site
-        nobody = np.empty((0, site.taxis, feature_count(site))), np.empty((0, len(site.driven), 2))
+        fleets = site.fleet(np.empty((0, *site.observation_shape), np.float32))
+        nobody = fleets, np.empty((0, len(site.driven), 2))
         self.costs(*nobody)
         self.settle(*nobody)
 
@@ -58,22 +59,24 @@ class Referee:
 
         A taxi that has no clear thrust brakes.
         """
-        settled, _, standings = self._settle(fleets, thrusts, self._levels)
-        return settled, np.asarray((standings == settling.SETTLED).all(axis=1))
+        settled, _, clear = self._settle(fleets, thrusts, self._levels)
+        return settled, clear
 
     def _settle(self, fleets: Array, thrusts: Array, levels: Array) -> tuple[Array, Array, Array]:
-        shape = thrusts.shape[:2]
+        size, driven = shape = thrusts.shape[:2]
         fleets, proposals = _exact(fleets), _exact(thrusts)
-        results = proposals.copy(), np.full(shape, UNKNOWN), np.full(shape, settling.WAITING)
+        results = proposals.copy(), np.empty(shape, np.int64), np.empty(size, bool)
         work = Workspace.of(self.site, self.physics, fleets.shape[1])
-        scratch = work, np.empty(shape[1], np.int64), np.empty((shape[1], 2))
-        rules = levels, self.totals, self.physics
-        settling.settle(fleets, proposals, self._orders(fleets), *rules, *scratch, *results)
+        scratch = np.empty(driven, np.int64), np.empty(driven, np.int64), np.empty((driven, 2))
+        rules = self._orders(fleets), levels, self.totals, self.physics
+        settling.settle(fleets, proposals, *rules, work, *scratch, *results)
         return results
 
     def _orders(self, fleets: Array) -> Array:
         if self.priority is not None:
             return np.tile(self.priority, (len(fleets), 1))
+        if len(self.site.driven) == 1:
+            return np.full((len(fleets), 1), self.site.driven.start)
         offsets = np.abs(fleets[:, self.site.agents, OFFSET])
         ranking: Array = (offsets[..., 0] + offsets[..., 1]).argsort(kind="stable")
         return ranking + self.site.driven.start

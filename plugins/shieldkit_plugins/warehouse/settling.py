@@ -17,6 +17,7 @@ from shieldkit.envs.warehouse.motion import TAXI_REACH
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.warehouse.claims import (
     CLEAR,
+    UNKNOWN,
     Physics,
     Workspace,
     claim_of,
@@ -83,31 +84,38 @@ def settle(
     totals: Array,
     physics: Physics,
     work: Workspace,
+    standings: Array,
     line: Array,
     wishes: Array,
     thrusts: Array,
     found: Array,
-    standings: Array,
+    clear: Array,
 ) -> None:
-    """Fill in each row of `thrusts`, `found` and `standings`, unless it shows no possible fleet.
+    """Fill in each row of `thrusts`, `found` and `clear`. The three arrays before are scratch.
 
     `orders` lists each row's taxis by priority, and `levels` the thrusts to try on an axis. With no
-    levels, the proposals are only heard.
+    levels, the proposals are only heard. A row that shows no possible fleet keeps its thrusts.
     """
     for row in range(len(fleets)):
         scene = Scene(fleets[row], thrusts[row], totals, physics, work)
-        docket = Docket(proposals[row], found[row], standings[row], line, wishes)
-        if not survey(scene.fleet, physics, work):
+        docket = Docket(proposals[row], found[row], standings, line, wishes)
+        clear[row] = survey(scene.fleet, physics, work)
+        if not clear[row]:
+            for agent in range(len(standings)):
+                found[row, agent] = UNKNOWN
             continue
-        for agent in range(physics.past - physics.first):
+        for agent in range(len(standings)):
             thrusts[row, agent, 0], thrusts[row, agent, 1] = brake_of(scene, physics.first + agent)
             found[row, agent] = physics.first + agent  # in its own way, until it is heard
+            standings[agent] = WAITING
         _hear(scene, docket, orders[row])
         if len(levels):
             for taxi in orders[row]:
                 if _is_waiting(scene, docket, taxi):
                     _let_through(scene, docket, taxi, levels)
             _hear(scene, docket, orders[row])
+        for standing in standings:
+            clear[row] &= standing == SETTLED
 
 
 @inlined

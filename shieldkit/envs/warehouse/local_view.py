@@ -24,8 +24,6 @@ OWN = ANNOUNCED.start
 #: A cell is 0 if free. Otherwise another driven taxi needs it to stop in, or it is closed: a rack,
 #: beyond the edge, or needed by a scripted taxi for its announced step and for stopping after it.
 SHARED, CLOSED = 0.5, 1.0
-# Where the stand-ins that a row has no use for are put.
-_OFF_THE_FLOOR = -1000.0
 
 
 def radius(site: Site) -> int:
@@ -81,8 +79,8 @@ class Sensors:
         mine = features[:OWN, :, agents]
         mine = xp.concat([mine[POSITION] / position_unit(site), mine[POSITION.stop :]])
         size, driven = mine.shape[1:]
-        views = [xp.permute_dims(mine, (1, 2, 0)), xp.reshape(window, (size, driven, -1))]
-        return xp.reshape(xp.concat(views, axis=2), (size, -1))
+        parts = [xp.permute_dims(mine, (1, 2, 0)), xp.reshape(window, (size, driven, -1))]
+        return xp.reshape(xp.concat(parts, axis=2), (size, -1))
 
     def _rooms(self, features: Any) -> tuple[Any, Any]:
         """Return the first and the last line of cells that each taxi needs, [2, B, taxis, 1]."""
@@ -117,32 +115,9 @@ class Sensors:
 def windows(site: Site, batch: Array) -> Array:
     """Return each driven taxi's window, [B, driven, side, side]."""
     side = 2 * radius(site) + 1
-    return _views(site, batch)[..., OWN:].reshape(len(batch), len(site.driven), side, side)
+    return views(site, batch)[..., OWN:].reshape(len(batch), len(site.driven), side, side)
 
 
-def decode(site: Site, batch: Array) -> Array:
-    """Return the driven taxis' features, and then those of stand-ins for the traffic.
-
-    A stand-in is a taxi at rest in a cell that traffic has closed. Rows that need fewer than others
-    have the rest far off the floor. A taxi whose window is not all numbers is all NaN.
-    """
-    own = _views(site, batch)[..., :OWN].astype(np.result_type(batch, np.float32))
-    own[..., POSITION] *= position_unit(site)
-    seen = windows(site, batch)
-    own[~np.isfinite(seen).all(axis=(2, 3))] = np.nan
-    if not site.has_traffic:
-        return own
-    env, taxi, *place = np.nonzero(seen > SHARED)
-    cells = np.floor(own[env, taxi, POSITION] + 0.5) + np.transpose(place) - radius(site)
-    on_floor = ((cells >= 0) & (cells < site.floor.shape)).all(axis=1)
-    on_floor[on_floor] = ~site.floor.racks[tuple(cells[on_floor].astype(np.int64).T)]
-    env, cells = env[on_floor], cells[on_floor]
-    places = np.arange(len(env)) - np.searchsorted(env, env) + (driven := len(site.driven))
-    fleet = np.zeros((len(batch), places.max(initial=driven) + 1, ANNOUNCED.stop), own.dtype)
-    fleet[..., POSITION] = _OFF_THE_FLOOR
-    fleet[:, :driven, :OWN], fleet[env, places, POSITION] = own, cells
-    return fleet
-
-
-def _views(site: Site, batch: Array) -> Array:
+def views(site: Site, batch: Array) -> Array:
+    """Return each driven taxi's own part of the observations, [B, driven, numbers]."""
     return batch.reshape(len(batch), len(site.driven), OWN + (2 * radius(site) + 1) ** 2)

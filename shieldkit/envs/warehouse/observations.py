@@ -62,7 +62,9 @@ def as_planes(xp: Any, site: Site, features: Any, racks: Any) -> Any:
 def decode(site: Site, batch: Array) -> Array:
     """Return features [B, taxis, features]. A taxi that planes do not show just once is all NaN."""
     if site.observation == "local":
-        return local_view.decode(site, batch)
+        from shieldkit.envs.warehouse import stand_ins  # loads numba
+
+        return stand_ins.decode(site, batch)
     shape = (len(batch), site.taxis, feature_count(site))
     if site.observation == "vector":
         return batch.reshape(shape)
