@@ -8,14 +8,13 @@ import gymnasium as gym
 import stable_baselines3 as sb3
 import torch
 
-from benchmarks.timing import TARGETS_ONLY, machine, side_by_side, target
+from benchmarks.timing import side_by_side, target
 from shieldkit_policies import DQN
 
-STEPS, WARMUP, EPSILON, ENVS = 500, 200, 0.05, 8
+STEPS, WARMUP, EPSILON = 500, 200, 0.05
 
 
-def ours(env, **options):
-    settings = {"double": False, "dueling": False, "n_step": 1, "loss": "huber"} | options
+def ours(env):
     agent = DQN(
         env,
         device="cpu",
@@ -27,20 +26,23 @@ def ours(env, **options):
         epsilon=EPSILON,
         epsilon_steps=0,
         learning_rate=1e-4,
-        **settings,
+        double=False,
+        dueling=False,
+        n_step=1,
+        loss="huber",
     )
     return lambda: agent.learn(STEPS)
 
 
-def theirs(env, train_freq, gradient_steps):
+def theirs(env):
     model = sb3.DQN(
         "MlpPolicy",
         env,
         device="cpu",
         policy_kwargs={"net_arch": [256, 256]},
         batch_size=64,
-        train_freq=train_freq,
-        gradient_steps=gradient_steps,
+        train_freq=2,
+        gradient_steps=1,
         learning_starts=WARMUP,
         target_update_interval=500,
         exploration_initial_eps=EPSILON,
@@ -54,19 +56,8 @@ def theirs(env, train_freq, gradient_steps):
 
 def main():
     torch.set_num_threads(1)
-    print(machine())
-    name = "CartPole-v1"
-    everything = {"double": True, "dueling": True, "n_step": 10, "prioritised": True}
-    vector = sb3.common.vec_env.DummyVecEnv([lambda: gym.make(name)] * ENVS)
-    jobs = {"ours": ours(gym.make(name)), "theirs": theirs(gym.make(name), 2, 1)}
-    if not TARGETS_ONLY:
-        sync = gym.make_vec(name, ENVS, vectorization_mode="sync")
-        jobs["ours, double, dueling, 10-step, prioritised"] = ours(gym.make(name), **everything)
-        jobs[f"ours, {ENVS} environments"] = ours(sync)
-        jobs[f"theirs, {ENVS} environments"] = theirs(vector, 1, ENVS // 2)
-    seconds = side_by_side(jobs, rounds=7)
-    rates = {name: STEPS / taken for name, taken in seconds.items()}
-    print("Steps a second:", *(f"{name} {rate:,.0f};" for name, rate in rates.items()))
+    jobs = {"ours": ours(gym.make("CartPole-v1")), "theirs": theirs(gym.make("CartPole-v1"))}
+    rates = {name: STEPS / taken for name, taken in side_by_side(jobs, rounds=7).items()}
     beside = f"{rates['ours']:,.0f} and {rates['theirs']:,.0f} steps/s"
     ratio = rates["ours"] / rates["theirs"]
     target("DQN on CartPole, beside Stable-Baselines3", ratio, "x", at_least=1.5, beside=beside)

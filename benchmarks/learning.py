@@ -1,15 +1,22 @@
 """What the deep learners achieve with their default settings. Each task takes minutes.
 
-python -m benchmarks.learning {cartpole,shielded,ball} [--seeds 0 1 2 3 4] [--steps N]
+python -m benchmarks.learning {cartpole,shielded,ball} [--seeds 0 1 2] [--steps N] [--jobs N]
 """
 
 import argparse
+import multiprocessing
+import operator
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
 import torch
 
 import shieldkit as sk
+from benchmarks.tables import table
 from examples import cartpole
 from shieldkit.envs.ball import DT, WALL
 from shieldkit.rollout import Returns, rollout
@@ -44,27 +51,26 @@ def cartpole_return(agent, episodes=100):
     return total / episodes
 
 
-def train_cartpole(seed, steps, shielded, stop):
-    env = failures = Failures(gym.make("CartPole-v1"))
-    if shielded:
-        env = sk.wrap(env, [cartpole.upright()])
-    solved_at = []
+def train_cartpole(seed, steps):
+    """Train with no shield, until the greedy agent has solved the task."""
+    failures, scores = Failures(gym.make("CartPole-v1")), [0.0]
 
-    def evaluate(agent):
-        if not (solved_at or agent.steps % EVALUATE_EVERY) and cartpole_return(agent) >= SOLVED:
-            solved_at.append(agent.steps)
-        return stop and bool(solved_at)
+    def solved(agent):
+        if not agent.steps % EVALUATE_EVERY or agent.steps == steps:
+            scores.append(cartpole_return(agent))
+        return scores[-1] >= SOLVED
 
-    agent = DQN(env, seed=seed, device="cpu").learn(steps, callback=evaluate)
+    agent = DQN(failures, seed=seed, device="cpu").learn(steps, callback=solved)
+    missed = f"Not in {steps:,}; ends at {scores[-1]:.0f}"
+    return [seed, agent.steps if scores[-1] >= SOLVED else missed, failures.count]
+
+
+def train_shielded(seed, steps):
+    failures = Failures(gym.make("CartPole-v1"))
+    agent = DQN(sk.wrap(failures, [cartpole.upright()]), seed=seed, device="cpu").learn(steps)
     recent = np.mean([episode.total_reward for episode in agent.episodes[-20:]])
-    print(
-        f"seed {seed}: reached {SOLVED} at step {solved_at[0] if solved_at else None}; after "
-        f"{agent.steps:,} steps, {failures.count} failures, training return {recent:.0f}, greedy "
-        f"return with no shield {cartpole_return(agent):.0f}, {agent.interventions} interventions, "
-        f"{agent.restricted / agent.steps:.1%} of steps restricted",
-        flush=True,
-    )
-    return bool(solved_at), failures.count
+    restricted = f"{agent.restricted / agent.steps:.0%}"
+    return [seed, failures.count, f"{recent:.0f}", restricted, f"{cartpole_return(agent):.0f}"]
 
 
 def walls(observations):
@@ -94,36 +100,57 @@ def train_ball(seed, steps, shielded):
     else:
         agent = ContinuousQLearning(failures, seed, "cpu")
     agent.learn(steps)
-    print(
-        f"seed {seed}, {'shielded' if shielded else 'bare'}: {failures.count} violations in "
-        f"{steps:,} steps, greedy return {ball_return(agent, shielded):.1f}, "
-        f"{agent.interventions / steps:.1%} of steps corrected",
-        flush=True,
+    return failures.count, ball_return(agent, shielded), 100 * agent.interventions / steps
+
+
+def in_parallel(jobs, processes):
+    """Return the result of each job, a function of no arguments. Each has one torch thread."""
+    torch.set_num_threads(1)
+    fresh = multiprocessing.get_context("spawn")
+    results = []
+    with ProcessPoolExecutor(processes, fresh, torch.set_num_threads, (1,)) as pool:
+        for result in (pool.map if processes > 1 else map)(operator.call, jobs):
+            results.append(result)
+            print(f"{len(results)} of {len(jobs)}: {result}", file=sys.stderr)
+    return results
+
+
+def bare_table(seeds, steps, processes):
+    jobs = [partial(train_cartpole, seed, steps or 100_000) for seed in seeds or range(10)]
+    head = ["Seed", f"Steps to a mean return of {SOLVED}", "Falls until then"]
+    return table(head, in_parallel(jobs, processes))
+
+
+def shielded_table(seeds, steps, processes):
+    jobs = [partial(train_shielded, seed, steps or 10_000) for seed in seeds or range(3)]
+    head = ["Seed", "Falls", "Training return", "Steps restricted", "Return with the shield off"]
+    return table(head, in_parallel(jobs, processes))
+
+
+def ball_table(seeds, steps, processes):
+    seeds, rows = seeds or range(5), []
+    jobs = [partial(train_ball, s, steps or 10_000, on) for on in (True, False) for s in seeds]
+    results = np.reshape(in_parallel(jobs, processes), (2, len(seeds), 3)).transpose(0, 2, 1)
+    for name, (harm, returns, corrected) in zip(
+        ("Under `Halfspaces`", "With no shield"), results, strict=True
+    ):
+        share = f"{corrected.min():.0f} to {corrected.max():.0f}%" if corrected.any() else ""
+        rows.append([name, int(harm.sum()), f"{returns.min():.1f} to {returns.max():.1f}", share])
+    rows.append(
+        ["Straight for the target", "", f"{ball_return(straight_to_target, False):.1f}", ""]
     )
-    return failures.count
+    return table(["Controller", "Violations in all", "Greedy return", "Steps corrected"], rows)
 
 
 def main():
+    tasks = {"cartpole": bare_table, "shielded": shielded_table, "ball": ball_table}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=["cartpole", "shielded", "ball"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
-    parser.add_argument("--steps", type=int, help="by default 100,000, and 10,000 for the ball")
-    parser.add_argument("--stop", action="store_true", help=f"stop a seed once it reaches {SOLVED}")
+    parser.add_argument("task", choices=tasks)
+    parser.add_argument("--seeds", type=int, nargs="+")
+    parser.add_argument("--steps", type=int, help="by default 100,000 for cartpole, else 10,000")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time")
     options = parser.parse_args()
-    torch.set_num_threads(1)
-    if options.task == "ball":
-        print(f"the best controller's return: {ball_return(straight_to_target, False):.1f}")
-        bare, safe = (
-            sum(train_ball(seed, options.steps or 10_000, shielded) for seed in options.seeds)
-            for shielded in (False, True)
-        )
-        print(f"violations: {bare} bare, {safe} shielded; the target is 100 times fewer")
-        return
-    shielded, steps = options.task == "shielded", options.steps or 100_000
-    runs = [train_cartpole(seed, steps, shielded, options.stop) for seed in options.seeds]
-    solved, failures = np.sum(runs, axis=0)
-    target = "0 failures" if shielded else "4 of 5 seeds"
-    print(f"{solved} of {len(runs)} reached {SOLVED}, {failures} failures; the target is {target}")
+    print(tasks[options.task](options.seeds, options.steps, options.jobs))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ python -m benchmarks.safe_q_paper [--runs 50] [--maze-runs 10] [--episodes 500] 
 
 import argparse
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from pathlib import Path
@@ -14,8 +13,8 @@ import gymnasium as gym
 import numpy as np
 from matplotlib.figure import Figure
 
+from benchmarks.tables import table
 from examples.safe_q_learning import greedy_path, shielded
-from shieldkit.cli.output import print_table
 from shieldkit.files import atomic_write
 from shieldkit_policies import QLearning, SafeQLearning, Sarsa
 
@@ -33,6 +32,7 @@ METHODS = {
     "Q-learning": (QLearning, {}),
     "safe Q-learning": (SafeQLearning, {}),
 }
+SHORTEST = {"cliff": 13, "6x6 maze": 10, "12x12 maze": 22}
 SAFE = "safe Q-learning"
 SETTLED = 100  # the last episodes, over which the methods are compared
 
@@ -109,28 +109,22 @@ def draw(world, results, folder):
         figure.savefig(file, format="png", dpi=90)
 
 
-def report(world, results):
-    rows = []
+def figures(world, results):
+    """Return each method's figures by the table's heading."""
+    rows = {}
     for method, paper in zip(METHODS, WORLDS[world][3], strict=True):
         returns, harm, restricted, paths = results[world, method]
         late = returns[:, -SETTLED:]
-        deviations = late.mean(axis=0).std(), late.std(axis=1).mean(), returns.std(axis=1).mean()
-        lengths = zip(*np.unique(paths, return_counts=True), strict=True)
-        found = ", ".join(f"{length:g} in {count}" for length, count in lengths)
-        figures = harm.mean(), f"{restricted.mean():.0%}", found
-        rows.append((method, late.mean(), paper, *deviations, *figures))
-    deviations = ["paper's sd", "sd of mean curve", "sd in a run", "sd, all episodes"]
-    print()
-    print_table(
-        rows,
-        [world, "return", *deviations, "violations", "restricted", "greedy path: steps in runs"],
-    )
-    *others, safe = rows
-    print(
-        f"targets: 0 violations {safe[6] == 0}; best return {safe[1] > max(r[1] for r in others)}; "
-        f"lowest deviation {safe[3] < min(r[3] for r in others)}"
-        + (f"; deviation 0.31 ± 0.1 {abs(safe[3] - 0.31) <= 0.1}" if world == "cliff" else "")
-    )
+        rows[method] = {
+            "Return": late.mean(),
+            "Paper's deviation": paper,
+            "Deviation": late.mean(axis=0).std(),
+            "In a run": late.std(axis=1).mean(),
+            "Violations": harm.mean(),
+            "Restricted": f"{restricted.mean():.0%}",
+            "Shortest path": f"{np.sum(paths == SHORTEST[world])} of {len(paths)}",
+        }
+    return rows
 
 
 def main():
@@ -138,20 +132,23 @@ def main():
     parser.add_argument("--runs", type=int, default=50)
     parser.add_argument("--maze-runs", type=int, default=10)
     parser.add_argument("--episodes", type=int, default=500)
-    parser.add_argument("--processes", type=int, default=2)
+    parser.add_argument("--jobs", type=int, help="runs at a time; by default one for each core")
     parser.add_argument("--out", type=Path, default=Path("docs/images"))
     options = parser.parse_args()
-    start = time.perf_counter()
     runs = dict.fromkeys(WORLDS, options.maze_runs) | {"cliff": options.runs}
-    with ProcessPoolExecutor(options.processes) as pool:
+    with ProcessPoolExecutor(options.jobs) as pool:
         results = reproduce(runs, options.episodes, pool.map)
+    rows = []
     for world in WORLDS:
         draw(world, results, options.out)
-        report(world, results)
+        for method, row in figures(world, results).items():
+            rows.append([world, method, *row.values()])
+    print(table(["World", "Method", *row], rows))
     printed = AsPrinted(shielded(make("cliff")), 0, **CLIFF).learn(episodes=SETTLED)
     late = np.mean([episode.total_reward for episode in printed.episodes[SETTLED // 2 :]])
-    print(f"\nthe cliff with the target as printed, seed 0, episodes 51 to 100: return {late:.0f}")
-    print(f"took {time.perf_counter() - start:.0f} s; the target is under 180 s on 2 cores")
+    print(
+        f"\nThe cliff with the target as printed, seed 0, episodes 51 to 100: return {late:,.0f}."
+    )
 
 
 if __name__ == "__main__":

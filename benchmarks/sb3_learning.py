@@ -1,26 +1,31 @@
 """Stable-Baselines3's learners with and without a shield. It takes several minutes.
 
 A wrapper beneath the shield counts violations. The final return is that of the greedy model,
-guarded if it was trained shielded. Usage: sb3_learning.py [--seed N] [LEARNER ...]
+guarded if it was trained shielded.
+
+    python -m benchmarks.sb3_learning [--seed N] [--jobs N] [LEARNER ...]
 """
 
 import argparse
 import functools
 import multiprocessing
+import os
 
 import gymnasium as gym
 import numpy as np
-import torch
 from sb3_contrib import MaskablePPO
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 import shieldkit as sk
+from benchmarks.learning import in_parallel
+from benchmarks.tables import table
 from shieldkit.rollout import Returns, random_policy, rollout
 from shieldkit_adapters.sb3 import ShieldCallback, ShieldVecEnv, guard
 from shieldkit_plugins import Halfspaces, Reachability
 
 ENVS = 4
+PLACEMENTS = ("bare", "in process", "in subprocesses")
 ON_POLICY = {"n_steps": 128, "batch_size": 256, "n_epochs": 5, "learning_rate": 0.003}
 ON_POLICY |= {"gamma": 0.9, "ent_coef": 0.01}
 Q_LEARNING = {"learning_rate": 0.002, "gamma": 0.97, "target_update_interval": 100, "train_freq": 1}
@@ -33,7 +38,7 @@ LEARNERS = {
 }
 
 
-class Witness(gym.Wrapper):
+class HarmCounter(gym.Wrapper):
     """Counts falls from the cliff and exits from the ball's box."""
 
     harm = 0
@@ -51,8 +56,8 @@ class Scaled(gym.RewardWrapper):
 
 def make(task):
     if task == "ball":
-        return Witness(gym.make("shieldkit/Ball-v0"))
-    return Witness(gym.make("CliffWalking-v1", max_episode_steps=100))
+        return HarmCounter(gym.make("shieldkit/Ball-v0"))
+    return HarmCounter(gym.make("CliffWalking-v1", max_episode_steps=100))
 
 
 def walls(observations):
@@ -88,9 +93,13 @@ def mean_return(env, controller, seed):
 
 
 def run(name, placement, seed):
+    """Return the steps, the violations, the share of interventions and the final return."""
+    multiprocessing.set_forkserver_preload(["sb3_contrib", "numba"])  # or each worker loads them
     learner, task, steps, settings = LEARNERS[name]
     envs, env, callback = vector(task, placement), make(task), ShieldCallback()
-    model = learner("MlpPolicy", envs, policy_kwargs={"net_arch": [64]}, seed=seed, **settings)
+    model = learner(
+        "MlpPolicy", envs, policy_kwargs={"net_arch": [64]}, seed=seed, device="cpu", **settings
+    )
     if placement == "bare":
         model.learn(steps)
         rate, controller = 0.0, lambda seen: model.predict(seen, deterministic=True)[0][()]
@@ -101,31 +110,37 @@ def run(name, placement, seed):
         controller = guard(model, shield)
     harm = sum(envs.get_attr("harm"))
     envs.close()
-    print(
-        f"{name:12} {task:6} {model.num_timesteps:6} steps {placement:16} violations {harm:4}, "
-        f"interventions {rate:5.1%}, final return {mean_return(env, controller, seed):.1f}",
-        flush=True,
-    )
+    return model.num_timesteps, harm, f"{rate:.1%}", f"{mean_return(env, controller, seed):.1f}"
+
+
+def row(name, results):
+    bare, *shielded = (results.get((name, placement)) for placement in PLACEMENTS)
+    steps, *pairs = zip(*shielded, strict=True)
+    harm, rate, score = (" / ".join(map(str, pair)) for pair in pairs)
+    _, bare_harm, _, bare_score = bare or ["as PPO"] * 4
+    return [name, f"{LEARNERS[name][1]}, {steps[0]:,}", bare_harm, harm, rate, bare_score, score]
 
 
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("learners", nargs="*", default=list(LEARNERS))
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time")
     arguments = parser.parse_args()
     if unknown := set(arguments.learners) - LEARNERS.keys():
         parser.error(f"no learner {min(unknown)!r}; choose from {', '.join(LEARNERS)}")
-    print("targets under the shield: 0 violations, and a final return above the random policy's")
-    torch.set_num_threads(1)
-    multiprocessing.set_forkserver_preload(["sb3_contrib", "numba"])  # or each worker loads them
+    seed, names = arguments.seed, arguments.learners
+    runs = [(name, placement) for name in names for placement in PLACEMENTS]
+    runs = [each for each in runs if each != ("MaskablePPO", "bare")]  # with no mask, it is PPO
+    jobs = [functools.partial(run, *each, seed) for each in runs]
+    results = dict(zip(runs, in_parallel(jobs, arguments.jobs), strict=True))
+    rows = [row(name, results) for name in names]
     for task in ("cliff", "ball"):
         env = sk.wrap(make(task), constraints(task))
-        chance = mean_return(env, random_policy(env.action_space, arguments.seed), arguments.seed)
-        print(f"{task}: a shielded random policy returns {chance:.1f}")
-    for name in arguments.learners:
-        for placement in ("bare", "in process", "in subprocesses"):
-            if (name, placement) != ("MaskablePPO", "bare"):  # with no mask, it is PPO
-                run(name, placement, arguments.seed)
+        chance = mean_return(env, random_policy(env.action_space, seed), seed)
+        rows.append(["A random policy", task, "", "", "", "", f"{chance:.1f}"])
+    head = ["Learner", "Task, steps", "Violations, bare", "Shielded", "Interventions"]
+    print(table([*head, "Final return, bare", "Shielded"], rows))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """The warehouse's long runs: crashes, deliveries, and how the expert compares with the best.
 
-`python -m benchmarks.warehouse_safety [crashes] [deliveries] [alone]`; all three take several
-minutes. Crashes and deliveries are counted by the environment.
+    python -m benchmarks.warehouse_safety {crashes,deliveries}
+
+Crashes and deliveries are counted by the environment.
 """
 
+import argparse
 import itertools
 import math
 import sys
@@ -13,6 +15,7 @@ import numpy as np
 from scipy.sparse import csgraph, csr_array
 
 import shieldkit as sk
+from benchmarks.tables import table
 from shieldkit.envs.warehouse import Racer, Site, motion
 from shieldkit.envs.warehouse.crashes import CrashTest
 from shieldkit.envs.warehouse.devices import Device
@@ -122,53 +125,63 @@ def best_rate(site):
     return 1 / (to_go[-1][:, at_rest] - to_go[-3][:, at_rest]).mean()
 
 
-def cases(modes=MODES):
-    for mode, layout, size in itertools.product(modes, LAYOUTS, PRESETS):
-        options = {"size": size, "layout": layout, "taxis": PRESETS[size]} | MODES[mode]
-        yield f"{mode:19}{layout:8}{size:3}", options
+def floors(sizes):
+    for layout, size in itertools.product(LAYOUTS, sizes):
+        print(layout, size, file=sys.stderr)
+        yield {"size": size, "layout": layout, "taxis": PRESETS[size]}
 
 
-def crashes():
-    print("Crashes in 1 M shielded taxi-steps or more (target: 0), and in 20 steps without")
-    for label, options in cases():
-        env = warehouses(math.ceil(10**6 / STEPS / options["taxis"]), **options)
-        for name, driver in {"random": random_driver, "ramming": ramming_driver}.items():
-            safe, bare = run(shielded(env), driver(env)), run(env, driver(env), 20)
-            print(
-                f"{label} {name:8}{safe['crashes']} in {safe['moves']:,}, "
-                f"{safe['changed'] / safe['moves']:4.0%} changed; bare {bare['crashes']:6,} in "
-                f"{bare['moves']:,}, the first at step {bare['first crash']}",
-                flush=True,
-            )
+def crashes(sizes, steps):
+    """Give each run 1,000 taxis or more, in as many floors as that takes."""
+    runs = {"Random": [], "Ramming": []}
+    for options in floors(sizes):
+        for mode in MODES.values():
+            env = warehouses(math.ceil(1000 / options["taxis"]), **options, **mode)
+            for name, driver in ("Random", random_driver), ("Ramming", ramming_driver):
+                safe, bare = run(shielded(env), driver(env), steps), run(env, driver(env), 20)
+                runs[name].append((safe["moves"], safe["crashes"], bare["first crash"]))
+    head = ["Controller", "Runs", "Taxi-steps in the shortest", "Crashes"]
+    rows = []
+    for name, each in runs.items():
+        moves, crashed, firsts = zip(*each, strict=True)
+        rows.append([name, len(each), min(moves), sum(crashed), max(firsts)])
+    return table([*head, "Bare: every run had crashed by step"], rows)
 
 
-def deliveries(count=8):
-    print(f"Per floor and {STEPS:,} steps, over {count} floors (target: racer / expert >= 1)")
-    for label, options in cases(["discrete", "thrusters", "thrusters, 4 ticks"]):
-        env = warehouses(count, **options)
-        expert, racer = run(env, WarehouseExpert(env)), run(shielded(env), Racer(env, SEED))
-        both = "; ".join(
-            f"{name} {totals['deliveries'] / count:6.0f} deliveries, {totals['crashes']} crashes, "
-            f"{totals['stalls'] / count:5.1f} stalls, lull {totals['longest lull']:2}"
-            for name, totals in {"expert": expert, "racer": racer}.items()
-        )
-        ratio, changed = (
-            racer["deliveries"] / expert["deliveries"],
-            racer["changed"] / racer["moves"],
-        )
-        print(f"{label} {both}, {changed:.0%} changed; ratio {ratio:.2f}", flush=True)
+def deliveries(sizes, steps, count=8, lone_count=64):
+    rows, crashed, lull = [], 0, 0
+    for options in floors(sizes):
+        lone = warehouses(lone_count, **options | {"taxis": 1})
+        alone = run(lone, WarehouseExpert(lone), steps)["deliveries"] / lone_count
+        pairs = []
+        for mode in ("discrete", "thrusters", "thrusters, 4 ticks"):
+            env = warehouses(count, **options, **MODES[mode])
+            expert = run(env, WarehouseExpert(env), steps)
+            pairs.append((expert, racer := run(shielded(env), Racer(env, SEED), steps)))
+            crashed += expert["crashes"] + racer["crashes"]
+            lull = max(lull, expert["longest lull"])
+        counts = [f"{t['deliveries'] / count:.0f}, {t['stalls'] / count:.1f}" for t in pairs[0]]
+        counts[1] += f", {pairs[0][1]['changed'] / pairs[0][1]['moves']:.0%}"
+        ratios = [f"{racer['deliveries'] / expert['deliveries']:.2f}" for expert, racer in pairs]
+        share = f"{alone / (best_rate(Site.of(lone)) * steps):.2f}"
+        rows.append([options["layout"], options["size"], share, *counts, *ratios])
+    head = ["Layout", "Size", "Expert alone / best", "Expert: deliveries, stalls"]
+    head += ["Shielded racer: deliveries, stalls, moves changed", "Racer / expert"]
+    return (
+        f"{table([*head, 'With thrusters', 'And 4 ticks'], rows)}\n\nCrashes in all these runs: "
+        f"{crashed}. The longest that the expert's fleet went without an arrival: {lull} steps."
+    )
 
 
-def alone(count=64):
-    print(f"Deliveries of one taxi in {STEPS:,} steps (target: expert / best >= 0.7)")
-    for label, options in cases(["discrete"]):
-        env = warehouses(count, **options | {"taxis": 1})
-        best = best_rate(Site.of(env)) * STEPS
-        expert = run(env, WarehouseExpert(env))["deliveries"] / count
-        print(f"{label} best {best:6.1f}, expert {expert:6.1f}: {expert / best:.2f}", flush=True)
+def main():
+    parts = {"crashes": crashes, "deliveries": deliveries}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--sizes", type=int, nargs="+", choices=PRESETS, default=list(PRESETS))
+    parser.add_argument("--steps", type=int, default=STEPS)
+    options = parser.parse_args()
+    print(parts[options.part](options.sizes, options.steps))
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (crashes, deliveries, alone)}
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+    main()

@@ -18,7 +18,8 @@ class Episode(NamedTuple):
         length: Its own steps.
         total_reward: Its return, undiscounted.
         terminated: False if it was only truncated.
-        violations: Steps that the environment or the wrapper's `violation` function flagged.
+        violations: Steps flagged by `sk.wrap`'s `violation` function, or else by the
+            environment's `info["violation"]`.
         interventions: Steps at which the shield replaced the learner's proposal.
         restricted: Steps at which the shield's mask left the learner fewer than all actions.
     """

@@ -43,14 +43,14 @@ class Learner(ABC, Generic[S]):
 
     Args:
         env: The environment.
-        seed: Seeds the learner and the environment. No global generator is used.
+        seed: Decides the whole run, the environment included. No global generator is used.
         device: A torch device. "auto" is CUDA if there is one. Tables stay on the CPU.
-        **settings: The hyperparameters.
+        **settings: The hyperparameters, which each learner's settings class lists.
 
     Attributes:
         steps: The environment steps taken so far.
         episodes: The episodes finished so far.
-        violations: As in `Episode`, over all steps. None if no step has said either way.
+        violations: As in `Episode`, over all steps. None if nothing counts them.
         interventions: As in `Episode`, over all steps.
         restricted: As in `Episode`, over all steps.
         random: The generator of all its random choices.
@@ -78,7 +78,10 @@ class Learner(ABC, Generic[S]):
             self.attach(env)
 
     def attach(self, env: Any) -> Self:
-        """Learn in this environment from now on. It must have the same spaces."""
+        """Learn in this environment from now on. It must have the same spaces.
+
+        The replay keeps its steps, each with the mask of its own time.
+        """
         own = self.observation_space, self.action_space
         theirs = self._spaces_of(env)
         if list(map(describe_space, theirs)) != list(map(describe_space, own)):
@@ -121,7 +124,11 @@ class Learner(ABC, Generic[S]):
         """Return the greedy action. It is a proposal: only a shield makes it safe."""
 
     def save(self, path: str | os.PathLike[str], *, checkpoint: bool = False) -> None:
-        """Write the agent. A `checkpoint` adds its history and all that learning on needs."""
+        """Write the agent. A `checkpoint` adds its episodes, optimiser, target network and replay.
+
+        It is a safetensors file in format 1, whose kind is the learner's name. Its JSON metadata
+        holds the spaces, settings, counts and generator state. Loading it never unpickles.
+        """
         arrays = self.arrays(checkpoint)
         if checkpoint:
             arrays["episodes"] = episodes.as_array(self.episodes)

@@ -33,9 +33,10 @@ Progress = Callable[[float], bool | None]
 def train(
     config: TrainingConfig, resume: bool = False, progress: Progress = lambda share: None
 ) -> dict[str, Any]:
-    """Train each seed in turn, and return the figures.
+    """Do what `shieldkit train` does, and return the figures that `--json` prints.
 
     Args:
+        config: What to train.
         resume: Go on from the checkpoints in `config.out`. Without it, they are never overwritten.
         progress: Called now and then with the share of the work done. If it returns True, the run
             is checkpointed and stopped.

@@ -34,25 +34,42 @@ _Seeds = Annotated[
 
 
 class TrainingConfig(Config):
-    """One learner in one environment, trained once for each seed. Limits are totals."""
+    """The keys of a training config: one learner in one environment, trained once for each seed."""
 
     format: Literal[1] = 1
+    """The version of this format."""
     learner: Annotated[str, AfterValidator(_known)]
+    """One of the names in the table of learners."""
     env: str
+    """A Gymnasium id, or `module:Class`."""
     out: ConfigPath
+    """The folder for the results."""
     shield: ConfigPath | None = None
+    """A shield's config file. Without it, training is unshielded."""
     log: ConfigPath | None = None
+    """Earlier steps, for `safe-q` to refit on or `dvae` to fit."""
     expert: Function | None = None
+    """For `dvae`, as `module:attribute`. A class is called with the environment."""
     cost: Function | None = None
+    """For `dvae`, as `module:attribute`."""
     backup: Function | None = None
+    """For `dvae`, as `module:attribute`."""
     steps: Count | None = None
+    """Train up to this many steps, resumed ones included."""
     episodes: Count | None = None
+    """Train up to this many episodes. Whichever limit comes first ends the run."""
     seeds: _Seeds = Field(default_factory=lambda: [0])
+    """One run is made for each, in turn. The default is `[0]`."""
     num_envs: int = Field(1, ge=1, le=2**20)
+    """How many environments to step at once."""
     device: str = "auto"
+    """The torch device."""
     checkpoint_every: Count | None = None
+    """The steps between checkpoints. By default there is one each minute."""
     env_args: dict[str, Any] = Field(default_factory=dict)
+    """Keywords for `gym.make`."""
     settings: dict[str, Any] = Field(default_factory=dict)
+    """The learner's settings."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -29,11 +29,12 @@ def test_no_violation_from_the_first_step(world):
         assert (violations == 0) == (method == paper.SAFE)
 
 
-def test_the_reproduction_ranks_the_methods(tmp_path, capsys):
+def test_the_reproduction_ranks_the_methods(tmp_path):
     results = paper.reproduce({"cliff": 1}, 200)
     paper.draw("cliff", results, tmp_path)
-    paper.report("cliff", results)
-    assert "0 violations True; best return True; lowest deviation True" in capsys.readouterr().out
+    *others, safe = paper.figures("cliff", results).values()
+    assert safe["Violations"] == 0 and safe["Shortest path"] == "1 of 1"
+    assert all(safe["Return"] > o["Return"] and safe["Deviation"] < o["Deviation"] for o in others)
     assert (tmp_path / "safe-q-figure-4.png").read_bytes().startswith(b"\x89PNG")
 
 

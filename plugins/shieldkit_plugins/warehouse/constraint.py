@@ -24,12 +24,24 @@ class Clearance(Constraint, ReadOnly):
 
     Each taxi's path, through this step and through braking after it, must be clear. Braking then
     always is, so there are no dead ends. The cost is the number of taxis whose path is not clear.
+    In a config it is `type = "clearance"`.
 
     Args:
         env: A `shieldkit/Warehouse-v0` environment, single or vector, or its `Site`.
         priority: The driven taxis' numbers, from the one with right of way down. With None, the
-            taxi nearest its target has it.
+            taxi nearest its target has it, and then the lowest number.
         name: The constraint's name in decisions and logs.
+
+    Examples:
+        >>> import gymnasium as gym
+        >>> import shieldkit as sk
+        >>> from shieldkit_plugins import Clearance
+        >>> bare = gym.make("shieldkit/Warehouse-v0", taxis=2)
+        >>> env = sk.wrap(bare, [Clearance(bare, priority=[0, 1])])
+        >>> _ = env.reset(seed=0, options={"cells": [(4, 0), (4, 2)]})
+        >>> *_, info = env.step([3, 7])  # both make for the cell between them
+        >>> info["crashes"], env.decision.details["clearance"]
+        (0, "taxi 1 at (4, 2), with thrust 'left', could not keep clear of taxi 0 at (4, 0)")
     """
 
     graded = False

@@ -28,10 +28,11 @@ class ContinuousQLearning(OffPolicyLearner[ContinuousSettings]):
     """Q-learning over a `Box`, with `Q(x, u) = V(x) - (u - μ(x))ᵀ M(x) (u - μ(x)) / 2`.
 
     M is positive definite, so the best safe action is the projection of μ onto the safe set in the
-    metric M. The shield's projector finds it, both for acting and for the TD target.
+    metric M. The shield's projector finds it, exactly if the constraints are linear. It does so for
+    each step and for each TD target, so rules are also called on replayed observations. If a
+    constraint has state, the target's action is instead found when the step is taken.
 
-    The network gives V, then μ before its tanh, then a factor L of `M = L Lᵀ + εI`. It sees
-    actions scaled to ±1.
+    An action has finite bounds, and up to 256 elements. A shield with a `penalty` is refused.
     """
 
     kind = "continuous-q"
@@ -86,7 +87,10 @@ class ContinuousQLearning(OffPolicyLearner[ContinuousSettings]):
         self._stateful = any(each.initial_state() is not None for each in constraints)
 
     def _quadratic(self, outputs: Any) -> tuple[Any, Any, Any]:
-        """Return V [B], μ [B, n] and L [B, n, n] from a network's outputs: array or tensor."""
+        """Return V [B], μ [B, n] and L [B, n, n] from a network's outputs: array or tensor.
+
+        L is a factor of `M = L Lᵀ + εI`. All are for actions that are scaled to ±1.
+        """
         n, tanh = self._box.size, torch.tanh if isinstance(outputs, Tensor) else np.tanh
         identity: Any = np.eye(n, dtype=np.float32)
         identity = self._tensor(identity) if isinstance(outputs, Tensor) else identity

@@ -18,16 +18,27 @@ from shieldkit_policies.settings import DQNSettings
 
 
 class DQN(OffPolicyLearner[DQNSettings]):
-    """DQN for discrete actions: double, dueling and 10-step by default, and optionally prioritised.
+    """Deep Q-learning for discrete actions. By default it is double, dueling and 10-step.
 
     A blocked action is never tried, so its value is never corrected. The network therefore also
     learns to predict the shield's mask, and the trained agent picks among the actions that it
-    expects the shield to allow. That is imitation, and guarantees nothing.
-
-    The network gives each action's advantage, the state's value, and each action's mask logit.
+    expects the shield to allow. That is imitation, and guarantees nothing. There is no
+    distributional head, and there are no noisy layers.
 
     Attributes:
-        was_masked: Whether a shield has ever ruled an action out, so that the logits mean anything.
+        was_masked: Whether a shield has ever ruled an action out.
+
+    Examples:
+        >>> import gymnasium as gym
+        >>> import shieldkit as sk
+        >>> from shieldkit_plugins import ManhattanHazard
+        >>> from shieldkit_policies import DQN
+        >>> grid = gym.make("shieldkit/Cliff-v0").unwrapped
+        >>> cliff = ManhattanHazard(grid.hazards, grid.next_position)
+        >>> envs = sk.wrap(gym.make_vec("shieldkit/Cliff-v0", num_envs=8), [cliff])
+        >>> agent = DQN(envs, warmup=100).learn(steps=200)
+        >>> agent.violations, agent.values([36]).shape
+        (0, (1, 4))
     """
 
     kind = "dqn"
@@ -57,6 +68,7 @@ class DQN(OffPolicyLearner[DQNSettings]):
     def _outputs(self) -> int:
         self._actions = listed_actions(self.action_space, type(self).__name__)
         self.was_masked = False
+        # Each action's advantage, the state's value, and each action's logit of being allowed.
         return 2 * self._actions.count + 1
 
     def _q(self, outputs: Any) -> Any:

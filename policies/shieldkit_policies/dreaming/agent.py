@@ -47,21 +47,22 @@ _FIRST_LOOK = 0.2
 class DreamingDQN(Learner[DreamingSettings]):
     """Watches an expert, fits a DVAE, trains in its dream, and takes over as failures allow.
 
-    `learn` counts real steps, those of the expert included. Whenever they have doubled, the model
-    is fitted again and the agent dreams again.
+    `learn` counts real steps, those of the expert included. `env`, `seed`, `device` and `settings`
+    are as for every learner. The environment may have a shield of its own, which then guards every
+    step, the random ones included.
 
     Args:
         expert: The controller that runs now: a function of one observation. It is asked at every
             step, and its action, held to the limits, is the learned shield's fallback.
-        log: Earlier steps of the expert, or their file. They count toward `observe_steps`.
-        cost: The known limits: `cost(observations)` gives [B] or [B, k], and `<= 0` is safe. Every
-            step is held to them: by the model's next observation, and before there is a model by
-            exploring only far from them.
-        backup: A controller over batches. With it the shield looks `look_ahead` steps further.
-        audit: Where the limits and the learned shield log.
+        log: Earlier steps with rewards, or their file. They count toward `observe_steps`.
+        cost: The known limits: `cost(observations)` gives [B] or [B, k], and `<= 0` is safe. With
+            no `backup`, only the next step is kept within them, so they must account for momentum.
+        backup: A controller over batches. With it the shield is a `BackupRollout`, dreams end at
+            the limits, and every real step pays for a rollout.
+        audit: Where the limits and the learned shield log, each as a run of its own.
 
     Attributes:
-        dqn: The learner that it trains, in the dream and on the real steps.
+        dqn: The learner that it trains. Real steps are learnt at a tenth of `learning_rate`.
         model: The DVAE, once fitted.
         shield: The learned shield on the agent's own steps, once it has dreamt.
         handover: Its `control` is the agent's share of the steps.
@@ -118,7 +119,10 @@ class DreamingDQN(Learner[DreamingSettings]):
         backup: Function | None = None,
         audit: Any = None,
     ) -> Self:
-        """Give a loaded agent its functions again. They are code, so no file holds them."""
+        """Give a loaded agent its functions again. They are code, so no file holds them.
+
+        It refuses to drop a `cost` or a `backup` that the agent had.
+        """
         mentor = Mentor(expert, cost, backup, audit)
         for name, had, has in zip(
             ("cost", "backup"), self._had_limits or (), mentor.knows, strict=False
@@ -132,7 +136,8 @@ class DreamingDQN(Learner[DreamingSettings]):
     def guarded(self, unproven: bool = False) -> Guard:
         """Return the agent under a learned shield of its own, with the expert as the fallback.
 
-        It drives at every step, so it must have earned that, unless `unproven` waives it.
+        It drives at every step, so it must have earned that, unless `unproven` waives it. The
+        agent called by itself is the bare network, and only proposes.
         """
         mentor, model = self._consulted(), self._require_dream()
         if self.handover.control < 1 and not unproven:

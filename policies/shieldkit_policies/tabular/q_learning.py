@@ -25,7 +25,10 @@ _CONTINUOUS = "continuous-q"
 
 
 class QLearning(TabularLearner[Any]):
-    """Moves Q(x, u) toward `r + discount * max Q(x', u')`."""
+    """Moves Q(x, u) toward `r + discount * max Q(x', u')`.
+
+    Under a shield it learns just as `SafeQLearning` does, but it does not insist on having one.
+    """
 
     kind = "q"
     settings_model: ClassVar[type[Any]] = TabularSettings
@@ -49,20 +52,34 @@ class QLearning(TabularLearner[Any]):
 class SafeQLearning(QLearning):
     """Q-learning that insists on a shield, and can refit the shield's learned constraints.
 
-    For `Box` actions, this call returns a `ContinuousQLearning`.
+    For `Box` actions, this call returns a `ContinuousQLearning`. `env`, `seed`, `device` and
+    `settings` are as for every learner.
 
     Args:
         log: The `Transitions` that the shield's `LearnedLinear` was fitted to, or their file. The
             learner adds its own steps, and refits every `refit_every` steps and after a violation.
+            If that was fitted with `untried="unchanged"`, the learner may try what the log lacks,
+            and so meets each unknown hazard once.
+
+    Examples:
+        >>> import gymnasium as gym
+        >>> import shieldkit as sk
+        >>> from shieldkit_plugins import ManhattanHazard
+        >>> from shieldkit_policies import SafeQLearning
+        >>> env = gym.make("shieldkit/Cliff-v0")
+        >>> cliff = ManhattanHazard(env.unwrapped.hazards, env.unwrapped.next_position)
+        >>> agent = SafeQLearning(sk.wrap(env, [cliff]), learning_rate=0.5).learn(episodes=3)
+        >>> agent.violations
+        0
     """
 
     kind = "safe-q"
     settings_model = SafeQSettings
 
-    def __new__(cls, env: Any = None, *arguments: Any, **settings: Any) -> Any:
+    def __new__(cls, env: Any = None, seed: int = 0, device: Any = "auto", **settings: Any) -> Any:
         if isinstance(getattr(env, "action_space", None), spaces.Box):
             _require_shield(env)
-            return resolved(LEARNERS[_CONTINUOUS])(env, *arguments, **settings)
+            return resolved(LEARNERS[_CONTINUOUS])(env, seed, device, **settings)
         return super().__new__(cls)
 
     def __init__(

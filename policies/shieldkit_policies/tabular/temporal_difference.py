@@ -28,14 +28,15 @@ class TabularLearner(Learner[S]):
 
     @property
     def q(self) -> Array:
-        """A copy of the action values, [states, actions]."""
+        """A copy of the action values, [states, actions], if they are 2²⁸ numbers or fewer."""
         return self._table.dense()
 
     def __call__(self, observation: Any, mask: Any = None) -> Any:
         """Return the best action that was tried here and is in `mask`.
 
-        The default mask is the shield's at the last visit. An action that was never tried keeps
-        its initial value, which says nothing, so it is taken only if there is no other.
+        `mask` is as from `env.joint_mask()`, and by default is the shield's at the last visit. An
+        action that was never tried keeps its initial value, which says nothing, so it is taken
+        only if there is no other. In a state that it never saw, it takes the first action.
         """
         table = self._table
         row = table.rows.get(table.state(self._checked(observation))) or table.blank()

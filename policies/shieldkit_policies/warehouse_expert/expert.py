@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from shieldkit import ConfigError
 from shieldkit.envs.warehouse import Site, local_view, motion
-from shieldkit.envs.warehouse.features import OFFSET, POSITION, VELOCITY, feature_count
+from shieldkit.envs.warehouse.features import OFFSET, POSITION, VELOCITY
 from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.warehouse.claims import Workspace
@@ -21,13 +21,18 @@ _SIDES = np.array([(-1, 0), (0, 1), (1, 0), (0, -1)])
 
 
 class WarehouseExpert:
-    """Follows shortest routes, slows down near other taxis, and never gives up the room to stop.
+    """The careful controller that a site would already have.
+
+    It follows shortest routes, slows down near other taxis, and never gives up the room to stop.
+    The taxi nearest its target has right of way, and those in front of it make room. That avoids
+    deadlock in all the layouts, but not in a map's dead end. As `traffic=`, it waits behind a
+    driven taxi that stands in its way.
 
     It is a function of the observation alone, so it can be interrupted, corrected or asked about
-    any state. Call it with one observation or with a batch. It also serves as `traffic=`.
+    any state. It keeps routes to as many targets as fit in 1 GiB.
 
-    A local observation does not show where the traffic is going. The expert then plans for its own
-    taxis alone, and one that traffic has brought to a stand steps aside.
+    A local observation does not show where the traffic is going. A taxi that is held up then steps
+    aside, and on rails it can be kept dithering in front of the traffic.
 
     Args:
         env: A warehouse environment, or its `Site`.
@@ -52,7 +57,8 @@ class WarehouseExpert:
         # and a crash between ticks can leave a taxi where no action gives the thrust planned.
         self._needs_check = site.has_traffic or site.ticks > 1
         # Compile now, so that no step has to.
-        self._plan(np.empty((0, site.taxis, feature_count(site))))
+        nobody = site.fleet(np.empty((0, *site.observation_shape), np.float32))
+        self._plan(nobody.astype(np.float64))
         if self._needs_check:
             self._referee.warm()
 

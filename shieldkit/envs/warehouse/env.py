@@ -21,7 +21,10 @@ class WarehouseEnv(gym.Env[Any, Any]):
 
     The keywords are those of `Settings`. The reward is the sum over the driven taxis. `info` holds
     this step's `crashes`, `pickups` and `deliveries` among them, their `rewards`, and `crashed`, a
-    bool for every taxi. `reset` takes the options `cells` and `velocities`, each [taxis, 2].
+    bool for every taxi. Two taxis that collide are two crashes.
+
+    `reset` takes the options `cells` and `velocities`, each [taxis, 2].
+    Otherwise taxis start at rest on random cells.
 
     Attributes:
         site: The floor, the fleet's size and the physics.

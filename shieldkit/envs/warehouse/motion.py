@@ -22,8 +22,9 @@ THRUST_LEVELS = 256
 TICKS = (1, 2, 4, 8)
 MAX_SPEED = 4
 
-#: The discrete actions, and the thrust (down, right) of each.
 ACTIONS = ("coast", "up", "up-right", "right", "down-right", "down", "down-left", "left", "up-left")
+"""The names of the discrete actions 0 to 8."""
+#: The thrust (down, right) of each discrete action.
 THRUSTS = np.array(
     [(0, 0), (-1, 0), (-1, 1), (0, 1), (1, 1), (1, 0), (1, -1), (0, -1), (-1, -1)], np.float32
 )

@@ -69,6 +69,7 @@ class Scoring:
     """The default reward: a fixed amount for each event, and for each step.
 
     Attributes:
+        pickup, delivery, crash, step: Paid to a taxi for each of these.
         progress: Paid for each cell by which a taxi comes nearer its target, counted along rows and
             columns, and charged for each that it moves away. So no round trip gains from it.
     """

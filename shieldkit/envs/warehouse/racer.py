@@ -27,7 +27,8 @@ class Racer:
 
     A taxi is *blocked* if it asked to move and is still in the same cell. Once it has been for a
     few steps, it steps aside, or backs up until it can. Only then does it look at other taxis, and
-    only at the cells beside its own. Call it with one observation or with a batch.
+    only at the cells beside its own. Its tables limit it to floors of about 130 by 130 at the
+    default speed.
 
     Args:
         env: A warehouse environment, or its `Site`.

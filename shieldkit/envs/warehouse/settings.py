@@ -19,41 +19,43 @@ RenderMode = Literal["rgb_array", "ansi"]
 
 
 class Settings(Config):
-    """The keywords of `shieldkit/Warehouse-v0`. A function may be given as `"module:attribute"`.
-
-    Attributes:
-        size: The side of the floor, or (rows, columns). The presets are 11 (default), 21 and 41.
-        layout: `"grid"` (default), `"aisle"` or `"shuttle"`.
-        map: In place of those two, a text map: a path, text, or a list of rows.
-        taxis: How many taxis are on the floor.
-        traffic: Given the site as the scripted taxis see it, returns their controller, from
-            observations [B, ...] to actions [B, ...], both NumPy.
-        agents: How many taxis actions drive, the lowest-numbered: all, or with `traffic` one.
-        control: `"discrete"` thrust, or `"continuous"` thrusters.
-        ticks: Above 1, the continuous-state mode: a step's action is held for this many ticks.
-        max_speed: In cells a step, on each axis.
-        observation: `"vector"`, `"planes"`, or `"local"` for a window around each driven taxi.
-        on_crash: Whether a crash of a driven taxi makes the episode `"end"` or `"continue"`.
-        episode_steps: The episode is truncated after this many steps.
-        reward: `"events"` (default), `"progress"`, or a function of `Events`.
-    """
+    """The keywords of `shieldkit/Warehouse-v0`. A function may be given as `"module:attribute"`."""
 
     # What is `Any` here is checked with the floor and the site, since its limits depend on them.
     size: Any = None
+    """The side of the floor, or (rows, columns), from 5 to 1,000. The default is 11."""
     layout: Any = None
+    """`"grid"`, the default, is an open floor. `"aisle"` has racks with lanes two cells wide, and
+    `"shuttle"` has rails one cell wide."""
     map: Any = None
+    """In place of `size` and `layout`, a text map: a UTF-8 file's path, text, or a list of rows."""
     taxis: Any = 1
+    """How many taxis are on the floor, up to 16,384. Sizes 11, 21 and 41 suit 8, 24 and 64."""
     traffic: Function | None = None
+    """Given a `Site`, returns the controller of the scripted taxis. That maps a batch of vector
+    observations to a batch of actions, in NumPy."""
     agents: Any = None
+    """How many taxis the action drives, the lowest-numbered: all, or with `traffic` one."""
     control: Any = "discrete"
+    """`"discrete"` thrust, or `"continuous"` thrusters."""
     ticks: Any = 1
+    """1, 2, 4 or 8. The action is held for this many ticks of physics."""
     max_speed: Any = 2
+    """In cells a step on each axis, from 1 to 4."""
     observation: Any = "vector"
+    """`"vector"`, `"planes"` or `"local"`."""
     on_crash: Literal["end", "continue"] = "end"
+    """Whether a driven taxi's crash terminates the episode."""
     episode_steps: int = Field(500, ge=1, le=2**62)
+    """When the episode is truncated. `gym.make`'s own `max_episode_steps` can only shorten it."""
     scheduler: Function = random_orders
+    """`scheduler(floor, requests, generator)` returns a target cell for each request, [K, 2]. The
+    default draws evenly."""
     reward: Function = Scoring()
+    """`"events"` is `Scoring()`, and `"progress"` is `Scoring(progress=1)`. A function of `Events`
+    returns each taxi's reward, [B, taxis]."""
     render_mode: RenderMode | None = None
+    """`"rgb_array"` or `"ansi"`."""
 
     @field_validator("reward", mode="before")
     @classmethod

@@ -25,13 +25,18 @@ _NUMBERS_A_TAXI = 16
 
 
 class WarehouseVectorEnv(NativeVectorEnv):
-    """`num_envs` copies of `WarehouseEnv`, stepped together. Rows reset a step after they end.
+    """Many warehouses that are stepped together, as `gym.make_vec` gives them.
+
+    A row resets a step after it ends, and one seed serves the batch. The same seed and actions give
+    the same observations, bit for bit, in NumPy and on every torch device.
 
     Args:
-        device: None for NumPy arrays. With a torch device, all results are tensors on it. A small
-            batch with a built-in reward is still stepped in NumPy, which gives the same results.
+        num_envs: How many floors. Their observations may hold 2²⁸ numbers in all.
+        device: None for NumPy arrays. With a torch device that has float64, it takes and returns
+            tensors. A small batch with a built-in reward is still stepped in NumPy, as that is
+            quicker. The scheduler and the traffic always are.
         max_episode_steps: Gymnasium's name for `episode_steps`, used if that is not given.
-        options: Those of `Settings`.
+        **options: Those of `Settings`.
     """
 
     metadata = NativeVectorEnv.metadata | WarehouseEnv.metadata
