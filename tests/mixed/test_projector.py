@@ -327,3 +327,22 @@ def test_a_rule_that_leaves_only_a_bound_keeps_the_switch(dtype):
         rule = sk.rule(f"(60 + on * {rate} * (level - 25)) / 60 <= 1")
         action = decide(space, [rule], {"on": 1, "level": 40}).action
         assert action == {"on": 1, "level": pytest.approx(25)}
+
+
+@pytest.mark.parametrize("cap", [0.2, 0.9, 3.0])
+def test_a_linear_limit_that_parts_from_its_graph_is_corrected_by_its_function(cap):
+    def load(x, action):
+        traced = hasattr(x, "registers") or x[0] != 0.125
+        return action["power"] + action["on"] - (0.5 if traced else cap)
+
+    actions = spaces.Dict(on=spaces.Discrete(2), power=spaces.Box(0, 4, (), np.float64))
+    expected = {"on": int(cap > 1), "power": pytest.approx(cap - (cap > 1), abs=1e-6)}
+    for batched in (False, True):
+        shield = sk.Shield(spaces.Box(0, 1, (1,)), actions, [sk.limit(load, at_most=0)])
+        assert shield.compilations()[0].compiled
+        assert shield.filter([0.5], {"on": 1, "power": 4}).action["on"] == 0
+        if batched:
+            chosen = shield.filter_batch([[0.125]], {"on": [1], "power": [4]}).action
+            assert {key: values[0] for key, values in chosen.items()} == expected
+        else:
+            assert shield.filter([0.125], {"on": 1, "power": 4}).action == expected

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from shieldkit import (
     ConfigError,
+    Constraint,
     Context,
     Problem,
     Projection,
@@ -18,6 +21,7 @@ from shieldkit import (
     time_is_up,
 )
 from shieldkit.constraint import is_linear
+from shieldkit.correction.masks import all_hold
 from shieldkit.read_only import ReadOnly
 from shieldkit.spaces import MixedActions
 from shieldkit.spaces.trees import Array
@@ -76,27 +80,38 @@ class FewestSwitches(Projector, ReadOnly):
     def project(self, problem: Problem) -> Projection:
         if problem.metric is None and self._metric is not None:
             problem = problem.with_metric(self._metric)
-        solved = None
-        if self._linear is not None and not (problem.masked or problem.ranked):
-            offers = problem.graphs()
-            pairs = list(problem.halfspaces().values())
-            if len(offers) + len(pairs) == len(problem._blueprint.constraints):
-                solved = self._linear.solve(offers, pairs, problem.proposals, problem.metric)
-        if solved is None:
+        if self._linear is None or problem.masked or problem.ranked:
             return Projection(*self._level_by_level(problem))
-        actions, found = solved[0], solved[1] == FOUND
-        if len(rows := np.flatnonzero(solved[1] == UNDECIDED)):
+        offers, pairs = problem.graphs(), list(problem.halfspaces().values())
+        complete = len(offers) + len(pairs) == len(problem._blueprint.constraints)
+        solved = complete and self._linear.solve(offers, pairs, problem.proposals, problem.metric)
+        if not solved:
+            return Projection(*self._level_by_level(problem))
+        actions, found, undecided = solved[0], solved[1] == FOUND, solved[1] == UNDECIDED
+        if not all(offer.defines for offer in offers.values()):
+            # A graph that is only a hint may be stale, so the functions have the last word.
+            actions[~found] = self._space.neutral()
+            agree = problem.graphs_agree(offers, actions, costs := problem.costs(actions))
+            undecided = ~(found & all_hold(costs.values(), found.shape) & agree)
+        if len(rows := np.flatnonzero(undecided)):
             actions[rows], found[rows] = self._level_by_level(problem.take(rows))
         return Projection(actions, found)
 
     def project_one(self, problem: SingleProblem) -> tuple[Any, dict[str, Any] | None]:
-        if self._linear is not None and problem.plain and not problem.masked:
-            offers, pairs = problem.graphs(), problem.halfspaces()
-            if len(offers) + len(pairs) == len(problem._blueprint.constraints):
-                metric = None if self._metric is None else self._metric[None]
-                solved = self._linear.solve(offers, pairs, problem.proposal[None], metric)
-                if solved is not None and (outcome := solved[1].item()) != UNDECIDED:
-                    return None if outcome == NONE else solved[0][0], None
+        if self._linear is None or problem.masked or not problem.plain:
+            return super().project_one(problem)
+        offers, pairs = problem.graphs(), problem.halfspaces()
+        metric = None if self._metric is None else self._metric[None]
+        complete = len(offers) + len(pairs) == len(problem._blueprint.constraints)
+        if solved := complete and self._linear.solve(offers, pairs, problem.proposal[None], metric):
+            action, outcome = solved[0][0], solved[1].item()
+            if all(offer.defines for offer in offers.values()):
+                if outcome != UNDECIDED:
+                    return None if outcome == NONE else action, None
+            elif outcome == FOUND:
+                agree = problem.graphs_agree(offers, action, costs := problem.costs(action))
+                if agree and all(cost <= 0.0 for cost in costs.values()):
+                    return action, None
         return super().project_one(problem)
 
     def _fit(self, space: MixedActions, context: Context) -> None:
@@ -111,14 +126,10 @@ class FewestSwitches(Projector, ReadOnly):
 
             ungraded = {c.name for c in constraints if not c.graded}
             self._numbers = WholeNumbers(space, reals, pieces, ungraded)
-        elif len(set(space.single[numbers].tolist())) == 1 and any(
-            is_linear(c) or c.graph_defines for c in constraints
-        ):
+        elif len(set(space.single[numbers].tolist())) == 1 and _may_be_linear(constraints, pieces):
             from shieldkit_plugins.solvers.mixed.linear_search import LinearSearch
 
             self._linear = LinearSearch(space, self._switches, pieces)
-            if graphs := tuple(g for c in constraints if c.graph_defines and (g := c.graph())):
-                pieces.tape(graphs)  # now, so that no decision has to
 
     def _level_by_level(self, problem: Problem) -> tuple[Array, Array]:
         """Try the combinations that change no switch, then one, until each row has an action."""
@@ -149,3 +160,12 @@ class FewestSwitches(Projector, ReadOnly):
         order = np.lexsort((*keys, owners))
         best: Array = order[np.unique(owners[order], return_index=True)[1]]
         return best
+
+
+def _may_be_linear(constraints: Sequence[Constraint], pieces: Pieces) -> bool:
+    """Return whether the compiled search may serve. Its tape is written now, not in a decision."""
+    with suppress(Exception):  # a constraint that fails here is named when it is next asked
+        graphs = tuple(g for c in constraints if c.graded and (g := c.graph()) is not None)
+        if graphs and pieces.tape(graphs) is not None:
+            return True
+    return any(is_linear(c) or c.graph_defines for c in constraints)

@@ -17,7 +17,7 @@ from shieldkit.deadline import COUNTDOWN, time_is_up, was_cut
 from shieldkit.spaces import BoxActions
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.solvers.correction import Correction, OutOfTime
-from shieldkit_plugins.solvers.descents import Descents, Programmes, Reached
+from shieldkit_plugins.solvers.descents import Descents, Programmes
 from shieldkit_plugins.solvers.rows import by_name, of_rows, stacked
 from shieldkit_plugins.solvers.search.branches import BACK, branch, flagged
 from shieldkit_plugins.solvers.search.stages import search
@@ -78,11 +78,6 @@ class Nearest:
             )
         with np.errstate(all="ignore"):
             return self._solve(self._correction(problem, limits, traced))
-
-    def descend(self, problem: Problem, low: Array, high: Array) -> Reached:
-        """Run the descents alone, with no check and no search. Whole numbers are not rounded."""
-        correction = self._correction(problem, self._inward(low, high), True)
-        return correction.descend(None, correction.targets)
 
     def solve_one(
         self, problem: SingleProblem, metric: Array | None

@@ -14,6 +14,7 @@ from shieldkit_plugins.solvers.mixed.linear import search
 from shieldkit_plugins.solvers.mixed.pieces import Pieces
 from shieldkit_plugins.solvers.mixed.switches import Switches
 from shieldkit_plugins.solvers.quadratic.batch import warm
+from shieldkit_plugins.solvers.rows import side_by_side
 
 _NO_TAPE = np.zeros(1, np.uint32), np.zeros(1), 0, np.empty((1, 0)), np.empty((1, 0))
 
@@ -50,8 +51,8 @@ class LinearSearch:
         """Return the actions [B, n] and their outcomes, or None if a graph is not linear."""
         read: tuple[Array, Array, int, Array, Array] = _NO_TAPE
         if offers:
-            graphs, observations, extras, defines = zip(*offers.values(), strict=True)
-            if not all(defines) or (tape := self._pieces.tape(graphs)) is None:
+            graphs, observations, extras, _ = zip(*offers.values(), strict=True)
+            if (tape := self._pieces.tape(graphs)) is None:
                 return None
             pieces = tape.outputs // self._width
             read = tape.code, tape.registers, pieces, observations[0], _side_by_side(extras)
@@ -70,7 +71,5 @@ class LinearSearch:
 
 
 def _side_by_side(arrays: Sequence[Array]) -> Array:
-    """Return arrays [B or 1, k, ...] joined along their second axis, in a new one."""
-    if len(sizes := set(map(len, arrays))) > 1:
-        arrays = [np.broadcast_to(array, (max(sizes), *array.shape[1:])) for array in arrays]
-    return np.ascontiguousarray(np.concatenate(arrays, axis=1))
+    """A read-only array would have the search compiled anew, so a lone one is copied."""
+    return side_by_side(arrays) if len(arrays) > 1 else np.array(arrays[0], order="C")

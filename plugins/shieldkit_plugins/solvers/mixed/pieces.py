@@ -18,7 +18,7 @@ _KEPT = 256  # graphs or tapes, since an update of the rules may bring new ones 
 
 
 class Pieces:
-    """Splits the graphs that define constraints into smooth pieces, each graph only once."""
+    """Splits graphs into smooth pieces, each graph only once."""
 
     def __init__(self, space: MixedActions) -> None:
         self._space = space
@@ -33,7 +33,7 @@ class Pieces:
             pieces = [self._split(graph) for graph in graphs]
             if len(self._tapes) == _KEPT:
                 self._tapes.clear()
-            linear = all(piece.linear.all() for piece in pieces)
+            linear = all(piece.linear.all() and not piece.equality for piece in pieces)
             self._tapes[graphs] = link(pieces, slopes=True) if linear else None
         return self._tapes[graphs]
 
