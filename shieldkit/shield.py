@@ -346,11 +346,10 @@ class Shield(Operation):
             own = actions.parse_mask(mask, size)
             inputs.mask = own if isinstance(inputs, Case) else np.atleast_2d(own)
         safe = safe_mask(self._gate, inputs, best)
-        safe = safe.reshape(-1) if size is None else safe
+        safe = safe[0] if size is None and device is not None else safe
         if len(actions.sizes) > 1:
             safe = safe.reshape(*safe.shape[:-1], *actions.sizes)
-        moved: Array = tensors.moved(safe, device)
-        return moved
+        return safe if device is None else cast(Array, tensors.moved(safe, device))
 
     def observe(
         self, next_observation: Any, reward: Any, done: Any, *, row: int | None = None

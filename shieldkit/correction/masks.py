@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Sequence
 from functools import reduce
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -32,17 +32,18 @@ def safe_mask(gate: Gate, inputs: Case | Batch, best: bool = False) -> Array:
     """
     with gate.lock:
         blueprint, standing = gate.blueprint, gate.standing
-        space = cast(DiscreteActions, blueprint.spaces.actions)
+        space: Any = blueprint.spaces.actions
         standing.locate(inputs)
         errors = standing.doubts_about(inputs.row) if standing.doubts else {}
         best = best and bool(blueprint.soft)
         if best or blueprint.searching or isinstance(inputs, Batch) or space.count > _FEW:
             safe = _of_batch(blueprint, space, inputs.as_batch(), errors, best)
+            safe = safe if isinstance(inputs, Batch) else safe[0]
         else:
             safe = _of_case(blueprint, space, inputs, errors)
-        for row in sorted(errors):
+        for row in sorted(errors) if errors else ():
             gate.tolerate(errors[row])
-    return safe if isinstance(inputs, Batch) else safe.reshape(-1)
+    return safe
 
 
 def safe_indices(blueprint: Blueprint, case: Case, hinted: bool) -> Sequence[int]:

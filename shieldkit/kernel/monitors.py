@@ -154,13 +154,13 @@ def follow(
         # A method that returns nothing may have edited or assigned `self.state`.
         if state is None and np.array_equal(state := constraint.source.state, before):
             return False
-        if np.asarray(state).dtype.kind not in "fiub" or has_masked(state):
+        if (given := np.asarray(state)).dtype.kind not in "fiub" or has_masked(state):
             raise TypeError(f"its state must be numbers, and not {show(state)}")
-        if len(before) > 1 and np.shape(state) != before.shape:
-            raise ValueError(f"its state must have shape {before.shape}, not {np.shape(state)}")
+        if len(before) > 1 and given.shape != before.shape:
+            raise ValueError(f"its state must have shape {before.shape}, not {given.shape}")
         if name not in states:
             states[name] = batch.states[name].copy()
-        states[name][... if index is None else index] = state
+        states[name][... if index is None else index] = given
         return True
 
     return constraint.form.call(before, store)

@@ -24,6 +24,13 @@ MAX_JOINT_ACTIONS = 2**20
 MAX_AXES = 2**16
 
 
+def all_chosen(masks: Array, columns: Array) -> Array:
+    """Return whether each row's per-axis mask allows all its columns, given as [B, axes]."""
+    allowed = masks[np.arange(len(masks))[:, None], columns]
+    every: Array = allowed[:, 0] if allowed.shape[1] == 1 else allowed.all(axis=1)
+    return every
+
+
 class DiscreteActions(Actions):
     """Actions made of one or more axes, each with finitely many choices.
 
@@ -112,7 +119,7 @@ class DiscreteActions(Actions):
         if masks is None:
             return actions, None
         columns = actions.reshape(len(actions), -1) + self._offsets
-        return actions, np.where(np.take_along_axis(masks, columns, axis=1).all(axis=1), 0.0, 1.0)
+        return actions, 1.0 - all_chosen(masks, columns)
 
     def joint(self, per_axis: Array, combine: Callable[[Any, Any], Any]) -> Array:
         """Combine a per-axis array [B, sum(sizes)] into one over joint actions, [B, count]."""
@@ -136,8 +143,8 @@ class DiscreteActions(Actions):
         """Return values over joint actions, [count] or [B, count]. Per-axis logits are added."""
         lead = () if size is None else (size,)
         array = numbers(values, None, "values").astype(np.float64, copy=False)
-        if array.shape == (*lead, *self.sizes):
-            return array.reshape(*lead, self.count)
+        if array.shape == lead + self.sizes:
+            return array if len(self.sizes) == 1 else array.reshape(*lead, self.count)
         if array.shape == (*lead, sum(self.sizes)):
             self.require_enumerable("values=")
             per_axis = array.reshape(-1, sum(self.sizes))
@@ -152,7 +159,7 @@ class DiscreteActions(Actions):
         """Return an environment's mask as per-axis bools, from any form that samplers read."""
         lead = () if size is None else (size,)
         what = "the environment's action mask"
-        if isinstance(mask, tuple | list) and size is None and mask and all(map(np.ndim, mask)):
+        if isinstance(mask, (tuple, list)) and size is None and mask and all(map(np.ndim, mask)):
             mask = np.concatenate([numbers(axis, None, what).ravel() for axis in mask])
         array = numbers(mask, None, what)
         if self._binary and array.shape == (*lead, *self.shape) and array.dtype.kind in "iu":

@@ -13,7 +13,7 @@ from shieldkit.errors import ConfigError, InvalidInput
 from shieldkit.spaces import tensors
 from shieldkit.spaces.actions import Actions
 from shieldkit.spaces.box import BoxActions
-from shieldkit.spaces.discrete import DiscreteActions, IntegerActions
+from shieldkit.spaces.discrete import DiscreteActions, IntegerActions, all_chosen
 from shieldkit.spaces.layout import Layout, Space, from_leaves, parts_of
 from shieldkit.spaces.numbers import numbers, show
 from shieldkit.spaces.trees import SMALL, Array
@@ -158,7 +158,7 @@ class MixedActions(BoxActions):
         excess = np.where(inside, 0.0, np.abs(proposals - actions)).max(axis=1)
         if masks is not None:
             chosen = (actions[:, self._masked] + self._offsets).astype(np.int64)
-            excess += ~np.take_along_axis(masks, chosen, axis=1).all(axis=1)
+            excess += ~all_chosen(masks, chosen)
         return actions, excess
 
     def settle_one(self, proposal: Any, mask: Array | None) -> tuple[Any, float | None]:

@@ -127,4 +127,4 @@ def outside(array: Array, low: Array | int, high: Array | int) -> Array | None:
         return None
     else:
         wrong = (array < low) | (array > high)
-    return wrong if wrong.any() else None
+    return wrong if np.count_nonzero(wrong) else None

@@ -73,8 +73,6 @@ class _Arrays(Observations):
         self.shape = space.shape or ()
 
     def one(self, value: Any) -> Any:
-        if type(value) is ndarray and value.shape == self.shape and value.dtype.kind == "f":
-            return value.copy()
         return numbers(value, self.shape, self.what)
 
     def many(self, values: Any, size: int) -> Any:
@@ -136,20 +134,20 @@ class _Nested(Observations):
 
     def one(self, value: Any) -> Any:
         self._check(value)
-        return self._join([part.one(value[key]) for key, part in self.parts.items()])
+        return self._join({key: part.one(value[key]) for key, part in self.parts.items()})
 
     def many(self, values: Any, size: int) -> Any:
         self._check(values)
-        return self._join([part.many(values[key], size) for key, part in self.parts.items()])
+        return self._join({key: part.many(values[key], size) for key, part in self.parts.items()})
 
     def many_in_place(self, values: Any, size: int) -> Any:
         self._check(values)
         if not self.parts:
             raise InvalidInput(f"{self.what} has no parts, so it cannot form a batch")
-        return self._join([p.many_in_place(values[key], size) for key, p in self.parts.items()])
+        return self._join({k: p.many_in_place(values[k], size) for k, p in self.parts.items()})
 
     def lift(self, value: Any) -> Any:
-        return self._join([part.lift(value[key]) for key, part in self.parts.items()])
+        return self._join({key: part.lift(value[key]) for key, part in self.parts.items()})
 
     def batch_size(self, value: Any, sure: bool | None = None) -> int | None:
         self._check(value)
@@ -159,18 +157,18 @@ class _Nested(Observations):
 
     def _check(self, value: Any) -> None:
         if self.keyed:
-            if not isinstance(value, Mapping) or value.keys() != self.parts.keys():
+            if not isinstance(value, (dict, Mapping)) or value.keys() != self.parts.keys():
                 got = f"keys {list(value)}" if isinstance(value, Mapping) else show(value)
                 raise InvalidInput(
                     f"{self.what} must be a dict with keys {list(self.parts)}; received {got}"
                 )
-        elif not isinstance(value, tuple | list | ndarray) or len(value) != len(self.parts):
+        elif not isinstance(value, (tuple, list, ndarray)) or len(value) != len(self.parts):
             raise InvalidInput(
                 f"{self.what} must be a tuple of {len(self.parts)} parts; received {show(value)}"
             )
 
-    def _join(self, parts: list[Any]) -> Any:
-        return dict(zip(self.parts, parts, strict=True)) if self.keyed else tuple(parts)
+    def _join(self, parts: dict[Any, Any]) -> Any:
+        return parts if self.keyed else tuple(parts.values())
 
 
 def observation_set(space: spaces.Space[Any], what: str = "the observation") -> Observations:

@@ -16,11 +16,11 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class _WithoutTF32:
-    """Holds TF32 off while any thread is inside. It is one switch for the whole process.
+class _FullProducts:
+    """Holds float32 products at full precision while any thread is inside, for the whole process.
 
     Attributes:
-        needed: Whether it has ever been on. While it is held off, the switch cannot tell.
+        needed: Whether the precision has ever been lower. While it is held, torch cannot tell.
     """
 
     def __init__(self) -> None:
@@ -30,20 +30,17 @@ class _WithoutTF32:
     def __enter__(self) -> None:
         torch = sys.modules["torch"]
         with self._lock:
-            if _uses_tf32(torch):
-                self.needed = True
-                # Torch has two spellings and refuses a mix, so this uses the caller's own.
-                try:
-                    usual = torch.get_float32_matmul_precision()
-                except RuntimeError:
-                    usual = "highest"
-                if usual != "highest":
-                    self._undo.callback(torch.set_float32_matmul_precision, usual)
-                    torch.set_float32_matmul_precision("highest")
-                else:
-                    matmul = torch.backends.cuda.matmul
-                    self._undo.callback(setattr, matmul, "fp32_precision", "tf32")
-                    matmul.fp32_precision = "ieee"
+            usual = _matmul_precision(torch)
+            self.needed |= usual != "highest"
+            # Torch has two spellings and refuses a mix, so this uses the caller's own.
+            if usual is None:
+                for matmul in torch.backends.cuda.matmul, torch.backends.mkldnn.matmul:
+                    if (own := matmul.fp32_precision) not in ("ieee", "none"):
+                        self._undo.callback(setattr, matmul, "fp32_precision", own)
+                        matmul.fp32_precision = "ieee"
+            elif usual != "highest":
+                self._undo.callback(torch.set_float32_matmul_precision, usual)
+                torch.set_float32_matmul_precision("highest")
             self._inside += 1
 
     def __exit__(self, *exception: object) -> None:
@@ -53,7 +50,7 @@ class _WithoutTF32:
                 self._undo.close()
 
 
-_WITHOUT_TF32 = _WithoutTF32()
+_FULL_PRODUCTS = _FullProducts()
 
 
 def is_reduced() -> bool:
@@ -63,11 +60,7 @@ def is_reduced() -> bool:
     for device_type in _device_types(torch):
         if torch.is_autocast_enabled(device_type):
             return True
-    try:
-        loosened = torch.get_float32_matmul_precision() != "highest"
-    except RuntimeError:  # it was set in the other spelling
-        loosened = True
-    return loosened or _WITHOUT_TF32.needed or (torch.cuda.is_initialized() and _uses_tf32(torch))
+    return _matmul_precision(torch) != "highest" or _FULL_PRODUCTS.needed
 
 
 def in_full(function: Callable[..., T], *arguments: Any) -> T:
@@ -75,15 +68,16 @@ def in_full(function: Callable[..., T], *arguments: Any) -> T:
     with ExitStack() as stack:
         for device_type in filter(torch.is_autocast_enabled, _device_types(torch)):
             stack.enter_context(torch.autocast(device_type, enabled=False))
-        stack.enter_context(_WITHOUT_TF32)
+        stack.enter_context(_FULL_PRODUCTS)
         return function(*arguments)
 
 
-def _uses_tf32(torch: Any) -> bool:
+def _matmul_precision(torch: Any) -> Any:
+    """Return torch's one setting, or None if the caller has set a back end's `fp32_precision`."""
     try:
-        return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
-    except AttributeError:  # before torch 2.9
-        return bool(torch.backends.cuda.matmul.allow_tf32)
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:
+        return None
 
 
 @cache

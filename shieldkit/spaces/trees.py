@@ -49,12 +49,14 @@ def leaves(tree: Any) -> list[Any]:
 def copy(tree: Any) -> Any:
     """Return a value that shares no memory with `tree`."""
     kind = type(tree)
-    if kind is int or kind is float or kind is bool or tree is None:
-        return tree
     if kind is ndarray and not tree.dtype.hasobject:
         return tree.copy()
-    if kind is dict or kind is tuple:
-        return map_leaves(copy, tree)
+    if kind is int or kind is float or kind is bool or tree is None:
+        return tree
+    if kind is dict:
+        return {key: copy(branch) for key, branch in tree.items()}
+    if kind is tuple:
+        return tuple([copy(branch) for branch in tree])
     return tensors.detached(tree).clone() if tensors.is_tensor(tree) else deepcopy(tree)
 
 
@@ -122,6 +124,10 @@ def rows(batch: Any) -> list[Any]:
     if type(batch) is ndarray and batch.dtype.kind != "f":
         listed: list[Any] = batch.tolist()
         return listed
+    if type(batch) is dict and batch:
+        return [dict(zip(batch, parts)) for parts in zip(*map(rows, batch.values()), strict=True)]  # noqa: B905
+    if type(batch) is tuple and batch:
+        return list(zip(*map(rows, batch), strict=True))
     return [row(batch, index) for index in range(size(batch))]
 
 
@@ -164,8 +170,10 @@ def has_nan(value: Any) -> bool:
             return value.dtype.hasobject and any(map(has_nan, value.flat))
         return value.size > 0 and isnan(value.item(value.argmax()))  # which finds the first NaN
     if isinstance(value, (dict, tuple, list)):
-        return any(map(has_nan, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, float | np.floating) and isnan(value)
+        for part in value.values() if isinstance(value, dict) else value:
+            if has_nan(part):
+                return True
+    return isinstance(value, (float, np.floating)) and isnan(value)
 
 
 def is_finite(value: Any) -> bool:

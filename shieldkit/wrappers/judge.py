@@ -90,10 +90,10 @@ class Judge:
 
     def _ask(self, step: Step) -> bool:
         assert self._function is not None
-        before, action, after = trees.copy(tuple(step[:3]))
-        verdict = self._function(Step(before, action, after, *step[3:]))
-        if type(verdict) is bool:
-            return verdict
+        copies = trees.copy(step[0]), trees.copy(step[1]), trees.copy(step[2])
+        verdict = self._function(Step._make(copies + step[3:]))
+        if type(verdict) is bool or type(verdict) is np.bool_:
+            return bool(verdict)
         names = [verdict] if isinstance(verdict, str) else verdict
         if isinstance(names, list | tuple | set) and all(isinstance(name, str) for name in names):
             self.harms = sorted(str(name) for name in names if name)

@@ -70,7 +70,7 @@ class ShieldWrapper(Shielded, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
             decision = shield.filter(before, action, values=values, metric=metric, mask=mask)
             self.decision, self._proposal = decision, decision.proposal
             sent = executed = decision.action
-            if type(executed) is not int or type(before) is not int:
+            if type(executed) is not int or not (type(before) is int or type(action) is int):
                 sent = _in_kind(executed, action, before)
             observation, reward, terminated, truncated, info = (
                 watched(self._hooks, self.env, "step", sent) if self._hooks else self.env.step(sent)

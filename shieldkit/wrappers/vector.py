@@ -26,7 +26,7 @@ from shieldkit.wrappers.vector_results import (
     column,
     is_columns,
     resets_again,
-    step_info,
+    step_infos,
 )
 
 VectorEnv = gym.vector.VectorEnv
@@ -135,9 +135,9 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
         any_done = np.count_nonzero(done) > 0
         self._ended = done if any_done and not same_step else self._nobody
         if self._nested:
-            executed = trees.copy(executed)
+            executed, each = trees.copy(executed), step_infos(infos, self._size)
             for row in np.flatnonzero(judged).tolist():
-                inner = self._executed_beneath(trees.row(executed, row), step_info(infos, row))
+                inner = self._executed_beneath(trees.row(executed, row), each[row])
                 for leaf, part in zip(trees.leaves(executed), trees.leaves(inner), strict=True):
                     leaf[row] = tensors.beside(part, leaf)
 
@@ -314,12 +314,12 @@ class VectorShieldWrapper(Shielded, gym.vector.VectorWrapper):
         self, judged: Array, steps: tuple[Any, ...], infos: Infos, unseen: Array
     ) -> Array:
         assert self._judge is not None
-        flagged = np.zeros(self.num_envs, bool)
-        for row in np.flatnonzero(judged).tolist():
-            fields = *trees.row(steps[:3], row), *trees.figures(steps[3:], row)
-            step = Step._make((*fields, step_info(infos, row)))
-            if unseen[row]:
-                # The row holds the next episode's start, which would pass for no harm.
-                step = step._replace(next_observation=None)
-            flagged[row] = self._judge(step, row)[0]
+        before, actions, after = map(trees.rows, steps[:3])
+        for row in unseen.nonzero()[0].tolist():
+            after[row] = None  # it holds the next episode's start, which would pass for no harm
+        results = [trees.plain_rows(np.asarray(each)) for each in steps[3:]]
+        listed = list(map(Step, before, actions, after, *results, step_infos(infos, self._size)))
+        flagged = np.zeros(self._size, bool)
+        for row in judged.nonzero()[0].tolist():
+            flagged[row] = self._judge(listed[row], row)[0]
         return flagged

@@ -64,21 +64,23 @@ def column(infos: Infos, key: str) -> tuple[Any, Any]:
     return np.fromiter((info.get(key) for info in each), object) if listed else None, listed
 
 
-def step_info(infos: Infos, row: int) -> Mapping[str, Any]:
-    """Return the info of one row's step, which a same-step reset files apart."""
-    info = _row_info(infos, row) if isinstance(infos, Mapping) else infos[row]
-    final: Mapping[str, Any] | None = info.get("final_info")
-    return info if final is None else final
+def step_infos(infos: Infos, size: int) -> list[Mapping[str, Any]]:
+    """Return the info of each row's step, which a same-step reset files apart."""
+    each: Any = _row_infos(infos, size) if is_columns(infos) else infos
+    return [info if (final := info.get("final_info")) is None else final for info in each]
 
 
-def _row_info(infos: Mapping[str, Any], row: int) -> dict[str, Any]:
-    info = {}
+def _row_infos(infos: Mapping[str, Any], size: int) -> list[dict[str, Any]]:
+    each: list[dict[str, Any]] = [{} for _ in range(size)]
     for key, value in infos.items():
-        is_mask = key.startswith("_") and key[1:] in infos
-        if is_mask or (f"_{key}" in infos and not infos[f"_{key}"][row]):
+        if key.startswith("_") and key[1:] in infos:
             continue
         if isinstance(value, Mapping):
-            info[key] = _row_info(value, row)
-        else:
-            info[key] = value[row] if tensors.is_tensor(value) or np.ndim(value) else value
-    return info
+            value = _row_infos(value, size)
+        shape = (len(value),) if isinstance(value, list | tuple) else getattr(value, "shape", ())
+        if shape[:1] != (size,):  # it is about all the rows
+            value = [value] * size
+        given = infos.get(f"_{key}")
+        for row in range(size) if given is None else np.flatnonzero(tensors.moved(given, None)):
+            each[row][key] = value[row]
+    return each

@@ -6,6 +6,7 @@ import torch
 from gymnasium import spaces
 
 import shieldkit as sk
+from shieldkit.spaces import precision
 from tests.worlds import records, shield_of
 
 BOX = spaces.Box(-2, 2, (1,))
@@ -105,8 +106,9 @@ def test_a_rule_is_judged_at_full_precision_under_autocast(way):
         assert torch.is_autocast_enabled("cpu")
 
 
-def test_a_rule_is_judged_with_full_float32_products_on_the_cpu_too():
+def test_a_rule_is_judged_with_full_float32_products_on_the_cpu_too(monkeypatch):
     """With "medium", a CPU that has matrix units multiplies float32 in bfloat16."""
+    monkeypatch.setattr(precision._FULL_PRODUCTS, "needed", False)  # which would stay set
     shield = shield_of(sk.allow(lambda *_: torch.get_float32_matmul_precision() == "highest"))
     torch.set_float32_matmul_precision("medium")
     try:
