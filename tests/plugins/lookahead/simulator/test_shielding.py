@@ -11,7 +11,7 @@ import shieldkit as sk
 from shieldkit.audit import replay
 from shieldkit_plugins import ActionRate, Avoid
 from shieldkit_plugins.constraints.lookahead.avoid import notice, practice
-from shieldkit_plugins.constraints.lookahead.simulator import rehearsal
+from shieldkit_plugins.constraints.lookahead.simulator import constraint, rehearsal
 from tests.plugins.lookahead.simulator.carts import WALL, Cart, avoid, charge
 
 FORWARD = np.ones(1, np.float32)
@@ -20,8 +20,8 @@ FORWARD = np.ones(1, np.float32)
 @pytest.fixture(scope="module")
 def walls():
     """It rehearses once, in full, and then follows whichever environment it is wrapped around."""
-    sk.wrap(cart := Cart(), [constraint := avoid(cart)])
-    return constraint
+    sk.wrap(cart := Cart(), [shared := avoid(cart)])
+    return shared
 
 
 @pytest.fixture(autouse=True)
@@ -242,3 +242,30 @@ def test_the_cheetah_keeps_under_a_speed_limit():
     assert gallop(env) > 1.0
     speed = Avoid.in_simulator(env, lambda step: step.info["x_velocity"] - 1.0)
     assert 0.8 < gallop(sk.wrap(env, [speed])) <= 1.0
+
+
+def test_a_correction_prefers_a_way_out_that_goes_on(monkeypatch):
+    class Fused(Cart):
+        """Reversing blows a fuse, which ends the episode."""
+
+        def step(self, action):
+            seen, reward, crashed, _, info = super().step(action)
+            return seen, reward, crashed or bool(action[0] < -0.1), False, info
+
+    monkeypatch.setattr(constraint, "linear_fits", lambda *given: [])  # so its policy is to coast
+    env = sk.wrap(cart := Fused(), [avoid(cart, lambda s: s.next_observation[1] > 0.1, Fused)])
+    env.reset(seed=0)
+    # The plan that is left from an earlier decision reverses for five steps.
+    state = env.shield._gate.standing.arrays_of("avoid")["state"]
+    state[:, env.shield.constraints[0]._plan] = -1, -1, -1, 5, 5, 5
+    assert not env.step(FORWARD)[2] and env.decision.status is sk.Status.CORRECTED
+    assert "end the episode" not in env.decision.details["avoid"]
+
+
+def test_the_double_pendulum_has_a_way_out_from_its_hard_starts(monkeypatch):
+    monkeypatch.undo()  # it rehearses in full
+    pole = gym.make("InvertedDoublePendulum-v5")
+    env = sk.wrap(pole, [Avoid.in_simulator(pole, lambda step: step.terminated, horizon=40)])
+    for seed in 0, 170, 593:
+        env.reset(seed=seed)
+        assert not env.step(FORWARD)[2]

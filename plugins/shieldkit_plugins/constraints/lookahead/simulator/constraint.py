@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shieldkit import Context, Outcome, Step, UnsafeSetup
+from shieldkit import Context, Outcome, Step, UnsafeSetup, time_is_up
 from shieldkit.errors import require_arguments
 from shieldkit.option_checks import OptionChecks
 from shieldkit.running.definitions import definition
@@ -29,7 +29,7 @@ from shieldkit_plugins.constraints.lookahead.rollouts import Rollouts
 from shieldkit_plugins.constraints.lookahead.rules import Rules
 from shieldkit_plugins.constraints.lookahead.simulator import rehearsal, trials
 from shieldkit_plugins.constraints.lookahead.simulator.chance import Chance
-from shieldkit_plugins.constraints.lookahead.simulator.futures import ENDED, OBSERVATION
+from shieldkit_plugins.constraints.lookahead.simulator.futures import ENDED, OBSERVATION, going_on
 from shieldkit_plugins.constraints.lookahead.simulator.model import (
     Simulated,
     SimulatedRollouts,
@@ -49,20 +49,28 @@ _EFFORT = Effort(
 
 
 class InSimulator(Avoid):
-    """Allows an action if, in a private copy of the environment, a way to avoid the harm remains.
+    """What `Avoid.in_simulator` returns. It takes the same arguments.
+
+    It allows an action if, in a private copy of the environment, a way to avoid the harm remains.
 
     Args:
         env: The environment or vector environment. A shield that is built around another one, as
-            `sk.wrap` builds it, follows that one.
-        harm: `harm(step)` is given an `sk.Step`, and returns a bool, or a number that is above 0
-            for harm.
-        factory, get_state, set_state: For anything but MuJoCo and classic control. `factory()`
-            makes another one, `get_state(env)` returns all that its next step depends on, and
-            `set_state(env, state)` puts that back. Both are given unwrapped environments.
-        horizon: How many steps a way out must last. By default it finds out how many are needed.
+            `sk.wrap` builds it, follows that one. So one constraint can serve many environments.
+        harm: `harm(step)` returns True for harm, or a number that is above 0 for harm. A number
+            guides the search better. It is given each simulated `sk.Step` of the unwrapped
+            environment, so it sees no reward or `info` that a wrapper adds.
+        factory: For anything but MuJoCo and classic control, `factory()` makes another one.
+        get_state: `get_state(env)` returns all that the next step depends on, in any form that
+            pickles. It is given an unwrapped environment.
+        set_state: `set_state(env, state)` puts that back.
+        horizon: How many steps a way out must last. By default it is found by trials, and lies
+            between 10 and 160. A decision costs about one simulated step for each.
         disturbance: For a stochastic environment, the most that chance moves each element of the
-            state in one step.
-        max_disturbance, recovery: As for `Avoid`.
+            state in one step. The state is `qpos` and then `qvel` for MuJoCo, `env.state` for
+            classic control, and otherwise the numbers that `get_state` returns.
+        max_disturbance: How far real errors may widen `disturbance`, as for `Avoid`.
+        recovery: A file from `save`, whose policy it takes in place of finding one.
+        name: The constraint's name in decisions and logs.
     """
 
     reads_environment, graded = True, False
@@ -119,6 +127,14 @@ class InSimulator(Avoid):
                 f"constraint {self.name!r} cannot simulate the environment: {error}"
             ) from error.__cause__
 
+    def certificate(self, observations: Any, proposals: Array) -> Array:
+        found = super().certificate(observations, proposals)
+        if self._model.futures.ended_unharmed:
+            plans, actions = np.hsplit(found, [self._plan.stop - self._plan.start])
+            with np.errstate(all="ignore"):
+                self._prefer_going_on(observations, self._flat(proposals), plans, actions)
+        return found
+
     def observe(self, outcome: Outcome) -> None:
         with np.errstate(all="ignore"):
             compare(self._model, outcome, self._rows(), self._flat(outcome.action), self._can_act)
@@ -168,6 +184,34 @@ class InSimulator(Avoid):
 
     def compilations(self) -> list[Compilation]:
         return []
+
+    def _prefer_going_on(
+        self, observations: Any, targets: Array, plans: Array, actions: Array
+    ) -> None:
+        """Replace each correction and its plan, in place, if they end the episode and need not.
+
+        A proposal may well end it, as at a goal, so one that has a way out is left alone.
+        """
+        states, lent = self._states(observations, len(targets)), self._lent(len(targets))
+        guide, states = self._guide(), going_on(states)
+        if self._rules:
+            targets = guide.allowed(guide.course.begin(states, lent, False), targets)
+
+        def trial(rows: Array, plans: Array, firsts: Array | None, room: bool = True) -> Array:
+            return self._trial(states, lent, rows, plans, firsts, True)  # a nicety must have room
+
+        if len(rows := np.flatnonzero((actions != targets).any(axis=1))):
+            rows = rows[trial(rows, plans[rows, None], actions[rows])[:, 0] > 0]
+        if not len(rows) or time_is_up():
+            return
+        others = self._search.least_harmful(trial, states, rows, lent[rows, self._plan])
+        if not (better := trial(rows, others[:, None], None)[:, 0] <= 0).any():
+            return
+        rows, others = rows[better], others[better]
+        plans[rows] = lent[rows, self._plan] = others
+        actions[rows] = guide.own(guide.course.begin(states[rows], lent[rows], False))
+        if self._retreats:
+            actions[rows] = self._search.nearest(trial, rows, others, actions[rows], targets[rows])
 
     def _modelled(self, context: Context) -> Simulated:
         # One object may serve the shields of many environments, and each must follow its own.
@@ -221,7 +265,8 @@ class InSimulator(Avoid):
     def _rehearse(self) -> rehearsal.Rehearsed:
         model, space = self._model, self._model.executable
         moments = [trials.started(model.futures, seed) for seed in range(_RESETS)]
-        starts = np.array([moment.state for moment in moments])
+        # A policy is better if its episodes go on.
+        starts = going_on(np.array([moment.state for moment in moments]))
         lasts = model.costs(model.advance(starts, np.tile(space.neutral, (_RESETS, 1))))[:, 0] <= 0
         starts = starts[lasts] if lasts.any() else starts
         columns = (

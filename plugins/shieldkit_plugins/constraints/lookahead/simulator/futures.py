@@ -26,11 +26,16 @@ from shieldkit_plugins.constraints.lookahead.simulator.snapshots import Snapshot
 
 #: The columns of a state.
 NUMBER, HARM, ENDED, OBSERVATION = 0, 1, 2, slice(3, None)
+#: `ENDED` is 0 or 1, except in a rollout whose episode must go on. There it is one of these.
+MUST_GO_ON, CUT_SHORT = -1.0, 2.0
 #: A tree that grows by this much while its environment stands still is begun anew.
 MAX_TREE_BYTES = 2**26
 
 _HARMLESS = -1.0
 _ULPS = 4
+# These are tested at every simulated step, so they are not built anew each time.
+_MUTABLE, _VERDICTS = (np.ndarray, list), (bool, np.bool_, str)
+_NUMBERS = float, int, np.floating, np.integer
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -108,13 +113,15 @@ class Futures:
 
     def advance(self, states: Array, actions: Array) -> Array:
         """Return the states that follow. One that is harmed or has ended stays as it is."""
-        following = states.copy()
-        live = np.flatnonzero((states[:, HARM] <= 0) & (states[:, ENDED] == 0))
-        executed = actions.astype(self.actions.dtype)
-        for at, number in zip(live.tolist(), states[live, NUMBER].tolist(), strict=True):
+        following, executed = states.copy(), actions.astype(self.actions.dtype)
+        for at, (number, harm, ended) in enumerate(states[:, : OBSERVATION.start].tolist()):
+            if ended > 0 or not harm <= 0:
+                continue
             moment = self._moments[number]
             reached = self.after(moment, executed[at, ...])
             following[at] = reached.state
+            if ended == MUST_GO_ON:
+                following[at, ENDED] = CUT_SHORT if reached.state[ENDED] else MUST_GO_ON
             if self.practising is not None:
                 self.practising.discard(moment)
                 self.practising.add(reached)
@@ -137,7 +144,9 @@ class Futures:
                 twin = self.moment(moment.copy, moment.snapshot, moment.observation, push=push)
                 moment.following[key] = twin
             twins.append(moment.following[key].state)
-        return np.array(twins)
+        pushed = np.array(twins)
+        pushed[:, ENDED] = states[:, ENDED]
+        return pushed
 
     def after(self, moment: Moment, action: Array) -> Moment:
         """Return the moment after an action, which has the dtype of the space."""
@@ -208,7 +217,7 @@ class Futures:
         step = moment.step
         assert step is not None
         try:
-            harm = self._harm(Step._make((*trees.copy(step[:3]), *step[3:6], dict(step.info))))
+            harm = self._harm(Step(*map(trees.copy, step[:3]), *step[3:6], dict(step.info)))
         except Exception as error:
             raise Unsuitable(
                 f"harm raised {type(error).__name__}: {error}; it is given the sk.Step of the "
@@ -248,9 +257,16 @@ class Futures:
         return root
 
 
+def going_on(states: Array) -> Array:
+    """Return the same states, for rollouts in which the end of the episode counts as harm."""
+    marked = states.copy()
+    marked[:, ENDED] = MUST_GO_ON
+    return marked
+
+
 def _own(value: Any) -> Any:
     """Return a value of `info` that the environment cannot overwrite at its next step."""
-    return value.copy() if isinstance(value, np.ndarray | list) else value
+    return value.copy() if isinstance(value, _MUTABLE) else value
 
 
 def _firsts(rows: Array) -> list[tuple[int, int]]:
@@ -260,9 +276,9 @@ def _firsts(rows: Array) -> list[tuple[int, int]]:
 
 def _as_cost(harm: Any) -> float:
     """Return what `harm` gave as a cost. It may answer as a `violation` function does, too."""
-    if isinstance(harm, bool | np.bool_ | str):
+    if isinstance(harm, _VERDICTS):
         return 1.0 if harm else _HARMLESS
-    if isinstance(harm, float | int | np.floating | np.integer):
+    if isinstance(harm, _NUMBERS):
         return float(harm)
     if isinstance(harm, np.ndarray) and not harm.ndim and harm.dtype.kind in "fiub":
         return _as_cost(harm.item())

@@ -16,6 +16,7 @@ from shieldkit_plugins.constraints.lookahead.model import Model
 from shieldkit_plugins.constraints.lookahead.rollouts import Rollouts
 from shieldkit_plugins.constraints.lookahead.simulator.chance import Chance
 from shieldkit_plugins.constraints.lookahead.simulator.futures import (
+    CUT_SHORT,
     ENDED,
     HARM,
     OBSERVATION,
@@ -73,10 +74,7 @@ class Simulated(Model):
             raise ComponentError(self.refusal(error)) from error.__cause__
 
     def costs(self, states: Array) -> Array:
-        harms = states[:, HARM, None].copy()
-        if self.futures.practising is not None:  # a policy is better if its episodes go on
-            harms[states[:, ENDED] != 0] = 1.0
-        return harms
+        return np.where(states[:, ENDED] == CUT_SHORT, 1.0, states[:, HARM])[:, None]
 
     def observed(self, states: Array) -> Array:
         return states[:, OBSERVATION]

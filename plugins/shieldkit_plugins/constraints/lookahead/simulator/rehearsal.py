@@ -16,7 +16,9 @@ from shieldkit_plugins.constraints.lookahead.simulator.futures import ENDED, HAR
 
 _ROUNDS, _STATES, _FEW, _STEPS = 3, 32, 8, 120
 _LASTING = 0.3  # saving a state scores 1, and lasting to the last step this much
-_SPARED = 2  # states that a homing policy may fail to save
+# One policy may fail to save this many more explored states, and starts, than another, by luck.
+_SPARED, _SPARED_STARTS = 2, 1
+_OPENING = 40  # the steps for which a policy is tried from every start
 # A policy holds if it keeps this share of the explored states going. Where an episode can end
 # without harm, the search has that way out too, and is trusted sooner.
 _HOLDS, _HOLDS_BESIDE_ENDINGS = 0.1, 0.5
@@ -47,7 +49,7 @@ def rehearse(practice: Practice, starts: Array, fits: list[LinearFit], gains: Ar
     holds = going.mean() >= (_HOLDS_BESIDE_ENDINGS if (~going & ~failed).any() else _HOLDS)
     if holds and harmed(practice.run(starts[:_FEW], 0 * gains, longest)[0]).mean() > 0.5:
         # A plant that falls when left alone can be balanced for long on its way to certain harm.
-        gains = _homing(practice, starts, states, fits, gains)
+        gains = _surest(practice, starts, _by_homing(practice, starts, states, fits, gains))
         return Rehearsed(policy._replace(gains=gains), longest, True)
     if not failed.any():
         return Rehearsed(policy, 2 * _UNTESTED, False)
@@ -84,27 +86,39 @@ def _improved(
     return gains, states
 
 
-def _homing(
+def _by_homing(
     practice: Practice, starts: Array, states: Array, fits: list[LinearFit], gains: Array
-) -> Array:
-    """Return the policy that ends nearest to the starts, of those that save about as much.
+) -> list[Array]:
+    """Return the policies that save about as much as this one, by how near the starts they end.
 
     One that balances wherever it is may creep over a limit.
     """
     drawn, columns = practice.drawn(states, _STATES), practice.columns
     home, spread = starts[:, columns].mean(axis=0), states[:, columns].std(axis=0) + 1e-12
+    policies = [gains, *(each for fit in fits for each in fit.regulators(states))]
+    counts, distances = [], []
+    for tried in policies:
+        ends, saved, _ = practice.run(drawn, tried, 2 * NOTICES[-1])
+        away = np.square((ends[saved][:, columns] - home) / spread).sum(axis=1)
+        counts.append(saved.sum())
+        distances.append(away.mean() if saved.any() else np.inf)
+    order = np.argsort(distances, kind="stable")
+    return [policies[at] for at in order if counts[at] >= counts[0] - _SPARED]
 
-    def tried(gains: Array) -> tuple[int, float]:
-        ends, saved, _ = practice.run(drawn, gains, 2 * NOTICES[-1])
-        away = np.square((ends[saved][:, columns] - home) / spread).sum()
-        return saved.sum(), away / max(1, saved.sum())
 
-    most, nearest = tried(gains)
-    for other in (each for fit in fits for each in fit.regulators(states)):
-        saved, away = tried(other)
-        if saved >= most - _SPARED and away < nearest / 2:
-            gains, nearest = other, away
-    return gains
+def _surest(practice: Practice, starts: Array, policies: list[Array]) -> Array:
+    """Return the first of these policies that loses about the fewest starts.
+
+    The shield can keep out of any other state that its policy loses, but it does not choose starts.
+    """
+    surest, fewest = policies[0], np.inf
+    for gains in policies:
+        lost = _harmed(practice, practice.run(starts, gains, _OPENING)[0]).sum()
+        if lost + _SPARED_STARTS < fewest:
+            surest, fewest = gains, lost
+        if fewest <= _SPARED_STARTS:
+            break
+    return surest
 
 
 def _score(practice: Practice, states: Array, gains: Array) -> float:
@@ -115,5 +129,5 @@ def _score(practice: Practice, states: Array, gains: Array) -> float:
 def _harmed(practice: Practice, ends: Array) -> Array:
     """Return which runs came to harm or broke a rule. One that only ended its episode did not."""
     breach = ends[:, practice.course.breach.start]
-    harmed: Array = ~(ends[:, HARM] <= 0) | (breach > 0) & (ends[:, ENDED] == 0)
+    harmed: Array = ~(ends[:, HARM] <= 0) | (breach > 0) & (ends[:, ENDED] <= 0)
     return harmed
