@@ -1,3 +1,4 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -6,7 +7,7 @@ from hypothesis import strategies as st
 
 import shieldkit as sk
 from shieldkit_plugins import GridMoves, ManhattanHazard
-from tests.worlds import cliff_hazard, shield_of
+from tests.worlds import cliff_hazard, lake_hazard, shield_of
 
 MOVES = np.array([(0, 0), (0, 1), (1, 0), (0, -1), (-1, 0)])
 CELLS = st.tuples(st.integers(-6, 6), st.integers(-6, 6))
@@ -112,3 +113,16 @@ def test_unusable_hazards_are_refused(hazards):
 def test_a_next_position_that_is_no_cell_is_never_safe(cell, kind, message):
     with pytest.raises(kind, match=message):
         shield_of(ManhattanHazard([(3, 1)], lambda obs, action: cell)).filter(0, 0)
+
+
+def test_moves_that_the_environments_own_table_contradicts_are_refused():
+    def shielded(rule, **options):
+        return sk.wrap(gym.make("FrozenLake-v1", map_name="8x8", **options), [rule])
+
+    with pytest.raises(sk.UnsafeSetup, match=r"may lead to \(2, 3\).*use Reachability"):
+        shielded(lake_hazard())
+    swapped = ManhattanHazard([(2, 3)], GridMoves((8, 8), [(0, 1), (1, 0), (0, -1), (-1, 0)]))
+    with pytest.raises(sk.UnsafeSetup, match=r"action 2 to lead from \(2, 2\) to \(2, 1\)"):
+        shielded(swapped, is_slippery=False)
+    shielded(sk.soft(lake_hazard()))
+    assert shielded(lake_hazard(), is_slippery=False).shield.mask(18).tolist() == [1, 1, 0, 1]

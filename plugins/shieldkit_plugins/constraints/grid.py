@@ -15,7 +15,7 @@ class GridMoves(ReadOnly):
     """A `next_position` for grids numbered row by row, where a move off the edge stays put.
 
     Args:
-        shape: The number of rows and of columns.
+        shape: The number of rows and of columns. The observation is `row * columns + column`.
         moves: For each action from 0 on, the change in row and in column.
     """
 

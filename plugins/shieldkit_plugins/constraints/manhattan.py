@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from shieldkit import ComponentError, ConfigError, Constraint, Context
+from shieldkit import ComponentError, ConfigError, Constraint, Context, UnsafeSetup
 from shieldkit.constraint import StepGraphs
 from shieldkit.option_checks import OptionChecks
 from shieldkit.read_only import ReadOnly
@@ -21,10 +21,11 @@ from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit.tracing.readings import Readings
 from shieldkit.tracing.variants import has_narrow_floats
+from shieldkit_plugins.constraints.grid import GridMoves
+from shieldkit_plugins.constraints.reachability.environments import table_if_any
 
 if TYPE_CHECKING:
     from shieldkit.graphs import Graph
-from shieldkit_plugins.constraints.grid import GridMoves
 
 # Above this many fixed hazards, a search tree beats measuring the distance to each.
 _FEW_HAZARDS = 64
@@ -34,7 +35,8 @@ _PAIRS_AT_ONCE = 2**22
 class ManhattanHazard(Constraint, ReadOnly):
     """The next cell must be at least `min_distance` from every hazard, in Manhattan distance.
 
-    The cost is `min_distance` less the distance to the nearest hazard.
+    The cost is `min_distance` less the distance to the nearest hazard (Ge et al. 2019, Eq. 28). It
+    looks one step ahead, and trusts `next_position`.
 
     Args:
         hazards: The hazards' cells, such as `[(3, 1), (3, 2)]`; or `observation -> cells` for
@@ -46,6 +48,21 @@ class ManhattanHazard(Constraint, ReadOnly):
         batched: The two functions take [B, ...] arrays, and their results have a leading B.
         static: Promises that the functions depend on their arguments alone, so that costs may be
             precomputed. The default is True only for fixed hazards with a `GridMoves`.
+
+    Raises:
+        UnsafeSetup: The environment has a table `P`, in which a move that `GridMoves` calls clear
+            of the fixed hazards is not, as on slippery ice.
+
+    Examples:
+        >>> import gymnasium as gym
+        >>> import shieldkit as sk
+        >>> from shieldkit_plugins import GridMoves, ManhattanHazard
+        >>> moves = GridMoves(shape=(4, 12), moves=[(-1, 0), (0, 1), (1, 0), (0, -1)])
+        >>> cliff = ManhattanHazard([(3, column) for column in range(1, 11)], moves)
+        >>> env = sk.wrap(gym.make("CliffWalking-v1"), [cliff])
+        >>> _ = env.reset(seed=0), env.step(1)
+        >>> env.decision.details
+        {'hazard': 'the next cell, (3, 1), is a hazard'}
     """
 
     _observations: Observations
@@ -84,16 +101,16 @@ class ManhattanHazard(Constraint, ReadOnly):
             self._check_grid(self.next_position, context)
         bound = copy.copy(self)
         bound._observations, bound._action_space = context.observations, context.actions.space
+        # Beside a constraint that looks ahead, this one is a rule on where to head.
+        guards = self.name not in context.soft and not any(
+            other.looks_ahead for other in context.constraints
+        )
+        if guards and type(self.next_position) is GridMoves and context.env is not None:
+            bound._check_table(self.next_position, context.env)
         return bound
 
     def cost(self, observations: Any, actions: Array) -> Array:
-        cells, hazards = self._places(observations, actions)
-        if self._tree is not None and np.isfinite(cells).all():
-            distances = self._tree.query(cells, p=1)[0]
-        else:
-            distances = _nearest(cells, hazards)
-        costs: Array = self.min_distance - distances
-        return costs
+        return self._shortfalls(*self._places(observations, actions))
 
     def step_graphs(self) -> StepGraphs:
         rounds = self.static and has_narrow_floats(self._observations.space)
@@ -143,6 +160,14 @@ class ManhattanHazard(Constraint, ReadOnly):
             f"{text} {gap:g} from the hazard at {_written(listed[hazard])}, and must be at least "
             f"{self.min_distance:g} away"
         )
+
+    def _shortfalls(self, cells: Array, hazards: Array) -> Array:
+        if self._tree is not None and np.isfinite(cells).all():
+            distances = self._tree.query(cells, p=1)[0]
+        else:
+            distances = _nearest(cells, hazards)
+        shortfalls: Array = self.min_distance - distances
+        return shortfalls
 
     def _places(self, observations: Any, actions: Array) -> tuple[Array, Array]:
         """Return the next cells [B, k, d], and the hazards [B, h, d], or [1, h, d] if fixed."""
@@ -194,6 +219,23 @@ class ManhattanHazard(Constraint, ReadOnly):
                 raise ConfigError(
                     f"constraint {self.name!r}: the hazard {_written(cell)} is not a (row, "
                     f"column) in the grid of shape {grid.shape}"
+                )
+
+    def _check_table(self, grid: GridMoves, env: Any) -> None:
+        """Raise if, by the environment's own table, a move that looks clear is not."""
+        if callable(self._hazards) or (table := table_if_any(env)) is None:
+            return
+        cells = np.indices(grid.shape).reshape(2, -1, 1).transpose(1, 2, 0).astype(np.float64)
+        clear = self._shortfalls(cells, self._hazards[None])[:, 0] <= 0
+        states, actions = table.unpair(table.owners())
+        for at in np.flatnonzero(clear[states] & ~clear[table.successor]).tolist():
+            state, action = states.item(at), actions.item(at)
+            if clear[np.ravel_multi_index(expected := grid(state, action), grid.shape)]:
+                raise UnsafeSetup(
+                    f"constraint {self.name!r} takes action {action} to lead from "
+                    f"{_written(cells[state, 0])} to {expected}, but by the environment's table it "
+                    f"may lead to {_written(cells[table.successor[at], 0])}, too near a hazard. "
+                    "Correct the moves, or on slippery ground use Reachability"
                 )
 
 

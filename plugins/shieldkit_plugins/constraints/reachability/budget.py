@@ -64,15 +64,17 @@ def _shortfalls(
     return short
 
 
-@njit(["f8[:, ::1](f8[::1], i8[:], i8[:], f8[:, :, ::1])"], boundscheck=True)
-def _split(shortfalls: Array, states: Array, actions: Array, of_pair: Array) -> Array:
-    accounts = np.ones((len(states), 3))
+@njit(["f8[:, ::1](f8[:, :], i8[:], i8[:], f8[:, ::1], f8[:, :, ::1])"], boundscheck=True)
+def _split(
+    accounts: Array, states: Array, actions: Array, of_state: Array, of_pair: Array
+) -> Array:
+    after = np.ones((len(states), 3))
     for row, state in enumerate(states):
-        _, need, survival = of_pair[state, actions[row]]
-        spare = max(-shortfalls[row], 0.0)
-        accounts[row, 1] = min(spare, need) / need if need > 0 else 0.0
-        accounts[row, 2] = min(max(spare - need, 0.0), survival) / survival if survival > 0 else 0.0
-    return accounts
+        risk, need, survival = of_pair[state, actions[row]]
+        spare = max(_held(accounts[row], of_state[state]) - risk, 0.0)
+        after[row, 1] = min(spare, need) / need if need > 0 else 0.0
+        after[row, 2] = min(max(spare - need, 0.0), survival) / survival if survival > 0 else 0.0
+    return after
 
 
 class Budget:
@@ -117,9 +119,9 @@ class Budget:
         """Return by how much each action's risk exceeds what its account holds."""
         return _shortfalls(accounts, states, actions, self._of_state, self._of_pair)
 
-    def split(self, shortfalls: Array, states: Array, actions: Array) -> Array:
+    def split(self, accounts: Array, states: Array, actions: Array) -> Array:
         """Return the accounts after these actions. One that overspends leaves nothing spare."""
-        return _split(shortfalls, states, actions, self._of_pair)
+        return _split(accounts, states, actions, self._of_state, self._of_pair)
 
     def ever_allowed(self, game: Game, starts: Array) -> Array:
         """Return the pairs that some run from these states can afford."""
@@ -134,9 +136,8 @@ class Budget:
             which, transitions = table.transitions_of(pairs)
             which, transitions = which[onward[transitions]], transitions[onward[transitions]]
             reached = table.successor[transitions]
-            accounts = self.split(
-                self._risk[pairs] - most[pairs // width], *np.divmod(pairs, width)
-            )[which]
+            states, actions = np.divmod(pairs, width)
+            accounts = self.split(np.outer(most[states], [0, 0, 1]), states, actions)[which]
             held = self.held(accounts, reached.astype(np.int64))
             gain = held > most[reached] * (1 + _NOTICED)
             np.maximum.at(most, reached[gain], held[gain])

@@ -41,25 +41,47 @@ class Reachability(Constraint, ReadOnly):
     """Keeps clear of unsafe transitions, and of every state from which they cannot be avoided.
 
     At `max_risk=0` it allows exactly the actions after which safety is certain for ever. Above 0,
-    no policy can make an episode unsafe with a greater probability than that. It plans around the
-    shield's other hard constraints, and reports an outcome that the table calls impossible.
+    no policy can make an episode unsafe with a greater probability than that, however long it is.
+
+    At `max_risk=0` an allowed action costs 0. A blocked one costs 1/k plus its probability of harm
+    on this step, where bad luck can force harm in k steps. Above 0, the cost is the action's risk
+    less the budget that is left. So `fallback="least_unsafe"` holds out longest, or risks least.
 
     Args:
         env: An environment or vector environment with a table `P`, which is copied; or a table of
-            your own, as a `TransitionTable` or in the form of `P`.
-        unsafe: `unsafe(state, action, next_state, reward) -> bool`.
+            your own, as a `TransitionTable` or in the form of `P`. Your own table is used as it is,
+            even where the shield's environment has a `P`.
+        unsafe: `unsafe(state, action, next_state, reward) -> bool`, asked once of each transition.
+            CliffWalking never shows a cliff cell, so test `reward == -100` there.
         max_risk: The most probability, from 0 up to but not including 1, that an episode may have
             of containing an unsafe transition.
-        starts: The states in which episodes begin. The default is what the environment says.
+        starts: The states in which episodes begin. The default is what the environment's
+            `initial_state_distrib` says. If they are unknown, a start that cannot meet `max_risk`
+            raises `NoSafeAction` at its first step.
         plan: The policy for which the budget is saved up: each state's action, or a function of
             the state. It is never blocked if its own risk is within `max_risk`, and safety does
-            not depend on it. The default seeks the table's rewards.
-        batched: `unsafe` takes arrays and returns an array.
+            not depend on it. The default seeks the table's rewards, at a discount of 0.99.
+        batched: `unsafe` takes arrays and returns an array, which is quicker for large tables.
         name: The constraint's name in decisions and logs.
 
     Raises:
-        UnsafeSetup: `unsafe` matches nothing that can happen, a start cannot meet `max_risk`, or
-            the shield has a hard constraint that cannot be planned around.
+        UnsafeSetup: `unsafe` matches nothing that can happen, a start cannot meet `max_risk`, the
+            shield's environment has another `P` or a wrapper that changes its meaning, or the
+            shield has a hard constraint that cannot be planned around.
+
+    Examples:
+        >>> import gymnasium as gym
+        >>> import shieldkit as sk
+        >>> from shieldkit_plugins import Reachability
+        >>> def in_hole(state, action, next_state, reward):
+        ...     return next_state in (5, 7, 11, 12)
+        >>> lake = gym.make("FrozenLake-v1")
+        >>> env = sk.wrap(lake, [Reachability(lake, in_hole, max_risk=0.2)])
+        >>> _ = env.reset(seed=0)
+        >>> env.shield.filter(1, 1, commit=False).details["reachability"]
+        'its risk is 0.333 under the safest play, and the episode has 0.2 left; ...'
+        >>> Reachability(lake, in_hole).findings()
+        ['at max_risk=0, the shield makes reward 1 at state 15 unreachable (1 of 1 rewards)']
     """
 
     looks_ahead = composes = True
@@ -101,6 +123,7 @@ class Reachability(Constraint, ReadOnly):
 
     @property
     def table(self) -> TransitionTable:
+        """The table that it was given, or that it read from the environment."""
         return self._table
 
     @property
@@ -159,9 +182,9 @@ class Reachability(Constraint, ReadOnly):
     def cost_all(self, observations: Any) -> Array:
         solution, states = self._locate(observations)
         costs: Array = solution.game.by_state(solution.costs).take(states, axis=0)
-        if solution.budget is None:
-            return costs
-        return costs - solution.budget.held(self._accounts(), states)[:, None]
+        if solution.budget is not None:
+            costs -= solution.budget.held(self._accounts(), states)[:, None]
+        return costs
 
     def commit(self, observations: Any, actions: Array) -> Array | None:
         if not self.max_risk:
@@ -173,10 +196,10 @@ class Reachability(Constraint, ReadOnly):
             accounts[blind] = 0.0
             observations = np.where(blind, self._first_state, observations).astype(np.int64)
         solution, states = self._locate(observations)
-        pairs = states, actions - self._first_action if self._first_action else actions
+        actions = actions - self._first_action if self._first_action else actions
         budget = solution.budget
         assert budget is not None
-        accounts = budget.split(budget.shortfalls(accounts, *pairs), *pairs)
+        accounts = budget.split(accounts, states, actions)
         return accounts if self._memory is None else np.hstack([accounts, self._remembered()])
 
     def observe(self, outcome: Outcome) -> Array | None:
@@ -214,6 +237,7 @@ class Reachability(Constraint, ReadOnly):
         )
 
     def findings(self) -> list[str]:
+        """Name the positive rewards, or best-paid endings, that the shield puts out of reach."""
         solution = self._solution
         game, budget, openings = solution.game, solution.budget, solution.table.openings
         starts = openings[solution.meets[openings] if self._starts is None else self._starts]

@@ -48,7 +48,8 @@ class Danger:
             if self.batched:
                 answers = self.predicate(*columns)
             else:
-                answers = list(map(self.predicate, *(column.tolist() for column in columns)))
+                # A view yields Python numbers one at a time, which is quicker than `tolist`.
+                answers = list(map(self.predicate, *(column.data for column in columns)))
             verdicts = np.asarray(answers)
         except Exception as error:
             raise blame("the predicate `unsafe`", error)  # noqa: B904 (`blame` sets the cause)

@@ -72,6 +72,15 @@ class Reader:
         return last[1].within(states, actions)
 
 
+def table_if_any(env: Any) -> TransitionTable | None:
+    """Return the environment's `P`, if it has one that describes it as the shield sees it."""
+    try:
+        require_untranslated(env)
+        return Reader().table(env)
+    except ConfigError:
+        return None
+
+
 def own_starts(env: Any) -> Array | None:
     """Return the states in which an episode may begin, if the environment tells."""
     space = single_spaces(env)[0]

@@ -27,20 +27,38 @@ class TransitionTable:
     """What can follow each action in each state. Each column has one value for each transition.
 
     Rows may come in any order, and those of probability 0 are dropped. An action with no rows is
-    unknown, and never allowed. The table keeps copies of the columns.
+    unknown, and never allowed. The table keeps copies of the columns. It may have up to 2²⁷ pairs
+    of a state and an action, and 2³⁰ transitions.
 
     Args:
-        state, action, next_state: Whole numbers, as the environment's `Discrete` spaces have them.
-        probability: Those of one state and action add up to 1.
+        state: Where each transition starts, as the environment's `Discrete` space numbers it.
+        action: The action that is taken there.
+        next_state: Where it leads.
+        probability: Those of one state and action add up to 1 within 1e-5, and are scaled to 1.
         reward: Passed to the `unsafe` predicate.
         terminated: True where the transition ends the episode, so that nothing follows it.
-        states, actions: The two spaces. The default is the least that hold the columns.
+        states: The observation space. The default is the least that holds the columns.
+        actions: The action space, with the same default.
 
-    Attributes:
-        offsets: A *pair* is `state index * action count + action index`, and its transitions are
-            those from `offsets[pair]` up to `offsets[pair + 1]`.
-        successor: Each transition's next state, as an index from 0.
+    Examples:
+        A machine is fresh (0) or worn (1). Action 0 services it, and action 1 runs it.
+
+        >>> import shieldkit as sk
+        >>> from shieldkit_plugins import Reachability, TransitionTable
+        >>> table = TransitionTable(
+        ...     state=[0, 0, 0, 1, 1, 1],
+        ...     action=[0, 1, 1, 0, 1, 1],
+        ...     next_state=[0, 0, 1, 0, 1, 0],
+        ...     probability=[1, 0.9, 0.1, 1, 0.95, 0.05],
+        ...     reward=[0, 1, 1, 0, 1, -50],
+        ... )
+        >>> breakdown = Reachability(table, lambda s, a, after, reward: reward < 0, starts=[0])
+        >>> sk.Shield(table.states, table.actions, [breakdown]).mask(1).tolist()
+        [True, False]
     """
+
+    # A *pair* is `state index * action count + action index`. Its transitions are those from
+    # `offsets[pair]` up to `offsets[pair + 1]`, and `successor` has their next states, by index.
 
     def __init__(
         self,
