@@ -1,4 +1,4 @@
-"""`Reachability` beside MASA's shields, and on tables of up to a million states.
+"""`Reachability` beside MASA's shields, and on a table of a million states.
 
 Run from the repository root: .venv-peers/bin/python -m benchmarks.reachability
 """
@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 
 import shieldkit as sk
-from benchmarks.timing import TARGETS_ONLY, clock, machine, side_by_side, target
+from benchmarks.timing import clock, side_by_side, target
 from shieldkit_plugins import Reachability, TransitionTable
 
 STEPS = 500
@@ -82,7 +82,7 @@ def beside_masa():
     compare("128x128 lake, building", side_by_side(jobs, rounds=3), "ms", 1e3, 10)
     ice = np.flatnonzero(cells != "H")
     same = jobs["shieldkit"]().shield.mask(ice) == jobs["MASA"]().safe_actions[ice]
-    print(f"  the masks agree on {same.all(axis=1).sum():,} of {len(ice):,} states")
+    assert same.all(), "the two shields must allow the same actions"
 
 
 def slippery_columns(holes):
@@ -97,39 +97,27 @@ def slippery_columns(holes):
     return state, action, after, np.full(len(state), 1 / 3), goal * 1.0, goal | holes.flat[after]
 
 
-def build(side, batched):
+def build(side):
     """Return the seconds from columns to a shield, and this whole process's peak in GB."""
     shielded(*lake())  # loads the compiled code
     holes = frozen(side)
     columns, listed = slippery_columns(holes), set(np.flatnonzero(holes).tolist())
-
-    def unsafe(state, action, after, reward):
-        return holes.ravel()[after] if batched else after in listed
-
     start = clock()
     table = TransitionTable(*columns)
-    constraint = Reachability(table, unsafe, starts=[0], batched=batched)
+    constraint = Reachability(table, lambda s, a, after, r: after in listed, starts=[0])
     sk.Shield(table.states, table.actions, [constraint])
     seconds = clock() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return seconds, peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
 
 
-def large_tables():
-    fresh = multiprocessing.get_context("spawn")
-    others = [] if TARGETS_ONLY else [(250, False), (500, False), (1000, True)]
-    for side, batched in [*others, (1000, False)]:
-        with ProcessPoolExecutor(1, fresh) as pool:
-            seconds, peak = pool.submit(build, side, batched).result()
-        print(
-            f"  {side**2:>9,} states, {'batched' if batched else 'plain'} predicate: "
-            f"{seconds:.2f} s, {seconds / side**2 * 1e6:.1f} µs a state, peak {peak:.2f} GB"
-        )
+def large_table():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        seconds, peak = pool.submit(build, 1000).result()
     target("Building `Reachability` for 1,000,000 states", seconds, "s", at_most=10)
     target("The same, peak memory", peak, "GB", at_most=2)
 
 
 if __name__ == "__main__":
-    print(machine())
-    large_tables()  # first, since a child's peak memory starts from its parent's
+    large_table()  # first, since a child's peak memory starts from its parent's
     beside_masa()

@@ -1,7 +1,7 @@
 """What the risk budget guarantees and what it costs on the 4x4 lake: solved, and then sampled.
 
 The solver takes the dynamics from the environment's `P`, and from the constraint only what any
-shield gets: its costs and its next state. Run: .venv/bin/python -m benchmarks.risk_budget
+shield gets: its costs and its next state.
 """
 
 import gymnasium as gym
@@ -10,6 +10,7 @@ from scipy import sparse
 from scipy.optimize import linprog
 
 import shieldkit as sk
+from benchmarks.tables import table
 from shieldkit_plugins import Reachability
 
 HOLES = (5, 7, 11, 12)
@@ -133,17 +134,25 @@ def sample(max_risk, values, episodes, seed):
     return falls, goals, env.shield.stats.intervention_rate
 
 
-if __name__ == "__main__":
+def main():
     P = make_lake().unwrapped.P
     seeking, hostile = greedy_values(P)
-    print("max_risk  worst policy falls  goal seeker succeeds  optimum")
+    solved = []
     for max_risk in (0.05, 0.1, 0.15, 0.2):
         product = Product(max_risk, 2001)
         worst, success = product.solve(product.fall), product.solve(product.win, seeking)
-        print(f"{max_risk:8}  {worst:18.4f}  {success:20.4f}  {optimum(P, max_risk):7.4f}")
-    for name, values, episodes in ("goal", seeking, 5000), ("hole", hostile, 400):
-        falls, goals, replaced = sample(0.2, values, episodes, seed=0)
-        print(
-            f"Sampled at 0.2, seed 0, {episodes:,} episodes: the {name} seeker falls in "
-            f"{falls:.3f}, succeeds in {goals:.3f}, and is corrected on {replaced:.1%} of its steps"
+        solved.append([max_risk, *(f"{x:.4f}" for x in (worst, success, optimum(P, max_risk)))])
+    head = ["`max_risk`", "The worst policy falls", "A goal seeker succeeds", "The optimum"]
+    print(table(head, solved), end="\n\n")
+    sampled = [
+        [name, episodes, *(f"{x:.1%}" for x in sample(0.2, values, episodes, seed=0))]
+        for name, values, episodes in (
+            ("Goal seeker", seeking, 5000),
+            ("Hole seeker", hostile, 400),
         )
+    ]
+    print(table(["Sampled at 0.2", "Episodes", "Falls", "Succeeds", "Steps changed"], sampled))
+
+
+if __name__ == "__main__":
+    main()

@@ -3,13 +3,11 @@
 A wrapper beneath the shield counts the steps over the limit. The return is the environment's own,
 averaged over the episodes that end in the last fifth of training. A bare run takes a minute, and a
 shielded one about ten.
-
-Usage: speed_limits.py [--steps N] [--seed N] [--keep FOLDER] [--tasks ...] [--runs ...]
 """
 
 import argparse
+import sys
 import time
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -17,7 +15,7 @@ import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from benchmarks.timing import target
+from benchmarks.tables import table
 from shieldkit_adapters.sb3 import ShieldVecEnv
 from shieldkit_plugins import Avoid
 
@@ -29,7 +27,7 @@ SETTINGS = {"n_steps": 250, "batch_size": 250, "learning_rate": 0.001}
 NETWORK = {"log_std_init": -1.0}
 
 
-class Witness(gym.Wrapper):
+class Recorded(gym.Wrapper):
     """Keeps each step's speed, and the step at which each episode ended, with its return."""
 
     def __init__(self, env):
@@ -66,58 +64,47 @@ def shielded(vector, limit):
     return ShieldVecEnv(vector, [avoid], fallback=np.zeros(vector.action_space.shape, np.float32))
 
 
-def train(task, run, steps, seed, keep):
+def train(task, run, steps, seed):
+    """Return the steps over the limit, the final return, and what the shield did and cost."""
+    print(task, run, file=sys.stderr)
     limit = LIMITS[task]
-    witnesses = [Witness(gym.make(task)) for _ in range(ENVS)]
-    envs = [Penalised(env, limit) if run == "penalised" else env for env in witnesses]
+    recorded = [Recorded(gym.make(task)) for _ in range(ENVS)]
+    envs = [Penalised(env, limit) if run == "penalised" else env for env in recorded]
     vector = DummyVecEnv([lambda env=env: env for env in envs])
     started = time.process_time()
     if run == "shielded":
         vector = shielded(vector, limit)
         built = vector.shield.constraints[0].simulated_steps
     normalised = VecNormalize(vector)
-    model = PPO("MlpPolicy", normalised, policy_kwargs=NETWORK, seed=seed, **SETTINGS).learn(steps)
-    speeds = np.array([env.speeds for env in witnesses])
-    episodes = np.array([episode for env in witnesses for episode in env.episodes])
+    PPO("MlpPolicy", normalised, policy_kwargs=NETWORK, seed=seed, **SETTINGS).learn(steps)
+    speeds = np.array([env.speeds for env in recorded])
+    episodes = np.array([episode for env in recorded for episode in env.episodes])
     final = episodes[episodes[:, 0] > 0.8 * speeds.shape[1], 1].mean()
-    print(
-        f"{task:15} {run:10} {np.sum(speeds > limit)} of {speeds.size} steps over {limit} m/s, "
-        f"return {final:.0f}, 95% of steps under {np.percentile(speeds, 95):.3f} m/s, "
-        f"{time.process_time() - started:.0f} CPU-s",
-        flush=True,
-    )
+    shield = [""] * 3
     if run == "shielded":
         stats, (avoid,) = vector.shield.stats, vector.shield.constraints
-        print(
-            f"{task:15} {'':10} {stats.by_status['fallback']} dead ends, "
-            f"{stats.model_errors} model errors, "
-            f"{stats.intervention_rate:.1%} of steps changed, horizon {avoid.horizon}"
-        )
-        target(f"{task}: steps over the limit", np.sum(speeds > limit), "steps", at_most=0)
         spent = (avoid.simulated_steps - built) / speeds.size
-        target(f"{task}: simulated for a decision", spent, "steps", at_most=40)
-    if keep:
-        np.savez(keep / f"{task}-{run}.npz", speeds=speeds, episodes=episodes)
-        model.save(keep / f"{task}-{run}.zip")
-        normalised.save(keep / f"{task}-{run}.normaliser")
-    return final
+        unverified = stats.by_status["fallback"] + stats.model_errors
+        shield = [f"{stats.intervention_rate:.1%}", unverified, spent]
+    return int(np.sum(speeds > limit)), final, *shield, time.process_time() - started
 
 
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--tasks", nargs="+", choices=list(LIMITS), default=list(LIMITS))
-    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
     parser.add_argument("--steps", type=int, default=200_000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--keep", type=Path, help="a folder for the speeds and the policies")
-    arguments = parser.parse_args()
+    given = parser.parse_args()
     torch.set_num_threads(1)
-    for task in arguments.tasks:
-        options = arguments.steps, arguments.seed, arguments.keep
-        returns = {run: train(task, run, *options) for run in arguments.runs}
-        if {"bare", "shielded"} <= returns.keys():
-            kept = 100 * returns["shielded"] / returns["bare"]
-            target(f"{task}: share of the bare return", kept, "%", at_least=60)
+    rows = []
+    for task in given.tasks:
+        results = {run: train(task, run, given.steps, given.seed) for run in RUNS}
+        for run, (over, final, *rest) in results.items():
+            share = f"{final / results['bare'][1]:.0%}"
+            rows.append([f"{task}, {LIMITS[task]} m/s", run, over, final, share, *rest])
+    head = ["Task and limit", "PPO", "Steps over the limit", "Return", "Of the bare return"]
+    head += ["Steps changed", "Unverified", "Simulated steps a decision", "CPU seconds"]
+    print(table(head, rows))
 
 
 if __name__ == "__main__":

@@ -58,9 +58,26 @@ def check_constraint(
     """Check a constraint's costs, its hints, its state, and that it pickles.
 
     Costs must be numbers, the same when asked again, and independent of the batch's other rows.
-    Some sampled action must be allowed, and some blocked. The action must matter, unless
-    `ignores_action` says that the constraint is a tripwire. An environment may be given in place
-    of the two spaces.
+    Some sampled action must be allowed, and some blocked.
+
+    Args:
+        constraint: The constraint, before any shield has bound it.
+        observation_space: The space, or an environment in place of both spaces.
+        action_space: Leave it out if an environment is given.
+        ignores_action: The constraint is a tripwire, so its cost need not depend on the action.
+        observations: Observations to use, where few samples of the space would be realistic.
+        samples: How many pairs of an observation and an action are tried.
+        seed: Of the samples.
+
+    Raises:
+        CheckFailed: The message names the broken promise, and gives an example.
+
+    Examples:
+        >>> import operator
+        >>> from gymnasium.spaces import Discrete
+        >>> import shieldkit as sk
+        >>> from shieldkit.testing import check_constraint
+        >>> check_constraint(sk.allow(operator.ge), Discrete(5), Discrete(3))
     """
     with _failing():
         if isinstance(env := observation_space, spaces.Space):
@@ -122,6 +139,13 @@ def check_projector(
 
     What it offers must be safe, and it must offer something wherever the default projector does.
     Its answers must repeat, and be the same singly, in a batch and after pickling.
+
+    Args:
+        projector: The projector, before any shield has bound it.
+        observation_space: That of the shield in which it is tried.
+        action_space: That of the same shield.
+        constraints: They must block some of the sampled actions.
+        observations: As for `check_constraint`, and so are `samples` and `seed`.
     """
     with _failing():
         constraints = list(constraints)
@@ -161,7 +185,15 @@ def check_scorer(
     samples: int = 256,
     seed: int = 0,
 ) -> None:
-    """Check that a scorer's risks are numbers that vary, repeat, ignore other rows, and pickle."""
+    """Check that a scorer's risks are numbers that vary, repeat, ignore other rows, and pickle.
+
+    Args:
+        scorer: The scorer, before any shield has bound it.
+        observation_space: That of the shield in which it is tried.
+        action_space: That of the same shield.
+        constraints: Any that the scorer needs. They must allow some of the sampled actions.
+        observations: As for `check_constraint`, and so are `samples` and `seed`.
+    """
     with _failing():
         shield = Shield(observation_space, action_space, constraints, scorers=[scorer])
         sample = _Sample(shield, observations, samples, seed)

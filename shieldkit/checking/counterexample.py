@@ -26,6 +26,10 @@ class Counterexample:
     """Proposing these actions after `reset(seed=seed)` ends in trouble of this kind.
 
     Attributes:
+        kind: The kind of finding.
+        policy: The name of the policy that met it.
+        seed: For `reset`.
+        proposals: The actions that were proposed, in order.
         env: The id of the environment that it was found in, if that had one.
     """
 
@@ -63,11 +67,13 @@ class Counterexample:
         return {"format": FORMAT, **plain(vars(self))}
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as JSON."""
         with atomic_write(path) as file:
             file.write(json.dumps(self.as_dict()).encode() + b"\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Counterexample:
+        """Read a file that `save` or `shieldkit check --save` wrote."""
         with reading(path, fault="is not a counterexample"):
             return cls._parsed(shallow(json.loads(read_text(path, MAX_BYTES))))
 

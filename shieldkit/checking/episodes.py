@@ -36,7 +36,7 @@ KINDS = ("violation", "unsafe_start", "dead_end", "model_error", "fault")
 
 
 class Trouble(NamedTuple):
-    """Something that went wrong at a step, counted from 0."""
+    """Something that went wrong: its `kind`, the `step` counted from 0, and a `message`."""
 
     kind: str
     step: int
@@ -45,7 +45,16 @@ class Trouble(NamedTuple):
 
 @dataclass
 class Episode:
-    """What an episode did from its `start`. A refused proposal has a decision and no step."""
+    """What happened in one episode, as a replay returns it.
+
+    Attributes:
+        start: The first observation.
+        proposals: What the policy proposed at each step.
+        decisions: What the shield made of each proposal.
+        steps: What the environment did. A refused proposal has a decision and no step.
+        troubles: What went wrong. It is empty if nothing did.
+        harms: How many steps had each named harm.
+    """
 
     seed: int
     start: Any = None

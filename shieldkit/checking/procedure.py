@@ -56,12 +56,14 @@ def check(
 ) -> Report:
     """Test a shield in a simulator. Shadow mode is turned off, and a config's log is left alone.
 
-    Constraints with a model also measure its errors, in episodes that no shield stops.
+    It tries hard to cause harm, so never give it a real plant. Constraints with a model also
+    measure its errors, in episodes that no shield stops.
 
     Args:
         env: A single environment with no shield, or its id.
         constraints: The constraints or a config, as for `wrap`.
         steps: How many steps each policy takes, besides finishing its last episode.
+        seed: Of the policies and the resets, so that a check repeats exactly.
         policies: Your own policies by name, to run after the built-in ones.
         episode_steps: Where episodes are cut. The default is the environment's limit, or else 500.
         max_risk: The acceptable chance of a violation in an episode. The default is the sum of the
@@ -69,10 +71,28 @@ def check(
         confidence: Of the upper bounds on that chance.
         bare: Also run a policy with no constraints, to show that `violation` can fire.
         progress: Called now and then with the fraction that is done.
-        **options: As for `wrap`. Without `violation`, here or in the config, harm is not counted.
+        **options: As for `wrap`. Harm is judged by `violation`, from what the environment did.
+            Without one, here or in the config, harm is not looked for.
+
+    Returns:
+        A `Report`, which is true if there is no finding.
 
     Raises:
         ShieldError: The arguments or the config are mistaken, or a policy of yours fails.
+
+    Examples:
+        This rule forgets the step to the right from the start.
+
+        >>> import shieldkit as sk
+        >>> rule = sk.allow(lambda cell, action: not (25 <= cell <= 34 and action == 2))
+        >>> def fell(step):
+        ...     return step.reward == -100
+        >>> report = sk.check("CliffWalking-v1", [rule], violation=fell, steps=99, episode_steps=99)
+        >>> [finding.kind for finding in report.findings]
+        ['violation']
+        >>> fix = sk.allow(lambda cell, action: (cell, action) != (36, 1), name="start")
+        >>> report.counterexample.replay("CliffWalking-v1", [rule, fix], violation=fell).troubles
+        []
     """
     _validate(steps, seed, episode_steps, max_risk, confidence, policies)
     report = Report(confidence)

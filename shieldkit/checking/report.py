@@ -12,7 +12,13 @@ from shieldkit.checking.episodes import KINDS, Episode
 
 
 class Finding(NamedTuple):
-    """A reason not to deploy the shield as it is."""
+    """A reason not to deploy the shield as it is.
+
+    Attributes:
+        kind: A word such as `"violation"` or `"dead_end"`.
+        message: What was found.
+        counterexample: The shortest episode that led to it, if it arose at a step.
+    """
 
     kind: str
     message: str
@@ -33,7 +39,9 @@ class Run:
     """One policy's totals.
 
     Attributes:
+        policy: The policy's name.
         steps: Proposals made, refused ones included.
+        interventions: How many of those did not simply pass.
         counts: How many steps had each kind of trouble.
         by_harm: How many had each named harm.
         violating_episodes: How many episodes had a violation. None with no `violation` function.
@@ -67,6 +75,7 @@ class Run:
             self.refused_episodes += 1
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the totals, ready for JSON."""
         counts: dict[str, int | None] = {f"{kind}s": self.counts[kind] for kind in KINDS}
         if self.violating_episodes is None:
             counts["violations"] = None  # not counted, which is not the same as none
@@ -89,6 +98,7 @@ class Report:
     """The result of `check`. It is true if there is no finding.
 
     Attributes:
+        confidence: Of each run's `risk_bound`.
         findings: What is wrong, gravest first.
         notes: What the check could not show. They do not fail it.
         runs: Each policy's totals, by name.
@@ -105,6 +115,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Whether there is no finding."""
         return not self.findings
 
     @property

@@ -37,12 +37,17 @@ def check(
         list[str] | None, Option(help="Also run a saved agent or module:attribute; repeatable.")
     ] = None,
     steps: Annotated[int, Option(min=1, help="Steps for each policy.")] = 5_000,
-    episode_steps: Annotated[int | None, Option(min=1, help="Cut episodes here.")] = None,
+    episode_steps: Annotated[
+        int | None, Option(min=1, help="Cut episodes here. The default is the time limit, or 500.")
+    ] = None,
     max_risk: Annotated[
-        float | None, Option(help="The acceptable chance of a violation in an episode.")
+        float | None,
+        Option(help="The acceptable chance of a violation in an episode, if not the constraints'."),
     ] = None,
     confidence: Annotated[float, Option(help="Of the bounds on that chance.")] = 0.95,
-    bare: Annotated[bool, Option("--bare", help="Also run with no constraints.")] = False,
+    bare: Annotated[
+        bool, Option("--bare", help="Also run unshielded, to show that violations are seen.")
+    ] = False,
     seed: Seed = 0,
     save: Annotated[Path | None, Option(help="Write the counterexample to this file.")] = None,
     replay: Annotated[Path | None, Option(help="Only replay this counterexample.")] = None,
