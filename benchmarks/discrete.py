@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 import shieldkit as sk
-from benchmarks.timing import TARGETS_ONLY, clock, machine, side_by_side, target
+from benchmarks.timing import clock, machine, side_by_side, target
 from shieldkit_plugins import GridMoves, ManhattanHazard
 
 STEPS, ROUNDS = 500, 120
@@ -64,21 +64,14 @@ def wrapped_steps():
 def batches():
     env = gym.make("CliffWalking-v1")
     generator = np.random.default_rng(0)
-    for size in (BATCH,) if TARGETS_ONLY else (16, BATCH, 10 * BATCH):
-        shield = sk.Shield(env.observation_space, env.action_space, [cliff()])
-        inputs = [
-            (generator.integers(37, size=size), generator.integers(4, size=size)) for _ in range(50)
-        ]
-        jobs = {
-            "filter_batch": lambda: [shield.filter_batch(*pair) for pair in inputs],  # noqa: B023
-            "mask": lambda: [shield.mask(pair[0]) for pair in inputs],  # noqa: B023
-        }
-        rates = {name: 50 * size / seconds / 1e6 for name, seconds in side_by_side(jobs).items()}
-        blocked = f"{shield.stats.intervention_rate:.0%} blocked"
-        if size == BATCH:
-            label = f"A precomputed constraint, in batches of {BATCH:,}"
-            target(label, rates["filter_batch"], "M rows/s", at_least=20, beside=blocked)
-        print(f"  batch {size:,}:", *(f"{name} {rate:.1f} M/s" for name, rate in rates.items()))
+    shield = sk.Shield(env.observation_space, env.action_space, [cliff()])
+    inputs = [
+        (generator.integers(37, size=BATCH), generator.integers(4, size=BATCH)) for _ in range(50)
+    ]
+    (seconds,) = side_by_side({"": lambda: [shield.filter_batch(*p) for p in inputs]}).values()
+    label = f"A precomputed constraint, in batches of {BATCH:,}"
+    blocked = f"{shield.stats.intervention_rate:.0%} blocked"
+    target(label, len(inputs) * BATCH / seconds / 1e6, "M rows/s", at_least=20, beside=blocked)
 
 
 def start_up():

@@ -9,6 +9,10 @@ from typing import Any
 
 import gymnasium as gym
 
+#: The wrappers that declare a function of the action, and of the observation.
+ACTION_TRANSLATORS = gym.ActionWrapper, gym.vector.VectorActionWrapper
+OBSERVATION_TRANSLATORS = gym.ObservationWrapper, gym.vector.VectorObservationWrapper
+
 
 @singledispatch
 def wrapped_by(env: Any) -> Any:
@@ -87,7 +91,7 @@ def single_spaces(env: Any) -> tuple[gym.Space[Any], gym.Space[Any]]:
 
 def changes_actions(layer: Any) -> bool:
     """Return whether a layer says that it passes on other actions than it is given."""
-    if isinstance(layer, gym.ActionWrapper | gym.vector.VectorActionWrapper):
+    if isinstance(layer, ACTION_TRANSLATORS):
         return True
     is_wrapper = isinstance(layer, gym.Wrapper | gym.vector.VectorWrapper)
     return is_wrapper and single_spaces(layer)[1] != single_spaces(layer.env)[1]

@@ -9,7 +9,7 @@ import numpy as np
 from shieldkit.spaces.trees import Array
 
 _WORD = 2**64 - 1
-_FEW = 12  # draws, which Python's integers give sooner than NumPy's
+_FEW = 12  # environments, which Python's integers serve sooner than NumPy's
 
 
 def scramble(origin: Any, count: Any) -> Any:
@@ -64,14 +64,19 @@ class Clock:
 
     def reset(self, rows: Array | None, seed: int | None) -> None:
         """Begin a new episode in those of these environments that have taken a step."""
-        if rows is None:
-            rows = np.arange(self.size)
-            self._latest_seed = self._latest_seed if seed is None else seed
-        self._episodes[rows] += self.ticks[rows] > self._starts[rows]
+        if (self.size if rows is None else len(rows)) <= _FEW:
+            for row in range(self.size) if rows is None else rows.tolist():
+                self.episode[row] += self.tick[row] > self.start[row]
+                self.start[row] = self.tick[row]
+        else:
+            at = slice(self.size) if rows is None else rows
+            self._episodes[at] += self.ticks[at] > self._starts[at]
+            self._starts[at] = self.ticks[at]
         if seed is not None:
-            self.ticks[rows] = 0
+            if rows is None:
+                rows, self._latest_seed = np.arange(self.size), seed
+            self.ticks[rows] = self._starts[rows] = 0
             self._seed(rows, seed + 1)
-        self._starts[rows] = self.ticks[rows]
 
     def position(self, row: int) -> tuple[int, int]:
         """Return the episode, and the step within it, of the environment's next decision."""

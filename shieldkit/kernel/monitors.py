@@ -124,11 +124,10 @@ def _keys(outcome: tuple[Any, ...]) -> list[tuple[Any, ...]]:
     before, action, after, reward, done = outcome
     if type(done) is bool:
         return [(before, action, after, reward if reward == reward else None, done)]
-    rewards = (
-        np.where(np.isnan(reward), None, reward) if trees.has_nan(reward) else reward
-    ).tolist()
+    if trees.has_nan(reward):
+        reward = np.where(np.isnan(reward), np.array(None), reward)
     return list(
-        zip(before.tolist(), action.tolist(), after.tolist(), rewards, done.tolist(), strict=True)
+        zip(*[part.tolist() for part in (before, action, after, reward, done)], strict=True)
     )
 
 

@@ -27,8 +27,7 @@ MAX_AXES = 2**16
 def all_chosen(masks: Array, columns: Array) -> Array:
     """Return whether each row's per-axis mask allows all its columns, given as [B, axes]."""
     allowed = masks[np.arange(len(masks))[:, None], columns]
-    every: Array = allowed[:, 0] if allowed.shape[1] == 1 else allowed.all(axis=1)
-    return every
+    return np.asarray(allowed[:, 0] if allowed.shape[1] == 1 else allowed.all(axis=1))
 
 
 class DiscreteActions(Actions):

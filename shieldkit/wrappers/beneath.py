@@ -19,7 +19,16 @@ import gymnasium as gym
 import numpy as np
 
 from shieldkit.errors import ConfigError, UnsafeSetup, suggest
-from shieldkit.layers import bare, layers, single_spaces, stacks, worker_call, wrapped_by
+from shieldkit.layers import (
+    ACTION_TRANSLATORS,
+    OBSERVATION_TRANSLATORS,
+    bare,
+    layers,
+    single_spaces,
+    stacks,
+    worker_call,
+    wrapped_by,
+)
 from shieldkit.spaces import trees
 from shieldkit.wrappers.step_watch import (
     TRUSTED,
@@ -33,8 +42,7 @@ from shieldkit.wrappers.step_watch import (
 )
 from shieldkit.wrappers.views import as_vector
 
-_ACTION_TRANSLATORS = gym.ActionWrapper, gym.vector.VectorActionWrapper
-_TRANSLATORS = *_ACTION_TRANSLATORS, gym.ObservationWrapper, gym.vector.VectorObservationWrapper
+_TRANSLATORS = ACTION_TRANSLATORS + OBSERVATION_TRANSLATORS
 
 #: Wrappers of Gymnasium, Stable-Baselines3 and PettingZoo, by what they do.
 _OFFENDERS = {
@@ -185,7 +193,7 @@ def _unclipped(
         own, translated = space, False
         for layer in stack:
             if not layer.is_a("ClipAction") or layer.is_named(allowed):
-                translated |= issubclass(layer.kind, _ACTION_TRANSLATORS)
+                translated |= issubclass(layer.kind, ACTION_TRANSLATORS)
             elif translated or layer.instance is None:
                 raise refusal(layer.kind, "changes actions, at bounds that the shield cannot see")
             else:
@@ -203,14 +211,14 @@ def _above_any_shield(stack: list[_Layer]) -> list[_Layer]:
 
 def _translates_for_shield(stack: list[_Layer]) -> bool:
     above = _above_any_shield(stack)
-    return len(above) < len(stack) and any(issubclass(a.kind, _ACTION_TRANSLATORS) for a in above)
+    return len(above) < len(stack) and any(issubclass(a.kind, ACTION_TRANSLATORS) for a in above)
 
 
 def _try_translator(layer: _Layer) -> Exception | None:
     """Raise if a copy of the wrapper misbehaves on samples. Return the error if it cannot run."""
     if layer.instance is None:
         raise refusal(layer.kind, "translates by a function that cannot be tried in a worker")
-    acts, inner = issubclass(layer.kind, _ACTION_TRANSLATORS), layer.instance.env
+    acts, inner = issubclass(layer.kind, ACTION_TRANSLATORS), layer.instance.env
     name = "action" if acts else "observation"
     try:
         twin = copy.deepcopy(layer.instance, {id(part): part for part in layers(inner)})

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box
 from numpy import ndarray
 
 from shieldkit.errors import UnsafeSetup
-from shieldkit.layers import wrapped_by
+from shieldkit.layers import ACTION_TRANSLATORS, OBSERVATION_TRANSLATORS, wrapped_by
 from shieldkit.spaces import tensors, trees
 
 #: Modules whose `step` methods only check, count, or call a translating function.
@@ -54,12 +54,8 @@ class StepWatch:
 
     def __init__(self, layer: Any) -> None:
         self._layer, self._inner = layer, wrapped_by(layer)
-        self._keeps_actions = self._keeps(
-            "action_space", (gym.ActionWrapper, gym.vector.VectorActionWrapper)
-        )
-        self._keeps_observations = self._keeps(
-            "observation_space", (gym.ObservationWrapper, gym.vector.VectorObservationWrapper)
-        )
+        self._keeps_actions = self._keeps("action_space", ACTION_TRANSLATORS)
+        self._keeps_observations = self._keeps("observation_space", OBSERVATION_TRANSLATORS)
         self._may_clip = _hides_bounds(layer)
         self._action = self._observation = None
         self._sent = self._stepped = False
@@ -144,10 +140,10 @@ def _hides_bounds(layer: Any) -> bool:
 
 def watched(hooks: list[Hook], env: Any, call: str, *arguments: Any, **named: Any) -> Any:
     """Call a method of `env`. The hooks stay only so long, and leave the user's objects as is."""
-    replaced = []
+    replaced: list[tuple[dict[str, Any], str, Any]] = []
     try:
         for target, name, before, after in hooks:
-            own = vars(target)
+            own: Any = vars(target)
             replaced.append((own, name, own.get(name)))
             own[name] = partial(_hooked, getattr(target, name), before, after)
         return getattr(env, call)(*arguments, **named)

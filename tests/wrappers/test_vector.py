@@ -17,6 +17,21 @@ def counters(mode, lengths=(2, 3)):
     )
 
 
+def test_each_rows_step_has_its_own_info_and_what_is_about_all_rows():
+    class Reports(gym.vector.VectorWrapper):
+        def step(self, actions):
+            *results, _ = self.env.step(actions)
+            some = {"heat": np.array([5, 0]), "_heat": np.array([True, False])}
+            return *results, {**some, "log": {"mean": np.array(2.5), "gains": np.ones(1)}}
+
+    seen = []
+    inner = Reports(counters(AutoresetMode.NEXT_STEP))
+    env = sk.wrap(inner, [], violation=lambda step: bool(seen.append(step.info)))
+    drive(env, AutoresetMode.NEXT_STEP, 1)
+    shared = {"log": {"mean": 2.5, "gains": [1.0]}}
+    assert seen == [{"heat": 5, **shared}, shared]
+
+
 def drive(env, mode, steps, **options):
     env.reset(seed=0)
     for _ in range(steps):
