@@ -50,7 +50,8 @@ def _read(views: Array, unit: int, reach: int, racks: Array, fleets: Array) -> i
         unit: The cells that a position of 1 stands for.
         reach: The window's radius.
     """
-    most, side = views.shape[1], 2 * reach + 1
+    most: int = views.shape[1]
+    side = 2 * reach + 1
     for env in range(len(views)):
         fleet, count = fleets[env], views.shape[1]
         for taxi in range(views.shape[1]):
