@@ -153,7 +153,7 @@ def _top_of_parquet(parquet: Any, place: int) -> Sequence[Any]:
 def _read_parquet(path: Path, options: Options) -> Any:
     from pyarrow.parquet import ParquetFile
 
-    frames, values = [], 0
+    frames, values = list[Any](), 0
     for each in _parquet_files(path):
         with each.open("rb") as file:
             parquet = ParquetFile(file)

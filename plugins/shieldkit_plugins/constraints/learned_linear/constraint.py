@@ -161,7 +161,8 @@ class LearnedLinear(Constraint, ReadOnly):
     ) -> Self:
         """Read a model. `cost` must be that of the fit, give or take a constant in each signal.
 
-        A limit can thus be moved without a new fit.
+        A limit can thus be moved without a new fit. The log behind a file of format 1 was not
+        tested for a delay or a controller's habits, so fit such a model again if you can.
         """
         _require_callable(cost)
         return cls(storage.load_fit(path, cost), cost, name)

@@ -97,14 +97,12 @@ class UnseenActions(UsesModel, Constraint):
     def _rarity(self, observations: Any, actions: Array) -> Array:
         """Return how much less likely than the likeliest each axis is, as a logarithm."""
         space = self.model.coding.actions
-        rarity: Array
         if self._is_discrete:
             chosen = (actions - space.low).reshape(len(actions), -1) + self._starts
-            rarity = self._rarities(observations)[np.arange(len(chosen))[:, None], chosen]
-        else:
-            likeliest, deviation = self._distribution(observations)
-            taken, usual = (action_features(space, each, skip=0) for each in (actions, likeliest))
-            rarity = 0.5 * np.square((taken - usual) / deviation)
+            return np.asarray(self._rarities(observations)[np.arange(len(chosen))[:, None], chosen])
+        likeliest, deviation = self._distribution(observations)
+        taken, usual = (action_features(space, each, skip=0) for each in (actions, likeliest))
+        rarity: Array = 0.5 * np.square((taken - usual) / deviation)
         return rarity
 
     def _rarities(self, observations: Any) -> Array:
