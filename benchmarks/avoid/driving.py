@@ -23,9 +23,8 @@ def drive(job, shielded, steps, seed, rows=16, episodes=None):
     while counts["steps"] < steps if episodes is None else left.any():
         try:
             observations, rewards, failed, cut_off, info = env.step(policy(observations))
-        except (sk.NoSafeAction, sk.WrongModel) as error:
+        except (sk.NoSafeAction, sk.WrongModel):
             counts["dead ends"] += 1
-            counts["why"] = str(error)
             observations, ended = env.reset()[0], np.zeros(rows, bool)
             continue
         live = ~ended & (left > 0)  # the step after an episode's end only resets it

@@ -14,7 +14,7 @@ import numba
 import numpy as np
 
 import shieldkit as sk
-from benchmarks.timing import machine, target
+from benchmarks.tables import table
 from examples import cartpole
 from shieldkit_plugins import Avoid
 
@@ -99,7 +99,6 @@ def peer_seconds():
 
 
 def main():
-    print(machine(), "seed 0")
     start = time.process_time()
     shield = sk.wrap(gym.make("CartPole-v1"), [Avoid(cartpole.step, cartpole.cost)]).shield
     built = time.process_time() - start
@@ -108,15 +107,17 @@ def main():
     values = grid_values()
     claimed = interpolated(values, states.astype(float), REACH) <= 0
     recoverable = recovered(values, states.astype(float))
-    shares = (
-        f"of the box, the grid claims {claimed.mean():.1%} and recovers {recoverable.mean():.1%}; "
-        f"Avoid allows {allowed.mean():.1%}, and {allowed[claimed].mean():.1%} of those claimed"
-    )
-    share = 100 * allowed[recoverable].mean()
-    target("CartPole's recoverable states that Avoid allows", share, "%", 95, beside=shares)
     peer = peer_seconds()
-    seconds = f"{built:.1f} CPU s, imports included, against {peer:.0f}"
-    target("A safe set for CartPole, beside hj_reachability", peer / built, "x", 5, beside=seconds)
+    rows = [
+        ["States that the grid calls safe", f"{claimed.mean():.1%}", ""],
+        ["States that the grid's policy really saves", f"{recoverable.mean():.1%}", ""],
+        ["Of those saved, `Avoid` allows", f"{allowed[recoverable].mean():.1%}", "≥ 95%"],
+        ["Of those called safe, `Avoid` allows", f"{allowed[claimed].mean():.1%}", ""],
+        ["CPU seconds to build `Avoid`", f"{built:.1f}", ""],
+        ["CPU seconds for hj_reachability", f"{peer:.0f}", ""],
+        ["How many times quicker `Avoid` is", f"{peer / built:.1f}", "≥ 5"],
+    ]
+    print(table(["Measure", "Figure", "Target"], rows))
 
 
 if __name__ == "__main__":

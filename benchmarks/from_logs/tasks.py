@@ -3,10 +3,9 @@
 A *maker* takes a random generator and returns a policy for one environment.
 """
 
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -17,10 +16,9 @@ from benchmarks.from_logs.policies import Creeping, Held, extremes, noisy
 from examples import cartpole, heat_pump, point_mass
 from shieldkit.envs.point_mass import GOAL, intrusion
 
-DEVELOPMENT = ("CartPole", "pendulum", "late pendulum", "late heater")
 #: In m/s, as in Safety-Gymnasium's velocity tasks, and the element of the observation.
 SPEEDS = {"Hopper": (0.7402, 5), "HalfCheetah": (3.2096, 8)}
-NAMES = (*DEVELOPMENT, "point mass", "heat pump", *SPEEDS)
+NAMES = ("CartPole", "pendulum", "late pendulum", "late heater", "point mass", "heat pump", *SPEEDS)
 
 
 @dataclass(frozen=True)
@@ -152,6 +150,8 @@ def pump():
 
 
 def runner(name, folder):
+    from benchmarks.from_logs.runners import trained  # loads Stable-Baselines3
+
     limit, element = SPEEDS[name]
     fast, careful = (trained(f"{name}-v5", run, folder) for run in ("bare", "penalised"))
 
@@ -168,20 +168,6 @@ def runner(name, folder):
         [always(fast)],
         failed=lambda seen, _, info: info["x_velocity"] > limit,
     )
-
-
-@cache
-def trained(task, run, folder):
-    """Return PPO's policy after 200,000 steps. That takes a minute, so the folder keeps it."""
-    from stable_baselines3 import PPO
-
-    if not (path := folder / f"{task}-{run}.zip").exists():
-        from benchmarks.speed_limits import train
-
-        train(task, run, 200_000, 0, folder)
-    model = PPO.load(path, device="cpu")
-    normaliser = pickle.loads(path.with_suffix(".normaliser").read_bytes())
-    return lambda seen: model.predict(normaliser.normalize_obs(seen), deterministic=True)[0]
 
 
 def task_of(name, folder):

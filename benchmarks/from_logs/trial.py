@@ -1,5 +1,6 @@
 """Log a plant, fit it, and run each policy bare and under `Avoid(DVAE.fit(log), cost)`."""
 
+import math
 import time
 import warnings
 from collections import Counter
@@ -15,6 +16,9 @@ from shieldkit.rollout import random_policy
 from shieldkit_plugins import DVAE, Avoid
 
 LOGGED = 5000
+#: The steps in each environment. A creeping policy needs as many to reach the limit and let go.
+STEPS = 500
+FEWEST_ENVS, MOST_ENVS = 3, 96
 
 
 class Witness(gym.Wrapper):
@@ -85,10 +89,22 @@ def policies_of(task):
     return {"random": [random], "hostile": task.hostile, "sensible": [task.sensible]}
 
 
-def trial(task, seed, envs, steps):
-    """Return the totals by policy, bare and shielded."""
+def bare_run(task, makers, failures, seed):
+    """Return enough environments for this many failures, and their totals with no learned shield.
+
+    A policy that never fails gets the fewest.
+    """
+    envs = FEWEST_ENVS
+    first = totals = run(task, [], makers, envs, STEPS, seed)
+    while totals["failures"] < failures and envs < MOST_ENVS:
+        envs = min(MOST_ENVS, math.ceil(1.1 * envs * failures / max(1, totals["failures"])))
+        totals = run(task, [], makers, envs, STEPS, seed)
+    return (envs, totals) if totals["failures"] else (FEWEST_ENVS, first)
+
+
+def trial(task, seed, failures):
+    """Yield each policy's name, and its totals bare and shielded."""
     avoid = Avoid(DVAE.fit(logged(task, seed), seed), task.cost)
-    return {
-        name: [run(task, each, makers, envs, steps, seed) for each in ([], [avoid])]
-        for name, makers in policies_of(task).items()
-    }
+    for name, makers in policies_of(task).items():
+        envs, bare = bare_run(task, makers, 0 if name == "sensible" else failures, seed)
+        yield name, bare, run(task, [avoid], makers, envs, STEPS, seed)

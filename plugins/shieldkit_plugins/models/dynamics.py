@@ -40,18 +40,22 @@ def _remembering(step: Any, remember: Any, pair: tuple[Any, Array], actions: Any
 class Dynamics:
     """A `step` function, with what is known of its error. The defaults are an exact model's.
 
+    Pass one as `step`. Any callable object with some of these members will do as well. They are
+    read once, when the constraint is made, and all the functions take batches.
+
     Attributes:
         step: `step(observations, actions)` predicts a batch of next observations.
         error_margin: `error_margin(cost, horizon, backup)` gives how far errors may raise each cost
-            over a rollout. `backup` is None for a single step.
+            over a rollout, which is the default `margin`. `backup` is None for a single step.
         error_tolerance: How far an observation may be from its prediction: a number, or one for
-            each element.
-        untried: `untried(actions)` gives bools [B], True where the model knows nothing.
+            each element. It is the default `tolerance`.
+        untried: `untried(actions)` gives bools [B], True for actions that the model knows nothing
+            of. They are blocked.
         traceable: The same function as `step`, without the checks that would stop a trace of it.
         delay: The steps before an action acts. The functions here are given the action that acts.
-        memory, remember: For a model that reads history: the size of a vector that starts each
-            episode as zeros, and `remember(observations, actions, memory)`, which gives the next.
-            `step`, `traceable` and `error_bound` then take it as a third argument.
+        memory: For a model that reads history, the size of a vector that starts each episode as
+            zeros. `step`, `traceable` and `error_bound` then take it as a third argument.
+        remember: `remember(observations, actions, memory)` gives that vector's next value.
         error_bound: `error_bound(observations, actions)` bounds each element's error in one step,
             [B, n], with the observation flattened.
         lasting_share: The share of that bound which may persist from step to step. A rollout
@@ -62,7 +66,15 @@ class Dynamics:
         starts: A batch of typical observations, from which `Avoid` learns by default.
         action_range: The least and the most of each element of the actions in its data, [2, m].
             `Avoid` seeks its ways out there.
-        observation_space, action_space: The spaces that the model serves, bounds aside.
+        observation_space: The space that the model serves. A shield with other shapes is refused.
+        action_space: Likewise for the actions.
+
+    Examples:
+        >>> import numpy as np
+        >>> from shieldkit_plugins import Barrier, Dynamics
+        >>> rough = Dynamics(np.add, error_margin=lambda cost, horizon, backup: 0.01 * horizon)
+        >>> float(Barrier(rough, lambda place: place - 1, rate=0.5).margin)
+        0.01
     """
 
     step: Callable[..., Any]

@@ -19,7 +19,7 @@ from benchmarks.avoid import plants
 from benchmarks.avoid.driving import drive
 from shieldkit import audit
 from shieldkit.testing import check_constraint
-from shieldkit_plugins import Avoid
+from shieldkit_plugins import Avoid, Dynamics
 from shieldkit_plugins.constraints.lookahead.avoid import learning, outlook
 
 LINE = spaces.Box(-50.0, 50.0, (2,), np.float64)  # position and speed
@@ -285,3 +285,36 @@ def test_it_keeps_the_plugin_contract_and_pickles(train):
     train.reset()
     twin = pickle.loads(cloudpickle.dumps(train))
     assert twin.mask([8.0, 4.0]).tolist() == [True, True, False]
+
+
+def glide(seen, actions):
+    return move(seen, 0.05 * actions)
+
+
+@pytest.mark.parametrize("fitted", [False, True])
+def test_a_plant_is_kept_to_the_speeds_at_which_its_horizon_was_tested(
+    fitted, monkeypatch, tmp_path
+):
+    """Learning sees speeds of about 0.5, and a horizon for those is too short for a long run-up."""
+    monkeypatch.setattr(outlook, "_sets", lambda *_: ())
+    reach = np.array([np.inf, np.inf if fitted else 0.5])
+    model = Dynamics(glide, coverage=(lambda seen, _: seen / [400, 0.35]) if fitted else None)
+    avoid = Avoid(model, lambda seen: seen[:, 0] - 200, starts=AT_REST)
+    made = spaces.Box(-reach, reach, dtype=np.float64), PUSH, [avoid]
+    log = sk.Audit(path := tmp_path / "audit.jsonl", every_step=True)
+    shield, seen, speeds = sk.Shield(*made, audit=log), np.zeros((1, 2)), []
+    for step in range(330):
+        if step == 30:
+            assert "faster than" in shield.filter(seen[0], 1, commit=False).details["avoid"]
+            shield.save_state(tmp_path / "state")
+            shield.close()
+            (shield := sk.Shield(*made)).load_state(tmp_path / "state")
+        seen = glide(seen, np.array([shield.filter(seen[0], 1).action]))
+        shield.observe(seen[0], 0.0, False)
+        speeds.append(seen[0, 1])
+    assert 199 < seen[0, 0] <= 200 and 0.5 < max(speeds) < 1.5
+    again = audit.replay(path, [avoid])
+    assert (again.replayed, again.changed) == (30, 0)
+    if not fitted:  # a plant that is too fast already is slowed down, and not refused
+        shield.reset()
+        assert shield.filter([0.0, 2.0], 1).action == -1

@@ -16,7 +16,8 @@ from shieldkit.spaces.numbers import show
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.lookahead.course import Course
 from shieldkit_plugins.constraints.lookahead.model import Model
-from shieldkit_plugins.constraints.lookahead.predictive import BATCH, whole_steps
+from shieldkit_plugins.constraints.lookahead.options import BATCH, whole_steps
+from shieldkit_plugins.constraints.lookahead.pace import Pace
 from shieldkit_plugins.constraints.lookahead.recovering import MAX_HORIZON, Recovering
 from shieldkit_plugins.constraints.lookahead.retreat import Retreat
 from shieldkit_plugins.constraints.lookahead.rollouts import Rollouts
@@ -29,6 +30,7 @@ class _Backup:
     """The recovery that a user's `backup` and `terminal` make."""
 
     plan_size, latest, sure = 0, math.inf, math.inf
+    pace: Pace | None = None
 
     def __init__(self, dwell: int) -> None:
         self.dwell = dwell
@@ -46,31 +48,58 @@ class _Backup:
 class BackupRollout(Recovering):
     """Allows an action if `backup`, taking over one step later, stays safe for the horizon.
 
-    Every function takes a batch of observations, in float64 and int64. The backup's actions are cut
-    short as the shield's other hard constraints demand.
+    Every function takes a batch of observations, as private copies in float64 and int64. An
+    observation must hold the plant's whole state. The functions may be asked about states past a
+    failure, and must not raise there. NaN in a rollout is an error, unless harm came first.
+
+    A blocked `Box` action becomes the nearest safe one. Where the safe actions are not a convex
+    set, it is the locally nearest. With model errors and more than four elements in an action, it
+    lies between the proposal and the backup's action.
 
     Args:
-        step: `step(observations, actions)` predicts the next observations. It may also have the
-            members of a `Dynamics`, which give the defaults of `margin` and `tolerance`.
-        cost: `cost(observations)` gives [B] or [B, k]; `<= 0` is safe.
+        step: `step(observations, actions)` predicts the next observations. It may also be a fitted
+            `DVAE`, or a `Dynamics`.
+        cost: `cost(observations)` gives [B] or [B, k], where `<= 0` is safe. Give each harm a
+            column of its own. No columns, as when no obstacle is in view, is safe.
         backup: `backup(observations)` gives actions. `Box` actions are clipped to the bounds.
-        horizon: How many observations ahead are judged; 1 is the next one alone.
+        horizon: How many observations ahead are judged, from 1 to 100,000.
         terminal: A set from which the backup stays safe for ever, as costs (`<= 0` is inside) or as
-            bools (True is inside). A rollout must reach it within the horizon, and ends there.
-        delay: How many steps pass before an action acts, where observations do not hold the pending
-            actions. The backup is given the observation that is predicted for that moment.
-        disturbance: A bound on each element's error in one step: a number, or one for each.
-        noise: A bound on each element's error as it is observed.
-        max_disturbance: How far outcomes may widen the disturbance before the model is wrong.
+            bools (True is inside). A rollout must reach it within the horizon, and ends there. Only
+            the rollout without errors must reach it, so the backup must keep it in spite of them.
+        delay: How many steps pass before an action acts, up to 100, where observations do not hold
+            the pending actions. Those start as the shield's `initial`, or else nearest to 0. The
+            backup is given the observation that is predicted for the moment when its action acts.
+        disturbance: A bound on each element's error in one step, in the observation's units: a
+            number, or one for each element. A single number below 1 leaves out whole numbers.
+        noise: A bound on each element's error as it is observed, in the same form.
+        max_disturbance: How far outcomes may widen the disturbance before the model is wrong. By
+            default it is four times `disturbance`, or half the most that the model has moved the
+            element in one step, whichever is more.
         margin: How far below zero the costs are to stay along a rollout: a number, or one for each
-            cost. Only the backup's own action may use this reserve.
+            cost. Only the backup's own action may use this reserve, so the backup takes over until
+            it is regained. An error that raises no cost by more than this is always covered.
         tolerance: How far an observation may be from its prediction with no effect on the bounds: a
-            number, or one for each element. Infinity ignores an element.
+            number, or one for each element. It lapses for a step that raises a cost by more than
+            the margin. Infinity ignores an element, such as a price that no cost reads.
         rounding: The relative error of observations to allow for. The default suits their dtype.
+            It leaves a cost of exactly 0 to the backup alone, and 0 turns that off.
         labels: A name for each cost, for explanations.
+        name: Its name in decisions and logs.
         static: Promises that the functions depend on their arguments alone. Their graph is then
             the definition, if they can be traced. Otherwise they confirm every rollout.
         trace: False never traces them.
+
+    Examples:
+        The mass is heading for a wall. It brakes just enough, and on one axis.
+
+        >>> import gymnasium as gym
+        >>> import shieldkit as sk
+        >>> from shieldkit.envs.point_mass import advance, brake, intrusion
+        >>> from shieldkit_plugins import BackupRollout
+        >>> can_stop = BackupRollout(advance, intrusion, brake, horizon=100)
+        >>> env = sk.wrap(gym.make("shieldkit/PointMass-v0"), [can_stop])
+        >>> env.shield.filter([4.0, 1.5, 1.38, 0.0], [1.0, 0.5]).action.round(1).tolist()
+        [-0.3, 0.5]
     """
 
     _rescuer = "the backup"

@@ -34,19 +34,37 @@ class Barrier(Predictive):
 
     An action is allowed if `cost(step(obs, action)) <= (1 - rate) * cost(obs)`. Costs that start
     at or below zero then stay there, as long as some action meets the condition. From above zero,
-    they must shrink at the same rate.
+    they must shrink at the same rate. Your `cost` must see to it that some action always does, in
+    spite of actuator limits and other rules. Otherwise the shield raises `NoSafeAction`.
 
     Args:
         step: `step(observations, actions)` predicts the next observations, for a batch.
-        cost: `cost(observations)` gives [B] or [B, k]; `<= 0` is safe. The action must affect its
-            next value, so a limit on position needs a term for velocity.
-        rate: Above 0 and at most 1. Lower slows down sooner; 1 only keeps the next step safe.
+        cost: `cost(observations)` gives [B] or [B, k], where `<= 0` is safe. The action must affect
+            its next value, so a limit on position needs a term for velocity.
+        rate: Above 0 and at most 1. A lower rate slows down sooner, and 1 only keeps the next step
+            safe.
         margin: How far disturbances and model error may raise the costs in one step: a number, or
             one for each cost. The predicted costs stay that far below zero.
-        delay: How many steps later an action acts. The condition is then put on that step.
-        disturbance, noise: Bounds on each element's error in one step, and as it is observed. They
-            become margins by the costs' sensitivities to them, which are estimates.
-        max_disturbance, tolerance, rounding, labels, static, trace: As for `BackupRollout`.
+        delay: How many steps later an action acts. The condition is then put on that step, and an
+            episode must start safe for that long.
+        disturbance: A bound on each element's error in one step. Each element is moved by its bound
+            in turn, and the cost's rises, with a tenth more, become a margin. That is exact for a
+            linear model and cost, and otherwise an estimate.
+        noise: A bound on each element's error as it is observed, which is treated likewise.
+        max_disturbance: As for `BackupRollout`, and so are `tolerance`, `rounding`, `labels`,
+            `name`, `static` and `trace`.
+
+    Examples:
+        A point may close half of its distance to a wall at 1.
+
+        >>> import numpy as np
+        >>> import shieldkit as sk
+        >>> from gymnasium.spaces import Box
+        >>> from shieldkit_plugins import Barrier
+        >>> wall = Barrier(np.add, lambda place: place - 1, rate=0.5)
+        >>> shield = sk.Shield(Box(-5, 5, (1,)), Box(-1, 1, (1,)), [wall])
+        >>> round(shield.filter([0.5], [1.0]).action.item(), 2)
+        0.25
     """
 
     exported = Predictive.exported  # a class that defines `cost` inherits no offer

@@ -86,6 +86,8 @@ class Certificates:
         probes = outputs[:, self._probes].reshape(-1, course.judged)
         try:
             following = course.advance(before, steps[:, self._action])
+            # It is our own sum over confirmed states, in which their last places loom large.
+            following[:, course.haste] = after[:, course.haste]
             if course.rules and not course.follows_rules:
                 following[:, course.breach] = after[:, course.breach]
             asked = course.asked(before) if self._asks else steps[:, self._asked]

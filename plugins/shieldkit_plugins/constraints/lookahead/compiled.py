@@ -59,6 +59,9 @@ class CompiledRollouts:
         both = self._running(starts, NO_EXTRA, stops)
         return both[:, :-1], both[:, -1]
 
+    def total_harm(self, starts: Array, actions: Array) -> Array:
+        return self._summing(starts, NO_EXTRA, actions)[:, 0]
+
     def path(self, start: Array, action: Array) -> Array:
         return self.certificates.path(start, action)
 
@@ -102,6 +105,11 @@ class CompiledRollouts:
     def _running(self) -> Tape:
         write = partial(loops.run, self.traced, self._rollouts.horizon)
         return tape_of(write, self.course.size, 1)
+
+    @cached_property
+    def _summing(self) -> Tape:
+        write = partial(loops.total_harm, self.traced, self._rollouts.horizon)
+        return tape_of(write, *self._sizes)
 
     def rolled(self, start: Any, action: Any, **options: bool) -> tuple[Any, ...]:
         rolled = loops.roll(self.traced, self._rollouts.horizon, start, action, **options)

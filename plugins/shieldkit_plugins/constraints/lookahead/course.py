@@ -15,6 +15,7 @@ import numpy as np
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.lookahead.known import Known
 from shieldkit_plugins.constraints.lookahead.model import Model
+from shieldkit_plugins.constraints.lookahead.pace import Pace, too_fast
 from shieldkit_plugins.constraints.lookahead.rules import Rules, obeyed
 
 # A move that a rule cuts short leaves this share unused. A rollout that must have room leaves more,
@@ -30,12 +31,14 @@ class Recovery(Protocol):
         dwell: How many steps it must stay in its terminal set, after its plan. 0 if it has none.
         latest: The last step at which a rollout that must have room may arrive there.
         sure: The last step at which harm counts in a rollout that needs no room.
+        pace: How fast a rollout that must have room may move, if there is a limit.
     """
 
     plan_size: int
     dwell: int
     latest: float
     sure: float
+    pace: Pace | None
 
     def wanted(self, model: Model, states: Array, plans: Array, turns: Array) -> Array:
         """Return executable actions, given the plant's states once the pending actions are done."""
@@ -60,6 +63,7 @@ class Course:
         breach: The worst cost that the other rules gave the step which led here. The shield itself
             judges the first action, so that counts only in a rollout that starts with 0 here.
         stray: How far the step which led here was outside what is known of a fitted model.
+        haste: The sum of `Pace.haste` so far. It starts at -inf where the pace does not count.
         dwell: For how many steps it has been in the terminal set. It is below 0 during the plan.
         turn: How many steps have been taken.
         room: 1 if the rollout must have room to spare, and 0 if it is the recovery's own.
@@ -69,6 +73,7 @@ class Course:
         misreading: The error with which that state is observed.
         sway, knowledge: The share of a fitted model's own bound that each step adds, with its sign,
             and `Known.constants`.
+        fenced: Whether there is a cost for going beyond what is known or tested.
         further_costs: How many costs follow those of the harm.
         judged, moving, noted: How much of the state `costs` and `away` read; how much the first
             action moves smoothly; and how much `advance` reads, where it has numbers.
@@ -86,14 +91,15 @@ class Course:
     ) -> None:
         self.model, self.recovery, self.rules, self.delay = model, recovery, rules, delay
         self.erring, self.size = erring, 0
-        self.known, self.further_costs = known, bool(known) + bool(rules)
+        self.known, self.fenced = known, bool(known or recovery.pace)
+        self.further_costs = self.fenced + bool(rules)
         self._kept = 2 * model.memory + (known.size if known else 0)
         self.plain = not (rules or delay or erring or recovery.plan_size or model.memory)
         self.remembers = bool(delay or rules.borrowed or recovery.plan_size or self._kept)
         n, m = model.size, model.executable.size
         self.plant = self._part(n)
         self.breach, self.dwell, self.turn, self.room = (self._part(not self.plain) for _ in "1234")
-        self.stray = self._part(bool(known))
+        self.stray, self.haste = self._part(bool(known)), self._part(bool(recovery.pace))
         self.judged = self.size
         self.recent = self._part(self.remembers * (delay + 1) * m)
         self.push, self.misreading = self._part(erring * n), self._part(erring * n)
@@ -137,6 +143,7 @@ class Course:
             zero,
             zero + room,
             *[zero - 1] * bool(self.known),
+            *[zero] * bool(self.recovery.pace),
         ]
         parts += [lent[:, :recent], np.zeros((size, self.sway.stop - self.push.start))]
         parts += [zero + self.known.constants] if self.known else []
@@ -161,6 +168,8 @@ class Course:
             plant[:, : self.known.size] += states[:, self.sway] * bound
         after[:, self.plant] = plant = plant + states[:, self.push] if self.erring else plant
         after[:, self.turn] = states[:, self.turn] + 1
+        if pace := self.recovery.pace:
+            after[:, self.haste] = states[:, self.haste] + pace.haste(states[:, self.plant], plant)
         if self.follows_rules:
             seen = self.model.observed(self._seen(states))
             given = seen, states[:, self.memory], actions, states[:, self._parameters]
@@ -200,10 +209,13 @@ class Course:
         )
 
     def costs(self, states: Array) -> Array:
-        """Return the harm's costs, and then any for straying and for the other rules."""
+        """Return the harm's costs, and then any for the fence and for the other rules."""
         costs = self.model.costs(states[:, self.plant])
-        if self.known:
-            costs = np.concatenate([costs, states[:, self.stray]], axis=1)
+        if self.fenced:
+            # The recovery's own action may be hasty, or it could not slow a plant that is too fast.
+            haste = np.where(states[:, self.room] != 0, too_fast(states[:, self.haste]), -np.inf)
+            beyond = np.concatenate([states[:, self.stray], haste], axis=1)
+            costs = np.concatenate([costs, beyond.max(axis=1, keepdims=True)], axis=1)
         if self.rules:
             # A rule that is just met must not look like a limit that a correction is up against.
             breach = states[:, self.breach]

@@ -42,7 +42,9 @@ def worst_case(
         """Judge the exact case and then those with these signs. Each result is [B, cases, k]."""
         signs = np.concatenate([np.zeros((len(starts), 1, len(erring))), signs], axis=1)
         cases, shape = in_error(course, errors, starts, erring, signs), (*signs.shape[:2], -1)
-        if known := course.known:  # only the exact case must keep to what is known
+        # Only the exact case must keep to what is known and tested.
+        cases[:, 1:, course.haste] = -np.inf
+        if known := course.known:
             cases[:, 1:, course.knowledge] = known.unfenced(cases[:, 1:, course.knowledge])
         costs, reserves = how(cases.reshape(-1, course.size), actions.repeat(shape[1], 0))
         return costs.reshape(shape), reserves.reshape(shape)
@@ -58,7 +60,7 @@ def worst_case(
     if course.recovery.dwell:
         costs[:, 1:, -1] = -np.inf
     costs = costs.max(axis=1)
-    if course.known and singly is not None:  # the guide's cases can only block
+    if singly is not None:  # these cases are within the bounds too, and the guide can only block
         costs[:, :harms] = np.maximum(costs[:, :harms], singly[..., :harms].max(axis=1))
     return costs, reserves.max(axis=1)
 

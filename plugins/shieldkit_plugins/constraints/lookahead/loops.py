@@ -15,7 +15,7 @@ from shieldkit.tracing.arrays import Traced, lifted
 from shieldkit.tracing.traces import Trace, composed
 from shieldkit.tracing.upkeep import Stop, Untraceable
 from shieldkit_plugins.constraints.lookahead.course import Course
-from shieldkit_plugins.constraints.lookahead.rollouts import turn_of
+from shieldkit_plugins.constraints.lookahead.rollouts import harm_in, turn_of
 from shieldkit_plugins.constraints.lookahead.rules import Rule
 from shieldkit_plugins.constraints.lookahead.symbolic import SymbolicModel
 
@@ -220,6 +220,17 @@ def run(traced: SymbolicCourse, most: int, start: Any, stop: Any) -> Any:
 
     last = repeated({"state": start, "worst": 0.0}, one_step, most)
     return np.append(last["state"], last["worst"])
+
+
+def total_harm(traced: SymbolicCourse, horizon: int, start: Any, first: Any) -> Any:
+    """Write the loop of `Rollouts.total_harm`."""
+
+    def one_step(old: Mapping[str, Any], turn: Any) -> tuple[dict[str, Any], Any]:
+        state = traced.advance(old["state"], np.where(turn == 1, first, traced.asked(old["state"])))
+        harm = old["harm"] + harm_in(traced.twin, state[None])
+        return {"state": state, "harm": harm}, turn < horizon
+
+    return repeated({"state": start, "harm": np.zeros(1)}, one_step, horizon)["harm"]
 
 
 def repeated(

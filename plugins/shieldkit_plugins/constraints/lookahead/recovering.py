@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from shieldkit import ConfigError, Context, Linearization
-from shieldkit.deadline import time_is_up
 from shieldkit.spaces import BoxActions, trees
 from shieldkit.spaces.differences import differentiate
 from shieldkit.spaces.trees import Array
@@ -67,12 +66,8 @@ class Recovering(Predictive):
         twins = self._compiled.current() if self.static else self._compiled.fresh()
         if twins is None or self._known:
             return None
-        compiled: CompiledRollouts = twins.of(self._rollouts())
-        extras, errors = self._fresh_lent().shape[1], self._errors
-        if not errors.any:
-            return compiled.graph(extras)
-        few = np.count_nonzero(errors.disturbance + errors.noise) <= _MOST_ON_A_TAPE
-        return compiled.in_worst_case(errors, extras) if few else None
+        erring = np.count_nonzero(self._errors.disturbance + self._errors.noise)
+        return self._graph_of(twins.of(self._rollouts())) if erring <= _MOST_ON_A_TAPE else None
 
     def extra(self) -> Array:
         return self._lent(1)
@@ -104,16 +99,11 @@ class Recovering(Predictive):
         The worst moment alone cannot say that, since an action may come too late to change it.
         """
         rollouts, states = self._rollouts(), self._states(observations, len(actions))
-        course, costs = rollouts.course, self._model.costs
+        # Only other rules make NumPy slow enough to be worth writing a tape in mid-decision.
+        guide = self._guide() if self._rules else rollouts
         with np.errstate(all="ignore"):
-            states = course.begin(states, self._lent(len(states)), False)
-            states = course.advance(states, self._flat(actions))
-            harm: Array = np.fmax(costs(states[:, course.plant]), 0.0).sum(axis=1)
-            for _ in range(self._steps - 1):
-                if time_is_up():
-                    break
-                states = rollouts.follow(states, 1)[0]
-                harm += np.fmax(costs(states[:, course.plant]), 0.0).sum(axis=1)
+            starts = rollouts.course.begin(states, self._lent(len(states)), False)
+            harm: Array = guide.total_harm(starts, self._flat(actions))
         return harm
 
     def explain(self, observation: Any, action: Any) -> str | None:
@@ -164,13 +154,13 @@ class Recovering(Predictive):
 
         compiled, extras = self._guide(), self._fresh_lent().shape[1]
         sizes = self._model.size, self._model.executable.size
-        costs = (
-            compiled.in_worst_case(self._errors, extras)
-            if self._errors.any
-            else compiled.graph(extras)
-        )
         parameters = range(self._with_parameters(np.zeros((1, 0))).size)
-        return costs, exporting.own_action(compiled, sizes, extras), tuple(parameters)
+        own = exporting.own_action(compiled, sizes, extras)
+        return self._graph_of(compiled), own, tuple(parameters)
+
+    def _graph_of(self, compiled: CompiledRollouts) -> Graph:
+        extras, errors = self._fresh_lent().shape[1], self._errors
+        return compiled.in_worst_case(errors, extras) if errors.any else compiled.graph(extras)
 
     def _warm(self) -> None:
         states, lent = self._states(self._samples(3), 3), self._fresh_lent().repeat(3, axis=0)

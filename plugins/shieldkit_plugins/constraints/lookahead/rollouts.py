@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shieldkit.deadline import time_is_up
 from shieldkit.spaces import BoxActions
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.lookahead.course import Course
@@ -103,6 +104,17 @@ class Rollouts:
                 live, here = live[goes_on], here[goes_on]
         return states, worst
 
+    def total_harm(self, starts: Array, actions: Array) -> Array:
+        """Return the sum of the positive costs over the whole horizon, [B]."""
+        states = self.course.advance(starts, actions)
+        harm = harm_in(self.course, states)
+        for _ in range(self.horizon - 1):
+            if time_is_up():
+                break
+            states = self.follow(states, 1)[0]
+            harm += harm_in(self.course, states)
+        return harm
+
     def peaks(self, states: Array, hasty: bool) -> Peaks:
         """Roll out from these states, which count as the first step."""
         course = self.course
@@ -191,6 +203,12 @@ def turn_of(course: Course, states: Array, stops: Array) -> tuple[Array, Array, 
     worst = course.costs(states).max(axis=1)
     goes_on = (worst <= 0) & (states[:, course.turn] < stops)[:, 0]
     return states, worst, goes_on & (course.away(states) > 0) if course.recovery.dwell else goes_on
+
+
+def harm_in(course: Course, states: Array) -> Array:
+    costs = course.model.costs(states[:, course.plant])
+    harm: Array = np.where(costs > 0, costs, 0.0).sum(axis=1)
+    return harm
 
 
 def _highest(so_far: Array, costs: Array) -> Array:

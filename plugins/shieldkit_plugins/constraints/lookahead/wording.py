@@ -7,10 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.lookahead.pace import too_fast
 from shieldkit_plugins.constraints.lookahead.rollouts import Rollouts
 from shieldkit_plugins.models.dynamics import UNKNOWN
 
 _STRAYS = "after it, {} would go too far from what the model's log and the outcomes have shown"
+_HASTY = "after it, {} would move faster than in any state on which the horizon was tested"
 
 
 def why_blocked(
@@ -47,7 +49,9 @@ def why_blocked(
     if not len(steps := np.flatnonzero((excess > 0).any(axis=1))):
         return None
     step = int(steps[0])
-    if (column := int(np.nanargmax(excess[step]))) == width and course.known:
+    if (column := int(np.nanargmax(excess[step]))) == width and course.fenced:
+        if (too_fast(path[step, course.haste]) > 0).any():
+            return _HASTY.format(rescuer)
         return _STRAYS.format(rescuer) if step else UNKNOWN
     if column >= width:
         return f"in {step} steps, {rescuer} would have to break {_broken(rollouts, path, step)}"

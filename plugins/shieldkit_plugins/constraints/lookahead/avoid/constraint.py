@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shieldkit import ConfigError, Context, Projector, Step
+from shieldkit import ConfigError, Context, Linearization, Projector, Step
 from shieldkit.config.hookspecs import resolved
 from shieldkit.option_checks import OptionChecks
 from shieldkit.spaces import BoxActions
@@ -18,12 +18,18 @@ from shieldkit.spaces.trees import Array
 from shieldkit.tracing.upkeep import Stop, Untraceable
 from shieldkit_plugins.constraints.lookahead.avoid import learning, storage
 from shieldkit_plugins.constraints.lookahead.avoid.outlook import PUNCTUAL, Outlook, outlook_of
-from shieldkit_plugins.constraints.lookahead.avoid.plans import STAGES, Planned, Policy, plan_size
+from shieldkit_plugins.constraints.lookahead.avoid.plans import (
+    STAGES,
+    Planned,
+    Policy,
+    plan_size,
+    policy_alone,
+)
 from shieldkit_plugins.constraints.lookahead.avoid.practice import LONGEST, Practice
 from shieldkit_plugins.constraints.lookahead.avoid.rough import within_errors
 from shieldkit_plugins.constraints.lookahead.avoid.search import Effort, Search
 from shieldkit_plugins.constraints.lookahead.avoid.starts import start_states
-from shieldkit_plugins.constraints.lookahead.predictive import whole_steps
+from shieldkit_plugins.constraints.lookahead.options import whole_steps
 from shieldkit_plugins.constraints.lookahead.recovering import MAX_HORIZON, Recovering
 from shieldkit_plugins.constraints.lookahead.retreat import Retreat
 from shieldkit_plugins.constraints.lookahead.rules import Rules
@@ -43,22 +49,48 @@ _SAVED_ALONE = 0.9
 class Avoid(Recovering):
     """Allows an action if a way to stay clear of the harm remains after it, and finds that way.
 
-    The way out is a plan of a few held actions, and then a policy that is learned in the model when
-    the shield is built. Each decision searches for a plan, and a rollout verifies it.
+    You give a model and the harm, and write no backup controller. When the shield is built, it
+    learns a linear policy in the model, and tests how far ahead it must look. That takes some
+    seconds, once for all the shields that share this object. In each decision it searches for a
+    *plan*: up to three held actions, and then that policy. A rollout verifies every action.
+
+    A corrected `Box` action is the nearest one under the plan that came closest to saving the
+    proposal. With mixed actions or model errors, it lies between the proposal and the plan's own
+    action. The policy reads the first 64 elements of the observation that actions can move.
 
     Args:
-        step: `step(observations, actions)` predicts a batch of next observations.
-        cost: `cost(observations)` gives [B] or [B, k]; `<= 0` is safe.
+        step: `step(observations, actions)` predicts a batch of next observations. It may also be a
+            fitted `DVAE`, or a `Dynamics`.
+        cost: `cost(observations)` gives [B] or [B, k], where `<= 0` is safe.
         horizon: How many steps a way out may take. By default it finds out how many are needed.
+            One that you give is kept, even if it is too short for the plant to stop.
         starts: Where learning sets out: a batch of observations, or an environment that it may
-            reset. By default it resets a copy of the shield's environment, and where that cannot be
-            copied it samples the observation space.
-        recovery: A file from `save`, whose policy it takes in place of learning one.
-        delay, disturbance, noise, max_disturbance, margin, tolerance, rounding, labels, static,
-            trace: As for `BackupRollout`.
+            reset. By default it resets a pickled copy of the shield's environment. If the copy
+            cannot be made, or tries to use a socket, start a program or write a file, it samples
+            the observation space instead. It cannot see what a compiled driver does, so give
+            `starts` if your environment reaches a real plant through one.
+        recovery: A file from `save`, whose policy it takes in place of learning one. The policy is
+            tested again, so a file that is out of date may block more, but is not unsafe.
+        delay: As for `BackupRollout`, and so are `disturbance`, `noise`, `max_disturbance`,
+            `margin`, `tolerance`, `rounding`, `labels`, `name`, `static` and `trace`.
 
     Attributes:
-        guarantee: Once it is bound, a sentence that says what it can promise.
+        guarantee: A sentence that says what it can promise. Read it on `shield.constraints[i]`.
+
+    Examples:
+        A cart is at 17 with a speed of 2, and the track ends at 20.5. It must not speed up.
+
+        >>> import numpy as np
+        >>> import shieldkit as sk
+        >>> from gymnasium import spaces
+        >>> from shieldkit_plugins import Avoid
+        >>> def step(seen, pushes):
+        ...     speed = seen[:, 1] + pushes
+        ...     return np.column_stack([seen[:, 0] + speed, speed])
+        >>> track = Avoid(step, lambda seen: abs(seen[:, 0]) - 20.5, starts=[[0, 0], [5, 0]])
+        >>> shield = sk.Shield(spaces.Box(-50, 50, (2,)), spaces.Discrete(3, start=-1), [track])
+        >>> shield.mask([17, 2]).tolist()
+        [True, True, False]
     """
 
     _rescuer = "the best way out that was found"
@@ -104,11 +136,7 @@ class Avoid(Recovering):
     def in_simulator(env: Any, harm: Callable[[Step], Any], **options: Any) -> Avoid:
         """Return an `Avoid` whose model is a private copy of the environment.
 
-        Args:
-            harm: Is given each simulated `sk.Step`, and returns a bool, or a number that is above 0
-                for harm.
-            **options: `horizon`, `disturbance`, `max_disturbance`, `recovery` and `name`. For
-                anything but MuJoCo and classic control, `factory`, `get_state` and `set_state`.
+        `harm` is given each simulated `sk.Step`. [Simulators](simulators.md) describes the options.
         """
         # By name, since the subclass imports this module.
         kind = resolved("shieldkit_plugins.constraints.lookahead.simulator.constraint:InSimulator")
@@ -116,7 +144,7 @@ class Avoid(Recovering):
         return made
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write what it has learned, for `recovery=`. Call it on `shield.constraints[i]`."""
+        """Write the policy to `path`, for `recovery=`. Call it on `shield.constraints[i]`."""
         if not hasattr(self, "_lesson"):
             raise ConfigError(
                 f"constraint {self.name!r} learns when a shield is built; save the one in "
@@ -127,8 +155,7 @@ class Avoid(Recovering):
     def initial_state(self) -> Array:
         """Return the recent actions, and then the certificate: a plan and an action it saves."""
         space = self._model.executable
-        plan = np.append(np.tile(space.neutral, STAGES), np.zeros(STAGES))
-        return np.concatenate([self._kept, plan, np.full(space.size, np.nan)])
+        return np.concatenate([self._kept, policy_alone(space), np.full(space.size, np.nan)])
 
     def certificate(self, observations: Any, proposals: Array) -> Array:
         states, lent = self._states(observations, len(proposals)), self._lent(len(proposals))
@@ -163,6 +190,19 @@ class Avoid(Recovering):
 
     def graph(self) -> Graph | None:
         return None if self._retreats else super().graph()
+
+    def linearize(self, observations: Any, actions: Array) -> Linearization:
+        if self._retreats:
+            # With no way out, the search has offered its least harmful action. Slopes under that
+            # one plan would add little, for many rollouts each.
+            states = self._states(observations, len(actions))
+            starts = self._rollouts().course.begin(states, self._lent(len(states)), False)
+            with np.errstate(all="ignore"):
+                lost = (self._estimated(starts, self._own(starts))[0] > 0).any(axis=1).all()
+            if lost:
+                costs = self.cost(observations, actions)
+                return Linearization(costs, np.zeros((*costs.shape, self._model.executable.size)))
+        return super().linearize(observations, actions)
 
     def projector(self) -> Projector | None:
         return Retreat(self.name) if self._retreats else None
@@ -230,9 +270,8 @@ class Avoid(Recovering):
         space, latest = self._model.executable, PUNCTUAL * (outlook.horizon + self.delay)
         used = np.append(policy.gains[:, :-1].any(axis=0), True)
         columns, gains = policy.columns[used[:-1]], policy.gains[:, used]
-        recovery = Planned(
-            space, columns, gains, outlook.holding, latest, outlook.sure + self.delay
-        )
+        sure = outlook.sure + self.delay
+        recovery = Planned(space, columns, gains, outlook.holding, latest, sure, outlook.pace_limit)
         self._follow(recovery, outlook.horizon)
 
     def _passing(self, policy: Policy, outlook: Outlook, states: Array) -> float:

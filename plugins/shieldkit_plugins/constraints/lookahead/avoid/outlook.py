@@ -12,6 +12,7 @@ from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.lookahead.avoid.notice import notice_needed
 from shieldkit_plugins.constraints.lookahead.avoid.plans import Holding
 from shieldkit_plugins.constraints.lookahead.avoid.practice import LONGEST, Practice
+from shieldkit_plugins.constraints.lookahead.pace import Pace
 
 _STATES, _FEWEST_SAVED, _HALVINGS = 256, 32, 7
 # The share of saved states that must reach a set, and of its spread that a resting element moves.
@@ -30,6 +31,7 @@ class Outlook(NamedTuple):
         despite_errors: Whether it did so under the disturbance and the noise.
         sure: With no set, how many steps the recovery's own action must be safe for. Harm that
             comes into view at the horizon then leaves the search many decisions to avoid it.
+        pace: How fast the states moved on which the horizon was tested, unless it was given.
     """
 
     horizon: int
@@ -38,20 +40,28 @@ class Outlook(NamedTuple):
     tested: int = 0
     despite_errors: bool = True
     sure: float = math.inf
+    pace: Pace | None = None
+
+    @property
+    def pace_limit(self) -> Pace | None:
+        """A way out that ends in a box needs none, since a plant that is too fast cannot arrive."""
+        return None if self.holding is not None and len(self.holding.columns) else self.pace
 
     @property
     def guarantee(self) -> str:
+        paced = "; it keeps the plant to the speeds that it tested" if self.pace_limit else ""
         if self.holding is None:
             steps = min(self.horizon, self.sure)
             return (
                 f"every action that it allows has a safe continuation of {steps:g} steps; it "
                 "found no set that it can hold for ever, so harm beyond that may become unavoidable"
+                + paced
             )
         proviso = "" if self.despite_errors else " where the model is exact"
         return (
             f"every action that it allows has a safe way, within {self.horizon} steps, into a set "
             f"that its policy holds for ever{proviso}; that was tested from {self.tested:,} states "
-            f"for {LONGEST} steps, and is not proved"
+            f"for {LONGEST} steps, and is not proved{paced}"
         )
 
 
@@ -65,8 +75,11 @@ def outlook_of(practice: Practice, starts: Array, gains: Array, horizon: int | N
     outlook = _tested(practice, practice.in_error(states), gains, horizon, least)
     if outlook.holding is None and practice.course.erring:
         # A drift that never ends defeats any policy, but a set is still the best place to end.
-        return _tested(practice, states, gains, horizon, least)._replace(despite_errors=False)
-    return outlook
+        outlook = _tested(practice, states, gains, horizon, least)._replace(despite_errors=False)
+    if outlook.holding is None and horizon is not None:
+        return outlook
+    course = practice.course
+    return outlook._replace(pace=Pace.of(course.model, states[:, course.plant], practice.columns))
 
 
 def _tested(
@@ -82,10 +95,6 @@ def _tested(
 
     enough = saved.sum() >= _FEWEST_SAVED
     for holding in _sets(practice, states[saved], midway, ends, outlast) if enough else ():
-        # Outlasting the failures near a log says nothing of those beyond it, and would end each
-        # rollout short of the horizon that was asked for.
-        if practice.course.known and horizon is not None and not len(holding.columns):
-            continue
         runner = practice.towards(holding)
         there, arrived, steps = practice.run(states, gains, _LATEST, None, runner)
         arrived &= steps < _LATEST
@@ -100,8 +109,10 @@ def _tested(
         needed = float(np.quantile(steps[arrived], 0.99 if horizon is None else 0.9)) / PUNCTUAL
         longest = max(10, int(needed) // 4)
         if horizon is None or needed <= horizon:
-            horizon = horizon or math.ceil(needed + longest / PUNCTUAL)
-            return Outlook(horizon, min(longest, horizon), holding, len(tested))
+            least = horizon or math.ceil(needed + longest / PUNCTUAL)
+            # Outlasting the failures near a log says nothing of those in a region that has grown.
+            if len(holding.columns) or not practice.course.known:
+                return Outlook(least, min(longest, least), holding, len(tested))
     if horizon is not None:
         return Outlook(horizon, horizon)
     notice = notice_needed(practice, states[~saved], lived[~saved], gains)[0]

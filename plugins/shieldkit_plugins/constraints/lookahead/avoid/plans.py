@@ -10,6 +10,7 @@ import numpy as np
 from shieldkit.spaces.trees import Array
 from shieldkit_plugins.constraints.lookahead.executable import Executable
 from shieldkit_plugins.constraints.lookahead.model import Model
+from shieldkit_plugins.constraints.lookahead.pace import Pace
 
 #: How many actions a plan holds, one after another.
 STAGES = 3
@@ -38,6 +39,11 @@ def plan_size(space: Executable) -> int:
     return STAGES * (space.size + 1)
 
 
+def policy_alone(space: Executable) -> Array:
+    """Return the plan that holds no action."""
+    return np.append(np.tile(space.neutral, STAGES), np.zeros(STAGES))
+
+
 class Planned:
     """A `Recovery`. With no gains it reads them from the end of each plan, to try them out."""
 
@@ -49,11 +55,13 @@ class Planned:
         holding: Holding | None = None,
         latest: float = math.inf,
         sure: float = math.inf,
+        pace: Pace | None = None,
     ) -> None:
         self._space, self._columns, self._gains, self._holding = space, columns, gains, holding
         self._ends = slice(STAGES * space.size, plan_size(space))
         self.plan_size = plan_size(space) + (gains is None) * space.size * (len(columns) + 1)
         self.dwell, self.latest, self.sure = 0 if holding is None else holding.dwell, latest, sure
+        self.pace = pace
 
     def wanted(self, model: Model, states: Array, plans: Array, turns: Array) -> Array:
         space, m, gains = self._space, self._space.size, self._gains

@@ -39,7 +39,7 @@ def within_errors(
         return outlook
     while (share := passing(outlook, states)) < _PASSING and outlook.horizon > reliable:
         shorter = outlook.horizon if outlook.holding else max(reliable, outlook.horizon // 2)
-        outlook = Outlook(shorter, shorter)
+        outlook = Outlook(shorter, shorter, pace=outlook.pace)
     return Outlook(1, 1) if share < _AT_LEAST and _acts_at_once(model, states) else outlook
 
 

@@ -11,7 +11,12 @@ import numpy as np
 
 from shieldkit.deadline import time_is_up, was_cut
 from shieldkit.spaces.trees import Array
-from shieldkit_plugins.constraints.lookahead.avoid.plans import FOR_EVER, STAGES, plan_size
+from shieldkit_plugins.constraints.lookahead.avoid.plans import (
+    FOR_EVER,
+    STAGES,
+    plan_size,
+    policy_alone,
+)
 from shieldkit_plugins.constraints.lookahead.executable import Executable
 
 #: `trial(rows, plans [R, C, size], first actions [R, m] or None for each plan's own, room)` gives
@@ -62,8 +67,7 @@ class Search:
             for steps in durations
             for action in _extremes(space)
         ]
-        self.policy_alone = np.append(np.tile(space.neutral, STAGES), np.zeros(STAGES))
-        self._held = np.array([self.policy_alone, *held[: effort.held]])
+        self._held = np.array([policy_alone(space), *held[: effort.held]])
 
     def __call__(
         self, trial: Trial, states: Array, stored: Array, targets: Array
@@ -88,7 +92,7 @@ class Search:
 
     def least_harmful(self, trial: Trial, states: Array, rows: Array, plans: Array) -> Array:
         """Return the best plans for rows that are lost, by a trial that goes on past the harm."""
-        known = [np.tile(self.policy_alone, (len(rows), 1)), plans]
+        known = [np.tile(policy_alone(self._space), (len(rows), 1)), plans]
         return self._best(trial, states, rows, known, None, False, self._effort.rounds)[0]
 
     def nearest(
