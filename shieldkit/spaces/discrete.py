@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from numpy import int64
+from numpy import int64, ndarray
 
 from shieldkit.errors import ConfigError, InvalidInput
 from shieldkit.spaces import tensors
@@ -187,6 +187,8 @@ class IntegerActions(DiscreteActions):
     def parse_one(self, action: Any, what: str) -> Any:
         if type(action) is int64:
             action = operator.index(action)
+        elif type(action) is ndarray and not action.ndim and action.dtype.kind == "i":
+            action = action.item()  # as a network's argmax comes
         if type(action) is int and self._first <= action <= self._last:
             return action
         return self.parse(action, None, what).item()
