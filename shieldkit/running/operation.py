@@ -31,7 +31,7 @@ class Operation(CloudPickled):
     def __init__(self, gate: Gate, setup: Setup, fixed: Mapping[str, Any]) -> None:
         self._gate, self._setup, self._fixed = gate, setup, fixed
         self._spaces: Context = gate.blueprint.spaces
-        self._changing = _Mutex()
+        self._changing, self._loaded = _Mutex(), False
         self._follow()
 
     @property
@@ -129,6 +129,7 @@ class Operation(CloudPickled):
 
         with self._between_decisions("load_state"):
             restarts.load(self._gate, self._setup, path, self._env(None), max_age, accept_outdated)
+            self._loaded = True
 
     def override(self, observation: Any, action: Any, *, row: int | None = None) -> None:
         """Remember and log a step in which someone else acted. The action is not judged.
@@ -155,6 +156,15 @@ class Operation(CloudPickled):
                 gate.write(gate.log.event, "violation", row, fields)
         if error is not None:
             gate.tolerate(error)
+
+    def _refuse_to_forget(self) -> None:
+        """Raise if a wrapper's first reset would end an episode that `load_state` has restored."""
+        gate = self._gate
+        if self._loaded and gate.monitors.committers and gate.standing.clock.positions()[1].any():
+            raise InvalidInput(
+                "this reset would erase the timers that load_state has restored; call reset first, "
+                "and load_state after it. To begin a new episode, call shield.reset() before this"
+            )
 
     def _executed(self, observation: Any, action: Any, row: int | None) -> Case:
         spaces = self._spaces

@@ -32,6 +32,7 @@ class Shielded(CloudPickled):
 
     env: Any
     action_masks: Callable[[], Array]
+    _was_reset = False
 
     def _attach(self, env: Any, recipe: Recipe) -> None:
         self._recipe, self._beneath = recipe, Beneath(env, recipe.allow_wrappers)
@@ -117,6 +118,9 @@ class Shielded(CloudPickled):
             self.shield._setup = self.shield._setup.beside(self.env)
 
     def _reset_beneath(self, seed: Any, options: dict[str, Any] | None) -> Any:
+        if not self._was_reset:
+            self.shield._refuse_to_forget()
+            self._was_reset = True
         self._observation = self._advice = self._proposal = None
         hooks = [] if self.shield.shadow else self._beneath.reset_hooks
         results = watched(hooks, self.env, "reset", seed=seed, options=options)

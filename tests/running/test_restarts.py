@@ -209,6 +209,24 @@ def test_a_state_that_the_log_shows_to_be_outdated_is_refused(sign, by, path, tm
     assert '"outdated":"the audit log' in log.read_text()
 
 
+def test_a_wrappers_first_reset_cannot_erase_a_state_that_was_just_loaded(path):
+    def build():
+        once = sk.rule("count(action == 0, 9) <= 1")
+        return sk.wrap(gym.make("CliffWalking-v1"), [once])
+
+    (first := build()).reset(seed=0)
+    first.step(0)
+    first.shield.save_state(path)
+    (early := build()).shield.load_state(path)
+    with pytest.raises(sk.InvalidInput, match="call reset first, and load_state after it"):
+        early.reset(seed=0)
+    (second := build()).reset(seed=0)
+    second.shield.load_state(path)
+    assert not second.action_masks()[0]
+    second.reset()
+    assert second.action_masks()[0]
+
+
 def test_a_shield_cannot_forget_its_own_steps(path):
     fates(guarded := shield(rest()), [(HOT, 0)] * 3)
     guarded.save_state(path)
