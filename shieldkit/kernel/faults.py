@@ -18,7 +18,7 @@ from shieldkit.spaces.numbers import show
 Costs = Mapping[str, float]
 
 _REMEDY = (
-    "; a constraint must block the step that leads here (see BackupRollout and Reachability), or "
+    "; a constraint must block the step that leads here (see Avoid and Reachability), or "
     "declare a fallback"
 )
 _LATE_REMEDY = "; allow more time, give the constraint a safe_action, or declare a fallback"

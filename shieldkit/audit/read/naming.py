@@ -12,6 +12,9 @@ from shieldkit.rules.words.rule import Rule
 from shieldkit.spaces.labels import Label, describe
 from shieldkit.spaces.numbers import numbers
 
+#: The classes under which a rule in words is logged.
+RULE_CLASSES = ("BoundRule", "ParameterisedRule")
+
 
 @dataclass(frozen=True)
 class Naming:
@@ -68,7 +71,7 @@ def logged_parameters(start: Record, without: Collection[str] = ()) -> dict[str,
 def logged_rule(entry: Record) -> Rule | None:
     """Return the rule in words that an entry of a run's constraints stands for, if it is one."""
     settings = mapping(entry.get("settings"))
-    if entry.get("class") not in ("BoundRule", "ParameterisedRule") or "holds" not in settings:
+    if entry.get("class") not in RULE_CLASSES or "holds" not in settings:
         return None
     return Rule(settings["holds"], settings.get("when"), entry["name"])
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from shieldkit.audit.encoding import Record
 from shieldkit.audit.read.log import Log, Progress
+from shieldkit.audit.read.naming import RULE_CLASSES
 from shieldkit.audit.read.phrases import brief, exact, mapping
 from shieldkit.audit.read.sources import Source
 from shieldkit.errors import AuditError
@@ -49,16 +50,19 @@ def described(start: Record) -> dict[str, str]:
     """Return what each of a run's constraints was, by name: its type or class, and its settings."""
     constraints, tables = start["config"]["constraints"], _tables(_config(start))
     if len(tables) != len(constraints):
-        tables = [{"type": c.get("class"), **mapping(c.get("settings"))} for c in constraints]
-        tables = [
-            t | {"soft": True} if c.get("soft") else t
-            for t, c in zip(tables, constraints, strict=True)
-        ]
+        tables = list(map(_as_table, constraints))
     texts = {}
     for constraint, table in zip(constraints, tables, strict=True):
         options = [f"{k} = {exact(v)}" for k, v in table.items() if k not in ("type", "name")]
         texts[constraint["name"]] = ", ".join([brief(table.get("type")), *options])
     return texts
+
+
+def _as_table(entry: Record) -> dict[str, Any]:
+    """Describe a constraint that was built in Python as a config would."""
+    kind = "rule" if entry.get("class") in RULE_CLASSES else entry.get("class")
+    soft = {"soft": True} if entry.get("soft") else {}
+    return {"type": kind, **mapping(entry.get("settings")), **soft}
 
 
 def _config(start: Record) -> dict[str, Any]:
