@@ -1,7 +1,7 @@
 """Judging a cost at full precision, whatever torch has been told. Nothing here loads torch.
 
 Under autocast, TF32 or a lower `float32_matmul_precision`, a product keeps about three digits:
-1.0004 passes for 1.
+1.0004 passes for 1. cuDNN's convolutions use TF32 unless they are told not to.
 """
 
 from __future__ import annotations
@@ -30,17 +30,19 @@ class _FullProducts:
     def __enter__(self) -> None:
         torch = sys.modules["torch"]
         with self._lock:
-            usual = _matmul_precision(torch)
-            self.needed |= usual != "highest"
+            matmul, cudnn = _matmul_precision(torch), _cudnn_tf32(torch)
+            self.needed |= matmul != "highest" or cudnn is not False
             # Torch has two spellings and refuses a mix, so this uses the caller's own.
-            if usual is None:
-                for matmul in torch.backends.cuda.matmul, torch.backends.mkldnn.matmul:
-                    if (own := matmul.fp32_precision) not in ("ieee", "none"):
-                        self._undo.callback(setattr, matmul, "fp32_precision", own)
-                        matmul.fp32_precision = "ieee"
-            elif usual != "highest":
-                self._undo.callback(torch.set_float32_matmul_precision, usual)
+            if matmul is None:
+                self._hold(torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+            elif matmul != "highest":
+                self._undo.callback(torch.set_float32_matmul_precision, matmul)
                 torch.set_float32_matmul_precision("highest")
+            if cudnn is None:
+                self._hold(torch.backends.cudnn.conv, torch.backends.cudnn.rnn)
+            elif cudnn:
+                self._undo.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
+                torch.backends.cudnn.allow_tf32 = False
             self._inside += 1
 
     def __exit__(self, *exception: object) -> None:
@@ -48,6 +50,12 @@ class _FullProducts:
             self._inside -= 1
             if not self._inside:
                 self._undo.close()
+
+    def _hold(self, *back_ends: Any) -> None:
+        for back_end in back_ends:
+            if (own := back_end.fp32_precision) not in ("ieee", "none"):
+                self._undo.callback(setattr, back_end, "fp32_precision", own)
+                back_end.fp32_precision = "ieee"
 
 
 _FULL_PRODUCTS = _FullProducts()
@@ -60,7 +68,8 @@ def is_reduced() -> bool:
     for device_type in _device_types(torch):
         if torch.is_autocast_enabled(device_type):
             return True
-    return _matmul_precision(torch) != "highest" or _FULL_PRODUCTS.needed
+    lowered = _matmul_precision(torch) != "highest" or _cudnn_tf32(torch) is not False
+    return lowered or _FULL_PRODUCTS.needed
 
 
 def in_full(function: Callable[..., T], *arguments: Any) -> T:
@@ -76,6 +85,14 @@ def _matmul_precision(torch: Any) -> Any:
     """Return torch's one setting, or None if the caller has set a back end's `fp32_precision`."""
     try:
         return torch.get_float32_matmul_precision()
+    except RuntimeError:
+        return None
+
+
+def _cudnn_tf32(torch: Any) -> Any:
+    """Return whether cuDNN is in use with TF32, or None if the caller has set `fp32_precision`."""
+    try:
+        return torch.cuda.is_initialized() and torch.backends.cudnn.allow_tf32
     except RuntimeError:
         return None
 

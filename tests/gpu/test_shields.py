@@ -150,6 +150,21 @@ def test_a_rule_is_judged_without_tf32(switch):
 
 @pytest.mark.gpu
 @NO_GPU
+def test_a_convolution_is_judged_without_the_tf32_that_is_its_default():
+    identity = torch.eye(64, device="cuda")[:, :, None, None]
+    images = torch.full((64, 64, 32, 32), 1.0004, device="cuda")
+
+    def brightest(images, actions=1):
+        return torch.nn.functional.conv2d(images, identity).amax((1, 2, 3)) * actions
+
+    rule = sk.limit(brightest, at_most=1, batched=True)
+    shield = sk.Shield(spaces.Box(0, 2, (64, 32, 32)), spaces.Discrete(2), [rule])
+    assert not shield.mask(images)[:, 1].any()
+    assert (brightest(images) == 1).all()  # the caller's own convolutions still use it
+
+
+@pytest.mark.gpu
+@NO_GPU
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_rule_is_judged_without_autocast(dtype):
     shield, states, identity = sloppy_rule()
