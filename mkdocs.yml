@@ -13,14 +13,14 @@ validation:
   anchors: warn
 
 theme:
-  name: material
-  font: false  # the site fetches nothing from elsewhere
-  features: [navigation.tabs, navigation.footer, content.code.copy]
-  palette: {primary: blue grey, accent: teal}
+  name: readthedocs
+  highlightjs: false  # the site fetches nothing from elsewhere
+  navigation_depth: 3
+extra_css: [style.css]
 
 markdown_extensions:
   - tables
-  - pymdownx.highlight
+  - pymdownx.highlight: {noclasses: true, pygments_style: friendly}
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}
 
@@ -31,6 +31,7 @@ plugins:
         python:
           paths: [., plugins, adapters, policies]
           options:
+            extensions: [docs/examples_first.py]
             heading_level: 3
             show_root_heading: true
             show_root_full_path: false
