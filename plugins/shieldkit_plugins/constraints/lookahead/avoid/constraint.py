@@ -136,7 +136,7 @@ class Avoid(Recovering):
     def in_simulator(env: Any, harm: Callable[[Step], Any], **options: Any) -> Avoid:
         """Return an `Avoid` whose model is a private copy of the environment.
 
-        `harm` is given each simulated `sk.Step`. [Simulators](simulators.md) describes the options.
+        `harm` is given each simulated `sk.Step`. The reference on simulators has the options.
         """
         # By name, since the subclass imports this module.
         kind = resolved("shieldkit_plugins.constraints.lookahead.simulator.constraint:InSimulator")
