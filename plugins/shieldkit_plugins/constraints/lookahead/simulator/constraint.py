@@ -58,7 +58,7 @@ class InSimulator(Avoid):
             `sk.wrap` builds it, follows that one. So one constraint can serve many environments.
         harm: `harm(step)` returns True for harm, or a number that is above 0 for harm. A number
             guides the search better. It is given each simulated `sk.Step` of the unwrapped
-            environment, so it sees no reward or `info` that a wrapper adds.
+            environment, so it sees no reward, ending or `info` that a wrapper adds.
         factory: For anything but MuJoCo and classic control, `factory()` makes another one.
         get_state: `get_state(env)` returns all that the next step depends on, in any form that
             pickles. It is given an unwrapped environment.

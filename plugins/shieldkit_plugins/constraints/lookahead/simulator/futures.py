@@ -217,7 +217,8 @@ class Futures:
         step = moment.step
         assert step is not None
         try:
-            harm = self._harm(Step(*map(trees.copy, step[:3]), *step[3:6], dict(step.info)))
+            own = *map(trees.copy, step[:3]), *step[3:6], dict(step.info)
+            harm = self._harm(Step._make(own))
         except Exception as error:
             raise Unsuitable(
                 f"harm raised {type(error).__name__}: {error}; it is given the sk.Step of the "
