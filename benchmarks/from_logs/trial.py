@@ -97,7 +97,9 @@ def bare_run(task, makers, failures, seed):
     envs = FEWEST_ENVS
     first = totals = run(task, [], makers, envs, STEPS, seed)
     while totals["failures"] < failures and envs < MOST_ENVS:
-        envs = min(MOST_ENVS, math.ceil(1.1 * envs * failures / max(1, totals["failures"])))
+        # A few failures say little of the rate, and a shielded step is dear, so it grows by stages.
+        growth = min(3, (failures + 1) / max(1, totals["failures"]))
+        envs = min(MOST_ENVS, math.ceil(envs * growth))
         totals = run(task, [], makers, envs, STEPS, seed)
     return (envs, totals) if totals["failures"] else (FEWEST_ENVS, first)
 
