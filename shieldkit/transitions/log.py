@@ -186,6 +186,7 @@ class Transitions:
                 `{"mode": ["OFF", "HEAT", "COOL"]}`, or an amount for each word, as in
                 `{"fan": {"OFF": 0, "FULL": 100}}`. `{"pump": [0, 1]}` makes states of numbers.
             sentinels: The codes for a missing value, in place of the usual ones such as -9999.
+                With any list, even an empty one, lone spikes are kept.
             time_format: As for `strptime`. It is needed where day and month could be swapped.
             timezone: That of dates with no offset, such as `"Europe/Berlin"`.
             step_seconds: The length of a step. By default it is the commonest interval, if the

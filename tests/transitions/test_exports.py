@@ -189,6 +189,27 @@ def test_a_code_is_dropped_and_a_reading_that_looks_like_one_is_not(values, sent
     assert (len(log), len(log.left_out)) == ((2, 1) if dropped else (4, 0))
 
 
+@pytest.mark.parametrize(
+    ("column", "spike", "options", "dropped"),
+    [
+        ("x", [3276.7], {}, True),
+        ("x", [-40.0], {}, True),
+        ("x", [3276.7], {"sentinels": []}, False),
+        ("x", [9.0], {}, False),
+        ("x", [60.0, 30.0], {}, False),  # a surge that dies away
+        ("dose", [60.0], {}, False),
+        ("u", [60.0], {}, False),
+    ],
+)
+def test_a_sensors_lone_spike_is_left_out(column, spike, options, dropped):
+    x, u = np.random.default_rng(0).uniform(-1, 1, (2, 1000))
+    table = {"x": x, "dose": (np.arange(1000) % 50 == 0) * 0.5, "u": u}
+    table[column][701 : 701 + len(spike)] = spike
+    log = sk.Transitions.from_table(table, ["x", "dose"], "u", **options)
+    assert len(log) == 999 - 2 * dropped
+    assert [(each.column, each.rows) for each in log.left_out] == [("x", 1)] * dropped
+
+
 def test_a_row_that_is_blank_or_unlabelled_is_still_a_moment(tmp_path):
     rows = ["n,run,x,u", "0,a,0,1", "1,a,1,1", "2,,,", "3,a,3,1", "", "4,a,4,1", "5,a,5,1"]
     (path := tmp_path / "log.csv").write_text("\n".join(rows))

@@ -16,11 +16,12 @@ from shieldkit.transitions.tables.headers import folded, unit_of
 from shieldkit.transitions.tables.options import Options
 from shieldkit.transitions.tables.table import Table
 
-GOOD, BLANK, UNREADABLE, SENTINEL, NO_FLAG = range(5)
+GOOD, BLANK, UNREADABLE, SENTINEL, SPIKE, NO_FLAG = range(6)
 _FAULTS = {
     BLANK: ("is blank", "if a blank means that nothing changed, set resample"),
     UNREADABLE: ("is not a number or a known state", "if it is a state, list them all in states"),
     SENTINEL: ("is a code for a missing value", "if it is a reading, list the codes in sentinels"),
+    SPIKE: ("is a lone spike, far from every other reading", "if it is real, give sentinels"),
     NO_FLAG: ("is not true or false, 1 or 0", "name a column of flags"),
 }
 _PAIRS = "off/on closed/open close/opened stopped/running stop/run no/yes disabled/enabled"
@@ -32,6 +33,8 @@ CODES = (-9999, -9999.9, -9999.99, -99999, -999999, -999.25)
 HUGE = 1e30
 #: Values that are codes only where they lie well outside a column's others.
 DOUBTFUL_CODES = (-32768, -32767, -999.9, -999, 999, 999.9, 9999, 9999.9, 32767, 65535, 99999)
+#: A spike lies this many ranges outside its column, and at most one row in so many is one.
+_SPIKE_RANGES, _ROWS_FOR_A_SPIKE = 5, 500
 _OTHER_NOTATION = re.compile(
     r"[-+]?\d*,\d+(?:[eE][-+]?\d+)?|[-+]?\d{1,3}(?:[,.' ]\d{3})+(?:[.,]\d+)?|\([\d.,]+\)|[\d.,]+-"
 )
@@ -74,6 +77,29 @@ def read_numbers(table: Table, name: Any, options: Options) -> Column:
         codes = _codes(column, options.sentinels).reshape(len(table), -1).any(axis=1)
         column.faults[codes & (column.faults == GOOD)] = SENTINEL
     return column
+
+
+def read_observed(table: Table, name: Any, options: Options) -> Column:
+    """Return a column of a sensor's readings, which may also have spikes."""
+    column = read_numbers(table, name, options)
+    if options.sentinels is None and column.choices is None and column.values.ndim == 1:
+        rows = np.flatnonzero(column.faults == GOOD)
+        column.faults[rows[_spikes(column.values[rows].astype(np.float64))]] = SPIKE
+    return column
+
+
+def _spikes(readings: Array) -> Array:
+    """Return which readings lie far outside the rest, between two that do not."""
+    if not (few := len(readings) // _ROWS_FOR_A_SPIKE):
+        return np.zeros(len(readings), bool)
+    quarter = len(readings) // 4
+    places = [few, quarter, -1 - quarter, -1 - few]
+    low, lower_quartile, upper_quartile, high = np.partition(readings, places)[places]
+    margin = _SPIKE_RANGES * (high - low)
+    far = (readings < low - margin) | (readings > high + margin)
+    usual = np.pad((low <= readings) & (readings <= high), 1, constant_values=True)
+    # A signal that is mostly constant, such as a dose, is made of spikes.
+    return np.asarray(far & usual[:-2] & usual[2:] & (lower_quartile < upper_quartile))
 
 
 def read_flags(table: Table, name: Any, options: Options) -> Column:
@@ -173,7 +199,9 @@ def _from_text(table: Table, name: Any, states: Any, options: Options) -> Column
     for at in words:
         if math.isnan(values[at]) and _OTHER_NOTATION.fullmatch(str(texts[at]).strip()):
             # To leave these out would lose just the large values, or the negative ones.
-            remedy = "set decimal or thousands to the marks it uses, or write it plainly"
+            remedy = (
+                "set decimal or thousands to the marks it uses, as in --decimal , or decimal=','"
+            )
             table.refuse(name, int((index == at).argmax()), f"is not a plain number; {remedy}")
     good = np.isfinite(values)
     faults = np.where(good, GOOD, UNREADABLE).astype(np.int8)

@@ -100,14 +100,15 @@ def _arguments(table: Table, options: Options) -> dict[str, Any]:
 
 
 def _read_columns(table: Table, options: Options) -> _Columns:
-    def numbers(names: Sequence[Any]) -> list[Column]:
-        return [cells.read_numbers(table, name, options) for name in names]
+    def several(read: Any, names: Sequence[Any]) -> list[Column]:
+        return [read(table, name, options) for name in names]
 
     def single(read: Any, name: Any) -> Column | None:
         return None if name is None else read(table, name, options)
 
-    observations, actions = numbers(options.observation), numbers(options.action)
-    outcomes = numbers(options.next_observation)
+    observations = several(cells.read_observed, options.observation)
+    actions = several(cells.read_numbers, options.action)
+    outcomes = several(cells.read_observed, options.next_observation)
     order = naming.by_key(observations, options.observation_space)
     return _Columns(
         [observations[at] for at in order],
