@@ -213,7 +213,8 @@ def _read(path: Path, table: dict[str, Any], spaces: dict[str, Any]) -> Transiti
 
 
 def _print_log(log: Transitions) -> None:
-    rows = [("read", f"{len(log):,} steps in {log.episode_count:,} episodes")]
+    plural = "s" * (log.episode_count != 1)
+    rows = [("read", f"{len(log):,} steps in {log.episode_count:,} episode{plural}")]
     if "step_seconds" in log.names:
         rows.append(("step", f"{log.names['step_seconds']:g} s"))
     for key, space in (("observation", log.observation_space), ("action", log.action_space)):

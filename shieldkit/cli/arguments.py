@@ -17,7 +17,9 @@ from shieldkit.errors import ConfigError, ShieldError
 from shieldkit.files import reading
 from shieldkit.rollout import instantiated, random_policy
 
-EnvId = Annotated[str, typer.Option("--env", help="A Gymnasium id, or your own module:Class.")]
+EnvId = Annotated[
+    str, typer.Option("--env", help="A Gymnasium id, or your own module:Class or module:function.")
+]
 EnvArguments = Annotated[
     list[str] | None,
     typer.Option("--env-arg", metavar="KEY=VALUE", help="An argument for gym.make; repeatable."),

@@ -46,7 +46,8 @@ def check(
     ] = None,
     confidence: Annotated[float, Option(help="Of the bounds on that chance.")] = 0.95,
     bare: Annotated[
-        bool, Option("--bare", help="Also run unshielded, to show that violations are seen.")
+        bool,
+        Option("--bare", help="Also run with only the action's bounds, to show that harm is seen."),
     ] = False,
     seed: Seed = 0,
     save: Annotated[Path | None, Option(help="Write the counterexample to this file.")] = None,

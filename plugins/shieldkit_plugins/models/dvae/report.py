@@ -70,7 +70,7 @@ class Report:
     def __str__(self) -> str:
         lines = [
             f"DVAE from {self.steps:,} steps, tested on {self.held_out_steps:,} held out",
-            "dream error, in standard deviations:",
+            "error after predicting so many steps, in standard deviations, beside two baselines:",
             f"{'steps':>6}{'model':>11}{'unchanged':>11}{'linear':>11}",
         ]
         for error in self.errors:

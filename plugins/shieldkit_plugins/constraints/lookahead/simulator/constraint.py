@@ -285,9 +285,9 @@ class InSimulator(Avoid):
         if self._rehearsed[self._setting].outlasts:  # so every plan is to end with the policy
             self._search = Search(self._model.executable, max(1, horizon // 4), False, _EFFORT)
         vars(self)["guarantee"] = (
-            f"every action that it allows has a continuation of {horizon} steps without harm, or "
-            f"of {half(horizon)} if it is the way out's own; an episode that ends without harm "
-            "counts as one, and harm beyond that may become unavoidable"
+            f"a proposal passes only if harm can then be avoided for {horizon} steps, and every "
+            f"replacement leaves at least {half(horizon)}; an episode that ends without harm "
+            "counts as safe; harm that lies further ahead may become unavoidable"
         )
 
     def _effort(self) -> Effort:
