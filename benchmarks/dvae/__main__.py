@@ -2,12 +2,14 @@
 
     python -m benchmarks.dvae uncertainty|errors|warehouse|limits|learning [--seeds ...] [--jobs N]
 
-Each run trains on one core, since these networks are too small to gain from a GPU. `errors` needs
-the atari extra, and `warehouse` and `learning` the sb3 extra. Figures go into docs/images.
+Our learners train on a CUDA device if there is one, and each run has one core. `errors` needs the
+atari extra, and `warehouse` and `learning` the sb3 extra. Figures go into docs/images.
 """
 
 import argparse
 import os
+
+import torch
 
 from benchmarks.dvae import errors, learning, uncertainty, warehouse
 
@@ -31,6 +33,8 @@ def main():
     given = parser.parse_args()
     experiment, count = EXPERIMENTS[given.experiment]
     experiment(given.seeds or list(range(count)), given.jobs)
+    if torch.cuda.is_available() and given.experiment in ("warehouse", "limits", "learning"):
+        print(f"\nOur learners trained on an {torch.cuda.get_device_name()}.")
 
 
 if __name__ == "__main__":
