@@ -22,7 +22,7 @@ import pytest
 from shieldkit.cli.main import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 FILE_NAME = re.compile(r"# ([\w/.-]+\.(?:py|toml))\n")
 
@@ -114,7 +114,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_index_leads_to_every_page():
     index = ROOT / "docs/index.md"
-    pages = [page.relative_to(index.parent).as_posix() for page in PAGES[1:] if page != index]
+    pages = [page.relative_to(index.parent).as_posix() for page in PAGES[2:] if page != index]
     assert [page for page in pages if f"({page})" not in prose(index)] == []
 
 

@@ -1,1 +1,1 @@
-"""All that must be right for a released action to be safe. See docs/architecture.md."""
+"""All that must be right for a released action to be safe. See the manual's architecture page."""

@@ -151,4 +151,4 @@ def test_the_example_plugin_installs_and_works_from_a_config(tmp_path, monkeypat
 @pytest.mark.parametrize("name", ["pyproject.toml", "shieldkit_tilt.py"])
 def test_the_tutorial_shows_the_example_as_it_is(name):
     example = (ROOT / "examples/tilt-plugin" / name).read_text()
-    assert example in (ROOT / "docs/plugins.md").read_text()
+    assert example in (ROOT / "docs/guide/plugin.md").read_text()
