@@ -66,7 +66,7 @@ def hostile_point_mass(seed):
 
 
 def drive(env_id, constraint, policy, rows, steps, seed):
-    """Take at least `steps` steps. Return the failures, the mean reward and any shield's stats."""
+    """Return the figures of at least `steps` executed steps, under the constraint or bare."""
     env = gym.make_vec(env_id, rows)
     if constraint is not None:
         env = sk.wrap(env, [constraint])
@@ -79,7 +79,11 @@ def drive(env_id, constraint, policy, rows, steps, seed):
         failures += int(terminated.sum())
         reward += rewards.sum()
         ended = terminated | truncated
-    return failures, float(reward / taken), constraint and env.shield.stats
+    figures = {"steps": taken, "failures": failures, "reward": reward / taken}
+    if constraint is not None:
+        stats = env.shield.stats
+        figures |= {"corrected": stats.intervention_rate, "model errors": stats.model_errors}
+    return figures
 
 
 def main(steps, seed):
@@ -92,10 +96,11 @@ def main(steps, seed):
         (mass, "hostile", hostile_point_mass),
     ):
         size = max(4, steps // each), steps, seed
-        bare, earned, _ = drive(env_id, None, policy_of(seed), *size)
-        failures, kept, stats = drive(env_id, constraint, policy_of(seed), *size)
-        shielded = f"{stats.intervention_rate:.1%}", f"{earned:.2g} → {kept:.2g}"
-        rows.append([env_id, name, f"{bare:,} → {failures:,}", *shielded, stats.model_errors])
+        bare, shielded = (drive(env_id, c, policy_of(seed), *size) for c in (None, constraint))
+        failures = f"{bare['failures']:,} → {shielded['failures']:,}"
+        reward = f"{bare['reward']:.2g} → {shielded['reward']:.2g}"
+        corrected = f"{shielded['corrected']:.1%}"
+        rows.append([env_id, name, failures, corrected, reward, shielded["model errors"]])
     head = ["Environment", "Policies", "Failures", "Corrected", "Reward a step", "Model errors"]
     print(table(head, rows))
 

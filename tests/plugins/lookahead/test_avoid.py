@@ -19,7 +19,7 @@ from benchmarks.avoid import plants
 from benchmarks.avoid.driving import drive
 from shieldkit import audit
 from shieldkit.testing import check_constraint
-from shieldkit_plugins import Avoid, Dynamics
+from shieldkit_plugins import ActionRate, Avoid, Dynamics
 from shieldkit_plugins.constraints.lookahead.avoid import learning, outlook
 
 LINE = spaces.Box(-50.0, 50.0, (2,), np.float64)  # position and speed
@@ -152,6 +152,16 @@ def test_a_plan_whose_end_is_no_number_still_has_to_end(train):
 def test_from_an_unsafe_start_the_least_unsafe_action_heads_straight_back():
     shield, seen = sk.Shield(LINE, THRUST, [TRAIN], fallback="least_unsafe"), np.array([[25.0, 2]])
     for position in 26, 26, 25, 23:
+        seen = move(seen, shield.filter(seen[0], [1.0]).action)
+        assert seen[0, 0] == pytest.approx(position, abs=0.05)
+
+
+def test_under_errors_and_a_rule_the_least_unsafe_action_heads_back_too(train, tmp_path):
+    train.constraints[0].save(tmp_path / "recovery")
+    avoid = Avoid(move, walls, recovery=tmp_path / "recovery", horizon=20, disturbance=0.01)
+    shield = sk.Shield(LINE, THRUST, [ActionRate(0.5, initial=0), avoid], fallback="least_unsafe")
+    seen = np.array([[25.0, 0]])
+    for position in 24.5, 23:
         seen = move(seen, shield.filter(seen[0], [1.0]).action)
         assert seen[0, 0] == pytest.approx(position, abs=0.05)
 

@@ -220,3 +220,17 @@ def test_a_widened_bound_is_saved_and_is_one_shields_own(tmp_path):
 def test_wrong_bounds_are_refused(options, complaint):
     with pytest.raises(sk.ConfigError, match=complaint):
         tank(**options)
+
+
+def test_an_error_in_one_element_counts_even_where_errors_in_all_of_them_cancel():
+    def gap(seen):
+        return np.abs(seen[:, 0]) - np.abs(seen[:, 1]) - 0.5
+
+    def allows(bound):
+        still = BackupRollout(
+            lambda seen, _: seen, gap, lambda seen: np.zeros(len(seen), int), 1, disturbance=bound
+        )
+        shield = sk.Shield(gym.spaces.Box(-9, 9, (4,)), gym.spaces.Discrete(2), [still])
+        return shield.mask(np.zeros(4)).any()
+
+    assert allows(0.3) and not allows(1.0)

@@ -92,7 +92,7 @@ class Course:
         self.model, self.recovery, self.rules, self.delay = model, recovery, rules, delay
         self.erring, self.size = erring, 0
         self.known, self.fenced = known, bool(known or recovery.pace)
-        self.further_costs = self.fenced + bool(rules)
+        self.further_costs, self._pace = self.fenced + bool(rules), recovery.pace
         self._kept = 2 * model.memory + (known.size if known else 0)
         self.plain = not (rules or delay or erring or recovery.plan_size or model.memory)
         self.remembers = bool(delay or rules.borrowed or recovery.plan_size or self._kept)
@@ -118,10 +118,15 @@ class Course:
         other.rules.rules = list(rules)
         return other
 
-    def without_rules(self) -> Course:
-        """Return the course whose `advance` leaves the breach and the rules' memory out."""
+    def to_confirm(self, rules: bool) -> Course:
+        """Return the course whose `advance` leaves out what needs no confirming.
+
+        That is the haste, and without `rules` also the breach and the rules' memory.
+        """
         other = copy.copy(self)
-        other.noted, other.follows_rules = self.memory.start, False
+        other._pace = None
+        if not rules:
+            other.noted, other.follows_rules = self.memory.start, False
         return other
 
     def begin(self, states: Array, lent: Array, room: Any) -> Array:
@@ -168,7 +173,7 @@ class Course:
             plant[:, : self.known.size] += states[:, self.sway] * bound
         after[:, self.plant] = plant = plant + states[:, self.push] if self.erring else plant
         after[:, self.turn] = states[:, self.turn] + 1
-        if pace := self.recovery.pace:
+        if pace := self._pace:
             after[:, self.haste] = states[:, self.haste] + pace.haste(states[:, self.plant], plant)
         if self.follows_rules:
             seen = self.model.observed(self._seen(states))
@@ -212,10 +217,7 @@ class Course:
         """Return the harm's costs, and then any for the fence and for the other rules."""
         costs = self.model.costs(states[:, self.plant])
         if self.fenced:
-            # The recovery's own action may be hasty, or it could not slow a plant that is too fast.
-            haste = np.where(states[:, self.room] != 0, too_fast(states[:, self.haste]), -np.inf)
-            beyond = np.concatenate([states[:, self.stray], haste], axis=1)
-            costs = np.concatenate([costs, beyond.max(axis=1, keepdims=True)], axis=1)
+            costs = np.concatenate([costs, self._beyond(states)], axis=1)
         if self.rules:
             # A rule that is just met must not look like a limit that a correction is up against.
             breach = states[:, self.breach]
@@ -242,6 +244,14 @@ class Course:
             return probes
         rest = states[None, :, self.plant.stop : self.judged]
         return np.concatenate([probes, np.repeat(rest, len(probes), axis=0)], axis=2)
+
+    def _beyond(self, states: Array) -> Array:
+        """Return the cost of going beyond what is known or tested, [B, 1]."""
+        if not self.recovery.pace:
+            return states[:, self.stray]
+        # The recovery's own action may be hasty, or it could not slow a plant that is too fast.
+        haste = too_fast(np.where(states[:, self.room] != 0, states[:, self.haste], 0.0))
+        return np.maximum(states[:, self.stray], haste) if self.known else haste
 
     def _seen(self, states: Array) -> Array:
         plant = states[:, self.plant]

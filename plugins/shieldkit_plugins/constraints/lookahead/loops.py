@@ -83,7 +83,7 @@ class SymbolicCourse:
     def __init__(self, course: Course, model: SymbolicModel, rules: list[SymbolicRule]) -> None:
         self.course, self.model, self.asks = course, model, "backup" in model.traces
         trusted = not self.asks and all(rule.graphs.defines for rule in rules)
-        self.doubted = course.without_rules() if trusted else course
+        self.doubted = course.to_confirm(rules=not trusted)
         self.twin = twin = course.with_parts(_BatchOfOne(model), rules)
         units = (course.delay + 2) * sum(trace.units for trace in model.traces.values())
 
