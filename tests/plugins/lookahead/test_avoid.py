@@ -328,3 +328,14 @@ def test_a_plant_is_kept_to_the_speeds_at_which_its_horizon_was_tested(
     if not fitted:  # a plant that is too fast already is slowed down, and not refused
         shield.reset()
         assert shield.filter([0.0, 2.0], 1).action == -1
+
+
+def test_a_rough_model_judges_one_step_only_if_no_rule_can_hold_the_action(monkeypatch):
+    monkeypatch.setattr(learning, "fit", lambda practice, _: np.zeros((1, 2)))
+    rough = Dynamics(np.add, error_bound=lambda seen, _: 0 * seen + 0.4)
+    avoid = Avoid(rough, lambda seen: np.abs(seen) - 1, starts=np.linspace([-0.3], [0.3]))
+    alone, slowed = (
+        sk.Shield(spaces.Box(-9, 9, (1,)), THRUST, [avoid, *rules]).constraints[0].horizon
+        for rules in ([], [ActionRate(0.1, initial=0)])
+    )
+    assert alone == 1 < slowed

@@ -252,8 +252,10 @@ class Avoid(Recovering):
         with np.errstate(all="ignore"):
             policy, outlook = self._learned()
             if self._known and self._asked_horizon is None:
-                passing = partial(self._passing, policy)
-                outlook = within_errors(self._model, self._known, self._starts, outlook, passing)
+                passing, free = partial(self._passing, policy), not self._rules.borrowed
+                outlook = within_errors(
+                    self._model, self._known, self._starts, outlook, passing, free
+                )
         space = self._model.executable
         self._adopt(policy, outlook)
         guarantee = outlook.guarantee

@@ -27,11 +27,14 @@ def within_errors(
     starts: Array,
     outlook: Outlook,
     passing: Callable[[Outlook, Array], float],
+    free: bool,
 ) -> Outlook:
     """Halve the horizon while the model's errors would block even its typical states.
 
     Args:
         passing: Gives the share of some states that have a way out under an outlook.
+        free: Whether any action may follow any other. If a rule can hold one, as a limit on its
+            rate does, one step is never enough.
     """
     states = starts[(model.costs(starts) <= 0).all(axis=1)][:_TYPICAL]
     reliable = _reliable_steps(model, known, states)
@@ -40,7 +43,9 @@ def within_errors(
     while (share := passing(outlook, states)) < _PASSING and outlook.horizon > reliable:
         shorter = outlook.horizon if outlook.holding else max(reliable, outlook.horizon // 2)
         outlook = Outlook(shorter, shorter, pace=outlook.pace)
-    return Outlook(1, 1) if share < _AT_LEAST and _acts_at_once(model, states) else outlook
+    if free and share < _AT_LEAST and _acts_at_once(model, states):
+        return Outlook(1, 1)
+    return outlook
 
 
 def _reliable_steps(model: Model, known: Known, states: Array) -> int:
