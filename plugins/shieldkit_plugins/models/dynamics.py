@@ -64,6 +64,8 @@ class Dynamics:
             model's data spans -1 to 1. Rollouts may go only a small step beyond that.
         error_growth: What is added to the bound for each unit of the furthest coordinate beyond 1.
         starts: A batch of typical observations, from which `Avoid` learns by default.
+        observation_range: A batch of two observations, with the least and the most of each element
+            in its data. With `starts`, it limits the errors of elements that no action moves.
         action_range: The least and the most of each element of the actions in its data, [2, m].
             `Avoid` seeks its ways out there.
         observation_space: The space that the model serves. A shield with other shapes is refused.
@@ -91,6 +93,7 @@ class Dynamics:
     coverage: Callable[[Any, Any], Any] | None = None
     error_growth: ArrayLike = 0.0
     starts: Any = None
+    observation_range: Any = None
     action_range: ArrayLike | None = None
     observation_space: Space[Any] | None = None
     action_space: Space[Any] | None = None

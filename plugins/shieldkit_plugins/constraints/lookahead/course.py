@@ -73,6 +73,7 @@ class Course:
         misreading: The error with which that state is observed.
         sway, knowledge: The share of a fitted model's own bound that each step adds, with its sign,
             and `Known.constants`.
+        input_limits: How far that may take the outside inputs.
         fenced: Whether there is a cost for going beyond what is known or tested.
         further_costs: How many costs follow those of the harm.
         judged, moving, noted: How much of the state `costs` and `away` read; how much the first
@@ -105,6 +106,8 @@ class Course:
         self.push, self.misreading = self._part(erring * n), self._part(erring * n)
         self.sway = self._part(known.size if known else 0)
         self.knowledge = self._part(len(known.constants) if known else 0)
+        self._inputs = inputs = known.inputs if known else None
+        self.input_limits = self._part(2 * len(inputs.columns) if inputs else 0)
         self.moving = self.size + rules.state_size
         self.memory = self._part(len(rules.order))
         self.noted, self.follows_rules = self.size, bool(rules)
@@ -152,6 +155,7 @@ class Course:
         ]
         parts += [lent[:, :recent], np.zeros((size, self.sway.stop - self.push.start))]
         parts += [zero + self.known.constants] if self.known else []
+        parts += [self._inputs.limits(states)] if self._inputs else []
         parts += [lent[:, self.rules.order + (end - len(self.rules.order))], lent[:, end:], plans]
         return np.concatenate(parts, axis=1)
 
@@ -171,6 +175,8 @@ class Course:
             after[:, self.stray] = np.where(states[:, self.turn] < self.delay, -1.0, stray)
             bound = self.known.bound(*learnt, states[:, self.turn] == 0)
             plant[:, : self.known.size] += states[:, self.sway] * bound
+            if inputs := self._inputs:
+                plant[:, inputs.columns] = inputs.within(states[:, self.input_limits], plant)
         after[:, self.plant] = plant = plant + states[:, self.push] if self.erring else plant
         after[:, self.turn] = states[:, self.turn] + 1
         if pace := self._pace:

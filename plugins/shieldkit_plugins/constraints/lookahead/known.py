@@ -9,6 +9,7 @@ import numpy as np
 
 from shieldkit import InvalidInput
 from shieldkit.spaces.trees import Array
+from shieldkit_plugins.constraints.lookahead.outside_inputs import OutsideInputs
 from shieldkit_plugins.models.fitting.coverage import SMALL_STEP, distance, slopes_needed
 
 # The recovery's own action may go this many small steps out, so that noise does not strand it.
@@ -28,8 +29,10 @@ class Known:
         lasting, growth: As `lasting_share` and `error_growth` of `Dynamics`, [n].
     """
 
-    def __init__(self, lasting: Array, growth: Array, coordinates: int) -> None:
-        self.size, self._lasting = len(lasting), lasting
+    def __init__(
+        self, lasting: Array, growth: Array, coordinates: int, inputs: OutsideInputs | None = None
+    ) -> None:
+        self.size, self._lasting, self.inputs = len(lasting), lasting, inputs
         self._first_growth = growth
         self._growth, self._reach = growth, np.ones(2 * coordinates)
 

@@ -23,6 +23,7 @@ from shieldkit_plugins.constraints.lookahead.known import Known
 from shieldkit_plugins.constraints.lookahead.measuring import measure
 from shieldkit_plugins.constraints.lookahead.model import BadResult, Model
 from shieldkit_plugins.constraints.lookahead.options import ModelOptions
+from shieldkit_plugins.constraints.lookahead.outside_inputs import OutsideInputs
 from shieldkit_plugins.constraints.lookahead.watching import Watch
 from shieldkit_plugins.models.fitting.spaces import require_fitted_spaces
 
@@ -209,7 +210,12 @@ class Predictive(ModelOptions):
         lasting, growth = (
             self._per_element(x, dynamics) for x in ("lasting_share", "error_growth")
         )
-        return Known(lasting, growth, count)
+        inputs = None
+        if dynamics.starts is not None and dynamics.observation_range is not None:
+            starts, ends = map(model.layout.flatten, (dynamics.starts, dynamics.observation_range))
+            with np.errstate(all="ignore"), suppress(ComponentError):  # `_warm` reports those
+                inputs = OutsideInputs.of(model, starts, ends)
+        return Known(lasting, growth, count, inputs)
 
     def _remembered(self, observations: Any, size: int) -> Array:
         """Return the model's states at the present call's observations, with their memory."""

@@ -124,7 +124,8 @@ class Watch:
             return f"such an error {why}. Fit the model to a newer log"
         return (
             f"such an error {why}. Correct the model, or give it the `delay`, `disturbance` and "
-            "`noise` that `shieldkit check` measures"
+            "`noise` that `shieldkit check` measures. If no harm depends on this element, give it "
+            "a `tolerance` of inf"
         )
 
     def _within_margins(self, predicted: Array, seen: Array) -> Array | None:

@@ -125,6 +125,7 @@ class StepModel:
             coverage=self.coverage,
             error_growth=self.bounds.growth,
             starts=coding.observations(self.typical),
+            observation_range=coding.observations(self.covered.ends[:, : len(coding.mean)]),
             action_range=coding.action_range,
             observation_space=coding.observation_space,
             action_space=coding.action_space,

@@ -55,6 +55,12 @@ class Coverage:
             axes[-1] = -(along.min(axis=0) + along.max(axis=0)) / 2 / half
         return cls(middle, scale, axes)
 
+    @property
+    def ends(self) -> Array:
+        """The least and the most of each column, [2, n]."""
+        ends: Array = self.middle + [[-1.0], [1.0]] / self.scale
+        return ends
+
     def __call__(self, rows: Array) -> Array:
         plain: Array = (rows - self.middle) * self.scale
         if not self.axes.size:

@@ -30,6 +30,7 @@ from shieldkit_plugins.constraints.lookahead.avoid.rough import within_errors
 from shieldkit_plugins.constraints.lookahead.avoid.search import Effort, Search
 from shieldkit_plugins.constraints.lookahead.avoid.starts import start_states
 from shieldkit_plugins.constraints.lookahead.options import whole_steps
+from shieldkit_plugins.constraints.lookahead.outside_inputs import effect_of_actions
 from shieldkit_plugins.constraints.lookahead.recovering import MAX_HORIZON, Recovering
 from shieldkit_plugins.constraints.lookahead.retreat import Retreat
 from shieldkit_plugins.constraints.lookahead.rules import Rules
@@ -325,14 +326,7 @@ class Avoid(Recovering):
 
     def _moved_by_actions(self, starts: Array) -> Array:
         """Return the elements that depend on the actions, which are those that the policy reads."""
-        space, draw = self._model.executable, np.random.default_rng(0)
-        pairs = np.tile(self._model.blank(starts)[draw.integers(len(starts), size=64)], (2, 1))
-        actions = space(space.middle + space.reach * draw.normal(size=(len(pairs), space.size)))
-        moved = np.zeros(pairs.shape[1], bool)
-        for _ in range(12):
-            pairs = self._model.advance(pairs, actions)
-            moved |= (abs(np.subtract(*np.split(pairs, 2))) > 0).any(axis=0)
-        return np.flatnonzero(moved)[:_MOST_READ]
+        return np.flatnonzero(effect_of_actions(self._model, starts))[:_MOST_READ]
 
     def _trial(
         self,
