@@ -1,6 +1,6 @@
 """What `Avoid(DVAE.fit(log), cost)` prevents and costs, from 5,000 logged steps and with defaults.
 
-The plants count their own failures. Seeds 0 to 3 were used to choose the defaults.
+The plants count their own failures. Seeds 0 to 3, 10 and 11 were used to choose the defaults.
 """
 
 import argparse
@@ -54,7 +54,7 @@ def rows(name, task, seeds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plants", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[10, 11])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[12, 13])
     parser.add_argument(
         "--policies",
         type=Path,

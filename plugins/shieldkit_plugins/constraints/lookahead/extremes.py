@@ -24,7 +24,8 @@ Judged = Callable[[Array, Array], tuple[Array, Array]]
 # under the plain ones at every later step. The truth is within one noise bound of this reading, the
 # later reading within one of the truth, and the states that are judged then within one of that.
 _NOISE_WITH_ROOM, _DISTURBANCE_WITH_ROOM = 3.0, 1.25
-# A fitted bound holds the noise too, and counts in full only at a rollout's first step.
+# A fitted bound holds the noise too, and counts in full only at a rollout's first step. Where there
+# is no later step, neither matters, and it is widened as a disturbance is.
 _FITTED_WITH_ROOM = 1.5
 _MOST_COMBINED, _PRESSING = 3, 3
 
@@ -77,7 +78,8 @@ def in_error(course: Course, errors: Errors, starts: Array, erring: Array, signs
     scale = np.where(room, _DISTURBANCE_WITH_ROOM, 1.0)
     cases[..., course.push][..., :n] = directions * errors.disturbance * scale
     if course.known:
-        cases[..., course.sway] = directions * np.where(room, _FITTED_WITH_ROOM, 1.0)
+        wider = np.where(room, _FITTED_WITH_ROOM, 1.0) if course.recovery.latest > 1 else scale
+        cases[..., course.sway] = directions * wider
     return cases
 
 

@@ -12,9 +12,8 @@ from shieldkit_plugins.constraints.lookahead.known import Known
 from shieldkit_plugins.constraints.lookahead.model import Model
 
 _TYPICAL, _ACTIONS = 32, 16
-# A horizon is kept if the first share of typical states have a way out within it. The shortest
-# that is worth a rollout needs only the second.
-_PASSING, _AT_LEAST = 0.9, 0.75
+# A horizon is kept if this share of typical states have a way out within it.
+_PASSING = 0.9
 # A rollout is worth its steps until its errors add up to this share of typical states' spread.
 _SPOILT = 0.25
 # One step is enough of a horizon only if the action makes this share of each cost's change in it.
@@ -43,7 +42,7 @@ def within_errors(
     while (share := passing(outlook, states)) < _PASSING and outlook.horizon > reliable:
         shorter = outlook.horizon if outlook.holding else max(reliable, outlook.horizon // 2)
         outlook = Outlook(shorter, shorter, pace=outlook.pace)
-    if free and share < _AT_LEAST and _acts_at_once(model, states):
+    if free and share < _PASSING and _acts_at_once(model, states):
         return Outlook(1, 1)
     return outlook
 
