@@ -49,15 +49,17 @@ def bind_components(
         constraints, readers = _bind_constraints(context, spaces, marked, kept)
         bound = tuple(constraint.source for constraint in constraints)
         context = _with_constraints(context, bound, marked)
+        brought = _brought_projector(bound) if projector is None else None
         if projector is None:
-            projector = _brought_projector(bound) or spaces.actions.default_projector
+            projector = brought or spaces.actions.default_projector
         corrector = Corrector(
             _bind(projector, Projector, context),  # type: ignore[type-abstract]
             [_bind(scorer, RiskScorer, context) for scorer in scorers],  # type: ignore[type-abstract]
         )
         _require_distinct("scorer", [scorer.name for scorer in corrector.scorers])
         name, default = spaces.actions.default_projector, None
-        if not (isinstance(projector, str) and projector == name):
+        # A constraint brings a projector because the default would take too long over it.
+        if brought is None and not (isinstance(projector, str) and projector == name):
             default = partial(_bind, name, Projector, replace(context, env=None))  # type: ignore[type-abstract]
         if corrector.name == name:
             corrector = with_alternatives(corrector, constraints)

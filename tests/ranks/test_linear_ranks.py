@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.optimize import linprog
 
 import shieldkit as sk
-from shieldkit_plugins import Halfspaces
+from shieldkit_plugins import Halfspaces, Lagrangian
 
 BOUND = 3.0
 
@@ -133,6 +133,27 @@ def test_a_projector_that_ignores_the_problem_changes_nothing(seed):
         )
         found = [violation(costs, action) for costs in ranked]
         assert found == pytest.approx(solution[0], abs=1e-6)
+
+
+@pytest.mark.parametrize("brought", [False, True])
+def test_the_default_projector_is_not_asked_behind_a_constraints_own(brought, monkeypatch):
+    """A constraint brings a projector where the default would take far too long."""
+
+    class OutOfReach(sk.Constraint):
+        name = "out of reach"
+
+        def cost(self, observations, actions):
+            return np.cosh(actions[:, 0])
+
+        def projector(self):
+            return Unhelpful() if brought else None
+
+    asked, project = [], Lagrangian.project
+    monkeypatch.setattr(Lagrangian, "project", lambda *given: asked.append(1) or project(*given))
+    spaces, own = (Discrete(1), Box(-BOUND, BOUND, (1,))), None if brought else Unhelpful()
+    shield = sk.Shield(*spaces, [OutOfReach()], own, fallback="least_unsafe")
+    assert shield.filter(0, [1.0]).status is sk.Status.FALLBACK
+    assert bool(asked) != brought
 
 
 def test_a_users_projector_chooses_among_the_best_actions():
