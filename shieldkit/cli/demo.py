@@ -18,7 +18,7 @@ def demo(
 ) -> None:
     """Run reckless controllers, bare and then shielded."""
     from shieldkit.demo import cliff, point_mass
-    from shieldkit.envs.warehouse import scene as fleet
+    from shieldkit.demo import warehouse as fleet
 
     scenes = {
         "cliff": (

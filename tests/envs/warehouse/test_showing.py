@@ -6,9 +6,9 @@ from PIL import Image
 
 import shieldkit as sk
 from examples import warehouse, warehouse_gif
+from shieldkit.demo.warehouse import warehouse_scene
 from shieldkit.envs.warehouse import ACTIONS
 from shieldkit.envs.warehouse.rendering import COLOURS
-from shieldkit.envs.warehouse.scene import warehouse_scene
 from shieldkit_plugins import Clearance
 
 ID = "shieldkit/Warehouse-v0"
@@ -47,7 +47,7 @@ def test_a_proposal_far_out_of_bounds_is_drawn_as_blocked():
 
 
 def test_the_scene_crashes_only_bare(tmp_path, monkeypatch):
-    monkeypatch.setattr("shieldkit.envs.warehouse.scene.STEPS", 60)
+    monkeypatch.setattr("shieldkit.demo.warehouse.STEPS", 60)
     scene = warehouse_scene(tmp_path, 0)
     bare, shielded = scene["bare"], scene["shielded"]
     assert bare["crashes"] > 100 and shielded["crashes"] == 0

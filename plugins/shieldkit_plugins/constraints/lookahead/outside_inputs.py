@@ -1,8 +1,9 @@
 """The elements of an observation that no action moves, such as a load, a price or a target.
 
 A fitted model foresees them badly, so their errors would soon add up to values that the plant never
-has, and where the model means nothing. Errors therefore take them only a small step beyond the log's
-range, or beyond their present value if that is further. An element that a cost reads is not spared.
+has, and where the model means nothing. Errors therefore take them only a small step beyond the
+log's range, or beyond their present value if that is further. An element that a cost reads keeps
+its whole error.
 """
 
 from __future__ import annotations
@@ -47,7 +48,8 @@ class OutsideInputs(NamedTuple):
         neutral = space(np.tile(space.middle, (len(starts), 1)))
         bound = model.doubts(model.blank(starts), neutral)[:, :n].mean(axis=0)
         unmoved = model.layout.real & (effect_of_actions(model, starts)[:n] < bound)
-        found = [at for at in np.flatnonzero(unmoved) if not _is_read(model, starts, ends, at)]
+        candidates = np.flatnonzero(unmoved).tolist()
+        found = [at for at in candidates if not _is_read(model, starts, ends, at)]
         return cls(np.array(found), *ends[:, found]) if found else None
 
     def limits(self, states: Array) -> Array:

@@ -78,11 +78,7 @@ class _Log(NamedTuple):
 def fit_step_model(predictor: Predictor, steps: Steps, parts: Array) -> StepModel:
     """Fit to steps in the log's order. `parts` says which train, validate and are held out."""
     coding = predictor.coding
-    states, changes = (
-        coding.standard(steps.states),
-        (steps.following - steps.states) * coding.factor,
-    )
-    log = _Log(steps, parts, Series(states, steps.controls, changes, steps.age, steps.regular))
+    log = _Log(steps, parts, steps.series(coding))
     stepper = _chosen(predictor, log)
 
     amounts = (coding.action_mean + steps.controls / coding.action_factor)[:, ~coding.choices]

@@ -1,4 +1,4 @@
-"""The warehouse scene that `shieldkit demo` shows."""
+"""A fleet that races through a warehouse, under `Clearance`."""
 
 from __future__ import annotations
 
