@@ -174,9 +174,10 @@ class Course:
             # Pending actions cannot be taken back. Their steps count by their wider bounds alone.
             after[:, self.stray] = np.where(states[:, self.turn] < self.delay, -1.0, stray)
             bound = self.known.bound(*learnt, states[:, self.turn] == 0)
-            plant[:, : self.known.size] += states[:, self.sway] * bound
+            errors = states[:, self.sway] * bound
             if inputs := self._inputs:
-                plant[:, inputs.columns] = inputs.within(states[:, self.input_limits], plant)
+                errors[:, inputs.columns] = inputs.held(errors, plant, states[:, self.input_limits])
+            plant[:, : self.known.size] += errors
         after[:, self.plant] = plant = plant + states[:, self.push] if self.erring else plant
         after[:, self.turn] = states[:, self.turn] + 1
         if pace := self._pace:

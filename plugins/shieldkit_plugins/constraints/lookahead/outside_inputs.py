@@ -1,7 +1,7 @@
 """The elements of an observation that no action moves, such as a load, a price or a target.
 
 A fitted model foresees them badly, so their errors would soon add up to values that the plant never
-has, and where the model means nothing. Errors therefore take them only a small step beyond the
+has, and where the model means nothing. Its errors therefore take them only a small step beyond the
 log's range, or beyond their present value if that is further. An element that a cost reads keeps
 its whole error.
 """
@@ -17,6 +17,7 @@ from shieldkit_plugins.constraints.lookahead.model import Model
 from shieldkit_plugins.models.fitting.coverage import SMALL_STEP
 
 _PAIRS, _STEPS, _PROBED = 64, 12, 8
+_BEYOND = np.array([0.0, 1.0, 10.0, 1000.0])  # in ranges of the log
 _WIDEST = 256  # elements; each takes its own probe of the costs
 
 
@@ -58,17 +59,20 @@ class OutsideInputs(NamedTuple):
         ends = np.minimum(now, self.low) - step, np.maximum(now, self.high) + step
         return np.concatenate(ends, axis=1)
 
-    def within(self, limits: Array, states: Array) -> Array:
-        """Return these elements of the states, held within their `limits`."""
-        count = len(self.columns)
-        raised = np.maximum(states[:, self.columns], limits[:, :count])
-        held: Array = np.minimum(raised, limits[:, count:])
+    def held(self, errors: Array, predicted: Array, limits: Array) -> Array:
+        """Return their errors, cut short at the `limits`. The prediction itself may pass those."""
+        count, now = len(self.columns), predicted[:, self.columns]
+        down, up = np.minimum(limits[:, :count] - now, 0), np.maximum(limits[:, count:] - now, 0)
+        held: Array = np.minimum(np.maximum(errors[:, self.columns], down), up)
         return held
 
 
 def _is_read(model: Model, starts: Array, ends: Array, column: int) -> bool:
-    probes = np.tile(starts[:_PROBED], (2, 1))
-    probes[:, column] = ends[:, column].repeat(len(probes) // 2)
-    at_low, at_high = np.split(model.costs(model.blank(probes)), 2)
-    usual = model.costs(model.blank(starts[:_PROBED]))
-    return not ((at_low == usual) & (at_high == usual)).all()
+    """Try values far beyond the log too, since a safe log stays short of its limits."""
+    low, high = ends[:, column]
+    values = np.append(low - (high - low) * _BEYOND, high + (high - low) * _BEYOND)
+    probes = np.tile(starts[:_PROBED], (1 + len(values), 1))
+    count = len(probes) // (1 + len(values))
+    probes[count:, column] = values.repeat(count)
+    usual, *others = np.split(model.costs(model.blank(probes)), 1 + len(values))
+    return not (np.array(others) == usual).all()

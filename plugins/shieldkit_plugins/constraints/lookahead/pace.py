@@ -18,8 +18,8 @@ from shieldkit_plugins.constraints.lookahead.model import Model
 # plant is faster.
 _SLACK = 1.25
 # Each step that is too fast adds less than 1 to a rollout's haste. So a jump or two, as of an angle
-# that wraps around, stays within this.
-_MOST_HASTE = 2.0
+# that wraps around, stays within this. A short rollout may be hasty for a fifth of its steps.
+_MOST_HASTE, _HASTY_SHARE = 2.0, 0.2
 _ACTIONS = 8  # that are tried in each state
 
 
@@ -28,6 +28,7 @@ class Pace(NamedTuple):
 
     columns: Array
     moves: Array
+    weight: float = 1.0  #: of each step's haste
 
     @classmethod
     def of(cls, model: Model, states: Array, columns: Array) -> Pace | None:
@@ -39,11 +40,15 @@ class Pace(NamedTuple):
         moves = np.where(moved < np.inf, moved, 0.0).max(axis=0, initial=0.0)
         return cls(columns[moves > 0], _SLACK * moves[moves > 0]) if moves.any() else None
 
+    def over(self, horizon: int) -> Pace:
+        """Return the pace for rollouts of this many steps."""
+        return self._replace(weight=max(1.0, _MOST_HASTE / (_HASTY_SHARE * horizon)))
+
     def haste(self, before: Array, after: Array) -> Array:
         """Return the share of each step that was beyond the pace, [B, 1]."""
         moved = abs(after[:, self.columns] - before[:, self.columns])
         ratio = (moved / self.moves).max(axis=1, keepdims=True)
-        return 1 - 1 / np.where(ratio > 1, ratio, 1.0)
+        return self.weight * (1 - 1 / np.where(ratio > 1, ratio, 1.0))
 
 
 def too_fast(haste: Array) -> Array:

@@ -45,7 +45,8 @@ class Outlook(NamedTuple):
     @property
     def pace_limit(self) -> Pace | None:
         """A way out that ends in a box needs none, since a plant that is too fast cannot arrive."""
-        return None if self.holding is not None and len(self.holding.columns) else self.pace
+        boxed = self.holding is not None and len(self.holding.columns)
+        return None if boxed or self.pace is None else self.pace.over(self.horizon)
 
     @property
     def guarantee(self) -> str:
