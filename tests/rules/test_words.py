@@ -327,6 +327,7 @@ LIMITS = {"cap [W]": 8e4, "least [kW]": 5, "band [K]": 2, "room [°C]": 20, "hot
     [
         ("load + power <= cap", "kW and W"),
         ("abs(power - prev(power)) > cap", "kW and W"),
+        ("max(cap, power) <= 80", "W and kW"),
         ("cap - power >= 0", "W and kW"),
         ("room < hot", "°C and °F"),
     ],

@@ -146,7 +146,7 @@ class Algebra:
     # Numbers
 
     def apply(self, operation: int, *operands: Term) -> Term:
-        if operation in (ca.OP_ADD, ca.OP_SUB):
+        if operation in (ca.OP_ADD, ca.OP_SUB, ca.OP_FMAX, ca.OP_FMIN):
             require_alike(*(operand.unit for operand in operands))
         value = self.raw(operation, *(operand.value for operand in operands))
         for operand in operands:
