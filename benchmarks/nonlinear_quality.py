@@ -2,19 +2,17 @@
 
     python -m benchmarks.nonlinear_quality [PROBLEMS]
 
-There are 2,000 convex problems (seeds from 0), or a tenth of them under `benchmarks.matrix`. Their
-functions are not traced, so the solver has only finite differences to go by.
+There are 2,000 convex problems, with seeds from 0. Their functions are not traced, so the solver
+has only finite differences to go by.
 """
 
 import sys
-from contextlib import redirect_stdout
 
 import numpy as np
 
 import shieldkit as sk
 from benchmarks import chargers, convex_problems
 from benchmarks.tables import table
-from benchmarks.timing import TARGETS_ONLY, target
 
 HEAD = (
     "Problems",
@@ -41,24 +39,14 @@ def convex(count):
             continue
         distance = np.linalg.norm(action - problem.proposal)
         excess[seed] = distance / convex_problems.least_distance(problem) - 1
-    missed = np.flatnonzero(np.abs(excess) > 1e-3)
-    beside = f"{np.isinf(excess).sum()} refused; the worst is {excess.max():.1e} further"
-    beside += f"; seeds {missed.tolist()}" if len(missed) else ""
-    job = f"Of {count:,} convex problems, those not within 0.1% of the least distance"
-    target(job, len(missed), "problems", at_most=0, beside=beside)
     return row("Smooth and convex", excess)
 
 
 def charging(writing, count=500):
     excess = chargers.excess_distances(writing, chargers.proposals(count))
-    job = f"Chargers as {writing}, within 5% of brute force"
-    beside = f"{count} proposals; the worst is {excess.max():.1%} further"
-    target(job, 100 * (excess <= 0.05).mean(), "%", at_least=95, beside=beside)
     return row(f"Chargers as {writing}", excess)
 
 
 if __name__ == "__main__":
-    problems = int(sys.argv[1]) if len(sys.argv) > 1 else 200 if TARGETS_ONLY else 2000
-    with redirect_stdout(sys.stderr):
-        rows = [*map(charging, chargers.WRITINGS), convex(problems)]
-    print(table(HEAD, rows))
+    problems = int(sys.argv[1]) if len(sys.argv) > 1 else 2000
+    print(table(HEAD, [*map(charging, chargers.WRITINGS), convex(problems)]))

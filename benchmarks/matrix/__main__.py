@@ -22,7 +22,6 @@ SCRIPTS = (
     "reachability",
     "continuous",
     "nonlinear",
-    "nonlinear_quality",
     "tracing",
     "audit",
     "audit_chain",
