@@ -2,8 +2,8 @@
 
     python -m benchmarks.export [STEPS]
 
-Each plant takes 100,000 hostile steps from seed 0, or 5,000 under `benchmarks.matrix`. Calls are
-timed by a loop in C, on the inputs of that run. Sizes need arm-none-eabi-gcc.
+Each plant takes 100,000 hostile steps from seed 0. Calls are timed by a loop in C, on the inputs of
+that run. Sizes need arm-none-eabi-gcc. `benchmarks.matrix` takes only the race with CasADi.
 """
 
 import ctypes
