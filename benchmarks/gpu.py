@@ -14,7 +14,7 @@ import torch
 from gymnasium import spaces
 
 import shieldkit as sk
-from benchmarks.timing import clock, machine, side_by_side
+from benchmarks.timing import clock, side_by_side
 from benchmarks.warehouse_safety import random_driver, shielded, warehouses
 from examples import cartpole
 from shieldkit.spaces import tensors
@@ -197,7 +197,7 @@ def main():
     parts = {part.__name__: part for part in (shields, warehouse, learners, models)}
     if not torch.cuda.is_available() or not set(sys.argv[1:]) <= set(parts):
         sys.exit(__doc__)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; {machine()}\n")
+    print(f"GPU: {torch.cuda.get_device_name()}, with torch {torch.__version__}.\n")
     print("| Job | CPU, ms | GPU, ms | GPU's gain |\n|---|---|---|---|")
     for name in sys.argv[1:] or parts:
         parts[name]()
