@@ -1,9 +1,9 @@
 """Break each line that guards a release, one at a time, and list the breaks that no test notices.
 
-    .venv/bin/python -m tests.kernel.mutations [MODULE:LINE ...]
+    .venv/bin/python -m tests.kernel.mutations [MODULE[:LINE] ...]
 
-A break drops a statement, skips a branch, loosens a comparison, or shares what was copied. Each
-runs the tests in a forked process, in which one function's code has been replaced.
+A break drops a statement, skips a branch, loosens a comparison, or shares what was copied. It is
+made in a forked process, which runs the tests that reach its line, the quickest first.
 """
 
 import ast
@@ -13,6 +13,8 @@ import os
 import signal
 import sys
 import textwrap
+import threading
+from collections import defaultdict
 
 import pytest
 from hypothesis import Phase, settings
@@ -54,6 +56,7 @@ TESTS = [
     "tests/plugins/lookahead/test_avoid.py",
     *(f"tests/core/test_{name}.py" for name in ("batches", "tensors")),
 ]
+SECONDS = 300  # for one break, which may loop for ever
 
 
 def functions(thing):
@@ -106,27 +109,69 @@ def mutants(function):
             yield first + node.lineno - 1, f"{before}  ->  {after}", code
 
 
-def is_noticed(function, code):
+class Reach:
+    """A pytest plugin that notes the tests that run each line of some files, and their times."""
+
+    def __init__(self, files):
+        self.files, self.tests, self.seconds = files, defaultdict(set), defaultdict(float)
+
+    def pytest_runtest_logstart(self, nodeid):
+        def trace(frame, *_):
+            if frame.f_code.co_filename in self.files:
+                self.tests[frame.f_code.co_filename, frame.f_lineno].add(nodeid)
+                return trace
+            return None
+
+        sys.settrace(trace)
+        threading.settrace(trace)
+
+    def pytest_runtest_logreport(self, report):
+        self.seconds[report.nodeid] += report.duration
+
+    def pytest_sessionfinish(self):
+        sys.settrace(None)
+        threading.settrace(None)
+
+
+class Only:
+    """A pytest plugin that runs these tests and no others, in this order."""
+
+    def __init__(self, tests):
+        self.tests = tests
+
+    def pytest_collection_modifyitems(self, items):
+        by_name = {item.nodeid: item for item in items}
+        items[:] = [by_name[test] for test in self.tests]
+
+
+def is_noticed(function, code, tests):
+    if not tests:
+        return False
     if child := os.fork():
         return os.waitpid(child, 0)[1] != 0
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    signal.alarm(120)  # a break may loop for ever
+    signal.alarm(SECONDS)
     function.__code__ = code
-    os._exit(pytest.main(["-xq", "--tb=no", "-p", "no:cacheprovider", *TESTS]))
+    files = sorted({test.partition("::")[0] for test in tests})
+    os._exit(pytest.main(["-xq", "--tb=no", "-p", "no:cacheprovider", *files], [Only(tests)]))
 
 
 def main():
     settings.register_profile("mutations", phases=[Phase.generate])
     settings.load_profile("mutations")
-    if pytest.main(["-xq", *TESTS]):  # which also loads and compiles everything, once
-        raise SystemExit("the tests fail as they are")
     chosen = [f for guard in GUARDS for f in functions(guard) if f.__code__.co_filename[0] != "<"]
+    reach = Reach({function.__code__.co_filename for function in chosen})
+    if pytest.main(["-xq", *TESTS], [reach]):  # which also loads and compiles everything, once
+        raise SystemExit("the tests fail as they are")
+    if is_noticed(main, main.__code__, sorted(reach.seconds, key=reach.seconds.get)):
+        raise SystemExit("the tests fail or take too long in a fork, even with nothing broken")
     results = []
     for function in chosen:
         for line, change, code in mutants(function):
             place = f"{function.__module__}:{line}"
-            if place in sys.argv or len(sys.argv) == 1:
-                results.append(is_noticed(function, code))
+            if len(sys.argv) == 1 or {place, function.__module__} & set(sys.argv):
+                tests = sorted(reach.tests[code.co_filename, line], key=reach.seconds.get)
+                results.append(is_noticed(function, code, tests))
                 if not results[-1]:
                     print(f"{place}: {change}", flush=True)
     print(f"The tests notice {sum(results)} of {len(results)} breaks")
