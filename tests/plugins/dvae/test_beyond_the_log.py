@@ -1,6 +1,7 @@
 """Shields from logs, where they take the plant far from anything that was logged."""
 
 import functools
+import itertools
 from pathlib import Path
 
 import gymnasium as gym
@@ -88,6 +89,22 @@ def test_a_hidden_lag_is_met_with_history_and_survives_saving(tmp_path):
     env = sk.wrap(task.make(), [Avoid(model, task.cost)])
     rooms = [step.next_observation[0] for step in rollout(env, lambda _: np.ones(1), 80, 0)]
     assert 22.5 < max(rooms) <= 23 and env.shield.stats.model_errors == 0
+
+
+@pytest.mark.parametrize("timing", [(2, 0.0, 0.01), (2, 0.3, 0.0)])
+def test_a_new_controller_on_a_late_plant_is_no_drift_and_a_new_plant_is(timing):
+    task = tasks.Task(
+        **vars(tasks.late_heater()) | {"make": functools.partial(LateHeater, *timing)}
+    )
+    model = DVAE.fit(trial.logged(task, 0), **BRIEF)
+    env = sk.wrap(task.make(), [Uncertainty(model)], shadow=True)
+    switching = itertools.cycle(np.array([[0.0], [0.0], [0.88], [0.88]]))  # the log is steadier
+    steps = rollout(env, lambda _: next(switching), 120, 0)
+    list(itertools.islice(steps, 100))
+    assert env.shield.stats.model_errors == 0
+    env.unwrapped._noise = 1.0
+    with pytest.warns(sk.ShieldWarning, match="drifted"):
+        list(steps)
 
 
 @pytest.mark.parametrize("flag", ["truncated", "episodes"])

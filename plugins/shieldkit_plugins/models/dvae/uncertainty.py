@@ -19,7 +19,7 @@ from shieldkit_plugins.models.fitting.conformal import conformal_bound
 _SURPRISING = 2.0
 # Evidence of drift rises by 1 with each surprising step, and falls by `_FADING` with any other.
 _FADING, _ALARM, _MOST_EVIDENCE = 0.25, 5.0, 10.0
-_EVIDENCE, _DRIFTED = range(2)
+_EVIDENCE, _DRIFTED, _PAST = range(3)  # the places in its state
 # A state this share of the whole log's range outside that range is always blocked.
 _FAR = 0.25
 
@@ -68,12 +68,12 @@ class Uncertainty(UsesModel, Constraint):
         return costs
 
     def initial_state(self) -> Array:
-        return np.zeros(2)
+        stepper = self.model.step_model.stepper
+        kept = stepper.memory_size + stepper.delay * len(self.model.coding.action_mean)
+        return np.zeros(_PAST + (1 + kept if kept else 0))
 
     def observe(self, outcome: Outcome) -> Array:
-        surprise = self.model.surprise(
-            outcome.observation, outcome.action, outcome.next_observation
-        )
+        surprise, past = self._surprise(outcome, self.state[:, _PAST:])
         # An episode's last observation often shows a reset or a wreck, and not the dynamics.
         weight = np.where(surprise <= max(self._surprising, 1.0), -_FADING, 1.0) * ~outcome.done
         evidence = np.clip(self.state[:, _EVIDENCE] + weight, 0, _MOST_EVIDENCE)
@@ -86,7 +86,7 @@ class Uncertainty(UsesModel, Constraint):
                 row,
                 covered=True,
             )
-        return np.column_stack([evidence, drifted])
+        return np.column_stack([evidence, drifted, past])
 
     def explain(self, observation: Any, action: Any) -> str:
         coding = self.model.coding
@@ -105,6 +105,28 @@ class Uncertainty(UsesModel, Constraint):
                 f"{coding.least[at]:.4g} to {coding.most[at]:.4g}"
             )
         return words
+
+    def _surprise(self, outcome: Outcome, past: Array) -> tuple[Array, Array]:
+        """Return the outcome's surprise, and the past that follows it.
+
+        The network reads no earlier step, so on a plant with a delay or a lag it errs under any new
+        controller. There the stepper predicts, once it has seen enough of the episode. Its past is
+        the number of steps so far, its memory, and the controls that have yet to act.
+        """
+        model, stepper = self.model, self.model.step_model.stepper
+        given = outcome.observation, outcome.action
+        if not past.shape[1]:
+            return model.surprise(*given, outcome.next_observation), past
+        states, controls = model.inputs(*given)
+        age, memory, pending = np.hsplit(past, [1, 1 + stepper.memory_size])
+        acting, pending = np.hsplit(np.hstack([pending, controls]), [controls.shape[1]])
+        errors = model.coding.states(outcome.next_observation) - stepper.step(
+            states, acting, memory
+        )
+        errors[age[:, 0] < stepper.delay + stepper.history] = 0.0
+        if stepper.history:
+            memory = stepper.remember(states, acting, memory)
+        return model.calibration.surprise(errors), np.hstack([age + 1, memory, pending])
 
     def _thresholds(self) -> Array:
         return np.where(self.state[:, _DRIFTED] > 0, self.cautious_threshold, self.threshold)
