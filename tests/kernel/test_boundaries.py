@@ -208,3 +208,11 @@ def test_no_call_comes_between_a_decision_and_its_commit(call):
                 rival.result(timeout=0.1)
         finally:
             may_finish.set()
+
+
+def test_what_a_fallback_broke_is_judged_as_it_was_released():
+    rule = sk.limit(lambda obs, action: action[0] + 2, at_most=0, name="never")
+    shield = sk.Shield(BOX, BOX, [rule], fallback=[0.5])
+    single, batch = shield.filter([0], [0.0]), shield.filter_batch([[0]], [[0.0]])
+    single.action[:] = batch.action[:] = 1
+    assert single.broken == batch[0].broken == {"never": 2.5}
