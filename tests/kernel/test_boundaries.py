@@ -185,6 +185,8 @@ def test_least_unsafe_is_refused_where_it_could_not_list_the_actions():
     [
         lambda shield: shield.observe(0, 0, False),
         lambda shield: shield.mask(0),
+        lambda shield: shield.override(0, 1),
+        lambda shield: shield._gate.swap(shield._gate.blueprint),
         sk.Shield.reset,
         sk.Shield.close,
     ],
@@ -194,8 +196,9 @@ def test_no_call_comes_between_a_decision_and_its_commit(call):
 
     class Slow(Fuel):
         def commit(self, observations, actions):
-            deciding.set()
-            assert may_finish.wait(60)
+            if not deciding.is_set():
+                deciding.set()
+                assert may_finish.wait(60)
             return super().commit(observations, actions)
 
     shield = shield_of(Slow())
