@@ -317,7 +317,8 @@ class Constraint(ABC):
     def commit_graph(self) -> Graph | None:
         """With `graph_defines`, return the next state as a graph of the same inputs, or None.
 
-        It then stands in for `commit`, as `graph` does for `cost`.
+        It has one result for each element of `initial_state`. It then stands in for `commit`, as
+        `graph` does for `cost`.
         """
         return None
 

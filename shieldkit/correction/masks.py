@@ -119,7 +119,7 @@ def _worst_all(constraint: BoundConstraint, space: DiscreteActions, batch: Batch
         return constraint.form.worst_all(batch, rows)
     each = batch.part(rows.repeat(space.count))
     actions = space.every[np.tile(np.arange(space.count), len(batch))]
-    costs = constraint.form.worst(each, None, actions).copy()
+    costs = constraint.form.worst(each, None, actions)
     if len(blocked := np.flatnonzero(~(costs <= 0))):
         search(constraint, each, blocked, actions[blocked])
         costs[blocked] = constraint.form.worst(each, blocked, actions[blocked])

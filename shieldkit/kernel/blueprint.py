@@ -143,7 +143,7 @@ class Blueprint:
 def read_constraint(constraint: Constraint, spaces: Context, soft: bool = False) -> BoundConstraint:
     """Read a constraint's documented members, after its own `bind`. Nothing else reads them."""
     initial, held = _initial_state(constraint)
-    form = _form(constraint, spaces, initial is not None, held)
+    form = _form(constraint, spaces, initial, held)
     tabled = isinstance(form, TableForm)
     graph, graph_inputs = None, getattr(form, "inputs", None)
     if graph_inputs is None and not isinstance(spaces.actions, DiscreteActions):
@@ -179,7 +179,9 @@ def read_constraint(constraint: Constraint, spaces: Context, soft: bool = False)
     )
 
 
-def _form(constraint: Constraint, spaces: Context, stateful: bool, held: tuple[Any, ...]) -> Form:
+def _form(
+    constraint: Constraint, spaces: Context, initial: Array | None, held: tuple[Any, ...]
+) -> Form:
     observations, actions = spaces.observations.space, spaces.actions
     if is_linear(constraint):
         if not isinstance(actions, BoxActions):
@@ -192,7 +194,7 @@ def _form(constraint: Constraint, spaces: Context, stateful: bool, held: tuple[A
         return HalfspaceForm(constraint, spaces, held)
     if (
         constraint.static
-        and not stateful
+        and initial is None
         and isinstance(observations, Discrete)
         and isinstance(actions, DiscreteActions)
         and int(observations.n) * actions.count <= MAX_TABLE_ENTRIES
@@ -204,7 +206,7 @@ def _form(constraint: Constraint, spaces: Context, stateful: bool, held: tuple[A
     if graph is not None and (found := Form(constraint, spaces).call(None, graph)) is not None:
         from shieldkit.kernel.graphs import GraphForm  # loads CasADi and numba
 
-        return GraphForm(constraint, spaces, held, found)
+        return GraphForm(constraint, spaces, held, found, initial)
     by_row = getattr(constraint.cost, "__func__", None) is RowConstraint.cost
     return (RowForm if by_row else Form)(constraint, spaces, held)
 

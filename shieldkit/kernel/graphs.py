@@ -74,7 +74,12 @@ class GraphForm(Form):
     """
 
     def __init__(
-        self, constraint: Constraint, spaces: Context, held: tuple[Any, ...], graph: Any
+        self,
+        constraint: Constraint,
+        spaces: Context,
+        held: tuple[Any, ...],
+        graph: Any,
+        initial: Array | None,
     ) -> None:
         super().__init__(constraint, spaces, held)
         self.inputs = GraphInputs(self, constraint, spaces)
@@ -83,8 +88,14 @@ class GraphForm(Form):
             raise ConfigError(f"{self.label}: a graph with `equality` can only be a hint")
         _ = self.graph.tape  # now, so that no decision has to write it
         following = offered(constraint, "commit_graph", describing="commit")
-        if following is not None and (found := self.call(None, following)) is not None:
-            self._following, self.follows = self.inputs.checked(found).tape, True
+        if following and initial is not None and (found := self.call(None, following)) is not None:
+            if (self.inputs.checked(found).sizes, found.count) != (self.graph.sizes, initial.size):
+                raise ConfigError(
+                    f"{self.label}: commit_graph turns {found.sizes} numbers into {found.count}; "
+                    f"it must read the {self.graph.sizes} of `graph`, and give a state of "
+                    f"{initial.size}"
+                )
+            self._following, self._shape, self.follows = found.tape, initial.shape, True
         actions = spaces.actions
         self._listed = None
         if isinstance(actions, DiscreteActions) and actions.count <= FEW_ACTIONS:
@@ -138,8 +149,11 @@ class GraphForm(Form):
         return [largest(observation, extra, action) for action in self._listed]
 
     def state_after(self, inputs: Case | Batch, actions: Any) -> Array:
+        states: Array
         if isinstance(inputs, Batch):
-            return self._following(*self._rows(inputs, None, actions))
-        extras = self.extras_of(inputs)
-        flat = np.ascontiguousarray(actions, np.float64).reshape(1, -1)
-        return self._following(self.inputs.observation(inputs)[None], extras, flat)
+            states = self._following(*self._rows(inputs, None, actions))
+        else:
+            extras = self.extras_of(inputs)
+            flat = np.ascontiguousarray(actions, np.float64).reshape(1, -1)
+            states = self._following(self.inputs.observation(inputs)[None], extras, flat)
+        return states if len(self._shape) == 1 else states.reshape(len(states), *self._shape)

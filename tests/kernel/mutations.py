@@ -52,6 +52,7 @@ TESTS = [
     "tests/audit/test_summarizing.py",
     "tests/ranks",
     "tests/rules",
+    *(f"tests/tracing/test_{name}.py" for name in ("graphs", "dtypes")),
     "tests/plugins/lookahead/test_composing.py",
     "tests/plugins/lookahead/test_avoid.py",
     *(f"tests/core/test_{name}.py" for name in ("batches", "tensors")),
@@ -91,7 +92,7 @@ def broken(node):
 
 
 def mutants(function):
-    """Yield a line, a description and the code of each broken form of a function."""
+    """Yield the lines, a description and the code of each broken form of a function."""
     lines, first = inspect.getsourcelines(function)
     tree = ast.parse(textwrap.dedent("".join(lines)))
     for place, node in enumerate(ast.walk(tree)):
@@ -106,7 +107,8 @@ def mutants(function):
             if code.co_freevars != function.__code__.co_freevars:
                 continue  # it has lost its `super()`, and cannot take the function's place
             before, after = (ast.unparse(n).splitlines()[0] for n in (node, replacement))
-            yield first + node.lineno - 1, f"{before}  ->  {after}", code
+            span = range(first + node.lineno - 1, first + node.end_lineno)
+            yield span, f"{before}  ->  {after}", code
 
 
 class Reach:
@@ -167,11 +169,11 @@ def main():
         raise SystemExit("the tests fail or take too long in a fork, even with nothing broken")
     results = []
     for function in chosen:
-        for line, change, code in mutants(function):
-            place = f"{function.__module__}:{line}"
+        for lines, change, code in mutants(function):
+            place = f"{function.__module__}:{lines[0]}"
             if len(sys.argv) == 1 or {place, function.__module__} & set(sys.argv):
-                tests = sorted(reach.tests[code.co_filename, line], key=reach.seconds.get)
-                results.append(is_noticed(function, code, tests))
+                tests = {test for line in lines for test in reach.tests[code.co_filename, line]}
+                results.append(is_noticed(function, code, sorted(tests, key=reach.seconds.get)))
                 if not results[-1]:
                     print(f"{place}: {change}", flush=True)
     print(f"The tests notice {sum(results)} of {len(results)} breaks")

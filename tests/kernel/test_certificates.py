@@ -14,11 +14,16 @@ class Locked(sk.Constraint):
 
     name, certificate_size = "locked", 1
 
+    def __init__(self, denied=1.0):
+        self.denied = denied
+
     def initial_state(self):
         return [0.0]
 
     def cost(self, observations, actions):
-        return 1.0 * ((actions != 0) & (actions != self.state[:, 0]))
+        costs = np.where((actions == 0) | (actions == self.state[:, 0]), 0.0, self.denied)
+        costs.flags.writeable = False  # they are the constraint's own
+        return costs
 
     def certificate(self, observations, proposals):
         return np.ones((len(proposals), 1))
@@ -43,5 +48,6 @@ def test_a_single_decision_keeps_the_proof_only_if_it_commits():
         assert shield._gate.standing.arrays_of("locked")["state"].item() == commit
 
 
-def test_a_mask_allows_what_the_search_can_show_safe():
-    assert shield_of(Locked()).mask([0, 0]).tolist() == [[True, True, False]] * 2
+@pytest.mark.parametrize("denied", [1.0, 1e-12, np.nan])
+def test_a_mask_allows_what_the_search_can_show_safe(denied):
+    assert shield_of(Locked(denied)).mask([0, 0]).tolist() == [[True, True, False]] * 2

@@ -84,3 +84,26 @@ def test_a_step_that_cannot_be_watched_in_a_worker_must_be_named():
         assert sk.wrap(envs, [forbid(1)], allow_wrappers=["Late"]).num_envs == 1
     finally:
         envs.close()
+
+
+def test_a_constraint_that_reads_the_environment_is_told_its_row_and_the_call():
+    lent = []
+
+    class Reading(sk.Constraint):
+        name, reads_environment = "reading", True
+
+        def initial_state(self):
+            return [7.0]
+
+        def cost(self, observations, actions):
+            lent.append(self.state.tolist())
+            return np.zeros(len(actions))
+
+        def commit(self, observations, actions):
+            return self.state
+
+    shield = shield_of(Reading())
+    shield.filter(0, 0, row=3)
+    shield.filter_batch([0, 0], [0, 0], rows=[5, 3])
+    first, second = lent[0][0][1], lent[1][0][1]
+    assert lent == [[[7, first, 3]], [[7, second, 5], [7, second, 3]]] and first != second

@@ -12,6 +12,7 @@ import shieldkit as sk
 from shieldkit_plugins import ActionRate, Reachability
 from tests.running import plant
 from tests.running.plant import Margin, fates, inputs, load, rest, shield, starts
+from tests.worlds import Fuel, shield_of
 
 HOT = np.array([8.0])
 
@@ -269,3 +270,24 @@ def test_an_override_counts_as_the_steps_action():
 def test_history_is_a_number_of_steps(history):
     with pytest.raises(sk.ConfigError, match="history must be"):
         sk.Shield(*plant.SPACES, [], history=history)
+
+
+def test_a_longer_window_lengthens_the_history_and_a_shorter_one_does_not():
+    guarded = shield(rest())
+    for window, kept in (2000, 4000), (3, 4000):
+        guarded.update(constraints=[rest(window)])
+        assert guarded.history >= kept
+
+
+def test_a_constraint_that_only_borrows_joins_every_environment():
+    members = {
+        "name": "borrowing",
+        "initial_state": lambda self: (),
+        "borrows": lambda self: {"fuel": 0},
+        "cost": lambda self, observations, actions: actions + 1 - self.state[:, 0],
+        "commit": lambda self, observations, actions: self.state,
+    }
+    guarded = shield_of(fuel := Fuel(3))
+    guarded.filter_batch([0, 0, 0], [0, 1, 2])
+    guarded.update(constraints=[fuel, type("Borrowing", (sk.Constraint,), members)()])
+    assert guarded.mask([0, 0, 0]).sum(axis=1).tolist() == [3, 2, 1]

@@ -121,3 +121,49 @@ def test_what_was_judged_in_one_decision_is_not_kept_for_the_next():
     assert shield.filter([0], [0.4]).status == sk.Status.PASSED
     cap[0] = 0.25
     assert shield.filter([0], [0.4]).action[0] <= 0.25
+
+
+def budget_with(**members):
+    return sk.Shield(Box(0, 9, (1,)), Discrete(4), [type("Changed", (Budget,), members)()])
+
+
+@pytest.mark.parametrize("graph", ["a graph", graph_of(lambda o, _, a: a - o, (1, 1, 2))])
+def test_a_graph_of_other_spaces_is_refused(graph):
+    with pytest.raises(sk.ComponentError, match="expected a Graph of 1 observed numbers and 1 of"):
+        budget_with(graph=lambda self: graph)
+
+
+def test_an_equality_cannot_be_the_definition():
+    equality = Graph(*Budget().graph().expressions(), equality=True)
+    with pytest.raises(sk.ConfigError, match="can only be a hint"):
+        budget_with(graph=lambda self: equality)
+
+
+@pytest.mark.parametrize("extra", [[0, 0], [[0], [0], [0]]])
+def test_extras_of_the_wrong_shape_are_not_judged(extra):
+    shield = budget_with(extra=lambda self: extra)
+    with pytest.raises(sk.ComponentError, match="reads 1 extra numbers for each row"):
+        shield.filter([4.0], 1)
+
+
+def test_a_graph_of_the_next_state_stands_in_for_commit():
+    def commit(self, observations, actions):
+        raise AssertionError("the graph is the definition")
+
+    following = graph_of(lambda o, spent, a: spent + a, (1, 1, 1))
+    shield = budget_with(commit=commit, commit_graph=lambda self: following)
+    shield.filter([4.0], 3, row=0)
+    shield.filter_batch([[4.0], [4.0]], [1, 2], rows=[1, 2])
+    assert shield.mask([[4.0]] * 3, rows=[0, 1, 2]).sum(axis=1).tolist() == [2, 4, 3]
+
+
+@pytest.mark.parametrize(("state", "sizes"), [([0.0, 0.0], (1, 1, 1)), (0.0, (1, 2, 1))])
+def test_a_graph_of_the_next_state_must_fit_the_state_and_the_inputs(state, sizes):
+    following = graph_of(lambda o, _, a: a, sizes)
+    with pytest.raises(sk.ConfigError, match="commit_graph turns"):
+        budget_with(initial_state=lambda self: state, commit_graph=lambda self: following)
+
+
+def test_a_definition_judges_many_actions_as_it_does_a_few():
+    shield = sk.Shield(Box(0, 99, (1,)), Discrete(50), [Budget()])
+    assert [shield.filter([40.0], 30, values=range(50)).action for _ in range(3)] == [30, 10, 0]
