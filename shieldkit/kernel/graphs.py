@@ -89,13 +89,14 @@ class GraphForm(Form):
         _ = self.graph.tape  # now, so that no decision has to write it
         following = offered(constraint, "commit_graph", describing="commit")
         if following and initial is not None and (found := self.call(None, following)) is not None:
-            if (self.inputs.checked(found).sizes, found.count) != (self.graph.sizes, initial.size):
+            after = self.inputs.checked(found)
+            if (after.sizes, after.count) != (self.graph.sizes, initial.size):
                 raise ConfigError(
-                    f"{self.label}: commit_graph turns {found.sizes} numbers into {found.count}; "
+                    f"{self.label}: commit_graph turns {after.sizes} numbers into {after.count}; "
                     f"it must read the {self.graph.sizes} of `graph`, and give a state of "
                     f"{initial.size}"
                 )
-            self._following, self._shape, self.follows = found.tape, initial.shape, True
+            self._following, self._shape, self.follows = after.tape, initial.shape, True
         actions = spaces.actions
         self._listed = None
         if isinstance(actions, DiscreteActions) and actions.count <= FEW_ACTIONS:
@@ -149,7 +150,6 @@ class GraphForm(Form):
         return [largest(observation, extra, action) for action in self._listed]
 
     def state_after(self, inputs: Case | Batch, actions: Any) -> Array:
-        states: Array
         if isinstance(inputs, Batch):
             states = self._following(*self._rows(inputs, None, actions))
         else:

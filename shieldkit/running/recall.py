@@ -72,7 +72,7 @@ class Recall:
 
     def _follow(self, rows: Array, entries: Array, layout: Layout) -> None:
         space, split = self._spaces.actions, 1 + layout.size
-        actions = entries[:, split:].reshape(len(rows), *space.shape).copy()
+        actions = entries[:, split:].reshape(len(rows), *space.shape)
         if isinstance(space, DiscreteActions) and trees.is_finite(actions):
             actions = actions.astype(space.dtype)
         batch = Batch(self._spaces, _observations(layout, entries[:, 1:split]), actions, rows)

@@ -8,6 +8,7 @@ import pytest
 from gymnasium import spaces
 
 import shieldkit as sk
+from shieldkit.running.recall import Recall
 from tests.worlds import Fuel, forbid, records, shield_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::shieldkit.ShieldWarning")
@@ -187,6 +188,7 @@ def test_least_unsafe_is_refused_where_it_could_not_list_the_actions():
         lambda shield: shield.mask(0),
         lambda shield: shield.override(0, 1),
         lambda shield: shield._gate.swap(shield._gate.blueprint),
+        lambda shield: Recall(gate := shield._gate, gate.blueprint, gate.blueprint.hard).catch_up(),
         sk.Shield.reset,
         sk.Shield.close,
     ],
