@@ -70,13 +70,15 @@ class Errors:
     def cover(self, errors: Array, can_act: Callable[[], bool]) -> bool:
         """Take in one outcome's errors beyond `lasting`. Return whether the bound now covers them.
 
-        `can_act` says whether the shield could still act at all, under the bound then in force.
+        `can_act` says whether the shield could act in one sample state, under the bound then in
+        force. A wider bound is at fault only if it turns that answer from yes to no.
         """
         before, self._calm = self.disturbance, 0
         largest = -np.sort(-np.vstack([self._largest, errors]), axis=0)[:-1]
         wider = np.maximum(before, self._bound(errors))
+        could_act = (wider > before).any() and can_act()
         self._adopt(largest, wider)
-        if (errors <= wider).all() and ((wider == before).all() or can_act()):
+        if (errors <= wider).all() and (not could_act or can_act()):
             return True
         # A shield that cannot act sees no outcomes, so what a glitch did to it would never lapse.
         # Such an error widens the bound only once it has proved to be no glitch.
