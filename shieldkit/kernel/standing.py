@@ -190,7 +190,7 @@ class Standing:
         """Make room for environments `0 .. size - 1`."""
         self.clock.grow(size)
         for name, states in self._states.items():
-            if spare := len(self.clock.ticks) - len(states):
+            if (spare := len(self.clock.ticks) - len(states)) > 0:
                 fresh = np.repeat(self._initial[name][None], spare, axis=0)
                 self._states[name] = np.concatenate([states, fresh])
         for windows in self._windows.values():

@@ -30,11 +30,11 @@ def test_entries_stay_as_they_were_taken():
 
 
 def test_a_history_goes_on_from_a_pickle_in_read_only_memory():
-    buffers = []
-    pickled = pickle.dumps(shield(history=2), protocol=5, buffer_callback=buffers.append)
-    guarded = pickle.loads(pickled, buffers=[bytes(buffer) for buffer in buffers])
-    guarded.filter([1.0], 2)
-    assert guarded._gate.standing.history.entries().tolist() == [[0, 1, 2]]
+    buffers, history = [], shield(history=2)._gate.standing.history
+    pickled = pickle.dumps(history, protocol=5, buffer_callback=buffers.append)
+    history = pickle.loads(pickled, buffers=[bytes(buffer) for buffer in buffers])
+    history.add(shield()._executed([1.0], 2, 0), 2)
+    assert history.entries().tolist() == [[0, 1, 2]]
 
 
 def test_a_rule_catches_up_on_resets_and_new_environments_during_its_update(monkeypatch):
@@ -48,13 +48,15 @@ def test_a_rule_catches_up_on_resets_and_new_environments_during_its_update(monk
     def catch_up_and_go_on(recall):
         monkeypatch.undo()
         recall.catch_up()
+        idle(2, 1)
         for each in (always, joined):
-            each.reset([0])
+            each.reset([0, 2])
         for row, steps in enumerate([1, 1, 3, 2]):
             idle(row, steps)
 
     idle(0, 3)
     idle(1, 2)
+    joined.reset([2])  # an environment that has taken no step yet
     monkeypatch.setattr(Recall, "catch_up", catch_up_and_go_on)
     joined.update(constraints=[rest()])
     for each in (always, joined):
