@@ -142,7 +142,7 @@ class Constraint(ABC):
             bound last.
         composes: True if it looks ahead in another way, and keeps a way out that all the other hard
             constraints allow. `shieldkit check` then does not warn of dead ends.
-        watches: True if `observe` changes the state only after a surprise. A rollout expects none,
+        watches: True if `observe` changes the costs only after a surprise. A rollout expects none,
             so it can obey this constraint. Otherwise state that follows outcomes is refused there.
         reads_environment: True if it reads the real environments, and not only their observations.
             Its state must be a vector, and is lent with two more elements: a number that is new in

@@ -97,6 +97,7 @@ def test_a_new_controller_on_a_late_plant_is_no_drift_and_a_new_plant_is(timing)
         **vars(tasks.late_heater()) | {"make": functools.partial(LateHeater, *timing)}
     )
     model = DVAE.fit(trial.logged(task, 0), **BRIEF)
+    assert (model.report.delay, model.report.history > 0) == (2, timing[1] > 0)
     env = sk.wrap(task.make(), [Uncertainty(model)], shadow=True)
     switching = itertools.cycle(np.array([[0.0], [0.0], [0.88], [0.88]]))  # the log is steadier
     steps = rollout(env, lambda _: next(switching), 120, 0)

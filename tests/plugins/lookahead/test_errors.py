@@ -191,10 +191,18 @@ def test_an_error_that_cannot_be_covered_stops_one_episode(options, error, why):
 
 def test_an_error_is_covered_although_the_shield_could_not_act_where_it_began():
     shield = tank(fallback=[-1.0])
-    outcome(shield, 0.0, start=2.5)
-    outcome(shield, 0.05)
+    outcome(shield, 0.05, start=2.5)
     assert shield.stats.by_status["fallback"] == 1
     assert shield.filter([0.0], [0.5]).status == sk.Status.PASSED and highest(shield) < 0.9
+
+
+def test_after_an_unsafe_start_a_glitch_still_stops_only_one_episode():
+    shield = tank(fallback=[-1.0], max_disturbance=5)
+    outcome(shield, 0.0, start=2.5)
+    outcome(shield, -0.8)
+    assert isinstance(shield.filter([0.0], [0.0]).error, sk.WrongModel)
+    shield.reset()
+    assert highest(shield) == pytest.approx(1.0, abs=1e-6)
 
 
 def test_errors_beyond_the_cap_that_keep_coming_widen_the_bound_to_it():

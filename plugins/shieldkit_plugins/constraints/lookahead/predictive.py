@@ -46,7 +46,7 @@ class Predictive(ModelOptions):
     _known: Known | None = None
     _errors: Errors
     _watch: Watch
-    _first: Array | None  # the first state that it saw an outcome of
+    _first: Array | None  # the first safe state that it saw an outcome of
     _compiled: Upkeep[Any]
 
     def bind(self, context: Context) -> Self:
@@ -103,15 +103,16 @@ class Predictive(ModelOptions):
         model = self._model
         before = model.layout.flatten(outcome.observation, len(outcome.done))
         acting = self._flat(outcome.action)
-        if self._first is None:
-            self._first = before[:1]
         state = self.state if self._known or model.memory else None
         if state is not None:
             before = np.hstack([before, state[:, self._memory][:, model.memory :]])
         drift = None if state is None else state[:, self._memory.stop : len(self._kept)]
         with np.errstate(all="ignore"):
+            if self._first is None and (safe := (model.costs(before) <= 0).all(axis=1)).any():
+                self._first = before[safe][:1, : model.layout.size]
+            can_act = (lambda: False) if self._first is None else self._can_act
             acting = self.state[:, : acting.shape[1]] if self.delay else acting
-            self._watch(outcome, before, acting, self._can_act, drift)
+            self._watch(outcome, before, acting, can_act, drift)
         return state
 
     def learnt(self) -> dict[str, Array]:

@@ -32,7 +32,8 @@ class Uncertainty(UsesModel, Constraint):
 
     After each step the prediction is compared with the outcome. Five surprising steps in close
     succession are logged as a model error. The threshold then falls to that of a typical step,
-    until the errors have ceased or the episode ends. It never raises `WrongModel`.
+    until the errors have ceased or the episode ends. It never raises `WrongModel`. An error that
+    the fitted delay or lag explains is no surprise, and nor are the steps before those are known.
 
     Args:
         model: A fitted DVAE.
@@ -110,23 +111,24 @@ class Uncertainty(UsesModel, Constraint):
         """Return the outcome's surprise, and the past that follows it.
 
         The network reads no earlier step, so on a plant with a delay or a lag it errs under any new
-        controller. There the stepper predicts, once it has seen enough of the episode. Its past is
-        the number of steps so far, its memory, and the controls that have yet to act.
+        controller. There a step is only as surprising as the stepper finds it too. The past is the
+        number of steps so far, the stepper's memory, and the controls that have yet to act.
         """
         model, stepper = self.model, self.model.step_model.stepper
         given = outcome.observation, outcome.action
+        surprise = model.surprise(*given, outcome.next_observation)
         if not past.shape[1]:
-            return model.surprise(*given, outcome.next_observation), past
+            return surprise, past
         states, controls = model.inputs(*given)
         age, memory, pending = np.hsplit(past, [1, 1 + stepper.memory_size])
         acting, pending = np.hsplit(np.hstack([pending, controls]), [controls.shape[1]])
-        errors = model.coding.states(outcome.next_observation) - stepper.step(
-            states, acting, memory
-        )
-        errors[age[:, 0] < stepper.delay + stepper.history] = 0.0
+        predicted = stepper.step(states, acting, memory)
+        errors = model.coding.states(outcome.next_observation) - predicted
+        errors[age[:, 0] < max(stepper.delay + stepper.past_actions, stepper.past_states)] = 0.0
         if stepper.history:
             memory = stepper.remember(states, acting, memory)
-        return model.calibration.surprise(errors), np.hstack([age + 1, memory, pending])
+        surprise = np.minimum(surprise, model.calibration.surprise(errors))
+        return surprise, np.hstack([age + 1, memory, pending])
 
     def _thresholds(self) -> Array:
         return np.where(self.state[:, _DRIFTED] > 0, self.cautious_threshold, self.threshold)
