@@ -1,6 +1,7 @@
 """What `Avoid(DVAE.fit(log), cost)` prevents and costs, from 5,000 logged steps and with defaults.
 
-The plants count their own failures. Seeds 0 to 3, 10 and 11 were used to choose the defaults.
+The plants count their own failures. Seeds 0 to 3, 10 and 11 were used to choose the defaults, and
+so was Hopper's seed 12.
 """
 
 import argparse

@@ -156,4 +156,4 @@ class GraphForm(Form):
             extras = self.extras_of(inputs)
             flat = np.ascontiguousarray(actions, np.float64).reshape(1, -1)
             states = self._following(self.inputs.observation(inputs)[None], extras, flat)
-        return states if len(self._shape) == 1 else states.reshape(len(states), *self._shape)
+        return states.reshape(len(states), *self._shape)

@@ -56,7 +56,7 @@ class _Log(NamedTuple):
 
     def rows(self, stepper: Stepper, *parts: int) -> Array:
         """Return the usable steps of these parts that have all the past that a stepper reads."""
-        old = self.series.age >= max(stepper.delay + stepper.past_actions, stepper.past_states)
+        old = self.series.age >= stepper.steps_read
         return thinned(np.flatnonzero(self.series.usable & old & np.isin(self.parts, parts)))
 
     def inputs(self, stepper: Stepper, rows: Array, age: int | None = None) -> tuple[Array, ...]:

@@ -45,6 +45,11 @@ class Stepper:
     def history(self) -> int:
         return max(self.past_states, self.past_actions)
 
+    @property
+    def steps_read(self) -> int:
+        """How many earlier steps a prediction reads, those of the delay included."""
+        return max(self.delay + self.past_actions, self.past_states)
+
     @cached_property
     def _cut(self) -> int:
         return 1 + self.past_states * len(self.coding.mean)

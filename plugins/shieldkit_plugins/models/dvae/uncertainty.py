@@ -124,7 +124,7 @@ class Uncertainty(UsesModel, Constraint):
         acting, pending = np.hsplit(np.hstack([pending, controls]), [controls.shape[1]])
         predicted = stepper.step(states, acting, memory)
         errors = model.coding.states(outcome.next_observation) - predicted
-        errors[age[:, 0] < max(stepper.delay + stepper.past_actions, stepper.past_states)] = 0.0
+        errors[age[:, 0] < stepper.steps_read] = 0.0
         if stepper.history:
             memory = stepper.remember(states, acting, memory)
         surprise = np.minimum(surprise, model.calibration.surprise(errors))
